@@ -1,0 +1,80 @@
+// Sums each group's rows. One block owns an output element, so the order of the sum is fixed.
+#include "../kernels.cuh"
+#include "../setup.cuh"
+
+namespace groupmm {
+namespace {
+
+constexpr int kCols = ColumnSums<float>::kTileCols;
+constexpr int kRowLanes = 8, kLoadsInFlight = 16;
+constexpr int kThreads = kCols * kRowLanes, kBlocksPerSm = 2;
+
+struct SumParams {
+  TileSource tiles;
+  Operand rows;
+  Output output;
+};
+
+// Rows `lane`, `lane + kRowLanes` and so on, of the matrix's first column.
+template <class Input>
+__device__ float sum_lane(Matrix<const Input> column, int rows, int lane) {
+  float total = 0;
+  for (int first = lane; first < rows; first += kRowLanes * kLoadsInFlight) {
+    Input loaded[kLoadsInFlight];
+#pragma unroll
+    for (int i = 0; i < kLoadsInFlight; ++i) {
+      const int row = first + i * kRowLanes;
+      loaded[i] = row < rows ? column(row, 0) : Input(0.f);
+    }
+    float batch = 0;
+#pragma unroll
+    for (const Input value : loaded) batch += float(value);
+    total += batch;
+  }
+  return total;
+}
+
+template <class Input>
+__global__ void __launch_bounds__(kThreads, kBlocksPerSm)
+    column_sums_kernel(const __grid_constant__ SumParams params) {
+  __shared__ float partial[kRowLanes][kCols];
+  const int col = threadIdx.x % kCols, lane = threadIdx.x / kCols;
+  const Output& output = params.output;
+  await_previous_kernel();
+  for_each_tile(params.tiles, [&](const Tile& tile) {
+    if (col < tile.cols) {
+      const auto column = params.rows.of<const Input>(tile).from(0, tile.col + col);
+      partial[lane][col] = sum_lane(column, tile.depth, lane);
+    }
+    __syncthreads();
+    if (lane > 0 || col >= tile.cols) return;
+    float total = 0;
+    for (int i = 0; i < kRowLanes; ++i) total += partial[i][col];
+    const float value = fmaf(output.scale(tile), total, output.bias_at<Input>(tile, col));
+    output.visit<Input>(tile, [&](auto d) { output.put(d(0, col), value); });
+  });
+}
+
+}  // namespace
+
+template <class Input>
+void ColumnSums<Input>::launch(const Job& job) {
+  Setup setup(job);
+  SumParams params{};
+  params.rows = setup.operand(job.launch.b, raggedness(job.launch.form).b);
+  params.output = setup.output();
+  params.tiles = setup.finish({kRowGranule, kCols});
+  enqueue(job, column_sums_kernel<Input>, {job.resident_blocks(kBlocksPerSm), kThreads}, params);
+}
+
+template <class Input>
+void ColumnSums<Input>::preload() {
+  groupmm::preload(column_sums_kernel<Input>);
+}
+
+#define GROUPMM_SM90(...)
+#define GROUPMM_GENERAL(...)
+#define GROUPMM_COLUMN_SUMS(type) template struct ColumnSums<type>;
+#include "../kernels.def"
+
+}  // namespace groupmm

@@ -1,0 +1,143 @@
+// The kernel of last resort, for sm80 and later: any strides and alignment, on CuTe's MMA atoms.
+#include <cute/tensor.hpp>
+
+#include "../kernels.cuh"
+#include "../setup.cuh"
+#include "loader.cuh"
+
+namespace groupmm::general {
+
+using namespace cute;
+
+constexpr int kThreads = 256;
+constexpr int kSize = GeneralGemm<f32, f32, 1>::kTileSize;
+
+// Eight warps of 64 x 32. Padding each line by 16 bytes spreads a fragment over all banks.
+template <class Atom, class Math, int kDepth>
+struct TensorCores {
+  using Mma = decltype(make_tiled_mma(Atom{}, Layout<Shape<_2, _4>>{}));
+  using Slab = Layout<Shape<Int<kSize>, Int<kDepth>>, Stride<Int<kDepth + 16 / sizeof(Math)>, _1>>;
+};
+
+template <class Math, int kDepth>
+struct Engine;
+
+template <int kDepth>
+struct Engine<bf16, kDepth> : TensorCores<SM80_16x8x16_F32BF16BF16F32_TN, bf16, kDepth> {};
+
+template <int kDepth>
+struct Engine<f16, kDepth> : TensorCores<SM80_16x8x16_F32F16F16F32_TN, f16, kDepth> {};
+
+template <int kDepth>
+struct Engine<tf32, kDepth> : TensorCores<SM80_16x8x8_F32TF32TF32F32_TN, tf32, kDepth> {};
+
+// 8 x 8 elements a thread, in runs of four so that one shared load fetches a run.
+template <int kDepth>
+struct Engine<f32, kDepth> {
+  using Runs = Layout<Shape<_16, _4>, Stride<_4, _1>>;
+  using Mma = decltype(make_tiled_mma(UniversalFMA<float>{},
+                                      Layout<Shape<_16, _16>, Stride<_16, _1>>{},
+                                      cute::Tile<Runs, Runs, Underscore>{}));
+  using Slab = Layout<Shape<Int<kSize>, Int<kDepth>>, Stride<_1, Int<kSize + 4>>>;
+};
+
+struct Params {
+  TileSource tiles;
+  Operand a, b;
+  Output output;
+};
+
+// Adds the product of two slabs in shared memory to this thread's sums.
+template <class ThreadMma, class Slab, class Sums>
+__device__ __forceinline__ void multiply(const ThreadMma& mma, Slab a, Slab b, Sums& sums) {
+  const auto my_a = mma.partition_A(a);
+  const auto my_b = mma.partition_B(b);
+  auto held_a = make_fragment_like(my_a(_, _, 0));
+  auto held_b = make_fragment_like(my_b(_, _, 0));
+#pragma unroll
+  for (int k = 0; k < size<2>(my_a); ++k) {
+    copy(my_a(_, _, k), held_a);
+    copy(my_b(_, _, k), held_b);
+    gemm(mma, held_a, held_b, sums);
+  }
+}
+
+template <class Input, class ThreadMma, class Sums>
+__device__ __forceinline__ void store(const Output& output, const groupmm::Tile& tile,
+                                      const ThreadMma& mma, const Sums& sums) {
+  __shared__ float biases[kSize];
+  if (threadIdx.x < kSize) biases[threadIdx.x] = output.bias_at<Input>(tile, threadIdx.x);
+  __syncthreads();
+  const auto places = mma.partition_C(make_identity_tensor(Shape<Int<kSize>, Int<kSize>>{}));
+  const float scale = output.scale(tile);
+  const int rows = tile.rows, cols = tile.cols;
+  output.visit<Input>(tile, [&](auto d) {
+#pragma unroll
+    for (int i = 0; i < size(sums); ++i) {
+      const int row = get<0>(places(i)), col = get<1>(places(i));
+      if (row < rows && col < cols) output.put(d(row, col), fmaf(scale, sums(i), biases[col]));
+    }
+  });
+}
+
+template <class Math, class Input, int kDepth>
+__global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant__ Params params) {
+  using Slab = typename Engine<Math, kDepth>::Slab;
+  using Loader = StripLoader<Input, kSize, kDepth, kThreads>;
+  __shared__ array_aligned<Math, cosize_v<Slab>> a_slabs[2], b_slabs[2];
+  const auto slab = [](auto& memory) { return make_tensor(make_smem_ptr(memory.data()), Slab{}); };
+  const typename Engine<Math, kDepth>::Mma tiled_mma;
+  const auto mma = tiled_mma.get_slice(threadIdx.x);
+
+  await_previous_kernel();
+  for_each_tile(params.tiles, [&](const groupmm::Tile& tile) {
+    auto sums = partition_fragment_C(tiled_mma, Shape<Int<kSize>, Int<kSize>>{});
+    clear(sums);
+    if (tile.depth > 0) {
+      Loader a(params.a.of<const Input>(tile).from(tile.row, 0), tile.rows);
+      Loader b(params.b.of<const Input>(tile).transposed().from(tile.col, 0), tile.cols);
+      a.fetch(tile.depth);
+      b.fetch(tile.depth);
+      // Two slabs and one barrier a step: a slab is rewritten only after the step that follows it.
+      for (int left = tile.depth, side = 0; left > 0; side ^= 1) {
+        a.deposit(slab(a_slabs[side]));
+        b.deposit(slab(b_slabs[side]));
+        __syncthreads();
+        left -= kDepth;
+        a.fetch(left);
+        b.fetch(left);
+        multiply(mma, slab(a_slabs[side]), slab(b_slabs[side]), sums);
+      }
+    }
+    store<Input>(params.output, tile, mma, sums);
+  });
+}
+
+}  // namespace groupmm::general
+
+namespace groupmm {
+
+template <class Math, class Input, int kTileDepth>
+void GeneralGemm<Math, Input, kTileDepth>::launch(const Job& job) {
+  const Raggedness ragged = raggedness(job.launch.form);
+  Setup setup(job);
+  general::Params params{};
+  params.a = setup.operand(job.launch.a, ragged.a);
+  params.b = setup.operand(job.launch.b, ragged.b);
+  params.output = setup.output();
+  params.tiles = setup.finish({kTileSize, kTileSize});
+  enqueue(job, general::gemm_kernel<Math, Input, kTileDepth>,
+          {job.resident_blocks(1), general::kThreads}, params);
+}
+
+template <class Math, class Input, int kTileDepth>
+void GeneralGemm<Math, Input, kTileDepth>::preload() {
+  groupmm::preload(general::gemm_kernel<Math, Input, kTileDepth>);
+}
+
+#define GROUPMM_SM90(...)
+#define GROUPMM_GENERAL(math, input, depth, rate) template struct GeneralGemm<math, input, depth>;
+#define GROUPMM_COLUMN_SUMS(...)
+#include "../kernels.def"
+
+}  // namespace groupmm

@@ -1,0 +1,80 @@
+// Operands as plain strided memory, and the arithmetic that turns a sum into an output element.
+#pragma once
+
+#include <cutlass/numeric_conversion.h>
+#include <cutlass/numeric_types.h>
+
+#include "groupmm_shim.h"
+#include "tile_source.cuh"
+
+namespace groupmm {
+
+using bf16 = cutlass::bfloat16_t;
+using f16 = cutlass::half_t;
+using f32 = float;
+using tf32 = cutlass::tfloat32_t;
+
+template <class T>
+struct Matrix {
+  T* data;
+  int64_t row_stride, col_stride;
+
+  __device__ T& operator()(int row, int col) const {
+    return data[row * row_stride + col * col_stride];
+  }
+  __device__ Matrix from(int row, int col) const {
+    return {&(*this)(row, col), row_stride, col_stride};
+  }
+  __device__ Matrix transposed() const { return {data, col_stride, row_stride}; }
+};
+
+struct Operand {
+  gmm_matrix first;
+  int64_t group_stride;
+  int64_t start_stride;    // along the ragged dimension, if the operand has it
+  const gmm_matrix* list;  // in the workspace
+
+  // The matrix of the tile's group.
+  template <class T>
+  __device__ Matrix<T> of(const Tile& tile) const {
+    const gmm_matrix matrix = list ? list[tile.group] : first;
+    return {static_cast<T*>(matrix.data) + tile.group * group_stride + tile.start * start_stride,
+            matrix.row_stride, matrix.col_stride};
+  }
+};
+
+struct Output {
+  Operand d, bias;
+  float alpha;
+  int biased_groups;  // 0 without a bias; never includes the tail
+  bool is_f32, bias_is_f32, accumulate;
+
+  // An empty sum stays +0 whatever alpha is.
+  __device__ float scale(const Tile& tile) const { return tile.depth > 0 ? alpha : 0.f; }
+
+  // `col` counts from the tile's first column, and may lie past its last.
+  template <class Input>
+  __device__ float bias_at(const Tile& tile, int col) const {
+    if (tile.group >= biased_groups || col >= tile.cols) return 0.f;
+    return bias_is_f32 ? bias.of<const float>(tile)(0, tile.col + col)
+                       : float(bias.of<const Input>(tile)(0, tile.col + col));
+  }
+
+  // Calls `write` with the tile's corner of `d`, in the output's type.
+  template <class Input, class Write>
+  __device__ __forceinline__ void visit(const Tile& tile, Write write) const {
+    if (std::is_same_v<Input, float> || is_f32) {
+      write(d.of<float>(tile).from(tile.row, tile.col));
+    } else {
+      write(d.of<Input>(tile).from(tile.row, tile.col));
+    }
+  }
+
+  // The one rounding.
+  template <class T>
+  __device__ __forceinline__ void put(T& element, float value) const {
+    element = T(accumulate ? value + float(element) : value);
+  }
+};
+
+}  // namespace groupmm

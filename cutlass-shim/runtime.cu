@@ -1,0 +1,110 @@
+#include "runtime.h"
+
+#include <cstdio>
+#include <map>
+#include <mutex>
+#include <string>
+
+namespace groupmm {
+namespace {
+
+// Asking for CUDA 12.0's symbols pins their signatures, whatever the driver's age.
+constexpr unsigned kDriverApiVersion = 12000;
+
+template <class Function>
+void look_up(Function& function, const char* name) {
+  void* address = nullptr;
+  check(cudaGetDriverEntryPointByVersion(name, &address, kDriverApiVersion, cudaEnableDefault),
+        "loading the CUDA driver");
+  if (!address) {
+    throw std::runtime_error(std::string("the CUDA driver lacks ") + name + "; update the driver");
+  }
+  function = reinterpret_cast<Function>(address);
+}
+
+// Retained once and never released: the kernels and the flag for bad offsets live in it.
+CUcontext primary_context(int device) {
+  static std::mutex mutex;
+  static std::map<int, CUcontext> contexts;
+  const std::lock_guard lock(mutex);
+  CUcontext& context = contexts[device];
+  if (!context) check(driver().retain_primary_context(&context, device), "creating a context");
+  return context;
+}
+
+bool is_default_stream(CUstream stream) {
+  return !stream || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
+}
+
+}  // namespace
+
+void check(cudaError_t result, const char* doing) {
+  if (result == cudaSuccess) return;
+  cudaGetLastError();  // or the next call would report it again
+  const std::string message = std::string(doing) + ": " + cudaGetErrorString(result);
+  if (result == cudaErrorMemoryAllocation) throw OutOfMemory(message);
+  throw std::runtime_error(message);
+}
+
+void check(CUresult result, const char* doing) {
+  if (result == CUDA_SUCCESS) return;
+  const char* text = nullptr;
+  driver().error_string(result, &text);
+  const std::string message = std::string(doing) + ": " + (text ? text : "unknown driver error");
+  if (result == CUDA_ERROR_OUT_OF_MEMORY) throw OutOfMemory(message);
+  throw std::runtime_error(message);
+}
+
+const Driver& driver() {
+  static const Driver loaded = [] {
+    Driver calls{};
+    look_up(calls.error_string, "cuGetErrorString");
+    look_up(calls.current_context, "cuCtxGetCurrent");
+    look_up(calls.current_device, "cuCtxGetDevice");
+    look_up(calls.push_context, "cuCtxPushCurrent");
+    look_up(calls.pop_context, "cuCtxPopCurrent");
+    look_up(calls.retain_primary_context, "cuDevicePrimaryCtxRetain");
+    look_up(calls.stream_context, "cuStreamGetCtx");
+    look_up(calls.encode_tensor_map, "cuTensorMapEncodeTiled");
+    check(cudaDriverGetVersion(&calls.version), "reading the driver's version");
+    return calls;
+  }();
+  return loaded;
+}
+
+ContextScope::ContextScope(gmm_queue queue) {
+  const Driver& calls = driver();
+  const auto stream = static_cast<CUstream>(queue.stream);
+  CUcontext current = nullptr, wanted = nullptr;
+  check(calls.current_context(&current), "reading the current context");
+  if (is_default_stream(stream)) {
+    CUdevice device = -1;
+    if (current) check(calls.current_device(&device), "reading the current device");
+    wanted = device == queue.device ? current : primary_context(queue.device);
+  } else {
+    check(calls.stream_context(stream, &wanted), "reading the stream's context");
+  }
+  if (wanted == current) return;
+  check(calls.push_context(wanted), "switching context");
+  pushed_ = true;
+}
+
+ContextScope::~ContextScope() {
+  CUcontext popped;
+  if (pushed_) driver().pop_context(&popped);
+}
+
+gmm_device describe_device(int device) {
+  cudaDeviceProp properties;
+  check(cudaGetDeviceProperties(&properties, device), "querying a device");
+  gmm_device info{};
+  info.architecture_id = 10 * properties.major + properties.minor;
+  std::snprintf(info.name, sizeof info.name, "%s", properties.name);
+  std::snprintf(info.architecture, sizeof info.architecture, "sm%u", info.architecture_id);
+  info.sms = properties.multiProcessorCount;
+  info.shared_bytes = properties.sharedMemPerBlockOptin;
+  info.memory_bytes = properties.totalGlobalMem;
+  return info;
+}
+
+}  // namespace groupmm

@@ -1,0 +1,159 @@
+#include "setup.cuh"
+
+#include <algorithm>
+#include <cstring>
+
+#include "group_table.cuh"
+
+namespace groupmm {
+namespace {
+
+// Tensor maps need this alignment, so every table gets it.
+constexpr size_t kTableAlignment = 128;
+
+constexpr size_t padded(size_t bytes) { return ceil_div(bytes, kTableAlignment) * kTableAlignment; }
+
+template <size_t kBytes>
+struct Upload {
+  uint4* to;
+  unsigned count;
+  uint4 words[kBytes / sizeof(uint4)];
+};
+
+// A launch copies all of its parameters, used or not, so they come in three sizes. The largest
+// is the most that fits CUDA's limit of 32,764 bytes.
+constexpr size_t kSmallUpload = 2048, kMediumUpload = 8192, kLargeUpload = 32640;
+
+// Lanes that read different parameters take turns, so the words are spread over many blocks.
+template <size_t kBytes>
+__global__ void upload_kernel(const __grid_constant__ Upload<kBytes> upload) {
+  admit_next_kernel();
+  const unsigned first = blockIdx.x * blockDim.x + threadIdx.x;
+  await_previous_kernel();
+  for (unsigned i = first; i < upload.count; i += gridDim.x * blockDim.x) {
+    upload.to[i] = upload.words[i];
+  }
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.proxy.tensormap::generic.release.gpu;" ::: "memory");
+#endif
+}
+
+// Returns how many of the bytes it sent.
+template <size_t kBytes>
+size_t upload_some(const Job& job, char* to, const char* from, size_t bytes) {
+  bytes = std::min(bytes, kBytes);
+  Upload<kBytes> upload{reinterpret_cast<uint4*>(to), unsigned(bytes / sizeof(uint4))};
+  std::memcpy(upload.words, from, bytes);
+  const unsigned blocks = std::min(ceil_div<unsigned>(upload.count, kWarpSize), job.launch.sms);
+  enqueue(job, upload_kernel<kBytes>, {blocks, kWarpSize}, upload);
+  return bytes;
+}
+
+void upload(const Job& job, char* to, const std::vector<char>& bytes) {
+  for (size_t sent = 0; sent < bytes.size();) {
+    const size_t left = bytes.size() - sent;
+    const auto send = left <= kSmallUpload    ? upload_some<kSmallUpload>
+                      : left <= kMediumUpload ? upload_some<kMediumUpload>
+                                              : upload_some<kLargeUpload>;
+    sent += send(job, to + sent, bytes.data() + sent, left);
+  }
+}
+
+int table_rows(const gmm_launch& launch) { return launch.groups + (launch.form == GMM_RAGGED_ROWS); }
+
+}  // namespace
+
+size_t Setup::workspace_bytes(const gmm_launch& launch) {
+  const size_t groups = launch.groups, rows = table_rows(launch);
+  size_t bytes = kTableAlignment + padded(rows * sizeof(Group)) + padded(rows * sizeof(int64_t));
+  for (const gmm_operand* operand : {&launch.a, &launch.b, &launch.d}) {
+    if (operand->list) bytes += padded(groups * sizeof(CUtensorMap));
+  }
+  if (launch.bias.list) bytes += padded(groups * sizeof(gmm_matrix));
+  if (launch.shapes) bytes += padded(groups * sizeof(gmm_shape));
+  if (launch.offsets.data && !launch.offsets.on_device) bytes += padded(groups * sizeof(int32_t));
+  return bytes;
+}
+
+const void* Setup::stage_bytes(const void* table, size_t bytes) {
+  const size_t offset = staged_.size();
+  staged_.resize(offset + padded(bytes));
+  std::memcpy(staged_.data() + offset, table, bytes);
+  return static_cast<char*>(job_.launch.workspace) + offset;
+}
+
+Operand Setup::operand(const gmm_operand& operand, Ragged ragged) {
+  if (operand.list) return {{}, 0, 0, stage(operand.list, job_.launch.groups)};
+  const int64_t start_stride = ragged == Ragged::kRows   ? operand.first.row_stride
+                               : ragged == Ragged::kCols ? operand.first.col_stride
+                                                         : 0;
+  return {operand.first, operand.group_stride, start_stride, nullptr};
+}
+
+Output Setup::output(bool with_d) {
+  const gmm_launch& launch = job_.launch;
+  return {with_d ? operand(launch.d, raggedness(launch.form).d) : Operand{},
+          operand(launch.bias, Ragged::kNone),
+          launch.alpha,
+          launch.has_bias ? int(launch.groups) : 0,
+          launch.output == GMM_F32,
+          launch.bias_dtype == GMM_F32,
+          launch.accumulate != 0};
+}
+
+TileSource Setup::finish(Tiling tiling) {
+  const gmm_launch& launch = job_.launch;
+  TableRecipe recipe{};
+  recipe.form = launch.form;
+  recipe.groups = launch.groups;
+  recipe.shape = launch.shape;
+  recipe.offsets = launch.offsets;
+  recipe.writes_tail = !launch.accumulate && !launch.keep_tail;
+  recipe.writes_empty_sums = !launch.accumulate || launch.has_bias;
+  if (launch.shapes) recipe.shapes = stage(launch.shapes, launch.groups);
+  if (launch.offsets.data && !launch.offsets.on_device) {
+    recipe.offsets.data = stage(static_cast<const int32_t*>(launch.offsets.data), launch.groups);
+  }
+
+  char* const workspace = static_cast<char*>(launch.workspace);
+  char* unused = workspace + staged_.size();
+  const auto reserve = [&](auto*& table, size_t count) {
+    table = reinterpret_cast<decltype(+table)>(unused);
+    unused += padded(count * sizeof *table);
+  };
+  TileSource& source = recipe.source;
+  source.count = table_rows(launch);
+  source.ragged_depth = launch.form == GMM_RAGGED_DEPTH;
+  source.tiling = tiling;
+  reserve(source.claimed, 1);
+  reserve(source.groups, source.count);
+  reserve(source.tile_ends, source.count);
+  if (unused > workspace + workspace_bytes(launch)) {
+    throw std::logic_error("a kernel staged more tables than its workspace holds");
+  }
+
+  upload(job_, workspace, staged_);
+  const unsigned threads = std::min(ceil_div(source.count, kWarpSize) * kWarpSize, kTableThreads);
+  enqueue(job_, build_group_table, {1, threads}, recipe);
+  return source;
+}
+
+void preload_setup() {
+  preload(upload_kernel<kSmallUpload>);
+  preload(upload_kernel<kMediumUpload>);
+  preload(upload_kernel<kLargeUpload>);
+  preload(build_group_table);
+}
+
+bool take_bad_offsets_flag() {
+  unsigned flag = 0;
+  check(cudaDeviceSynchronize(), "waiting for the device");
+  check(cudaMemcpyFromSymbol(&flag, saw_bad_offsets, sizeof flag), "reading the flag");
+  if (!flag) return false;
+  const unsigned clear = 0;
+  check(cudaMemcpyToSymbol(saw_bad_offsets, &clear, sizeof clear), "clearing the flag");
+  check(cudaDeviceSynchronize(), "waiting for the device");
+  return true;
+}
+
+}  // namespace groupmm

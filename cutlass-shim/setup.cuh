@@ -1,0 +1,59 @@
+// What precedes every product kernel: host tables and the group table go into the workspace.
+#pragma once
+
+#include <vector>
+
+#include "launch.cuh"
+#include "operand.cuh"
+#include "tile_source.cuh"
+
+namespace groupmm {
+
+// Which of a matrix's dimensions the offsets cut.
+enum class Ragged { kNone, kRows, kCols };
+
+struct Raggedness {
+  Ragged a, b, d;
+};
+
+inline Raggedness raggedness(gmm_form form) {
+  if (form == GMM_RAGGED_ROWS) return {Ragged::kRows, Ragged::kNone, Ragged::kRows};
+  if (form == GMM_RAGGED_DEPTH) return {Ragged::kCols, Ragged::kRows, Ragged::kNone};
+  return {Ragged::kNone, Ragged::kNone, Ragged::kNone};
+}
+
+// Lays out one launch's workspace. Host tables are collected here and travel in kernel
+// parameters, so a captured graph owns its copy of them.
+class Setup {
+ public:
+  explicit Setup(const Job& job) : job_(job) {}
+
+  static size_t workspace_bytes(const gmm_launch& launch);
+
+  // Where the table will lie on the device. At most one of tensor maps or matrices per operand.
+  template <class T>
+  const T* stage(const T* table, size_t count) {
+    return static_cast<const T*>(stage_bytes(table, count * sizeof(T)));
+  }
+
+  Operand operand(const gmm_operand& operand, Ragged ragged);
+
+  // `d` is left out for a kernel that reaches it another way.
+  Output output(bool with_d = true);
+
+  // Queues the set-up kernels. Call it last.
+  TileSource finish(Tiling tiling);
+
+ private:
+  const void* stage_bytes(const void* table, size_t bytes);
+
+  const Job& job_;
+  std::vector<char> staged_;
+};
+
+void preload_setup();
+
+// Waits for the device, then reads and clears the flag for bad offsets.
+bool take_bad_offsets_flag();
+
+}  // namespace groupmm

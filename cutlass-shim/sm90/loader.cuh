@@ -1,0 +1,60 @@
+// The operand loader: one warp of each block keeps the stages filled through the copy engine.
+#pragma once
+
+#include "params.cuh"
+#include "scheduler.cuh"
+
+namespace groupmm::sm90 {
+
+template <Major kMajor, bool kMulticast>
+__device__ __forceinline__ void load_box(const Cursor& from, int line, int k, Box& to,
+                                         FullBarrier& barrier) {
+  constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+  const int inner = from.inner + (kMajor == Major::K ? k : line);
+  const int outer = from.outer + (kMajor == Major::K ? line : k);
+  auto* const arrival = reinterpret_cast<uint64_t*>(&barrier);
+  if constexpr (kMulticast) {
+    constexpr uint16_t kAllBlocks = (1 << kClusterSize) - 1;
+    cute::SM90_TMA_LOAD_MULTICAST_4D::copy(from.map, arrival, kAllBlocks, kHint, &to, inner, outer,
+                                           from.wrap, from.slice);
+  } else {
+    cute::SM90_TMA_LOAD_4D::copy(from.map, arrival, kHint, &to, inner, outer, from.wrap,
+                                 from.slice);
+  }
+}
+
+template <Major kMajorA, Major kMajorB>
+__device__ __forceinline__ void run_loader(const Params& params, Shared& shared) {
+  FullBarrier* const landed = params.trims ? shared.untrimmed : shared.full;
+  const int rank = cute::block_rank_in_cluster();
+  const bool issues = cute::elect_one_sync();
+  TileReader tiles;
+  StageRing ring;
+  Cursor a, b;
+  for (Tile tile; tiles.next(shared, tile);) {
+    if (!issues || tile.depth == 0) continue;
+    const int length = params.tiles.ragged_depth ? tile.depth : tile.row + tile.rows;
+    a.move_to(params.a, tile, length);
+    b.move_to(params.b, tile, length);
+    const int a_boxes = row_boxes(tile), b_boxes = col_boxes(tile), col = tile.col + block_col();
+
+    for (int k = 0; k < tile.depth; k += kBoxSize, ring.advance()) {
+      Stage& stage = shared.stages[ring.slot];
+      FullBarrier& barrier = landed[ring.slot];
+      shared.empty[ring.slot].wait(ring.phase ^ 1);
+      barrier.arrive_and_expect_tx((a_boxes + b_boxes) * kBoxBytes);
+#pragma unroll
+      for (int i = 0; i < kConsumers; ++i) {
+        if (i < b_boxes) load_box<kMajorB, false>(b, col + i * kBoxSize, k, stage.b[i], barrier);
+      }
+      // The blocks take turns with the boxes of `a`, and each sends its own to both.
+#pragma unroll
+      for (int turn = 0; turn < kRowBoxes; turn += kClusterSize) {
+        const int i = turn + rank;
+        if (i < a_boxes) load_box<kMajorA, true>(a, tile.row + i * kBoxSize, k, stage.a[i], barrier);
+      }
+    }
+  }
+}
+
+}  // namespace groupmm::sm90

@@ -1,0 +1,56 @@
+// One warp of each cluster claims tiles and posts them to every role in both blocks.
+#pragma once
+
+#include "pipeline.cuh"
+
+namespace groupmm::sm90 {
+
+__device__ inline void post_tile(Shared& shared, int slot, const Tile& tile, int block) {
+  const auto remote = [&](const void* local) {
+    return cute::set_block_rank(cute::cast_smem_ptr_to_uint(local), block);
+  };
+  const uint32_t to = remote(&shared.tiles[slot]), barrier = remote(&shared.tile_posted[slot]);
+  const int4* words = reinterpret_cast<const int4*>(&tile);
+  shared.tile_posted[slot].arrive_and_expect_tx(sizeof(Tile), block, true);
+#pragma unroll
+  for (int i = 0; i < sizeof(Tile) / sizeof(int4); ++i) {
+    asm volatile(
+        "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v4.b32"
+        " [%0], {%1, %2, %3, %4}, [%5];" ::"r"(to + i * uint32_t(sizeof(int4))),
+        "r"(words[i].x), "r"(words[i].y), "r"(words[i].z), "r"(words[i].w), "r"(barrier)
+        : "memory");
+  }
+}
+
+__device__ inline void run_scheduler(const TileSource& source, Shared& shared) {
+  int64_t index = blockIdx.x / kClusterSize;
+  for (Ring<kTileSlots> ring;; ring.advance()) {
+    const Tile tile = source.locate(index);
+    if (lane() < kClusterSize) post_tile(shared, ring.slot, tile, lane());
+    if (tile.group < 0) return;
+    // This wait frees the slot for its next lap. It also keeps claims one tile ahead at most,
+    // so that no cluster sits on work that an idle one could do.
+    shared.tile_taken[ring.slot].wait(ring.phase);
+    index = source.claim(gridDim.x / kClusterSize);
+  }
+}
+
+// One warp's view of the posted tiles.
+class TileReader {
+ public:
+  // Called by the whole warp. Returns false when the work has run out.
+  __device__ bool next(Shared& shared, Tile& tile) {
+    shared.tile_posted[ring_.slot].wait(ring_.phase);
+    tile = shared.tiles[ring_.slot];
+    if (tile.group < 0) return false;
+    __syncwarp();  // every lane has its copy before the slot is given up
+    shared.tile_taken[ring_.slot].arrive(0, lane() == 0);
+    ring_.advance();
+    return true;
+  }
+
+ private:
+  Ring<kTileSlots> ring_;
+};
+
+}  // namespace groupmm::sm90

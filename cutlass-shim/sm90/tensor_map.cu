@@ -1,0 +1,98 @@
+#include "tensor_map.cuh"
+
+#include <utility>
+
+namespace groupmm::sm90 {
+namespace {
+
+// Times kClip this is 2^64, and it is under the copy engine's limit of 2^40 for a stride.
+constexpr uint64_t kWrapBytes = uint64_t(1) << 34;
+
+struct Lines {
+  void* data;
+  uint64_t width, count, stride_bytes;
+};
+
+// Drivers up to 13.1 set a bit for tensors under 128 KiB that can make the copy engine read past
+// them. CUTLASS clears it in the same way.
+void mend_small_tensor(CUtensorMap& map, uint64_t span_bytes) {
+  if (driver().version <= 13010 && span_bytes < (128 << 10)) {
+    reinterpret_cast<uint64_t*>(&map)[1] &= ~(uint64_t(1) << 21);
+  }
+}
+
+CUtensorMap encode(gmm_dtype dtype, Lines lines, Addressing addressing, uint64_t groups,
+                   uint64_t group_bytes) {
+  CUtensorMap map{};
+  if (lines.width == 0 || lines.count == 0) return map;  // no tile uses it, and it has no encoding
+
+  cuuint64_t dims[] = {lines.width, lines.count, 1, 1};
+  cuuint64_t strides[] = {lines.stride_bytes, lines.stride_bytes, lines.stride_bytes};
+  uint64_t span_bytes = lines.count * lines.stride_bytes;
+  if (addressing == Addressing::kStacked) {
+    dims[3] = groups;
+    strides[2] = group_bytes;
+    span_bytes += (groups - 1) * group_bytes;
+  } else if (addressing == Addressing::kPackedOuter) {
+    dims[1] = kClip;
+    dims[2] = kClip + 1;
+    dims[3] = lines.count + 1;
+    strides[1] = kWrapBytes - lines.stride_bytes;
+  }
+  const cuuint32_t box_size = dtype == GMM_F32 ? 32 : 64;
+  const cuuint32_t box[] = {box_size, box_size, 1, 1}, steps[] = {1, 1, 1, 1};
+  const auto type = dtype == GMM_F32   ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32
+                    : dtype == GMM_F16 ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16
+                                       : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
+  check(driver().encode_tensor_map(&map, type, 4, lines.data, dims, strides, box, steps,
+                                   CU_TENSOR_MAP_INTERLEAVE_NONE, CU_TENSOR_MAP_SWIZZLE_128B,
+                                   CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                                   CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
+        "encoding a tensor map");
+  mend_small_tensor(map, span_bytes);
+  return map;
+}
+
+}  // namespace
+
+MappedOperand map_operand(const gmm_launch& launch, Role role, Setup& setup) {
+  const auto pick = [&](const auto& a, const auto& b, const auto& d) {
+    return role == Role::kA ? a : role == Role::kB ? b : d;
+  };
+  const gmm_operand operand = pick(launch.a, launch.b, launch.d);
+  const gmm_dtype dtype = pick(launch.input, launch.input, launch.output);
+  const uint64_t element_bytes = dtype == GMM_F32 ? 4 : 2;
+  const bool row_major = operand.layout == GMM_ROW_MAJOR;
+  const auto lines = [&](const gmm_matrix& matrix, const gmm_shape& shape) {
+    const uint64_t rows = pick(shape.m, shape.k, shape.m), cols = pick(shape.k, shape.n, shape.n);
+    return row_major ? Lines{matrix.data, cols, rows, matrix.row_stride * element_bytes}
+                     : Lines{matrix.data, rows, cols, matrix.col_stride * element_bytes};
+  };
+
+  MappedOperand mapped{};
+  if (operand.list) {
+    std::vector<CUtensorMap> maps(launch.groups);
+    for (size_t group = 0; group < maps.size(); ++group) {
+      const gmm_shape& shape = launch.shapes ? launch.shapes[group] : launch.shape;
+      maps[group] = encode(dtype, lines(operand.list[group], shape), Addressing::kWhole, 1, 0);
+    }
+    mapped.list = setup.stage(maps.data(), maps.size());
+    return mapped;
+  }
+
+  const Raggedness all = raggedness(launch.form);
+  const Ragged ragged = pick(all.a, all.b, all.d);
+  if (ragged != Ragged::kNone) {
+    const bool outer = (ragged == Ragged::kRows) == row_major;
+    mapped.addressing = outer ? Addressing::kPackedOuter : Addressing::kPackedInner;
+  } else if (launch.groups == 0) {
+    return mapped;
+  } else if (operand.group_stride != 0) {
+    mapped.addressing = Addressing::kStacked;
+  }
+  mapped.map = encode(dtype, lines(operand.first, launch.shape), mapped.addressing, launch.groups,
+                      operand.group_stride * element_bytes);
+  return mapped;
+}
+
+}  // namespace groupmm::sm90

@@ -1,0 +1,55 @@
+// Operands as the copy engine sees them: one 4-D tensor map each, or one per entry of a list.
+//
+// Where groups are packed along the outer dimension, coordinate
+//     (inner, kClip - length + i, kClip, start + length)
+// is line `start + i`, and is out of bounds from i = length on. So the hardware clips stores and
+// zero-fills loads at a group's end, and no map is ever rewritten. The third dimension's stride
+// cancels kClip modulo 2^64. NVIDIA does not document that wrap-around, but Triton relies on it
+// too. Moving the base address back instead faults when a box lies wholly outside the tensor.
+#pragma once
+
+#include "../setup.cuh"
+
+namespace groupmm::sm90 {
+
+constexpr int kClip = 1 << 30;
+
+enum class Addressing { kWhole, kStacked, kPackedOuter, kPackedInner };
+
+struct MappedOperand {
+  CUtensorMap map;
+  const CUtensorMap* list;  // in the workspace
+  Addressing addressing;
+};
+
+enum class Role { kA, kB, kD };
+
+// The operand is row- or column-major and 16-byte aligned. Its boxes are 128 bytes wide.
+MappedOperand map_operand(const gmm_launch& launch, Role role, Setup& setup);
+
+// The corner of one group's matrix. Used by one thread.
+class Cursor {
+ public:
+  const CUtensorMap* map = nullptr;
+  int inner, outer, wrap, slice;
+
+  // `length` is how far along the ragged dimension the tile may reach.
+  __device__ void move_to(const MappedOperand& operand, const Tile& tile, int length) {
+    const CUtensorMap* next = operand.list ? operand.list + tile.group : &operand.map;
+    if (operand.list && next != map) {
+      // An earlier launch may have left another map at this address in the descriptor cache.
+      asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(next) : "memory");
+    }
+    map = next;
+    inner = operand.addressing == Addressing::kPackedInner ? tile.start : 0;
+    slice = operand.addressing == Addressing::kStacked ? tile.group : 0;
+    outer = wrap = 0;
+    if (operand.addressing == Addressing::kPackedOuter) {
+      outer = kClip - length;
+      wrap = kClip;
+      slice = tile.start + length;
+    }
+  }
+};
+
+}  // namespace groupmm::sm90

@@ -1,0 +1,371 @@
+//! Made by bindgen from `include/groupmm_shim.h`; see `tests/abi.rs`.
+#![allow(non_camel_case_types, dead_code, unsafe_code)]
+#![allow(clippy::undocumented_unsafe_blocks)]
+
+pub const GMM_ABI_VERSION: u32 = 1;
+pub const GMM_MAX_RANK: u32 = 32;
+pub const GMM_WORKSPACE_ALIGNMENT: u32 = 256;
+pub const GMM_OK: gmm_status = 0;
+pub const GMM_OUT_OF_MEMORY: gmm_status = 1;
+pub const GMM_FAILED: gmm_status = 2;
+pub type gmm_status = ::std::os::raw::c_uint;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct gmm_error {
+    pub message: [::std::os::raw::c_char; 256usize],
+}
+impl Default for gmm_error {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub const GMM_BF16: gmm_dtype = 0;
+pub const GMM_F16: gmm_dtype = 1;
+pub const GMM_F32: gmm_dtype = 2;
+pub type gmm_dtype = ::std::os::raw::c_uint;
+pub const GMM_PRODUCT: gmm_operation = 0;
+pub const GMM_COLUMN_SUMS: gmm_operation = 1;
+pub type gmm_operation = ::std::os::raw::c_uint;
+pub const GMM_RAGGED_ROWS: gmm_form = 0;
+pub const GMM_RAGGED_DEPTH: gmm_form = 1;
+pub const GMM_BATCHED: gmm_form = 2;
+pub const GMM_LIST: gmm_form = 3;
+pub type gmm_form = ::std::os::raw::c_uint;
+pub const GMM_STRIDED: gmm_layout = 0;
+pub const GMM_ROW_MAJOR: gmm_layout = 1;
+pub const GMM_COLUMN_MAJOR: gmm_layout = 2;
+pub type gmm_layout = ::std::os::raw::c_uint;
+pub const GMM_ONLY_COMPILED: gmm_support = 0;
+pub const GMM_INTERPRETED: gmm_support = 1;
+pub const GMM_RUN_ON_HARDWARE: gmm_support = 2;
+pub type gmm_support = ::std::os::raw::c_uint;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct gmm_device {
+    pub name: [::std::os::raw::c_char; 256usize],
+    pub architecture: [::std::os::raw::c_char; 32usize],
+    pub architecture_id: u32,
+    pub sms: u32,
+    pub shared_bytes: u64,
+    pub memory_bytes: u64,
+}
+impl Default for gmm_device {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct gmm_kernel {
+    pub name: *const ::std::os::raw::c_char,
+    pub architecture: *const ::std::os::raw::c_char,
+    pub first_architecture_id: u32,
+    pub last_architecture_id: u32,
+    pub support: gmm_support,
+    pub operation: gmm_operation,
+    pub input: gmm_dtype,
+    pub tuned: u32,
+    pub uses_tf32: u32,
+    pub alignment_bytes: u32,
+    pub tile_m: u32,
+    pub tile_n: u32,
+    pub tile_k: u32,
+    pub sms_per_tile: u32,
+    pub macs_per_cycle: u32,
+}
+impl Default for gmm_kernel {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct gmm_matrix {
+    pub data: *mut ::std::os::raw::c_void,
+    pub row_stride: i64,
+    pub col_stride: i64,
+}
+impl Default for gmm_matrix {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct gmm_operand {
+    pub first: gmm_matrix,
+    pub group_stride: i64,
+    pub list: *const gmm_matrix,
+    pub layout: gmm_layout,
+    pub alignment_bytes: u32,
+}
+impl Default for gmm_operand {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct gmm_shape {
+    pub m: i32,
+    pub n: i32,
+    pub k: i32,
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct gmm_offsets {
+    pub data: *const ::std::os::raw::c_void,
+    pub stride: i64,
+    pub on_device: u32,
+    pub is_64_bit: u32,
+    pub are_sizes: u32,
+}
+impl Default for gmm_offsets {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct gmm_queue {
+    pub device: i32,
+    pub stream: *mut ::std::os::raw::c_void,
+}
+impl Default for gmm_queue {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct gmm_launch {
+    pub struct_size: u32,
+    pub kernel: u32,
+    pub form: gmm_form,
+    pub input: gmm_dtype,
+    pub output: gmm_dtype,
+    pub bias_dtype: gmm_dtype,
+    pub groups: u32,
+    pub shape: gmm_shape,
+    pub shapes: *const gmm_shape,
+    pub a: gmm_operand,
+    pub b: gmm_operand,
+    pub d: gmm_operand,
+    pub bias: gmm_operand,
+    pub offsets: gmm_offsets,
+    pub alpha: f32,
+    pub has_bias: u32,
+    pub accumulate: u32,
+    pub keep_tail: u32,
+    pub sms: u32,
+    pub shares_sms: u32,
+    pub workspace: *mut ::std::os::raw::c_void,
+}
+impl Default for gmm_launch {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct gmm_strided_copy {
+    pub to: *mut ::std::os::raw::c_void,
+    pub from: *const ::std::os::raw::c_void,
+    pub element_bytes: u32,
+    pub rank: u32,
+    pub shape: [i64; 32usize],
+    pub to_strides: [i64; 32usize],
+    pub from_strides: [i64; 32usize],
+}
+impl Default for gmm_strided_copy {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct gmm_shim {
+    pub abi_version: u32,
+    pub struct_size: u32,
+    pub runtime_version: u32,
+    pub kernel_count: u32,
+    pub kernels: *const gmm_kernel,
+    pub device_count: ::std::option::Option<
+        unsafe extern "C" fn(count: *mut i32, arg1: *mut gmm_error) -> gmm_status,
+    >,
+    pub device_info: ::std::option::Option<
+        unsafe extern "C" fn(
+            device: i32,
+            info: *mut gmm_device,
+            arg1: *mut gmm_error,
+        ) -> gmm_status,
+    >,
+    pub init: ::std::option::Option<
+        unsafe extern "C" fn(arg1: gmm_queue, arg2: *mut gmm_error) -> gmm_status,
+    >,
+    pub take_flag: ::std::option::Option<
+        unsafe extern "C" fn(arg1: gmm_queue, flag: *mut u32, arg2: *mut gmm_error) -> gmm_status,
+    >,
+    pub workspace_bytes:
+        ::std::option::Option<unsafe extern "C" fn(arg1: *const gmm_launch) -> usize>,
+    pub launch: ::std::option::Option<
+        unsafe extern "C" fn(
+            arg1: gmm_queue,
+            arg2: *const gmm_launch,
+            arg3: *mut gmm_error,
+        ) -> gmm_status,
+    >,
+    pub copy_strided: ::std::option::Option<
+        unsafe extern "C" fn(
+            arg1: gmm_queue,
+            arg2: *const gmm_strided_copy,
+            arg3: *mut gmm_error,
+        ) -> gmm_status,
+    >,
+    pub fill: ::std::option::Option<
+        unsafe extern "C" fn(
+            arg1: gmm_queue,
+            to: *mut ::std::os::raw::c_void,
+            byte: u8,
+            bytes: usize,
+            arg2: *mut gmm_error,
+        ) -> gmm_status,
+    >,
+    pub allocate: ::std::option::Option<
+        unsafe extern "C" fn(
+            arg1: gmm_queue,
+            bytes: usize,
+            memory: *mut *mut ::std::os::raw::c_void,
+            arg2: *mut gmm_error,
+        ) -> gmm_status,
+    >,
+    pub release: ::std::option::Option<
+        unsafe extern "C" fn(
+            arg1: gmm_queue,
+            memory: *mut ::std::os::raw::c_void,
+            arg2: *mut gmm_error,
+        ) -> gmm_status,
+    >,
+    pub copy: ::std::option::Option<
+        unsafe extern "C" fn(
+            arg1: gmm_queue,
+            to: *mut ::std::os::raw::c_void,
+            from: *const ::std::os::raw::c_void,
+            bytes: usize,
+            arg2: *mut gmm_error,
+        ) -> gmm_status,
+    >,
+    pub create_stream: ::std::option::Option<
+        unsafe extern "C" fn(
+            arg1: gmm_queue,
+            stream: *mut *mut ::std::os::raw::c_void,
+            arg2: *mut gmm_error,
+        ) -> gmm_status,
+    >,
+    pub destroy_stream: ::std::option::Option<
+        unsafe extern "C" fn(arg1: gmm_queue, arg2: *mut gmm_error) -> gmm_status,
+    >,
+    pub synchronize: ::std::option::Option<
+        unsafe extern "C" fn(arg1: gmm_queue, arg2: *mut gmm_error) -> gmm_status,
+    >,
+    pub record_event: ::std::option::Option<
+        unsafe extern "C" fn(
+            arg1: gmm_queue,
+            event: *mut *mut ::std::os::raw::c_void,
+            arg2: *mut gmm_error,
+        ) -> gmm_status,
+    >,
+    pub elapsed_ms: ::std::option::Option<
+        unsafe extern "C" fn(
+            arg1: gmm_queue,
+            start: *mut ::std::os::raw::c_void,
+            end: *mut ::std::os::raw::c_void,
+            ms: *mut f32,
+            arg2: *mut gmm_error,
+        ) -> gmm_status,
+    >,
+    pub destroy_event: ::std::option::Option<
+        unsafe extern "C" fn(
+            arg1: gmm_queue,
+            event: *mut ::std::os::raw::c_void,
+            arg2: *mut gmm_error,
+        ) -> gmm_status,
+    >,
+    pub begin_capture: ::std::option::Option<
+        unsafe extern "C" fn(arg1: gmm_queue, arg2: *mut gmm_error) -> gmm_status,
+    >,
+    pub end_capture: ::std::option::Option<
+        unsafe extern "C" fn(
+            arg1: gmm_queue,
+            graph: *mut *mut ::std::os::raw::c_void,
+            arg2: *mut gmm_error,
+        ) -> gmm_status,
+    >,
+    pub launch_graph: ::std::option::Option<
+        unsafe extern "C" fn(
+            arg1: gmm_queue,
+            graph: *mut ::std::os::raw::c_void,
+            arg2: *mut gmm_error,
+        ) -> gmm_status,
+    >,
+    pub destroy_graph: ::std::option::Option<
+        unsafe extern "C" fn(
+            arg1: gmm_queue,
+            graph: *mut ::std::os::raw::c_void,
+            arg2: *mut gmm_error,
+        ) -> gmm_status,
+    >,
+    pub outside_capture: ::std::option::Option<
+        unsafe extern "C" fn(
+            arg1: gmm_queue,
+            work: ::std::option::Option<unsafe extern "C" fn(arg1: *mut ::std::os::raw::c_void)>,
+            argument: *mut ::std::os::raw::c_void,
+            arg2: *mut gmm_error,
+        ) -> gmm_status,
+    >,
+}
+impl Default for gmm_shim {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}

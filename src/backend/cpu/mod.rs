@@ -1,0 +1,155 @@
+//! The CPU backend. Its streams are the calling thread: work is done when a call returns.
+
+mod block;
+mod tiles;
+
+use std::alloc::{self, Layout};
+use std::ptr;
+use std::sync::LazyLock;
+
+use half::{bf16, f16};
+
+use super::{Backend, BackendKind, DeviceInfo, Kernel, Probe, Queue, Support};
+use crate::problem::{Operation, Problem};
+use crate::view::{Axis, View};
+use crate::{DType, Error, Result};
+
+struct Cpu {
+    kernels: Vec<Kernel>,
+}
+
+fn kernel(operation: Operation, input: DType) -> Kernel {
+    let job = if operation == Operation::ColumnSums { "column_sums_" } else { "" };
+    Kernel {
+        name: format!("cpu_{job}{input}"),
+        backend: BackendKind::Cpu,
+        architecture: std::env::consts::ARCH.into(),
+        input,
+        support: Support::RunOnHardware,
+        is_tuned: false,
+        runs_on: 0..=0,
+        operation,
+        uses_tf32: false,
+        alignment_bytes: 0,
+        tile: tiles::TILE,
+        sms_per_tile: 1,
+        macs_per_cycle: 16,
+    }
+}
+
+pub(crate) fn probe() -> Probe {
+    static CPU: LazyLock<Cpu> = LazyLock::new(|| {
+        let for_each_type = |operation| DType::FLOATS.map(|input| kernel(operation, input));
+        Cpu { kernels: [Operation::Product, Operation::ColumnSums].map(for_each_type).concat() }
+    });
+    let info = DeviceInfo {
+        name: "CPU".into(),
+        architecture: std::env::consts::ARCH.into(),
+        // Asking rayon would start its threads, which a program that only uses a GPU never needs.
+        sms: std::thread::available_parallelism().map_or(1, usize::from),
+        ..DeviceInfo::default()
+    };
+    Ok((&*CPU, vec![info]))
+}
+
+fn bytes_at(address: usize) -> *mut u8 {
+    ptr::with_exposed_provenance_mut(address)
+}
+
+fn layout(bytes: usize) -> Result<Layout> {
+    Layout::from_size_align(bytes, align_of::<i64>()).map_err(|_| out_of_memory(bytes))
+}
+
+fn out_of_memory(bytes: usize) -> Error {
+    Error::OutOfMemory(format!("the host cannot allocate {bytes} bytes"))
+}
+
+/// # Safety
+/// As for `Backend::copy_strided`, of the given axes at the given addresses.
+unsafe fn copy_axes(to: (usize, &[Axis]), from: (usize, &[Axis]), bytes: usize) {
+    let (Some((to_axis, to_rest)), Some((from_axis, from_rest))) =
+        (to.1.split_first(), from.1.split_first())
+    else {
+        // SAFETY: these are one element of each.
+        return unsafe { ptr::copy_nonoverlapping(bytes_at(from.0), bytes_at(to.0), bytes) };
+    };
+    for i in 0..to_axis.len {
+        let (to, from) = (to.0 + i * to_axis.stride * bytes, from.0 + i * from_axis.stride * bytes);
+        // SAFETY: these are slices of both.
+        unsafe { copy_axes((to, to_rest), (from, from_rest), bytes) };
+    }
+}
+
+impl Backend for Cpu {
+    fn kernels(&self) -> &[Kernel] {
+        &self.kernels
+    }
+
+    fn init(&self, _: Queue) -> Result<()> {
+        Ok(())
+    }
+
+    /// Its offsets are on the host, so bad ones were refused.
+    fn take_flag(&self, _: Queue) -> Result<bool> {
+        Ok(false)
+    }
+
+    fn workspace_bytes(&self, _: &Problem) -> usize {
+        0
+    }
+
+    unsafe fn launch(&self, _: Queue, _: usize, problem: &Problem, workspace: usize) -> Result<()> {
+        let run = match (problem.input, problem.output) {
+            (DType::Bf16, DType::Bf16) => tiles::run::<bf16, bf16>,
+            (DType::Bf16, _) => tiles::run::<bf16, f32>,
+            (DType::F16, DType::F16) => tiles::run::<f16, f16>,
+            (DType::F16, _) => tiles::run::<f16, f32>,
+            _ => tiles::run::<f32, f32>,
+        };
+        // SAFETY: the caller's promise, and the types are the problem's.
+        unsafe { run(problem, workspace) };
+        Ok(())
+    }
+
+    unsafe fn copy_strided(&self, _: Queue, to: &View, from: &View) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { copy_axes((to.address, &to.axes), (from.address, &from.axes), to.dtype.bytes()) };
+        Ok(())
+    }
+
+    fn allocate(&self, _: Queue, bytes: usize) -> Result<usize> {
+        // SAFETY: `bytes` is not 0. Zeroing makes the memory safe to read.
+        let memory = unsafe { alloc::alloc_zeroed(layout(bytes)?) };
+        if memory.is_null() { Err(out_of_memory(bytes)) } else { Ok(memory.expose_provenance()) }
+    }
+
+    unsafe fn release(&self, _: Queue, address: usize, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { alloc::dealloc(bytes_at(address), layout(bytes)?) };
+        Ok(())
+    }
+
+    unsafe fn copy(&self, _: Queue, to: usize, from: usize, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { ptr::copy_nonoverlapping(bytes_at(from), bytes_at(to), bytes) };
+        Ok(())
+    }
+
+    unsafe fn fill(&self, _: Queue, to: usize, byte: u8, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { bytes_at(to).write_bytes(byte, bytes) };
+        Ok(())
+    }
+
+    fn create_stream(&self, queue: Queue) -> Result<Queue> {
+        Ok(queue)
+    }
+
+    unsafe fn destroy_stream(&self, _: Queue) -> Result<()> {
+        Ok(())
+    }
+
+    fn synchronize(&self, _: Queue) -> Result<()> {
+        Ok(())
+    }
+}

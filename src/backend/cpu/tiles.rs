@@ -1,0 +1,197 @@
+//! Cuts a problem into tiles of the output, for rayon's threads. The cuts depend on shapes alone,
+//! so the result does not depend on the number of threads.
+
+use std::cell::RefCell;
+use std::ops::Range;
+
+use rayon::prelude::*;
+
+use super::block::{Block, Float, multiply};
+use crate::DType;
+use crate::problem::{Form, Offsets, Operation, Placement, Problem, Shape};
+
+/// Tall and wide enough that packing the operands costs a few percent. `k` is how deep 16-bit
+/// operands are widened at a time, so that the copies stay in the cache.
+pub(super) const TILE: Shape = Shape { m: 512, n: 512, k: 256 };
+
+/// `gemm` picks its method and its blocking by shape. With `batch_invariant` it always sees this
+/// many rows, densely packed and padded with zeros.
+const INVARIANT_ROWS: usize = 32;
+
+/// One group's operands, or the tail's: that is a group of zero depth with no bias.
+struct Group<'a, In, Out> {
+    /// Absent for column sums.
+    a: Option<Block<'a, In>>,
+    b: Block<'a, In>,
+    d: Block<'a, Out>,
+    index: usize,
+}
+
+#[derive(Default)]
+struct Buffers {
+    a: Vec<f32>,
+    b: Vec<f32>,
+    sums: Vec<f32>,
+    bias: Vec<f32>,
+}
+
+thread_local! {
+    static BUFFERS: RefCell<Buffers> = RefCell::default();
+}
+
+/// Part `index` of `len` cut into the fewest equal parts of at most `most`.
+fn cut(len: usize, most: usize, index: usize) -> Range<usize> {
+    let step = len.div_ceil(len.div_ceil(most)).next_multiple_of(16);
+    (index * step).min(len)..((index + 1) * step).min(len)
+}
+
+/// Made only by `run`, whose caller keeps the problem's memory alive.
+struct Work<'a> {
+    problem: &'a Problem,
+    workspace: usize,
+}
+
+impl<'a> Work<'a> {
+    /// # Safety
+    /// `T` is the operand's type, and `extent` is that of its matrix for the group.
+    unsafe fn block<T: Float>(
+        &self,
+        placement: &Placement,
+        group: usize,
+        extent: [usize; 2],
+    ) -> Block<'a, T> {
+        let (matrix, skipped) = match placement {
+            _ if extent.contains(&0) => (Default::default(), 0),
+            Placement::Strided { first, group_stride } => (*first, group * group_stride),
+            Placement::List(matrices) => (matrices[group], 0),
+        };
+        let address = matrix.locate(self.workspace) + skipped * size_of::<T>();
+        // SAFETY: the caller's promise, and no output overlaps an input.
+        unsafe { Block::new(address, extent, [matrix.row_stride, matrix.col_stride]) }
+    }
+
+    fn group<In: Float, Out: Float>(&self, index: usize) -> Group<'a, In, Out> {
+        let (problem, geometry) = (self.problem, &self.problem.geometry);
+        assert!((In::DTYPE, Out::DTYPE) == (problem.input, problem.output));
+        let Shape { m, n, k } = geometry.shape_of(index);
+        let k = if index < geometry.groups { k } else { 0 };
+        let (mut rows, mut depths) = (0..m, 0..k);
+        if let Offsets::Host(ends) = &geometry.offsets {
+            let end = |group: usize| ends.get(group).map_or(m, |&end| end as usize);
+            let ragged = if geometry.form == Form::RaggedRows { &mut rows } else { &mut depths };
+            *ragged = index.checked_sub(1).map_or(0, end)..end(index);
+        }
+        let has_a = geometry.operation == Operation::Product;
+        // SAFETY: the types were checked, and the extents are the geometry's.
+        let (a, b, d) = unsafe {
+            (
+                has_a.then(|| self.block(&problem.a.placement, index, [m, k])),
+                self.block(&problem.b.placement, index, [k, n]),
+                self.block(&problem.d.placement, index, [m, n]),
+            )
+        };
+        let a = a.map(|a| a.part(rows.clone(), depths.clone()));
+        Group { a, b: b.part(depths, 0..n), d: d.part(rows, 0..n), index }
+    }
+
+    fn load_bias<In: Float>(&self, group: usize, n: usize, cols: Range<usize>, to: &mut Vec<f32>) {
+        to.clear();
+        to.resize(cols.len(), 0.0);
+        let bias = self.problem.bias.as_ref().filter(|_| group < self.problem.geometry.groups);
+        // SAFETY: a bias is one row of n, in f32 or the input's type.
+        unsafe {
+            match bias {
+                Some((rows, DType::F32)) => {
+                    self.block::<f32>(rows, group, [1, n]).part(0..1, cols).widen_into(to)
+                }
+                Some((rows, _)) => {
+                    self.block::<In>(rows, group, [1, n]).part(0..1, cols).widen_into(to)
+                }
+                None => {}
+            }
+        }
+    }
+
+    fn is_invariant(&self) -> bool {
+        self.problem.options.batch_invariant && self.problem.geometry.form == Form::RaggedRows
+    }
+
+    /// Leaves the tile's sums at the start of `buffers.sums`.
+    fn sum<In: Float>(
+        &self,
+        a: Option<Block<In>>,
+        b: Block<In>,
+        rows: usize,
+        buffers: &mut Buffers,
+    ) {
+        let padded_rows = if self.is_invariant() { INVARIANT_ROWS } else { rows };
+        buffers.sums.resize(padded_rows * b.cols, 0.0);
+        if b.rows == 0 {
+            return buffers.sums.fill(0.0);
+        }
+        let is_direct = In::DTYPE == DType::F32 && a.is_some() && !self.is_invariant();
+        let step = if is_direct { b.rows } else { TILE.k };
+        for first in (0..b.rows).step_by(step) {
+            let depths = first..b.rows.min(first + step);
+            let a = match a.map(|a| a.part(0..rows, depths.clone())) {
+                Some(a) if !self.is_invariant() => a.as_f32(&mut buffers.a),
+                padded_or_ones => {
+                    buffers.a.clear();
+                    let filler = if padded_or_ones.is_some() { 0.0 } else { 1.0 };
+                    buffers.a.resize(padded_rows * depths.len(), filler);
+                    padded_or_ones.inspect(|a| a.widen_into(&mut buffers.a));
+                    Block::dense(&buffers.a, depths.len())
+                }
+            };
+            let b = b.part(depths, 0..b.cols).as_f32(&mut buffers.b);
+            multiply(&mut buffers.sums, a, b, first > 0);
+        }
+    }
+
+    fn compute_tile<In: Float, Out: Float>(
+        &self,
+        group: Group<In, Out>,
+        [rows, cols]: [Range<usize>; 2],
+        buffers: &mut Buffers,
+    ) {
+        let (options, depth) = (&self.problem.options, group.b.rows);
+        let a = group.a.map(|a| a.part(rows.clone(), 0..depth));
+        self.sum(a, group.b.part(0..depth, cols.clone()), rows.len(), buffers);
+        self.load_bias::<In>(group.index, group.d.cols, cols.clone(), &mut buffers.bias);
+        // An empty sum stays +0 whatever alpha is.
+        let scale = if depth > 0 { options.alpha } else { 0.0 };
+        let d = group.d.part(rows, cols);
+        for (row, sums) in buffers.sums.chunks_exact_mut(d.cols).take(d.rows).enumerate() {
+            sums.iter_mut().zip(&buffers.bias).for_each(|(sum, bias)| *sum = scale * *sum + bias);
+            // SAFETY: it is the output, no two of whose elements overlap, and tiles are disjoint.
+            unsafe { d.store_row(row, sums, options.accumulate) };
+        }
+    }
+
+    fn compute_group<In: Float, Out: Float>(&self, index: usize) {
+        let (problem, group) = (self.problem, self.group::<In, Out>(index));
+        if group.b.rows == 0 && problem.options.accumulate && problem.bias.is_none() {
+            return;
+        }
+        let (m, n) = (group.d.rows, group.d.cols);
+        let tile_rows = if self.is_invariant() { INVARIANT_ROWS } else { TILE.m };
+        let (down, across) = (m.div_ceil(tile_rows), n.div_ceil(TILE.n));
+        (0..down * across).into_par_iter().for_each(|tile| {
+            let ranges = [cut(m, tile_rows, tile % down), cut(n, TILE.n, tile / down)];
+            if !ranges.iter().any(Range::is_empty) {
+                let group = self.group::<In, Out>(index);
+                BUFFERS.with_borrow_mut(|buffers| self.compute_tile(group, ranges, buffers));
+            }
+        });
+    }
+}
+
+/// # Safety
+/// The problem's tensors and staged operands are alive, and nothing else writes them meanwhile.
+pub(super) unsafe fn run<In: Float, Out: Float>(problem: &Problem, workspace: usize) {
+    let (geometry, options) = (&problem.geometry, &problem.options);
+    let writes_tail =
+        geometry.form == Form::RaggedRows && !options.accumulate && !options.keep_tail;
+    let (work, groups) = (Work { problem, workspace }, geometry.groups + usize::from(writes_tail));
+    (0..groups).into_par_iter().for_each(|group| work.compute_group::<In, Out>(group));
+}

@@ -1,0 +1,56 @@
+//! Kernels as rows of data.
+
+use std::fmt;
+use std::ops::RangeInclusive;
+
+use crate::problem::{Operation, Shape};
+use crate::{BackendKind, DType};
+
+/// How far a kernel has been proved on its architecture.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Support {
+    /// It has passed the conformance suite on a real device.
+    RunOnHardware,
+    /// Its machine code has passed on an interpreter.
+    RunOnInterpreter,
+    /// It has not run. Like an interpreted one, it must pass a known-answer test before its use.
+    OnlyCompiled,
+}
+
+impl fmt::Display for Support {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::RunOnHardware => "run on hardware",
+            Self::RunOnInterpreter => "run on the interpreter",
+            Self::OnlyCompiled => "only compiled",
+        })
+    }
+}
+
+/// One kernel, as built for one architecture.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Kernel {
+    /// What `GROUPMM_KERNEL` and [`Options::kernel`](crate::Options::kernel) take.
+    pub name: String,
+    /// The backend that has it.
+    pub backend: BackendKind,
+    /// The architecture that it was built for, such as `sm90`.
+    pub architecture: String,
+    /// The type of its inputs. It writes that type or f32.
+    pub input: DType,
+    /// How far it has been proved.
+    pub support: Support,
+    /// Whether it is a fast path, not a fallback.
+    pub is_tuned: bool,
+    pub(crate) runs_on: RangeInclusive<u32>,
+    pub(crate) operation: Operation,
+    pub(crate) uses_tf32: bool,
+    /// Of `a` and `b`, which must then be row- or column-major. 0 takes anything.
+    pub(crate) alignment_bytes: usize,
+    pub(crate) tile: Shape,
+    pub(crate) sms_per_tile: usize,
+    /// Of one multiprocessor. It only ranks kernels.
+    pub(crate) macs_per_cycle: usize,
+}

@@ -1,0 +1,83 @@
+//! Opens an embedded shim. Any failure is a reason, never a panic.
+
+use std::fs;
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+
+use libloading::Library;
+
+use super::abi::{GMM_ABI_VERSION, gmm_shim};
+
+/// A private file with the image in it, written by rename. Its name holds a hash of its sources.
+fn cache_file(folder: &Path, name: &str, image: &[u8]) -> io::Result<PathBuf> {
+    let path = folder.join(name);
+    if fs::read(&path).is_ok_and(|found| found == image) {
+        return Ok(path);
+    }
+    fs::create_dir_all(folder)?;
+    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    file.write_all(image)?;
+    file.persist(&path)?;
+    Ok(path)
+}
+
+/// For a machine whose cache folder is read-only, full or mounted `noexec`.
+#[cfg(target_os = "linux")]
+fn memory_file(name: &str, image: &[u8]) -> io::Result<PathBuf> {
+    use std::os::fd::IntoRawFd;
+
+    let mut file = fs::File::from(rustix::fs::memfd_create(name, rustix::fs::MemfdFlags::CLOEXEC)?);
+    file.write_all(image)?;
+    // It stays open: `dlopen` would take a reused number for this library.
+    Ok(format!("/proc/self/fd/{}", file.into_raw_fd()).into())
+}
+
+#[cfg(not(target_os = "linux"))]
+fn memory_file(_: &str, _: &[u8]) -> io::Result<PathBuf> {
+    Err(io::ErrorKind::Unsupported.into())
+}
+
+/// libloading keeps the system's own words in the error's source.
+pub(super) fn describe(error: &libloading::Error) -> String {
+    std::error::Error::source(error).map_or_else(|| error.to_string(), ToString::to_string)
+}
+
+fn open(path: io::Result<PathBuf>) -> Result<Library, String> {
+    // SAFETY: the file holds a shim of ours, whose initialisers only register its kernels.
+    unsafe { Library::new(path.map_err(|error| error.to_string())?) }
+        .map_err(|error| describe(&error))
+}
+
+/// The shim's table, with all of its entries set. The library is never unloaded.
+pub(super) fn load(
+    cache: Option<&Path>,
+    name: &str,
+    image: &[u8],
+) -> Result<&'static gmm_shim, String> {
+    let cached = cache.and_then(|folder| open(cache_file(folder, name, image)).ok());
+    let library = cached.map_or_else(|| open(memory_file(name, image)), Ok)?;
+    let library = Box::leak(Box::new(library));
+
+    // SAFETY: that is the symbol's type in groupmm_shim.h, for every ABI version.
+    let entry =
+        unsafe { library.get::<unsafe extern "C" fn() -> *const gmm_shim>("groupmm_shim_entry") };
+    // SAFETY: it takes nothing and throws nothing.
+    let table = unsafe { entry.map_err(|error| describe(&error))?() };
+    if table.is_null() {
+        return Err("it failed to start".into());
+    }
+    // SAFETY: every version's table begins with these two fields.
+    let [version, size] = unsafe { table.cast::<[u32; 2]>().read() };
+    if version != GMM_ABI_VERSION {
+        return Err(format!("it has ABI version {version}, but the core has {GMM_ABI_VERSION}"));
+    }
+    let needed = size_of::<gmm_shim>();
+    if (size as usize) < needed {
+        return Err(format!("its table has {size} bytes, but the core needs {needed}"));
+    }
+    // SAFETY: the table is static, has our layout, and is never written.
+    Ok(unsafe { &*table })
+}
+
+#[cfg(all(test, target_os = "linux"))]
+mod tests;

@@ -1,0 +1,146 @@
+//! What runs a checked problem: the CPU, or a vendor's shim. Nothing here validates operands.
+#![allow(unsafe_code)]
+
+#[rustfmt::skip]
+mod abi;
+pub(crate) mod cpu;
+pub(crate) mod cutlass;
+mod kernel;
+pub(crate) mod known_answer;
+mod loader;
+pub(crate) mod select;
+pub(crate) mod shim;
+
+use std::fmt;
+
+pub use kernel::{Kernel, Support};
+
+use crate::Result;
+use crate::problem::Problem;
+use crate::view::View;
+
+pub(crate) const WORKSPACE_ALIGNMENT: usize = abi::GMM_WORKSPACE_ALIGNMENT as usize;
+
+/// A family of devices, and the kernels for them.
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum BackendKind {
+    /// NVIDIA GPUs.
+    Cutlass,
+    /// AMD GPUs.
+    Ck,
+    /// The host.
+    Cpu,
+}
+
+impl BackendKind {
+    /// The name of its runtime.
+    pub(crate) fn runtime(self) -> &'static str {
+        match self {
+            Self::Cutlass => "CUDA",
+            Self::Ck => "HIP",
+            Self::Cpu => "CPU",
+        }
+    }
+}
+
+/// As `GROUPMM_BACKEND` names it.
+impl fmt::Display for BackendKind {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Cutlass => "cutlass",
+            Self::Ck => "ck",
+            Self::Cpu => "cpu",
+        })
+    }
+}
+
+/// What a backend reports of one device.
+#[derive(Debug, Clone, Default)]
+pub(crate) struct DeviceInfo {
+    pub name: String,
+    pub architecture: String,
+    /// In the vendor's numbering: 90 for sm90.
+    pub architecture_id: u32,
+    /// Multiprocessors, or the CPU's threads.
+    pub sms: usize,
+    pub memory_bytes: Option<u64>,
+}
+
+/// A backend that loaded, or why it did not.
+pub(crate) type Probe = Result<(&'static dyn Backend, Vec<DeviceInfo>), Unavailable>;
+
+#[derive(Debug, Clone)]
+pub(crate) struct Unavailable {
+    /// With the remedy.
+    pub reason: String,
+    /// Whether the machine seems to have such a GPU, so that its user should hear of this.
+    pub hides_a_gpu: bool,
+}
+
+/// A device of the backend, and a stream on it. Stream 0 is the default one.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Queue {
+    pub device: i32,
+    pub stream: usize,
+}
+
+/// Addresses are in the memory of the queue's device, unless a method says otherwise.
+pub(crate) trait Backend: Send + Sync {
+    fn kernels(&self) -> &[Kernel];
+
+    /// Loads the device's kernels, so that no later call has to.
+    fn init(&self, queue: Queue) -> Result<()>;
+
+    /// Waits for the device, then reads and clears its flag for bad offsets.
+    fn take_flag(&self, queue: Queue) -> Result<bool>;
+
+    fn workspace_bytes(&self, problem: &Problem) -> usize;
+
+    /// Queues the work and returns without waiting.
+    ///
+    /// # Safety
+    /// The kernel accepts the problem. Its tensors and the workspace, which has the problem's
+    /// staged operands and then `workspace_bytes`, stay alive until the stream has passed this.
+    unsafe fn launch(
+        &self,
+        queue: Queue,
+        kernel: usize,
+        problem: &Problem,
+        workspace: usize,
+    ) -> Result<()>;
+
+    /// # Safety
+    /// The views have one shape and type, are not empty, do not overlap, and outlive the work.
+    unsafe fn copy_strided(&self, queue: Queue, to: &View, from: &View) -> Result<()>;
+
+    /// `bytes` is not 0. The memory suits any element type, and may be read at once.
+    fn allocate(&self, queue: Queue, bytes: usize) -> Result<usize>;
+
+    /// Waits for any work that may use the memory.
+    ///
+    /// # Safety
+    /// `allocate` gave it with this size, and nothing queues more work on it.
+    unsafe fn release(&self, queue: Queue, address: usize, bytes: usize) -> Result<()>;
+
+    /// # Safety
+    /// Both ranges, either of which may be on the host, are disjoint and outlive the work.
+    unsafe fn copy(&self, queue: Queue, to: usize, from: usize, bytes: usize) -> Result<()>;
+
+    /// # Safety
+    /// The range outlives the work.
+    unsafe fn fill(&self, queue: Queue, to: usize, byte: u8, bytes: usize) -> Result<()>;
+
+    fn create_stream(&self, queue: Queue) -> Result<Queue>;
+
+    /// # Safety
+    /// `create_stream` gave the queue, and it is not used again.
+    unsafe fn destroy_stream(&self, queue: Queue) -> Result<()>;
+
+    fn synchronize(&self, queue: Queue) -> Result<()>;
+
+    /// For what only GPUs have: events, graphs and capture.
+    fn as_shim(&self) -> Option<&shim::Shim> {
+        None
+    }
+}

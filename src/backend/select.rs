@@ -1,0 +1,138 @@
+//! Choosing a kernel: filter, cost, minimum. It is a pure function of the problem and the device's
+//! description, and never reads offsets, so one call always gets one kernel.
+
+use std::fmt;
+
+use super::{DeviceInfo, Kernel};
+use crate::DType;
+use crate::problem::{Form, Layout, Operation, Problem, Shape};
+
+/// A tile's loads cost as much as this many more rows would, and its epilogue as this much depth.
+const ROW_OVERHEAD: f64 = 48.0;
+const DEPTH_OVERHEAD: f64 = 128.0;
+
+/// What `batch_invariant` assumes of each group, so that the row count cannot change the kernel.
+const INVARIANT_ROWS: usize = 256;
+
+/// Why a kernel cannot serve a problem.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Refusal {
+    Architecture,
+    Operation,
+    Input(DType),
+    Tf32,
+    Sms(usize),
+    Strides(&'static str),
+    Alignment { factor: &'static str, has: usize, needs: usize },
+    FailedKnownAnswer,
+}
+
+impl Refusal {
+    /// Whether the kernel is for other work altogether, and so not worth a mention.
+    pub fn is_unrelated(self) -> bool {
+        matches!(self, Self::Architecture | Self::Operation | Self::Input(_))
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Architecture => write!(f, "it is for another architecture"),
+            Self::Operation => write!(f, "it is for another operation"),
+            Self::Input(dtype) => write!(f, "it takes {dtype} inputs"),
+            Self::Tf32 => write!(f, "it needs `allow_tf32`"),
+            Self::Sms(sms) => write!(f, "it needs {sms} SMs"),
+            Self::Strides(factor) => write!(f, "the {factor} is neither row- nor column-major"),
+            Self::Alignment { factor, has, needs } => write!(
+                f,
+                "the {factor}'s address and strides are multiples of {has} bytes, not of {needs}"
+            ),
+            Self::FailedKnownAnswer => write!(f, "it failed its known-answer test on this device"),
+        }
+    }
+}
+
+pub(crate) fn usable_sms(problem: &Problem, device: &DeviceInfo) -> usize {
+    problem.options.max_sms.map_or(device.sms, |most| most.min(device.sms))
+}
+
+/// A rough count of cycles, if the kernel can serve the problem.
+pub(crate) fn rate(
+    kernel: &Kernel,
+    problem: &Problem,
+    device: &DeviceInfo,
+) -> Result<f64, Refusal> {
+    let needs = |holds: bool, refusal| if holds { Ok(()) } else { Err(refusal) };
+    let sms = usable_sms(problem, device);
+    needs(kernel.runs_on.contains(&device.architecture_id), Refusal::Architecture)?;
+    needs(kernel.operation == problem.geometry.operation, Refusal::Operation)?;
+    needs(kernel.input == problem.input, Refusal::Input(kernel.input))?;
+    needs(!kernel.uses_tf32 || problem.options.allow_tf32, Refusal::Tf32)?;
+    needs(sms >= kernel.sms_per_tile, Refusal::Sms(kernel.sms_per_tile))?;
+    if kernel.alignment_bytes > 0 {
+        for (factor, matrices) in [("left factor", &problem.a), ("right factor", &problem.b)] {
+            let has = matrices.alignment_bytes;
+            needs(matrices.layout != Layout::Strided, Refusal::Strides(factor))?;
+            let refusal = Refusal::Alignment { factor, has, needs: kernel.alignment_bytes };
+            needs(has >= kernel.alignment_bytes, refusal)?;
+        }
+    }
+    Ok(estimated_cycles(kernel, problem, sms))
+}
+
+/// A typical group, and how many of them have work.
+fn typical_group(problem: &Problem) -> (Shape, usize) {
+    let (geometry, options) = (&problem.geometry, &problem.options);
+    let (shape, groups) = (geometry.shape, geometry.groups.max(1));
+    match geometry.form {
+        Form::RaggedRows if options.batch_invariant => {
+            (Shape { m: INVARIANT_ROWS, ..shape }, groups)
+        }
+        Form::RaggedRows => {
+            let m =
+                options.rows_hint.unwrap_or(0).max(shape.m.div_ceil(groups)).min(shape.m).max(1);
+            (Shape { m, ..shape }, shape.m.div_ceil(m))
+        }
+        Form::RaggedDepth => (Shape { k: shape.k.div_ceil(groups), ..shape }, groups),
+        Form::Batched => (shape, groups),
+        Form::List => {
+            let mean = |side: fn(&Shape) -> usize| {
+                geometry.shapes.iter().map(side).sum::<usize>().div_ceil(groups)
+            };
+            (Shape { m: mean(|s| s.m), n: mean(|s| s.n), k: mean(|s| s.k) }, groups)
+        }
+    }
+}
+
+fn estimated_cycles(kernel: &Kernel, problem: &Problem, sms: usize) -> f64 {
+    if kernel.operation == Operation::ColumnSums {
+        return 0.0;
+    }
+    let (group, groups) = typical_group(problem);
+    let (down, across) = (group.m.div_ceil(kernel.tile.m), group.n.div_ceil(kernel.tile.n));
+    let tiles = groups as f64 * down as f64 * across as f64;
+    let waves = (tiles / (sms / kernel.sms_per_tile) as f64).ceil();
+    let rows = group.m as f64 / down.max(1) as f64;
+    let tile_macs =
+        (rows + ROW_OVERHEAD) * kernel.tile.n as f64 * (group.k as f64 + DEPTH_OVERHEAD);
+    waves * tile_macs / (kernel.macs_per_cycle * kernel.sms_per_tile) as f64
+}
+
+/// The index of the cheapest kernel that serves the problem and is `trusted`, which may be slow
+/// and is asked only about a winner. A tie goes to the earlier kernel.
+pub(crate) fn choose(
+    kernels: &[Kernel],
+    problem: &Problem,
+    device: &DeviceInfo,
+    mut trusted: impl FnMut(usize) -> bool,
+) -> Option<usize> {
+    let rated = kernels.iter().enumerate();
+    let mut able: smallvec::SmallVec<[_; 8]> = rated
+        .filter_map(|(index, kernel)| Some((rate(kernel, problem, device).ok()?, index)))
+        .collect();
+    able.sort_by(|x, y| x.0.total_cmp(&y.0));
+    able.into_iter().map(|(_, index)| index).find(|&index| trusted(index))
+}
+
+#[cfg(test)]
+mod tests;

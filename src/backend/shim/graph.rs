@@ -1,0 +1,79 @@
+//! Events and graphs, for the conformance suite and the benchmark. Both need a GPU.
+
+use std::ffi::c_void;
+use std::ptr;
+
+use super::{Shim, abi, call};
+use crate::{Error, Result, Stream};
+
+/// One of the runtime's objects. Its queue is the default one, since the stream may go first.
+struct Handle {
+    shim: &'static Shim,
+    queue: abi::gmm_queue,
+    object: *mut c_void,
+}
+
+impl Handle {
+    fn empty(stream: &Stream) -> Result<Self> {
+        let device = stream.device();
+        let no_gpu = || Error::Unavailable(format!("{device} has no events or graphs"));
+        let shim = device.backend().as_shim().ok_or_else(no_gpu)?;
+        Ok(Self { shim, queue: device.default_queue().into(), object: ptr::null_mut() })
+    }
+}
+
+pub(crate) struct Event(Handle);
+
+impl Event {
+    pub fn record(stream: &Stream) -> Result<Self> {
+        let mut event = Handle::empty(stream)?;
+        // SAFETY: the stream is alive, and the call writes one pointer.
+        unsafe { call!(event.shim, record_event(stream.queue().into(), &mut event.object)) }?;
+        Ok(Self(event))
+    }
+
+    /// Waits for `end`.
+    pub fn microseconds_until(&self, end: &Self) -> Result<f64> {
+        let (start, mut ms) = (&self.0, 0.0);
+        // SAFETY: both events are alive, and the call writes one float.
+        unsafe { call!(start.shim, elapsed_ms(start.queue, start.object, end.0.object, &mut ms)) }?;
+        Ok(f64::from(ms) * 1e3)
+    }
+}
+
+impl Drop for Event {
+    fn drop(&mut self) {
+        // SAFETY: nothing else has it.
+        let _ = unsafe { call!(self.0.shim, destroy_event(self.0.queue, self.0.object)) };
+    }
+}
+
+pub(crate) struct Graph(Handle);
+
+impl Graph {
+    /// Records what `queue_work` puts on the stream, without running it.
+    pub fn capture(stream: &Stream, queue_work: impl FnOnce() -> Result<()>) -> Result<Self> {
+        let (mut graph, queue) = (Handle::empty(stream)?, stream.queue().into());
+        // SAFETY: the stream is alive.
+        unsafe { call!(graph.shim, begin_capture(queue)) }?;
+        let queued = queue_work();
+        // SAFETY: the stream is alive, and the call writes one pointer.
+        let ended = unsafe { call!(graph.shim, end_capture(queue, &mut graph.object)) };
+        let graph = ended.map(|()| Self(graph));
+        queued.and(graph)
+    }
+
+    /// # Safety
+    /// All device memory that the captured work uses is alive until the stream has passed this.
+    pub unsafe fn replay(&self, stream: &Stream) -> Result<()> {
+        // SAFETY: the graph and stream are alive, and the caller answers for the rest.
+        unsafe { call!(self.0.shim, launch_graph(stream.queue().into(), self.0.object)) }
+    }
+}
+
+impl Drop for Graph {
+    fn drop(&mut self) {
+        // SAFETY: nothing else has it, and the runtime lets a running replay finish.
+        let _ = unsafe { call!(self.0.shim, destroy_graph(self.0.queue, self.0.object)) };
+    }
+}

@@ -1,0 +1,141 @@
+//! A problem in the shim ABI's terms. Validation keeps every number within its C type.
+
+use std::ptr;
+
+use super::{abi, pointer};
+use crate::DType;
+use crate::backend::select::usable_sms;
+use crate::problem::{Form, Layout, Matrices, Matrix, Offsets, Placement, Problem, Shape};
+use crate::view::View;
+
+fn dtype(dtype: DType) -> abi::gmm_dtype {
+    match dtype {
+        DType::Bf16 => abi::GMM_BF16,
+        DType::F16 => abi::GMM_F16,
+        _ => abi::GMM_F32,
+    }
+}
+
+fn shape(shape: &Shape) -> abi::gmm_shape {
+    abi::gmm_shape { m: shape.m as i32, n: shape.n as i32, k: shape.k as i32 }
+}
+
+fn offsets(offsets: &Offsets) -> abi::gmm_offsets {
+    match *offsets {
+        Offsets::None => abi::gmm_offsets::default(),
+        Offsets::Host(ref ends) => {
+            abi::gmm_offsets { data: ends.as_ptr().cast(), stride: 1, ..Default::default() }
+        }
+        Offsets::Device { address, stride, is_64_bit, are_sizes } => abi::gmm_offsets {
+            data: pointer(address),
+            stride: stride as i64,
+            on_device: 1,
+            is_64_bit: is_64_bit.into(),
+            are_sizes: are_sizes.into(),
+        },
+    }
+}
+
+/// Null if it is empty, which is how the shim knows.
+fn table<T>(rows: &[T]) -> *const T {
+    if rows.is_empty() { ptr::null() } else { rows.as_ptr() }
+}
+
+/// Owns the host tables that a launch points at.
+struct Tables {
+    workspace: usize,
+    lists: Vec<Vec<abi::gmm_matrix>>,
+}
+
+impl Tables {
+    fn place(&mut self, placement: &Placement) -> abi::gmm_operand {
+        let matrix = |matrix: &Matrix| abi::gmm_matrix {
+            data: pointer(matrix.locate(self.workspace)),
+            row_stride: matrix.row_stride as i64,
+            col_stride: matrix.col_stride as i64,
+        };
+        let mut operand = abi::gmm_operand::default();
+        match placement {
+            Placement::Strided { first, group_stride } => {
+                (operand.first, operand.group_stride) = (matrix(first), *group_stride as i64);
+            }
+            Placement::List(matrices) => {
+                let list: Vec<_> = matrices.iter().map(matrix).collect();
+                operand.list = table(&list);
+                self.lists.push(list);
+            }
+        }
+        operand
+    }
+
+    fn operand(&mut self, matrices: &Matrices) -> abi::gmm_operand {
+        let layout = match matrices.layout {
+            Layout::RowMajor => abi::GMM_ROW_MAJOR,
+            Layout::ColumnMajor => abi::GMM_COLUMN_MAJOR,
+            Layout::Strided => abi::GMM_STRIDED,
+        };
+        let alignment_bytes = matrices.alignment_bytes as u32;
+        abi::gmm_operand { layout, alignment_bytes, ..self.place(&matrices.placement) }
+    }
+}
+
+/// Lends the launch to `call`, since it points at tables that live only that long.
+pub(super) fn describe<R>(
+    problem: &Problem,
+    kernel: usize,
+    workspace: usize,
+    call: impl FnOnce(&abi::gmm_launch) -> R,
+) -> R {
+    let (geometry, options, device) = (&problem.geometry, &problem.options, problem.device.info());
+    let mut tables = Tables { workspace, lists: Vec::new() };
+    let shapes: Vec<_> = geometry.shapes.iter().map(shape).collect();
+    let (bias, bias_dtype) = match &problem.bias {
+        Some((placement, bias_dtype)) => (tables.place(placement), *bias_dtype),
+        None => (abi::gmm_operand::default(), problem.input),
+    };
+    let sms = usable_sms(problem, device);
+    call(&abi::gmm_launch {
+        struct_size: size_of::<abi::gmm_launch>() as u32,
+        kernel: kernel as u32,
+        form: match geometry.form {
+            Form::RaggedRows => abi::GMM_RAGGED_ROWS,
+            Form::RaggedDepth => abi::GMM_RAGGED_DEPTH,
+            Form::Batched => abi::GMM_BATCHED,
+            Form::List => abi::GMM_LIST,
+        },
+        input: dtype(problem.input),
+        output: dtype(problem.output),
+        bias_dtype: dtype(bias_dtype),
+        groups: geometry.groups as u32,
+        shape: shape(&geometry.shape),
+        shapes: table(&shapes),
+        a: tables.operand(&problem.a),
+        b: tables.operand(&problem.b),
+        d: tables.operand(&problem.d),
+        bias,
+        offsets: offsets(&geometry.offsets),
+        alpha: options.alpha,
+        has_bias: problem.bias.is_some().into(),
+        accumulate: options.accumulate.into(),
+        keep_tail: options.keep_tail.into(),
+        sms: sms as u32,
+        shares_sms: (sms < device.sms).into(),
+        workspace: pointer(workspace + problem.staging.bytes),
+    })
+}
+
+pub(super) fn describe_copy(to: &View, from: &View) -> abi::gmm_strided_copy {
+    let mut copy = abi::gmm_strided_copy {
+        to: pointer(to.address),
+        from: pointer(from.address),
+        element_bytes: to.dtype.bytes() as u32,
+        rank: to.axes.len() as u32,
+        ..Default::default()
+    };
+    for (axis, (to, from)) in to.axes.iter().zip(&from.axes).enumerate() {
+        copy.shape[axis] = to.len as i64;
+        copy.to_strides[axis] = to.stride as i64;
+        copy.from_strides[axis] = from.stride as i64;
+    }
+    copy
+}

@@ -1,0 +1,238 @@
+//! The one wrapper of the shim ABI, for every vendor: statuses become results.
+
+#[cfg(feature = "cli")]
+mod graph;
+mod launch;
+
+use std::ffi::{CStr, c_char, c_void};
+use std::path::Path;
+use std::ptr;
+
+#[cfg(feature = "cli")]
+pub(crate) use graph::{Event, Graph};
+
+use super::{Backend, BackendKind, DeviceInfo, Kernel, Queue, Support, abi, loader};
+use crate::problem::{Operation, Problem, Shape};
+use crate::view::View;
+use crate::{DType, Error, Result};
+
+pub(crate) struct Shim {
+    kind: BackendKind,
+    table: &'static abi::gmm_shim,
+    kernels: Vec<Kernel>,
+}
+
+// SAFETY: the table and the descriptors behind it are constant, and its calls take any thread.
+unsafe impl Send for Shim {}
+// SAFETY: as above.
+unsafe impl Sync for Shim {}
+
+/// Calls an entry of the table, whose last argument receives the error.
+macro_rules! call {
+    ($shim:expr, $entry:ident($($argument:expr),*)) => {
+        match $shim.table.$entry {
+            Some(entry) => {
+                let mut error = abi::gmm_error::default();
+                let status = entry($($argument,)* &mut error);
+                $shim.outcome(status, &error)
+            }
+            None => Err(crate::Error::Runtime(concat!("the shim lacks ", stringify!($entry)).into())),
+        }
+    };
+}
+#[cfg(feature = "cli")]
+use call;
+
+fn pointer(address: usize) -> *mut c_void {
+    ptr::with_exposed_provenance_mut(address)
+}
+
+fn text(characters: &[c_char]) -> String {
+    let bytes: Vec<_> = characters.iter().map(|&c| c as u8).take_while(|&byte| byte != 0).collect();
+    String::from_utf8_lossy(&bytes).into_owned()
+}
+
+impl From<Queue> for abi::gmm_queue {
+    fn from(queue: Queue) -> Self {
+        Self { device: queue.device, stream: pointer(queue.stream) }
+    }
+}
+
+/// # Safety
+/// The descriptor's strings are valid.
+unsafe fn read_kernel(backend: BackendKind, row: &abi::gmm_kernel) -> Kernel {
+    // SAFETY: the caller's promise.
+    let string = |text| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned();
+    Kernel {
+        name: string(row.name),
+        backend,
+        architecture: string(row.architecture),
+        input: match row.input {
+            abi::GMM_BF16 => DType::Bf16,
+            abi::GMM_F16 => DType::F16,
+            _ => DType::F32,
+        },
+        support: match row.support {
+            abi::GMM_RUN_ON_HARDWARE => Support::RunOnHardware,
+            abi::GMM_INTERPRETED => Support::RunOnInterpreter,
+            _ => Support::OnlyCompiled,
+        },
+        is_tuned: row.tuned != 0,
+        runs_on: row.first_architecture_id..=row.last_architecture_id,
+        operation: match row.operation {
+            abi::GMM_COLUMN_SUMS => Operation::ColumnSums,
+            _ => Operation::Product,
+        },
+        uses_tf32: row.uses_tf32 != 0,
+        alignment_bytes: row.alignment_bytes as usize,
+        tile: Shape { m: row.tile_m as usize, n: row.tile_n as usize, k: row.tile_k as usize },
+        sms_per_tile: row.sms_per_tile as usize,
+        macs_per_cycle: row.macs_per_cycle as usize,
+    }
+}
+
+impl Shim {
+    pub(super) fn load(
+        kind: BackendKind,
+        cache: Option<&Path>,
+        name: &str,
+        image: &[u8],
+    ) -> Result<Self, String> {
+        let table = loader::load(cache, name, image)?;
+        // SAFETY: the table points at that many static descriptors.
+        let read = |index| unsafe { read_kernel(kind, &*table.kernels.add(index)) };
+        Ok(Self { kind, table, kernels: (0..table.kernel_count as usize).map(read).collect() })
+    }
+
+    pub(super) fn runtime_version(&self) -> u32 {
+        self.table.runtime_version
+    }
+
+    fn outcome(&self, status: abi::gmm_status, error: &abi::gmm_error) -> Result<()> {
+        let message = || format!("{}: {}", self.kind.runtime(), text(&error.message));
+        match status {
+            abi::GMM_OK => Ok(()),
+            abi::GMM_OUT_OF_MEMORY => Err(Error::OutOfMemory(message())),
+            _ => Err(Error::Runtime(message())),
+        }
+    }
+
+    pub(super) fn devices(&self) -> Result<Vec<DeviceInfo>> {
+        let mut count = 0;
+        // SAFETY: it writes one integer.
+        unsafe { call!(self, device_count(&mut count)) }?;
+        let describe = |ordinal| {
+            let mut info = abi::gmm_device::default();
+            // SAFETY: it writes one description.
+            unsafe { call!(self, device_info(ordinal, &mut info)) }?;
+            Ok(DeviceInfo {
+                name: text(&info.name),
+                architecture: text(&info.architecture),
+                architecture_id: info.architecture_id,
+                sms: info.sms as usize,
+                memory_bytes: Some(info.memory_bytes),
+            })
+        };
+        (0..count).map(describe).collect()
+    }
+
+    /// Runs `work` so that it may allocate and wait even while this thread captures a graph.
+    pub(super) fn outside_capture(&self, queue: Queue, mut work: &mut dyn FnMut()) -> Result<()> {
+        unsafe extern "C" fn trampoline(work: *mut c_void) {
+            // SAFETY: it is the reference below, which outlives the call.
+            let work = unsafe { &mut *work.cast::<&mut dyn FnMut()>() };
+            // The panic has been printed, and the caller sees that `work` left no result.
+            let _ = std::panic::catch_unwind(std::panic::AssertUnwindSafe(work));
+        }
+        // SAFETY: the shim calls the trampoline once, with this argument, before it returns.
+        unsafe {
+            call!(self, outside_capture(queue.into(), Some(trampoline), (&raw mut work).cast()))
+        }
+    }
+}
+
+// Queues come from `create_stream`, are default ones, or were vouched for at `raw::run`.
+impl Backend for Shim {
+    fn kernels(&self) -> &[Kernel] {
+        &self.kernels
+    }
+
+    fn init(&self, queue: Queue) -> Result<()> {
+        // SAFETY: it takes no memory.
+        unsafe { call!(self, init(queue.into())) }
+    }
+
+    fn take_flag(&self, queue: Queue) -> Result<bool> {
+        let mut flag = 0;
+        // SAFETY: it writes one integer.
+        unsafe { call!(self, take_flag(queue.into(), &mut flag)) }.map(|()| flag != 0)
+    }
+
+    fn workspace_bytes(&self, problem: &Problem) -> usize {
+        let Some(entry) = self.table.workspace_bytes else { return 0 };
+        // SAFETY: it only reads the launch, whose host tables live through the call.
+        launch::describe(problem, 0, 0, |launch| unsafe { entry(launch) })
+    }
+
+    unsafe fn launch(
+        &self,
+        queue: Queue,
+        kernel: usize,
+        problem: &Problem,
+        workspace: usize,
+    ) -> Result<()> {
+        // SAFETY: the caller answers for device memory, and the shim keeps no host pointer.
+        launch::describe(problem, kernel, workspace, |launch| unsafe {
+            call!(self, launch(queue.into(), launch))
+        })
+    }
+
+    unsafe fn copy_strided(&self, queue: Queue, to: &View, from: &View) -> Result<()> {
+        let copy = launch::describe_copy(to, from);
+        // SAFETY: the caller's promise.
+        unsafe { call!(self, copy_strided(queue.into(), &copy)) }
+    }
+
+    fn allocate(&self, queue: Queue, bytes: usize) -> Result<usize> {
+        let mut memory = ptr::null_mut();
+        // SAFETY: it writes one pointer.
+        unsafe { call!(self, allocate(queue.into(), bytes, &mut memory)) }?;
+        Ok(memory.expose_provenance())
+    }
+
+    unsafe fn release(&self, queue: Queue, address: usize, _: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { call!(self, release(queue.into(), pointer(address))) }
+    }
+
+    unsafe fn copy(&self, queue: Queue, to: usize, from: usize, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { call!(self, copy(queue.into(), pointer(to), pointer(from), bytes)) }
+    }
+
+    unsafe fn fill(&self, queue: Queue, to: usize, byte: u8, bytes: usize) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { call!(self, fill(queue.into(), pointer(to), byte, bytes)) }
+    }
+
+    fn create_stream(&self, queue: Queue) -> Result<Queue> {
+        let mut stream = ptr::null_mut();
+        // SAFETY: it writes one pointer.
+        unsafe { call!(self, create_stream(queue.into(), &mut stream)) }?;
+        Ok(Queue { stream: stream.expose_provenance(), ..queue })
+    }
+
+    unsafe fn destroy_stream(&self, queue: Queue) -> Result<()> {
+        // SAFETY: the caller's promise.
+        unsafe { call!(self, destroy_stream(queue.into())) }
+    }
+
+    fn synchronize(&self, queue: Queue) -> Result<()> {
+        // SAFETY: it takes no memory.
+        unsafe { call!(self, synchronize(queue.into())) }
+    }
+
+    fn as_shim(&self) -> Option<&Shim> {
+        Some(self)
+    }
+}

@@ -1,0 +1,219 @@
+//! `groupmm bench`: this library alone. `bench/compare.py` times it against its peers.
+#![allow(unsafe_code)]
+
+use std::fs;
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use serde::Deserialize;
+use serde_json::json;
+
+use super::{Outcome, progress, table};
+use crate::backend::shim::{Event, Graph};
+use crate::conformance::Shortfall;
+use crate::conformance::periodic::{LargeProblem, Layer, Pass};
+use crate::{
+    Buffer, DType, Device, MAX_DIMENSION, MAX_GROUPS, Options, Product, Stream, Tensor, TensorMut,
+};
+
+const BUILT_IN: &[u8] = include_bytes!("../../bench/workloads.json");
+
+const GPU_WARM_UPS: usize = 3;
+const GPU_ROUNDS: usize = 40;
+const CPU_BUDGET: Duration = Duration::from_millis(300);
+
+/// 256 MiB of f32, which is more than any GPU's last cache.
+const FLUSH_SHAPE: [usize; 3] = [256, 1024, 256];
+
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    /// A JSON list of {"name", "suite", "k", "n", "sizes"}; by default the built-in one
+    #[arg(value_name = "WORKLOADS.json")]
+    workloads: Option<PathBuf>,
+    /// Run only this suite. `train` times both gradients as well
+    #[arg(long)]
+    suite: Option<String>,
+    /// The type of inputs and outputs
+    #[arg(long, default_value = "bf16", value_parser = ["bf16", "f16", "f32"])]
+    dtype: String,
+}
+
+#[derive(Deserialize)]
+struct Workload {
+    name: String,
+    #[serde(default)]
+    suite: String,
+    k: usize,
+    n: usize,
+    sizes: Vec<usize>,
+}
+
+impl Workload {
+    fn rows(&self) -> usize {
+        self.sizes.iter().copied().fold(0, usize::saturating_add)
+    }
+
+    fn passes(&self) -> &'static [(Pass, &'static str)] {
+        let all = &[
+            (Pass::Forward, "fwd"),
+            (Pass::InputGradient, "dgrad"),
+            (Pass::WeightGradient, "wgrad"),
+        ];
+        if self.suite == "train" { all } else { &all[..1] }
+    }
+}
+
+fn read_workloads(arguments: &Arguments) -> Result<Vec<Workload>> {
+    let bytes = arguments.workloads.as_ref().map_or_else(|| Ok(BUILT_IN.into()), fs::read)?;
+    // This honours a byte order mark, of UTF-16 too.
+    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
+    ensure!(!is_malformed, "it is not UTF-8 text");
+    let mut workloads: Vec<Workload> =
+        serde_json::from_str(&text).context("it is not a JSON list of workloads")?;
+    if let Some(suite) = &arguments.suite {
+        workloads.retain(|workload| workload.suite == *suite);
+        ensure!(!workloads.is_empty(), "it has no suite {suite:?}");
+    }
+    for workload @ Workload { name, k, n, sizes, .. } in &workloads {
+        let longest = workload.rows().max(*k).max(*n);
+        ensure!(
+            longest <= MAX_DIMENSION,
+            "{name:?} has a dimension of {longest}; the limit is 2^30"
+        );
+        ensure!(
+            sizes.len() <= MAX_GROUPS,
+            "{name:?} has {} groups; the limit is 2^20",
+            sizes.len()
+        );
+    }
+    Ok(workloads)
+}
+
+/// Evicts a GPU's cache by reading, which leaves no dirty lines to write back.
+struct Flush {
+    rows: Buffer<f32>,
+    sums: Buffer<f32>,
+    stream: Stream,
+}
+
+impl Flush {
+    fn new(device: Device) -> Result<Self> {
+        let (stream, [groups, rows, cols]) = (Stream::new(device)?, FLUSH_SHAPE);
+        Ok(Self {
+            rows: stream.zeros(groups * rows * cols)?,
+            sums: stream.zeros(groups * cols)?,
+            stream,
+        })
+    }
+
+    fn queue(&mut self) -> crate::Result<()> {
+        let sums = TensorMut::new(&mut self.sums, &[FLUSH_SHAPE[0], FLUSH_SHAPE[2]])?;
+        let product = Product::column_sums(Tensor::new(&self.rows, &FLUSH_SHAPE)?, None)?;
+        product.plan(sums, &Options::default())?.run(&mut self.stream)
+    }
+}
+
+/// Replays a graph of the call, so that the host's time does not count, each time on a cold cache.
+fn time_on_gpu(problem: &mut LargeProblem, flush: &mut Flush) -> Result<Vec<f64>> {
+    let mut plan = problem.plan(&Options::default())?;
+    let workspace = Buffer::<u8>::allocate(plan.device(), plan.workspace_bytes())?;
+    // SAFETY: the workspace and the tensors outlive the graph, and wait for it when dropped.
+    let queue_call = || unsafe { plan.launch(flush.stream.queue(), workspace.address()) };
+    let (graph, mut spans) = (Graph::capture(&flush.stream, queue_call)?, Vec::new());
+    for _ in 0..GPU_WARM_UPS + GPU_ROUNDS {
+        flush.queue()?;
+        let start = Event::record(&flush.stream)?;
+        // SAFETY: as above.
+        unsafe { graph.replay(&flush.stream) }?;
+        spans.push((start, Event::record(&flush.stream)?));
+    }
+    spans[GPU_WARM_UPS..].iter().map(|(start, end)| Ok(start.microseconds_until(end)?)).collect()
+}
+
+fn time_on_cpu(problem: &mut LargeProblem, stream: &mut Stream) -> Result<Vec<f64>> {
+    let (mut plan, began, mut times) =
+        (problem.plan(&Options::default())?, Instant::now(), Vec::new());
+    while times.is_empty() || began.elapsed() < CPU_BUDGET {
+        let start = Instant::now();
+        plan.run(stream)?;
+        times.push(start.elapsed().as_secs_f64() * 1e6);
+    }
+    Ok(times)
+}
+
+/// The kernel's name, and the median time in microseconds.
+fn measure(
+    layer: Layer,
+    pass: Pass,
+    stream: &mut Stream,
+    flush: Option<&mut Flush>,
+) -> Result<(&'static str, f64)> {
+    let mut problem = layer.prepare(stream, pass)?;
+    let mut plan = problem.plan(&Options::default())?;
+    let kernel = &plan.kernel().name;
+    plan.run(stream)?;
+    if let Err(Shortfall::Failed(what)) = problem.verify(stream) {
+        bail!("{kernel} failed its check: {what}");
+    }
+    let mut times = match flush {
+        Some(flush) => time_on_gpu(&mut problem, flush)?,
+        None => time_on_cpu(&mut problem, stream)?,
+    };
+    times.sort_by(f64::total_cmp);
+    Ok((kernel, times[times.len() / 2]))
+}
+
+pub(super) fn bench(arguments: &Arguments) -> Result<Outcome> {
+    let source = arguments
+        .workloads
+        .as_ref()
+        .map_or("the built-in list".into(), |path| path.to_string_lossy());
+    let workloads = read_workloads(arguments).context(source.into_owned())?;
+    let named = DType::FLOATS.into_iter().find(|dtype| dtype.to_string() == arguments.dtype);
+    let (dtype, device) = (named.expect("clap has checked it"), Device::preferred()?);
+    let mut stream = Stream::new(device)?;
+    let mut flush = (!device.is_cpu()).then(|| Flush::new(device)).transpose()?;
+
+    let bar = progress(workloads.iter().map(|workload| workload.passes().len()).sum());
+    let (mut rows, mut results) = (Vec::new(), Vec::new());
+    for workload @ Workload { name, suite, k, n, sizes } in &workloads {
+        for &(pass, op) in workload.passes() {
+            let label = name.escape_debug().to_string();
+            bar.set_message(format!("{label} {op}"));
+            let layer = Layer { sizes, k: *k, n: *n, dtype, is_real: true };
+            let (kernel, us) = measure(layer, pass, &mut stream, flush.as_mut())
+                .with_context(|| format!("{label} {op}"))?;
+            // An empty group's weights are not read, but its gradient is written.
+            let touched =
+                sizes.iter().filter(|&&size| size > 0 || pass == Pass::WeightGradient).count();
+            let [m, k, n, touched] = [workload.rows(), *k, *n, touched].map(|count| count as f64);
+            let tflops = 2.0 * m * k * n / us / 1e6;
+            let gbps = dtype.bytes() as f64 * (m * (k + n) + touched * k * n) / us / 1e3;
+            rows.push([
+                label,
+                op.into(),
+                format!("{us:.1}"),
+                format!("{tflops:.3}"),
+                format!("{gbps:.1}"),
+                kernel.into(),
+            ]);
+            results.push(json!({
+                "suite": suite, "name": name, "op": op, "kernel": kernel, "checked": true,
+                "us": us, "tflops": tflops, "gbps": gbps,
+            }));
+            bar.inc(1);
+        }
+    }
+    let method = if device.is_cpu() { "eager calls" } else { "graph replays on a cold cache" };
+    let table = table(["workload", "op", "us", "TFLOP/s", "GB/s", "kernel"], rows);
+    let text = format!(
+        "{device} ({}), {dtype}: checked, then the median of {method}\n{table}",
+        device.name()
+    );
+    let json = json!({
+        "device": device.to_string(), "name": device.name(), "dtype": dtype.to_string(),
+        "method": method, "results": results,
+    });
+    Ok(Outcome::success(text, json))
+}

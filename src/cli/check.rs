@@ -1,0 +1,99 @@
+//! `groupmm check`.
+
+use std::time::Instant;
+
+use anyhow::Result;
+use clap::builder::PossibleValuesParser;
+use serde_json::json;
+
+use super::{Outcome, progress, table};
+use crate::Device;
+use crate::conformance::{CASES, Report, Shortfall};
+
+const STATUSES: [&str; 4] = ["passed", "failed", "skipped", "unsupported"];
+
+#[derive(clap::Args)]
+pub(super) struct Arguments {
+    /// Run only these
+    #[arg(value_name = "CASE", value_parser = PossibleValuesParser::new(CASES.iter().map(|case| case.name)))]
+    cases: Vec<String>,
+    /// Scale sizes and repeats down, as on the CPU: for a sanitizer or a small GPU
+    #[arg(long)]
+    quick: bool,
+}
+
+/// Its place in `STATUSES`, and any reason.
+fn status(report: &Report) -> (usize, Option<&str>) {
+    match &report.verdict {
+        Ok(()) => (0, None),
+        Err(Shortfall::Failed(what)) => (1, Some(what)),
+        Err(Shortfall::Skipped(why)) => (2, Some(why)),
+        Err(Shortfall::Unsupported) => (3, None),
+    }
+}
+
+pub(super) fn check(arguments: &Arguments) -> Result<Outcome> {
+    let device = Device::preferred()?;
+    let is_wanted =
+        |name: &str| arguments.cases.is_empty() || arguments.cases.iter().any(|n| n == name);
+    let cases: Vec<_> = CASES.iter().filter(|case| is_wanted(case.name)).collect();
+    let bar = progress(cases.len());
+    let (mut totals, mut rows, mut failures, mut results) =
+        ([0; 4], Vec::new(), String::new(), Vec::new());
+    for case in bar.wrap_iter(cases.into_iter()) {
+        bar.set_message(case.name);
+        let (start, mut counts, mut problems, mut note) =
+            (Instant::now(), [0; 4], 0, String::new());
+        for report in case.run(device, arguments.quick) {
+            let ((status, reason), kernel) =
+                (status(&report), report.kernel.map_or("auto", |k| &k.name));
+            counts[status] += 1;
+            totals[status] += 1;
+            problems += report.problems;
+            match &report.verdict {
+                Err(Shortfall::Failed(what)) => {
+                    failures += &format!("FAILED {} [{kernel}]: {what}\n", case.name)
+                }
+                Err(Shortfall::Skipped(why)) => note = format!("skipped: {why}"),
+                _ => {}
+            }
+            results.push(json!({
+                "case": case.name,
+                "kernel": kernel,
+                "status": STATUSES[status],
+                "reason": reason,
+                "problems": report.problems,
+            }));
+        }
+        let [passed, failed, skipped, unsupported] = counts.map(|count| count.to_string());
+        let seconds = format!("{:.1}", start.elapsed().as_secs_f64());
+        rows.push([
+            case.name.into(),
+            passed,
+            failed,
+            skipped,
+            unsupported,
+            problems.to_string(),
+            seconds,
+            note,
+        ]);
+    }
+
+    let [passed, failed, skipped, unsupported] = totals;
+    let header = ["case", "passed", "failed", "skipped", "unsupported", "problems", "seconds", ""];
+    let (name, table) = (device.name(), table(header, rows));
+    let text = format!(
+        "{table}\n{failures}{device} ({name}): {passed} passed, {failed} failed, {skipped} skipped, \
+         {unsupported} unsupported by their kernel"
+    );
+    let json = json!({
+        "device": device.to_string(),
+        "name": name,
+        "passed": passed,
+        "failed": failed,
+        "skipped": skipped,
+        "unsupported": unsupported,
+        "results": results,
+    });
+    Ok(Outcome { text, json, succeeded: failed == 0 })
+}

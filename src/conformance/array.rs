@@ -1,0 +1,121 @@
+//! A tensor on a device, surrounded and padded by NaN, with a copy on the host for the oracle.
+
+use std::ops::Range;
+
+use super::spec::{Arrangement, Order, Padding};
+use crate::view::View;
+use crate::{Buffer, DType, Result, Stream};
+
+/// Elements before and after every tensor.
+const GUARD: usize = 128;
+
+/// A matrix in an array, as places in its allocation: `rows[i] + cols[j]`.
+#[derive(Clone, Default)]
+pub(super) struct Places {
+    pub rows: Vec<usize>,
+    pub cols: Vec<usize>,
+}
+
+impl Places {
+    pub fn transposed(self) -> Self {
+        Self { rows: self.cols, cols: self.rows }
+    }
+
+    pub fn each(&self) -> impl Iterator<Item = usize> {
+        self.rows.iter().flat_map(|row| self.cols.iter().map(move |col| row + col))
+    }
+}
+
+pub(super) struct Array {
+    pub dtype: DType,
+    shape: Vec<usize>,
+    strides: Vec<usize>,
+    offset: usize,
+    /// The whole allocation, as it was last uploaded.
+    pub values: Vec<f32>,
+    buffer: Buffer<u8>,
+}
+
+/// Also returns how many elements they span, padding included.
+fn strides(shape: &[usize], Arrangement(order, padding): Arrangement) -> (Vec<usize>, usize) {
+    let mut inner_first: Vec<_> = (0..shape.len()).rev().collect();
+    match (order, shape.len()) {
+        (Order::ColumnMajor, 2..) => inner_first.swap(0, 1),
+        (Order::Interleaved, 3) => inner_first.swap(1, 2),
+        _ => {}
+    }
+    let (mut strides, mut span) =
+        (vec![0; shape.len()], if order == Order::Scattered { 3 } else { 1 });
+    for (depth, axis) in inner_first.into_iter().enumerate() {
+        strides[axis] = span;
+        span *= shape[axis].max(1);
+        match padding {
+            Padding::Aligned if depth == 0 => span = span.next_multiple_of(8) + 8,
+            Padding::Odd if depth == 0 => span = (span + 1) | 1,
+            _ => {}
+        }
+    }
+    (strides, span)
+}
+
+impl Array {
+    /// All NaN, and not yet uploaded.
+    pub fn new(
+        stream: &Stream,
+        dtype: DType,
+        shape: &[usize],
+        arrangement: Arrangement,
+    ) -> Result<Self> {
+        let (strides, span) = strides(shape, arrangement);
+        let offset = GUARD + usize::from(arrangement.1 == Padding::Odd);
+        let values = vec![f32::NAN; offset + span + GUARD];
+        let buffer = Buffer::allocate(stream.device(), values.len() * dtype.bytes())?;
+        Ok(Self { dtype, shape: shape.into(), strides, offset, values, buffer })
+    }
+
+    /// Rounds the values to the type, on the host too.
+    pub fn upload(&mut self, stream: &Stream) -> Result<()> {
+        let bytes = self.dtype.encode(&self.values);
+        self.values = self.decode(&bytes);
+        stream.write(&mut self.buffer, 0, &bytes)
+    }
+
+    pub fn download(&self, stream: &Stream) -> Result<Vec<f32>> {
+        Ok(self.decode(&stream.download(&self.buffer)?))
+    }
+
+    fn decode(&self, bytes: &[u8]) -> Vec<f32> {
+        bytes.chunks_exact(self.dtype.bytes()).map(|element| self.dtype.decode(element)).collect()
+    }
+
+    /// An empty one is null, since it must never be read.
+    pub fn view(&self) -> View {
+        let start = self.buffer.address() + self.offset * self.dtype.bytes();
+        let address = if self.shape.contains(&0) { 0 } else { start };
+        View::new(self.buffer.device(), address, self.dtype, &self.shape, &self.strides)
+            .expect("it lies in its buffer")
+    }
+
+    /// The whole allocation, as one dimension.
+    pub fn allocation(&self) -> View {
+        let buffer = &self.buffer;
+        View::new(buffer.device(), buffer.address(), self.dtype, &[self.values.len()], &[1])
+            .expect("it is its buffer")
+    }
+
+    /// Rows x last dimension: of all of it, or of one slice along its first dimension.
+    pub fn places(&self, slice: Option<usize>) -> Places {
+        let (first, last) = (usize::from(slice.is_some()), self.shape.len() - 1);
+        let steps = |axis: usize| (0..self.shape[axis]).map(move |i| i * self.strides[axis]);
+        let corner = vec![self.offset + slice.map_or(0, |slice| slice * self.strides[0])];
+        let rows = (first..last).fold(corner, |rows, axis| {
+            rows.into_iter().flat_map(|row| steps(axis).map(move |step| row + step)).collect()
+        });
+        Places { rows, cols: steps(last).collect() }
+    }
+}
+
+/// Some of a matrix's rows.
+pub(super) fn rows_of(places: &Places, rows: &Range<usize>) -> Places {
+    Places { rows: places.rows[rows.clone()].into(), cols: places.cols.clone() }
+}

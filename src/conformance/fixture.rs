@@ -1,0 +1,284 @@
+//! A [`Spec`] made real: its tensors on a device, its call, and its check.
+
+use std::ops::Range;
+
+use fastrand::Rng;
+
+use super::array::{Array, Places, rows_of};
+use super::oracle::{self, Operands, Part, Term};
+use super::spec::{Arrangement, Call, Spec};
+use super::{Shortfall, Verdict};
+use crate::view::View;
+use crate::{
+    Buffer, DType, Device, Groups, Operand, Plan, Product, Result, Stream, Tensor, TensorMut, raw,
+};
+
+pub(super) struct Fixture {
+    pub spec: Spec,
+    pub a: Operand<Array>,
+    pub b: Operand<Array>,
+    pub d: Operand<Array>,
+    bias: Operand<Array>,
+    /// On the host or the device, with a gap after each value.
+    cuts: Buffer<u8>,
+    workspace: Buffer<u8>,
+}
+
+/// A list's groups differ in all three dimensions.
+fn list_shape(spec: &Spec, group: usize) -> [usize; 3] {
+    let vary = |len: usize, by: usize| if len == 0 { 0 } else { len + by };
+    [spec.sizes[group], vary(spec.n, group % 3 * 8), vary(spec.k, group % 2 * 24)]
+}
+
+fn allocate(stream: &Stream, spec: &Spec) -> Result<[Operand<Array>; 4]> {
+    let &Spec { m, n, k, input, .. } = spec;
+    let (groups, total) = (spec.sizes.len(), spec.total());
+    let folded = |rows: usize, cols| match spec.fold {
+        Some(fold) if rows % fold == 0 => vec![fold, rows / fold, cols],
+        _ => vec![rows, cols],
+    };
+    let one = |shape: &[usize]| Operand::One(shape.to_vec());
+    let each = |shape: &dyn Fn([usize; 3]) -> Vec<usize>| {
+        Operand::List((0..groups).map(|group| shape(list_shape(spec, group))).collect())
+    };
+    let stack = |shape: &[usize]| match spec.as_lists {
+        true => Operand::List(vec![shape.to_vec(); groups]),
+        false => Operand::One([&[groups], shape].concat()),
+    };
+    let absent = || Operand::List(Vec::new());
+    let [a, b, d] = match (spec.call, spec.sums_columns) {
+        (Call::Rows, _) => [one(&folded(total, k)), stack(&[k, n]), one(&folded(total, n))],
+        (Call::Columns, _) => [stack(&[n, k]), one(&[k, total]), one(&[n, total])],
+        (Call::Depth, _) => [one(&[k, total]), one(&[total, n]), stack(&[k, n])],
+        (Call::Wgrad, false) => [one(&folded(total, k)), one(&folded(total, n)), stack(&[k, n])],
+        (Call::Wgrad, true) => [absent(), one(&folded(total, n)), stack(&[n])],
+        (Call::Batched, false) => [stack(&[m, k]), stack(&[k, n]), stack(&[m, n])],
+        (Call::Batched, true) => [absent(), one(&[groups, k, n]), stack(&[n])],
+        (Call::List, false) => [
+            each(&|[m, _, k]| folded(m, k)),
+            each(&|[_, n, k]| folded(k, n)),
+            each(&|[m, n, _]| folded(m, n)),
+        ],
+        (Call::List, true) => {
+            [absent(), each(&|[m, n, _]| folded(m, n)), each(&|[_, n, _]| vec![n])]
+        }
+    };
+    let bias = match spec.bias {
+        None => absent(),
+        Some(_) if spec.call == Call::List => each(&|[_, n, _]| vec![n]),
+        Some(_) => stack(&[n]),
+    };
+    let make = |shapes: Operand<Vec<usize>>, dtype, arrangement: Arrangement| {
+        shapes.try_map(|shape| Array::new(stream, dtype, shape, arrangement))
+    };
+    let bias_dtype = if spec.bias == Some(true) { DType::F32 } else { input };
+    Ok([
+        make(a, input, spec.a)?,
+        make(b, input, spec.b)?,
+        make(d, spec.output(), spec.d)?,
+        make(bias, bias_dtype, spec.d)?,
+    ])
+}
+
+fn arrays_mut(operand: &mut Operand<Array>) -> &mut [Array] {
+    match operand {
+        Operand::One(array) => std::slice::from_mut(array),
+        Operand::List(arrays) => arrays,
+    }
+}
+
+fn of_group(operand: &Operand<Array>, group: usize) -> Part {
+    match operand {
+        Operand::One(stack) => (0, stack.places(Some(group))),
+        Operand::List(arrays) => (group, arrays[group].places(None)),
+    }
+}
+
+fn views(operand: &Operand<Array>) -> Operand<View> {
+    operand.try_map(|array| Ok::<_, ()>(array.view())).expect("it cannot fail")
+}
+
+impl Fixture {
+    pub fn new(stream: &Stream, spec: Spec) -> Verdict<Self> {
+        let [a, b, d, bias] = allocate(stream, &spec)?;
+        let home = if spec.cuts.on_device { stream.device() } else { Device::cpu() };
+        let cuts = Buffer::allocate(home, spec.sizes.len() * 2 * size_of::<i64>())?;
+        let workspace = Buffer::allocate(stream.device(), 0)?;
+        let mut fixture = Self { spec, a, b, d, bias, cuts, workspace };
+        fixture.refill(stream)?;
+        // One byte more, so that it can begin on an odd address.
+        fixture.workspace =
+            Buffer::allocate(stream.device(), fixture.plan()?.workspace_bytes() + 1)?;
+        stream.fill(&mut fixture.workspace, 0xff)?;
+        stream.synchronize()?;
+        Ok(fixture)
+    }
+
+    /// Uploads the values and sizes that `spec` now gives, and resets the output. Whatever belongs
+    /// to no product stays NaN: the tail's inputs, and the weights of an empty group.
+    pub fn refill(&mut self, stream: &Stream) -> Result<()> {
+        let (spec, rng) = (self.spec.clone(), &mut Rng::with_seed(self.spec.seed));
+        let terms: Vec<_> = self.terms(true).collect();
+        let mut operands = [&mut self.a, &mut self.b, &mut self.d, &mut self.bias].map(arrays_mut);
+        operands
+            .iter_mut()
+            .flat_map(|arrays| arrays.iter_mut())
+            .for_each(|array| array.values.fill(f32::NAN));
+        let [left, right] = if spec.call == Call::Columns { [1, 0] } else { [0, 1] };
+        for (group, Term { a, b, d, bias }) in terms.into_iter().enumerate() {
+            let mut fill = |operand: usize, (array, places): &Part, most: i32, unit: f32| {
+                let mut value = || match spec.is_real {
+                    true => rng.f32() + rng.f32() + rng.f32() - 1.5,
+                    false => rng.i32(-most..=most) as f32 * unit,
+                };
+                places.each().for_each(|place| operands[operand][*array].values[place] = value());
+            };
+            if spec.poisoned != Some(group) && !d.1.rows.is_empty() {
+                a.inspect(|a| fill(left, a, 1, 1.0));
+                fill(right, &b, 1, 1.0);
+            }
+            // Fine enough that a sum with them needs rounding.
+            bias.inspect(|bias| fill(3, bias, 127, 1.0 / 64.0));
+            if spec.options.accumulate || (spec.options.keep_tail && group == spec.sizes.len()) {
+                fill(2, &d, 127, 1.0 / 32.0);
+            }
+        }
+        operands.into_iter().flatten().try_for_each(|array| array.upload(stream))?;
+
+        let cuts = self.spans().take(spec.sizes.len());
+        let cuts: Vec<_> = cuts
+            .map(|span| if spec.cuts.are_sizes { span.len() } else { span.end } as i64)
+            .collect();
+        self.write_cuts(stream, &cuts)
+    }
+
+    pub fn write_cuts(&mut self, stream: &Stream, cuts: &[i64]) -> Result<()> {
+        let bytes: Vec<u8> = match self.spec.cuts.is_64_bit {
+            true => cuts.iter().flat_map(|&cut| [cut, -1]).flat_map(i64::to_ne_bytes).collect(),
+            false => {
+                cuts.iter().flat_map(|&cut| [cut as i32, -1]).flat_map(i32::to_ne_bytes).collect()
+            }
+        };
+        match self.cuts.device() {
+            home if home == stream.device() => stream.write(&mut self.cuts, 0, &bytes),
+            host => Stream::new(host)?.write(&mut self.cuts, 0, &bytes),
+        }
+    }
+
+    pub fn cuts(&self) -> View {
+        let dtype = if self.spec.cuts.is_64_bit { DType::I64 } else { DType::I32 };
+        View::new(self.cuts.device(), self.cuts.address(), dtype, &[self.spec.sizes.len()], &[2])
+            .expect("it lies in its buffer")
+    }
+
+    /// Each group's part of the ragged dimension, and then the tail's.
+    fn spans(&self) -> impl Iterator<Item = Range<usize>> {
+        let sizes = self.spec.sizes.iter().chain([&self.spec.tail]);
+        sizes.scan(0, |end, size| Some(std::mem::replace(end, *end + size)..*end))
+    }
+
+    /// In the orientation of ragged rows, so `a` and `b` change places for ragged columns.
+    fn terms(&self, with_tail: bool) -> impl Iterator<Item = Term> {
+        let (call, groups) = (self.spec.call, self.spec.sizes.len());
+        let turned = |(array, places): Part| (array, places.transposed());
+        let packed = |operand: &Operand<Array>, is_turned: bool| match operand {
+            Operand::One(array) if is_turned => array.places(None).transposed(),
+            Operand::One(array) => array.places(None),
+            Operand::List(_) => Places::default(),
+        };
+        // The two operands that the offsets cut, with the ragged dimension as their rows.
+        let (first, second) = match call {
+            Call::Rows => (packed(&self.a, false), packed(&self.d, false)),
+            Call::Columns => (packed(&self.b, true), packed(&self.d, true)),
+            Call::Depth | Call::Wgrad => {
+                (packed(&self.a, call == Call::Depth), packed(&self.b, false))
+            }
+            Call::Batched | Call::List => Default::default(),
+        };
+        let has_tail = with_tail && matches!(call, Call::Rows | Call::Columns);
+        self.spans().take(groups + usize::from(has_tail)).enumerate().map(move |(group, span)| {
+            let cut = |places| (0, rows_of(places, &span));
+            let own = |operand| of_group(operand, group);
+            let has_a = !self.spec.sums_columns;
+            let (a, b, d) = match call {
+                _ if group == groups => (None, Part::default(), cut(&second)),
+                Call::Rows => (Some(cut(&first)), own(&self.b), cut(&second)),
+                Call::Columns => (Some(cut(&first)), turned(own(&self.a)), cut(&second)),
+                Call::Depth | Call::Wgrad => {
+                    (has_a.then(|| turned(cut(&first))), cut(&second), own(&self.d))
+                }
+                Call::Batched | Call::List => {
+                    (has_a.then(|| own(&self.a)), own(&self.b), own(&self.d))
+                }
+            };
+            let bias = self.spec.bias.filter(|_| group < groups).map(|_| own(&self.bias));
+            Term { a, b, d, bias }
+        })
+    }
+
+    pub fn plan(&self) -> Result<Plan<'_>> {
+        let spec = &self.spec;
+        let tensors = |operand| views(operand).map(Tensor::from_view);
+        let one = |operand| tensors(operand).as_slice()[0].clone();
+        let list = |operand| tensors(operand).as_slice().to_vec();
+        let cuts = Tensor::from_view(self.cuts());
+        let groups = if spec.cuts.are_sizes { Groups::sizes(cuts) } else { Groups::offsets(cuts) };
+        let (a, b) = (&self.a, &self.b);
+        let mut product = match spec.call {
+            call if spec.sums_columns => {
+                Product::column_sums(tensors(b), (call == Call::Wgrad).then_some(groups))
+            }
+            Call::Rows => Product::ragged_rows(one(a), tensors(b), groups),
+            Call::Columns => Product::ragged_columns(tensors(a), one(b), groups),
+            Call::Depth => Product::ragged_depth(one(a), one(b), groups),
+            Call::Wgrad => Product::wgrad(one(a), one(b), groups),
+            Call::Batched => Product::batched(tensors(a), tensors(b)),
+            Call::List => Product::list(list(a), list(b)),
+        }?;
+        if spec.bias.is_some() {
+            product = product.with_bias(tensors(&self.bias))?;
+        }
+        product.plan(views(&self.d).map(TensorMut::from_view), &spec.options)
+    }
+
+    /// Plans anew and queues the call, on scratch memory that the last call left dirty.
+    pub fn launch(&self, stream: &Stream) -> Result<()> {
+        self.launch_on(stream.queue().stream)
+    }
+
+    pub fn launch_on(&self, stream: usize) -> Result<()> {
+        let (address, bytes) = (self.workspace.address() + 1, self.workspace.len() - 1);
+        // SAFETY: the cases pass live streams of the device, use a fixture on one at a time, and
+        // keep it while a graph has it. Its buffers wait for the device when they are dropped.
+        unsafe {
+            raw::run(
+                &mut self.plan()?,
+                std::ptr::with_exposed_provenance_mut(stream),
+                address,
+                bytes,
+            )
+        }
+    }
+
+    pub fn outputs(&self, stream: &Stream) -> Result<Vec<Vec<f32>>> {
+        self.d.as_slice().iter().map(|array| array.download(stream)).collect()
+    }
+
+    /// Checks the outputs after one launch since the last refill.
+    pub fn verify(&self, stream: &Stream) -> Verdict {
+        let spec = &self.spec;
+        let [a, b] =
+            if spec.call == Call::Columns { [&self.b, &self.a] } else { [&self.a, &self.b] };
+        let [a, b, d, bias] = [a, b, &self.d, &self.bias].map(Operand::as_slice);
+        let terms = self.terms(!spec.options.keep_tail);
+        let compared = self.outputs(stream).map_err(Shortfall::from);
+        compared
+            .and_then(|found| oracle::compare(spec, Operands { a, b, d, bias }, terms, found))
+            .map_err(|shortfall| {
+                let Shortfall::Failed(what) = shortfall else { return shortfall };
+                let mut spec = spec.clone();
+                spec.sizes.truncate(16);
+                Shortfall::Failed(format!("{what}, in {spec:?}"))
+            })
+    }
+}

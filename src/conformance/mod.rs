@@ -1,0 +1,218 @@
+//! One suite for every backend and each of its kernels. `groupmm check` and `cargo test` run it.
+//!
+//! A case builds [`Spec`]s. Their tensors are surrounded and padded by NaN, their scratch memory
+//! is dirty, and every element of the output's allocation is compared with a naive f64 loop.
+#![allow(unsafe_code)]
+
+mod array;
+mod fixture;
+mod huge;
+mod oracle;
+pub(crate) mod periodic;
+mod shapes;
+mod spec;
+mod streams;
+
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{Mutex, PoisonError};
+
+pub use spec::Spec;
+
+use self::fixture::Fixture;
+use crate::problem::Operation;
+use crate::{DType, Device, Error, Kernel, Stream, settings};
+
+/// Why a case did not pass.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Shortfall {
+    /// The kernel rightly refuses all of the case's problems.
+    Unsupported,
+    /// The device cannot run the case, for this reason.
+    Skipped(String),
+    /// A wrong result or an error.
+    Failed(String),
+}
+
+impl From<Error> for Shortfall {
+    fn from(error: Error) -> Self {
+        match error {
+            Error::Unsupported(_) => Self::Unsupported,
+            error => Self::Failed(error.to_string()),
+        }
+    }
+}
+
+/// What a case, or one of its steps, comes to.
+pub type Verdict<T = ()> = Result<T, Shortfall>;
+
+macro_rules! ensure {
+    ($condition:expr, $($message:tt)+) => {
+        if !$condition {
+            return Err($crate::conformance::Shortfall::Failed(format!($($message)+)));
+        }
+    };
+}
+use ensure;
+
+/// One run of a case.
+pub struct Context {
+    device: Device,
+    /// `None` leaves the choice to the library.
+    kernel: Option<&'static Kernel>,
+    /// Whether sizes and repeats are as large as those that broke other libraries.
+    is_full: bool,
+    checked: AtomicUsize,
+}
+
+impl Context {
+    /// `quick` scales sizes and repeats down, as they always are on the CPU.
+    pub fn new(device: Device, kernel: Option<&'static Kernel>, quick: bool) -> Self {
+        Self { device, kernel, is_full: !quick && !device.is_cpu(), checked: AtomicUsize::new(0) }
+    }
+
+    fn scaled<T>(&self, full: T, quick: T) -> T {
+        if self.is_full { full } else { quick }
+    }
+
+    fn needs_gpu(&self) -> Verdict {
+        if self.device.is_cpu() { Err(Shortfall::Skipped("it needs a GPU".into())) } else { Ok(()) }
+    }
+
+    /// Makes `spec` one for the kernel under test, if that does such work.
+    fn adapt(&self, mut spec: Spec) -> Verdict<Spec> {
+        let Some(kernel) = self.kernel else { return Ok(spec) };
+        if spec.sums_columns != (kernel.operation == Operation::ColumnSums) {
+            return Err(Shortfall::Unsupported);
+        }
+        spec.input = kernel.input;
+        spec.options.allow_tf32 = kernel.uses_tf32;
+        spec.options.kernel = Some(kernel.name.clone());
+        Ok(spec)
+    }
+
+    fn fixture(&self, stream: &Stream, spec: Spec) -> Verdict<Fixture> {
+        let fixture = Fixture::new(stream, self.adapt(spec)?)?;
+        self.checked.fetch_add(1, Ordering::Relaxed);
+        Ok(fixture)
+    }
+
+    /// Runs and verifies each problem that the kernel accepts.
+    pub fn check(&self, specs: impl IntoIterator<Item = Spec>) -> Verdict {
+        let stream = Stream::new(self.device)?;
+        let run = |spec| {
+            let fixture = self.fixture(&stream, spec)?;
+            fixture.launch(&stream)?;
+            fixture.verify(&stream)
+        };
+        specs
+            .into_iter()
+            .map(run)
+            .filter(|verdict| *verdict != Err(Shortfall::Unsupported))
+            .collect()
+    }
+
+    fn input(&self) -> DType {
+        self.kernel.map_or(DType::Bf16, |kernel| kernel.input)
+    }
+}
+
+/// A kind of fault, and the problems that would show it.
+pub struct Case {
+    /// What `groupmm check` prints and filters by.
+    pub name: &'static str,
+    body: fn(&Context) -> Verdict,
+    /// It captures, reads the device's flag or fills its memory, so kernels take turns.
+    is_exclusive: bool,
+}
+
+macro_rules! cases {
+    ($($exclusive:literal => [$($module:ident::$name:ident),+ $(,)?]),+ $(,)?) => {
+        &[$($(Case { name: stringify!($name), body: $module::$name, is_exclusive: $exclusive }),+),+]
+    };
+}
+
+/// The first is first so that it meets a process that has launched nothing yet.
+pub const CASES: &[Case] = cases! {
+    true => [streams::first_call_under_capture],
+    false => [
+        shapes::no_tokens,
+        shapes::empty_groups,
+        shapes::no_groups,
+        shapes::zero_depth_or_width,
+        shapes::tails,
+        shapes::leading_dimensions,
+        shapes::odd_depth,
+        shapes::padded_layouts,
+        shapes::sizes_around_tiles,
+        shapes::widths_around_tiles,
+        shapes::mismatched_depth,
+        shapes::many_groups,
+        shapes::long_lists,
+        shapes::one_rounding,
+        shapes::nan_stays_in_its_group,
+        shapes::real_values,
+        shapes::few_sms,
+        shapes::changing_row_count,
+        shapes::batch_invariance,
+        shapes::random_problems,
+        streams::new_thread,
+        streams::unsynchronised_rounds,
+        streams::identical_bits,
+    ],
+    true => [
+        streams::graphs_share_nothing,
+        streams::bad_device_offsets,
+        streams::known_answer_under_capture,
+        huge::over_4_gib,
+        huge::extreme_aspect,
+    ],
+};
+
+/// How one kernel did in one case.
+pub struct Report {
+    /// `None` for the library's own choice.
+    pub kernel: Option<&'static Kernel>,
+    /// How many problems it ran.
+    pub problems: usize,
+    /// How that ended.
+    pub verdict: Verdict,
+}
+
+impl Case {
+    /// Runs it with the library's own choice of kernels, and with each of the device's forced.
+    /// If `GROUPMM_KERNEL` is set, only that kernel runs.
+    pub fn run(&self, device: Device, quick: bool) -> Vec<Report> {
+        static ONE_AT_A_TIME: Mutex<()> = Mutex::new(());
+        let _turn = ONE_AT_A_TIME.lock().unwrap_or_else(PoisonError::into_inner);
+        let report = |kernel| {
+            let context = Context::new(device, kernel, quick);
+            let (verdict, problems) = ((self.body)(&context), context.checked.into_inner());
+            let verdict =
+                verdict.and(if problems > 0 { Ok(()) } else { Err(Shortfall::Unsupported) });
+            match (verdict, kernel) {
+                (Err(Shortfall::Unsupported), None) => Report {
+                    kernel,
+                    problems,
+                    verdict: Err(Shortfall::Failed("no kernel served".into())),
+                },
+                (verdict, _) => Report { kernel, problems, verdict },
+            }
+        };
+        let forced =
+            device.kernels().find(|kernel| Some(&kernel.name) == settings::kernel().as_ref());
+        let choices = [None].into_iter().chain(device.kernels().map(Some));
+        let choices = choices
+            .filter(|choice| forced.is_none_or(|only| choice.is_some_and(|k| k.name == only.name)));
+        if self.is_exclusive {
+            return choices.map(report).collect();
+        }
+        std::thread::scope(|scope| {
+            let threads: Vec<_> =
+                choices.map(|kernel| scope.spawn(move || report(kernel))).collect();
+            threads
+                .into_iter()
+                .map(|thread| thread.join().expect("a case does not panic"))
+                .collect()
+        })
+    }
+}

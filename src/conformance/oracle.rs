@@ -1,0 +1,100 @@
+//! The reference: a naive f64 loop, which shares nothing with any backend.
+
+use super::array::{Array, Places};
+use super::{Spec, Verdict, ensure};
+use crate::DType;
+
+/// Which array of an operand, and where in it.
+pub(super) type Part = (usize, Places);
+
+/// One group's `d = a * b + bias`. The tail is one too, of zero depth.
+pub(super) struct Term {
+    /// Absent for column sums and for the tail.
+    pub a: Option<Part>,
+    pub b: Part,
+    pub d: Part,
+    pub bias: Option<Part>,
+}
+
+/// An exact value, and how far f32 arithmetic may stray from it.
+#[derive(Clone, Copy)]
+pub(crate) struct Expected {
+    pub value: f64,
+    pub slack: f64,
+}
+
+impl Expected {
+    /// Whether `found` is the one rounding to `dtype` of a value within the slack.
+    pub fn admits(self, found: f32, dtype: DType) -> bool {
+        if self.value.is_nan() {
+            return found.is_nan();
+        }
+        let round = |value: f64| match dtype {
+            DType::Bf16 => half::bf16::from_f32(value as f32).to_f32(),
+            DType::F16 => half::f16::from_f32(value as f32).to_f32(),
+            _ => value as f32,
+        };
+        (round(self.value - self.slack)..=round(self.value + self.slack)).contains(&found)
+    }
+}
+
+/// The error of `depth` additions in any order, which tensor cores may truncate, and of the
+/// epilogue's three; relative to the sum of the terms' magnitudes. TF32 rounds both factors.
+pub(crate) fn relative_slack(depth: usize, may_use_tf32: bool) -> f64 {
+    (depth + 3) as f64 * f64::from(f32::EPSILON) + if may_use_tf32 { 2f64.powi(-10) } else { 0.0 }
+}
+
+pub(super) struct Operands<'a> {
+    pub a: &'a [Array],
+    pub b: &'a [Array],
+    pub d: &'a [Array],
+    pub bias: &'a [Array],
+}
+
+/// A matrix's values, row after row.
+fn gather(arrays: &[Array], (index, places): &Part) -> Vec<f64> {
+    places.each().map(|place| arrays[*index].values[place].into()).collect()
+}
+
+/// Compares `found`, the whole allocation of each output, with what `terms` make of the old ones.
+pub(super) fn compare(
+    spec: &Spec,
+    operands: Operands,
+    terms: impl Iterator<Item = Term>,
+    mut found: Vec<Vec<f32>>,
+) -> Verdict {
+    let (alpha, output) = (f64::from(spec.options.alpha), spec.output());
+    let may_use_tf32 = spec.options.allow_tf32 && spec.input == DType::F32 && !spec.sums_columns;
+    for (group, Term { a, b, d: (array, d), bias }) in terms.enumerate() {
+        let (depth, old) = (b.1.rows.len(), &operands.d[array].values);
+        let a = a.map_or_else(|| vec![1.0; depth], |a| gather(operands.a, &a));
+        let b = gather(operands.b, &(b.0, b.1.transposed()));
+        let bias =
+            bias.map_or_else(|| vec![0.0; d.cols.len()], |bias| gather(operands.bias, &bias));
+        for (i, row) in d.rows.iter().enumerate() {
+            for (j, col) in d.cols.iter().enumerate() {
+                let products =
+                    a[i * depth..][..depth].iter().zip(&b[j * depth..]).map(|(a, b)| a * b);
+                let (sum, size) =
+                    products.fold((0.0, 0.0), |(sum, size), p| (sum + p, size + p.abs()));
+                let kept = if spec.options.accumulate { f64::from(old[row + col]) } else { 0.0 };
+                let size = alpha.abs() * size + bias[j].abs() + kept.abs();
+                let slack =
+                    if spec.is_real { size * relative_slack(depth, may_use_tf32) } else { 0.0 };
+                let value = alpha * sum + bias[j] + kept;
+                // With its old value back, the element passes the check of all others below.
+                let element = std::mem::replace(&mut found[array][row + col], old[row + col]);
+                ensure!(
+                    Expected { value, slack }.admits(element, output),
+                    "group {group}, row {i}, column {j} is {element}, not {value}"
+                );
+            }
+        }
+    }
+    for (array, (found, old)) in found.iter().zip(operands.d).enumerate() {
+        let same = |(found, old): (&f32, &f32)| found == old || (found.is_nan() && old.is_nan());
+        let changed = found.iter().zip(&old.values).position(|pair| !same(pair));
+        ensure!(changed.is_none(), "element {changed:?} of allocation {array} must not be written");
+    }
+    Ok(())
+}

@@ -1,0 +1,182 @@
+//! Problems too large to mirror on the host. Their inputs repeat a pattern of prime length, which
+//! the device spreads, so any element of the result can be computed without them.
+
+use fastrand::Rng;
+
+use super::oracle::{Expected, relative_slack};
+use super::{Verdict, ensure};
+use crate::view::{View, dense_strides};
+use crate::{Buffer, DType, Groups, Options, Plan, Product, Result, Stream, Tensor, TensorMut};
+
+/// Prime, so that an address that wraps at a power of two reads another value.
+const PERIOD: usize = 1_000_003;
+
+const SAMPLES: usize = 400;
+
+/// Dense rows of `cols` elements.
+struct Periodic {
+    pattern: Vec<f32>,
+    buffer: Buffer<u8>,
+    cols: usize,
+}
+
+impl Periodic {
+    fn new(
+        stream: &Stream,
+        dtype: DType,
+        [rows, cols]: [usize; 2],
+        value: impl FnMut() -> f32,
+    ) -> Result<Self> {
+        let len = rows.saturating_mul(cols);
+        let bytes =
+            dtype.encode(&Vec::from_iter(std::iter::repeat_with(value).take(PERIOD.min(len))));
+        let pattern =
+            bytes.chunks_exact(dtype.bytes()).map(|element| dtype.decode(element)).collect();
+        let mut buffer = Buffer::allocate(stream.device(), len.saturating_mul(dtype.bytes()))?;
+        stream.write(&mut buffer, 0, &bytes)?;
+        let (backend, start, mut filled) =
+            (stream.device().backend(), buffer.address(), bytes.len());
+        while filled < buffer.len() {
+            let more = filled.min(buffer.len() - filled);
+            // SAFETY: these are two disjoint parts of the buffer, which waits when it is dropped.
+            unsafe { backend.copy(stream.queue(), start + filled, start, more) }?;
+            filled += more;
+        }
+        Ok(Self { pattern, buffer, cols })
+    }
+
+    fn at(&self, row: usize, col: usize) -> f64 {
+        self.pattern[(row * self.cols + col) % PERIOD].into()
+    }
+}
+
+/// The three products of a linear layer whose weights are stored `[G, N, K]`.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Pass {
+    Forward,
+    InputGradient,
+    WeightGradient,
+}
+
+pub(crate) struct Layer<'a> {
+    pub sizes: &'a [usize],
+    pub k: usize,
+    pub n: usize,
+    pub dtype: DType,
+    /// Otherwise the values are -1, 0 and 1, and the result must be exact.
+    pub is_real: bool,
+}
+
+/// One pass of a layer, with its tensors on a device.
+pub(crate) struct LargeProblem<'a> {
+    layer: Layer<'a>,
+    pass: Pass,
+    ends: Vec<usize>,
+    offsets: Buffer<i64>,
+    a: Periodic,
+    b: Periodic,
+    out: Buffer<u8>,
+}
+
+impl<'a> Layer<'a> {
+    /// How `a`, `b` and the result are stored, each as a matrix.
+    pub fn storage(&self, pass: Pass) -> [[usize; 2]; 3] {
+        let rows = self.sizes.iter().sum();
+        let (x, w, y) = ([rows, self.k], [self.sizes.len() * self.n, self.k], [rows, self.n]);
+        match pass {
+            Pass::Forward => [x, w, y],
+            Pass::InputGradient => [y, w, x],
+            Pass::WeightGradient => [y, x, w],
+        }
+    }
+
+    pub fn prepare(self, stream: &Stream, pass: Pass) -> Result<LargeProblem<'a>> {
+        let ([a, b, out], mut rng) = (self.storage(pass), Rng::with_seed(0));
+        let mut value = || match self.is_real {
+            true => 2.0 * (rng.f32() + rng.f32() + rng.f32() - 1.5),
+            false => rng.i32(-1..=1) as f32,
+        };
+        let a = Periodic::new(stream, self.dtype, a, &mut value)?;
+        let b = Periodic::new(stream, self.dtype, b, &mut value)?;
+        let out_bytes = out.into_iter().fold(self.dtype.bytes(), usize::saturating_mul);
+        let mut out = Buffer::allocate(stream.device(), out_bytes)?;
+        stream.fill(&mut out, 0xff)?;
+        let running = |end: &mut usize, size: &usize| {
+            *end += size;
+            Some(*end)
+        };
+        let ends: Vec<_> = self.sizes.iter().scan(0, running).collect();
+        let offsets = stream.upload(&Vec::from_iter(ends.iter().map(|&end| end as i64)))?;
+        Ok(LargeProblem { layer: self, pass, ends, offsets, a, b, out })
+    }
+}
+
+impl LargeProblem<'_> {
+    pub fn plan(&mut self, options: &Options) -> Result<Plan<'_>> {
+        let Layer { sizes, k, n, dtype, .. } = self.layer;
+        let ([a, b, out], stack) = (self.layer.storage(self.pass), [sizes.len(), n, k]);
+        let view = |buffer: &Buffer<u8>, shape: &[usize]| {
+            View::new(buffer.device(), buffer.address(), dtype, shape, &dense_strides(shape))
+        };
+        let input = |operand: &Periodic, shape: &[usize]| {
+            view(&operand.buffer, shape).map(Tensor::from_view)
+        };
+        let (a, groups) = (input(&self.a, &a)?, Groups::offsets(&self.offsets));
+        let (product, out) = match self.pass {
+            Pass::Forward => {
+                (Product::ragged_rows(a, input(&self.b, &stack)?.transposed(), groups), &out[..])
+            }
+            Pass::InputGradient => {
+                (Product::ragged_rows(a, input(&self.b, &stack)?, groups), &out[..])
+            }
+            Pass::WeightGradient => (Product::wgrad(a, input(&self.b, &b)?, groups), &stack[..]),
+        };
+        product?.plan(TensorMut::from_view(view(&self.out, out)?), options)
+    }
+
+    /// The terms of one element of the result's storage.
+    fn products(&self, row: usize, col: usize) -> Vec<f64> {
+        let (Layer { k, n, sizes, .. }, a, b) = (&self.layer, &self.a, &self.b);
+        let first_weight = self.ends.partition_point(|&end| end <= row) * n;
+        match self.pass {
+            Pass::Forward => (0..*k).map(|i| a.at(row, i) * b.at(first_weight + col, i)).collect(),
+            Pass::InputGradient => {
+                (0..*n).map(|i| a.at(row, i) * b.at(first_weight + i, col)).collect()
+            }
+            Pass::WeightGradient => {
+                let end = self.ends[row / n];
+                (end - sizes[row / n]..end).map(|i| a.at(i, row % n) * b.at(i, col)).collect()
+            }
+        }
+    }
+
+    /// Checks the corners, and elements at random and along the last row and column.
+    pub fn verify(&self, stream: &Stream) -> Verdict {
+        let ([_, _, [rows, cols]], dtype) = (self.layer.storage(self.pass), self.layer.dtype);
+        let mut rng = Rng::with_seed(1);
+        for sample in 0..if rows * cols == 0 { 0 } else { SAMPLES } {
+            let mut place = |len: usize, kind: usize| match kind % 5 {
+                0 => len - 1,
+                1 => 0,
+                _ => rng.usize(..len),
+            };
+            let (row, col) = (place(rows, sample), place(cols, sample / 5));
+            let found = dtype.decode(&stream.read(
+                &self.out,
+                (row * cols + col) * dtype.bytes(),
+                dtype.bytes(),
+            )?);
+            let products = self.products(row, col);
+            let (value, size) =
+                (products.iter().sum(), products.iter().map(|p| p.abs()).sum::<f64>());
+            let slack =
+                if self.layer.is_real { size * relative_slack(products.len(), false) } else { 0.0 };
+            ensure!(
+                Expected { value, slack }.admits(found, dtype),
+                "{:?}: row {row}, column {col} is {found}, not {value}",
+                self.pass
+            );
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,280 @@
+//! Cases about shapes, layouts and options.
+
+use std::sync::atomic::Ordering;
+
+use fastrand::Rng;
+
+use super::array::Array;
+use super::spec::{Arrangement, BY_COLUMNS, BY_ROWS, Call, Cuts, Order, Padding};
+use super::{Context, Shortfall, Spec, Verdict, ensure};
+use crate::{Error, Groups, Product, Stream, Tensor};
+
+/// Each spec, once for each of `values`.
+fn across<T: Copy, const N: usize>(
+    specs: impl IntoIterator<Item = Spec>,
+    values: [T; N],
+    change: impl Fn(Spec, T) -> Spec,
+) -> Vec<Spec> {
+    specs.into_iter().flat_map(|spec| values.map(|value| change(spec.clone(), value))).collect()
+}
+
+fn in_all_layouts(specs: impl IntoIterator<Item = Spec>) -> Vec<Spec> {
+    let specs = across(specs, [BY_ROWS, BY_COLUMNS], |spec, a| Spec { a, ..spec });
+    across(specs, [BY_ROWS, BY_COLUMNS], |spec, b| Spec { b, ..spec })
+}
+
+fn with_all_epilogues(specs: impl IntoIterator<Item = Spec>) -> Vec<Spec> {
+    let specs = across(specs, [false, true], Spec::accumulating);
+    let specs = across(specs, [false, true], |spec, f32_output| Spec { f32_output, ..spec });
+    across(specs, [None, Some(false)], |spec, bias| Spec { bias, ..spec })
+}
+
+fn as_stacks_and_lists(specs: impl IntoIterator<Item = Spec>) -> Vec<Spec> {
+    across(specs, [false, true], |spec, as_lists| Spec { as_lists, ..spec })
+}
+
+/// An expert-parallel rank that gets no tokens still owes zero gradients.
+pub fn no_tokens(context: &Context) -> Verdict {
+    context.check(as_stacks_and_lists(in_all_layouts(Spec::every_call(&[0, 0, 0, 0]))))
+}
+
+pub fn empty_groups(context: &Context) -> Verdict {
+    let specs = [&[16, 0, 16][..], &[0, 8, 0, 0, 8, 0]].into_iter().flat_map(Spec::every_call);
+    context.check(as_stacks_and_lists(with_all_epilogues(specs)))
+}
+
+pub fn no_groups(context: &Context) -> Verdict {
+    let specs = across(Spec::every_call(&[]), [0, 70], |spec, tail| Spec { tail, ..spec });
+    let specs = across(specs, [false, true], |spec, on_device| Spec {
+        cuts: Cuts { on_device, ..spec.cuts },
+        ..spec
+    });
+    context.check(as_stacks_and_lists(with_all_epilogues(specs)))
+}
+
+pub fn zero_depth_or_width(context: &Context) -> Verdict {
+    let specs =
+        across(Spec::every_call(&[300, 0, 5]), [(0, 64), (64, 0), (0, 0)], |mut spec, (k, n)| {
+            // An empty sum must not meet alpha.
+            spec.options.alpha = if k == 0 && !spec.sums_columns { f32::MAX } else { 1.0 };
+            Spec { k, n, tail: 3, ..spec }
+        });
+    context.check(as_stacks_and_lists(with_all_epilogues(specs)))
+}
+
+pub fn tails(context: &Context) -> Verdict {
+    let specs = across(Spec::every_call(&[16, 24]), [24, 300], |spec, tail| Spec { tail, ..spec });
+    let specs = across(specs, [false, true], |mut spec, keep_tail| {
+        spec.options.keep_tail = keep_tail;
+        spec
+    });
+    context.check(with_all_epilogues(specs).into_iter().chain(in_all_layouts(
+        [Call::Rows, Call::Columns].map(|call| Spec { tail: 24, ..Spec::new(call, &[16, 23]) }),
+    )))
+}
+
+/// Also those that have no single stride, as an input and as an output.
+pub fn leading_dimensions(context: &Context) -> Verdict {
+    let specs = across(Spec::every_call(&[16, 15, 5]), [2, 3], |spec, fold| Spec {
+        fold: Some(fold),
+        tail: 6,
+        ..spec
+    });
+    let orders = [BY_ROWS, Arrangement(Order::Interleaved, Padding::Aligned)];
+    let specs = across(specs, orders, |spec, a| Spec { a, b: a, ..spec });
+    let specs = across(specs, orders, |spec, d| Spec { d, ..spec });
+    context.check(across(specs, [false, true], Spec::accumulating))
+}
+
+pub fn odd_depth(context: &Context) -> Verdict {
+    let spec = Spec { k: 1025, n: context.scaled(512, 24), ..Spec::new(Call::Rows, &[2, 2, 2, 2]) };
+    context.check(across(
+        [spec],
+        [Padding::None, Padding::Odd, Padding::Aligned],
+        |spec, padding| {
+            let (a, b) =
+                (Arrangement(Order::RowMajor, padding), Arrangement(Order::ColumnMajor, padding));
+            Spec { a, b, ..spec }
+        },
+    ))
+}
+
+pub fn padded_layouts(context: &Context) -> Verdict {
+    let specs =
+        across(Spec::every_call(&[100, 156]), [72, 100, 136], |spec, k| Spec { k, n: 128, ..spec });
+    context
+        .check(across(in_all_layouts(specs), [BY_ROWS, BY_COLUMNS], |spec, d| Spec { d, ..spec }))
+}
+
+/// Then every height that a tile can have.
+pub fn sizes_around_tiles(context: &Context) -> Verdict {
+    let heights: Vec<_> = (1..=context.scaled(530, 270)).step_by(context.scaled(1, 15)).collect();
+    let sweeps =
+        [Call::Rows, Call::Depth].map(|call| Spec { n: 16, k: 24, ..Spec::new(call, &heights) });
+    context.check(in_all_layouts(Spec::every_call(&[1, 63, 65, 127, 255, 257]).chain(sweeps)))
+}
+
+pub fn widths_around_tiles(context: &Context) -> Verdict {
+    let widths = [1, 7, 31, 33, 63, 65, 127, 129, 191, 193, 255, 257, 513];
+    let specs =
+        across(Spec::every_call(&[70, 3]), widths, |spec, n| Spec { n, k: n % 97, m: 9, ..spec });
+    context.check(across(specs, [false, true], |spec, f32_output| Spec {
+        f32_output,
+        bias: Some(f32_output),
+        ..spec
+    }))
+}
+
+pub fn mismatched_depth(context: &Context) -> Verdict {
+    let stream = Stream::new(context.device)?;
+    let x = Array::new(&stream, context.input(), &[32, 256], BY_ROWS)?;
+    let w = Array::new(&stream, context.input(), &[2, 512, 64], BY_ROWS)?;
+    let (x, w) = (Tensor::from_view(x.view()), Tensor::from_view(w.view()));
+    let Err(Error::InvalidArgument(message)) = Product::ragged_rows(x, w, Groups::sizes(&[16, 16]))
+    else {
+        return Err(Shortfall::Failed("it was not refused as an invalid argument".into()));
+    };
+    ensure!(message.contains("256") && message.contains("512"), "`{message}` lacks a size");
+    context.checked.fetch_add(1, Ordering::Relaxed);
+    Ok(())
+}
+
+/// Host offsets of this many groups fill several set-up launches.
+pub fn many_groups(context: &Context) -> Verdict {
+    let ones = vec![1; context.scaled(65_536, 9_000)];
+    let specs = [Call::Rows, Call::Wgrad].map(|call| Spec { n: 8, k: 8, ..Spec::new(call, &ones) });
+    let sums = Spec { sums_columns: true, ..specs[1].clone() };
+    context.check(across(specs.into_iter().chain([sums]), [false, true], |spec, on_device| Spec {
+        cuts: Cuts { on_device, are_sizes: true, is_64_bit: on_device },
+        ..spec
+    }))
+}
+
+/// Longer than one launch's parameters.
+pub fn long_lists(context: &Context) -> Verdict {
+    let sizes: Vec<_> = (0..300).map(|group| group % 5).collect();
+    let specs = Spec::every_call(&sizes)
+        .filter(|spec| matches!(spec.call, Call::Rows | Call::Wgrad | Call::List));
+    context.check(specs.map(|spec| Spec { n: 8, k: 16, as_lists: true, bias: Some(true), ..spec }))
+}
+
+/// These results need more bits than 16-bit types have, so a second rounding would show.
+pub fn one_rounding(context: &Context) -> Verdict {
+    let specs = across(Spec::every_call(&[200, 90]), [BY_ROWS, BY_COLUMNS], |mut spec, d| {
+        spec.options.alpha = 3.015_625;
+        Spec { k: 200, d, ..spec }
+    });
+    context.check(with_all_epilogues(specs))
+}
+
+pub fn nan_stays_in_its_group(context: &Context) -> Verdict {
+    let specs = across(Spec::every_call(&[13, 70, 5, 2]), [0, 1, 2], |spec, group| Spec {
+        poisoned: Some(group),
+        tail: 9,
+        ..spec
+    });
+    context.check(in_all_layouts(specs))
+}
+
+/// Bounds from the type and the depth, which TF32 or a 16-bit sum would break.
+pub fn real_values(context: &Context) -> Verdict {
+    let specs = across(Spec::every_call(&[700, 9]), [8, 1100], |spec, k| Spec {
+        k,
+        n: 24,
+        is_real: true,
+        bias: Some(true),
+        ..spec
+    });
+    let specs = across(specs, crate::DType::FLOATS, |spec, input| Spec { input, ..spec });
+    let specs = specs
+        .into_iter()
+        .filter(|spec| context.kernel.is_none_or(|kernel| kernel.input == spec.input));
+    context.check(across(specs, [false, true], |spec, f32_output| Spec { f32_output, ..spec }))
+}
+
+/// Each block then takes many tiles of mixed kinds, one after another.
+pub fn few_sms(context: &Context) -> Verdict {
+    let specs = across(Spec::every_call(&[300, 0, 17, 130]), [1, 2, 7], |mut spec, sms| {
+        spec.options.max_sms = Some(sms);
+        Spec { n: 330, k: context.scaled(330, 40), tail: 20, as_lists: sms == 2, ..spec }
+    });
+    context.check(across(specs, [false, true], Spec::accumulating))
+}
+
+/// Nothing is compiled or tuned at run time, so the kernel and its scratch memory stay the same.
+pub fn changing_row_count(context: &Context) -> Verdict {
+    let (stream, mut first) = (Stream::new(context.device)?, None);
+    for rows in 4096..context.scaled(4196, 4100) {
+        let spec = Spec { n: 16, k: 16, ..Spec::new(Call::Rows, &[1000, rows - 1000]) };
+        let fixture = context.fixture(&stream, spec)?;
+        let plan = fixture.plan()?;
+        let choice = (&plan.kernel().name, plan.workspace_bytes());
+        ensure!(
+            *first.get_or_insert(choice) == choice,
+            "{rows} rows get {choice:?}, not {first:?}"
+        );
+        fixture.launch(&stream)?;
+        fixture.verify(&stream)?;
+    }
+    Ok(())
+}
+
+/// One row meets the same weights alone, and at each place among any number of others.
+pub fn batch_invariance(context: &Context) -> Verdict {
+    let stream = Stream::new(context.device)?;
+    for mut spec in in_all_layouts([Spec {
+        n: 72,
+        k: 700,
+        is_real: true,
+        f32_output: true,
+        ..Spec::new(Call::Rows, &[])
+    }]) {
+        spec.options.batch_invariant = true;
+        let mut alone = None;
+        for sizes in [&[1][..], &[2], &[3, 17], &[40, 1], &[5, 300]] {
+            let mut fixture =
+                context.fixture(&stream, Spec { sizes: sizes.into(), ..spec.clone() })?;
+            let (crate::Operand::One(x), crate::Operand::One(w)) = (&mut fixture.a, &mut fixture.b)
+            else {
+                unreachable!("ragged rows with a stack");
+            };
+            let (rows, weights) = (x.places(None), w.places(Some(sizes.len() - 1)));
+            let (start, rng) = (rows.rows.len() - sizes[sizes.len() - 1], &mut Rng::with_seed(1));
+            weights.each().for_each(|place| w.values[place] = rng.f32() - 0.5);
+            let probes: Vec<_> =
+                (start..rows.rows.len()).step_by(7).chain([rows.rows.len() - 1]).collect();
+            for col in &rows.cols {
+                let value = rng.f32() - 0.5;
+                probes.iter().for_each(|&row| x.values[rows.rows[row] + col] = value);
+            }
+            x.upload(&stream)?;
+            w.upload(&stream)?;
+            fixture.launch(&stream)?;
+            fixture.verify(&stream)?;
+            let (found, places) =
+                (&fixture.outputs(&stream)?[0], fixture.d.as_slice()[0].places(None));
+            for row in probes {
+                let bits: Vec<_> =
+                    places.cols.iter().map(|col| found[places.rows[row] + col].to_bits()).collect();
+                ensure!(
+                    *alone.get_or_insert_with(|| bits.clone()) == bits,
+                    "row {row} of {sizes:?} has other bits"
+                );
+            }
+        }
+    }
+    Ok(())
+}
+
+pub fn random_problems(context: &Context) -> Verdict {
+    context.check((0..context.scaled(1000, 100)).map(|seed| {
+        let rng = &mut Rng::with_seed(!seed);
+        let mut length = |most: usize| match rng.usize(..8) {
+            0 => 0,
+            1..4 => rng.usize(1..20),
+            _ => rng.usize(1..most),
+        };
+        let sizes: Vec<_> = (0..seed % 6).map(|_| length(300)).collect();
+        Spec::random(&sizes, length(300), length(200), seed)
+    }))
+}

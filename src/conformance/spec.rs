@@ -1,0 +1,181 @@
+//! A test problem, as plain data.
+
+use fastrand::Rng;
+
+use crate::{DType, Options};
+
+/// Which constructor of `Product` it goes through.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Call {
+    Rows,
+    Columns,
+    Depth,
+    Wgrad,
+    Batched,
+    List,
+}
+
+impl Call {
+    pub const ALL: [Self; 6] =
+        [Self::Rows, Self::Columns, Self::Depth, Self::Wgrad, Self::Batched, Self::List];
+}
+
+/// The order of a tensor's dimensions in memory.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Order {
+    RowMajor,
+    ColumnMajor,
+    /// The first two of three dimensions change places.
+    Interleaved,
+    /// Row-major, with a gap after every element.
+    Scattered,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Padding {
+    None,
+    /// Lines begin on 16 bytes, and have a gap between them.
+    Aligned,
+    /// Neither the tensor nor its lines begin on 4 bytes.
+    Odd,
+}
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) struct Arrangement(pub Order, pub Padding);
+
+pub(super) const BY_ROWS: Arrangement = Arrangement(Order::RowMajor, Padding::Aligned);
+pub(super) const BY_COLUMNS: Arrangement = Arrangement(Order::ColumnMajor, Padding::Aligned);
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) struct Cuts {
+    pub on_device: bool,
+    pub are_sizes: bool,
+    pub is_64_bit: bool,
+}
+
+/// A problem for the suite. Unless `is_real`, its values are small integers and fractions, whose
+/// result must be exact.
+#[derive(Debug, Clone)]
+pub struct Spec {
+    pub(super) call: Call,
+    /// Sums the columns of the right factor instead. For `Wgrad`, `Batched` and `List`.
+    pub(super) sums_columns: bool,
+    /// Along the ragged dimension. They are a list's rows, and a batch only counts them.
+    pub(super) sizes: Vec<usize>,
+    /// Rows past the last group. They hold NaN.
+    pub(super) tail: usize,
+    /// The other two dimensions. Ragged depth takes `k` as its M, and a batch has `m` rows.
+    pub(super) m: usize,
+    pub(super) n: usize,
+    pub(super) k: usize,
+    pub(super) input: DType,
+    pub(super) f32_output: bool,
+    pub(super) a: Arrangement,
+    pub(super) b: Arrangement,
+    pub(super) d: Arrangement,
+    /// Whether per-group operands are lists instead of stacks.
+    pub(super) as_lists: bool,
+    /// Where leading dimensions are allowed and this divides the rows, they are [fold, rows / fold].
+    pub(super) fold: Option<usize>,
+    /// Whether there is a bias, and if so whether it is f32.
+    pub(super) bias: Option<bool>,
+    pub(super) cuts: Cuts,
+    /// A group whose inputs are all NaN.
+    pub(super) poisoned: Option<usize>,
+    pub(super) is_real: bool,
+    pub(super) options: Options,
+    pub(super) seed: u64,
+}
+
+impl Spec {
+    pub(super) fn new(call: Call, sizes: &[usize]) -> Self {
+        Self {
+            call,
+            sums_columns: false,
+            sizes: sizes.into(),
+            tail: 0,
+            m: 40,
+            n: 64,
+            k: 64,
+            input: DType::Bf16,
+            f32_output: false,
+            a: BY_ROWS,
+            b: BY_ROWS,
+            d: BY_ROWS,
+            as_lists: false,
+            fold: None,
+            bias: None,
+            cuts: Cuts { on_device: true, are_sizes: false, is_64_bit: false },
+            poisoned: None,
+            is_real: false,
+            options: Options::default(),
+            seed: 0,
+        }
+    }
+
+    /// One for each call, and for each kind of column sums.
+    pub(super) fn every_call(sizes: &[usize]) -> impl Iterator<Item = Self> + Clone + use<> {
+        let sums = [Call::Wgrad, Call::Batched, Call::List]
+            .map(|call| Self { sums_columns: true, ..Self::new(call, sizes) });
+        Call::ALL.map(|call| Self::new(call, sizes)).into_iter().chain(sums)
+    }
+
+    pub(super) fn accumulating(mut self, accumulate: bool) -> Self {
+        self.options.accumulate = accumulate;
+        self
+    }
+
+    /// These sizes, with all else drawn from `seed`.
+    pub fn random(sizes: &[usize], n: usize, k: usize, seed: u64) -> Self {
+        let rng = &mut Rng::with_seed(seed);
+        fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+            choices[rng.usize(..choices.len())]
+        }
+        // Mostly what the tuned kernels accept, since they have the most to get wrong.
+        let arrangement = |rng: &mut Rng| match rng.usize(..12) {
+            0 => Arrangement(Order::Scattered, Padding::None),
+            1 => Arrangement(Order::Interleaved, Padding::Aligned),
+            2 => Arrangement(pick(rng, &[Order::RowMajor, Order::ColumnMajor]), Padding::None),
+            3 => Arrangement(pick(rng, &[Order::RowMajor, Order::ColumnMajor]), Padding::Odd),
+            _ => pick(rng, &[BY_ROWS, BY_COLUMNS]),
+        };
+        let calls: Vec<_> = Self::every_call(sizes).collect();
+        Self {
+            tail: pick(rng, &[0, 0, 1, 70]),
+            m: pick(rng, &[1, 17, 64, 130, 257]),
+            n,
+            k,
+            input: pick(rng, &DType::FLOATS),
+            f32_output: rng.bool(),
+            a: arrangement(rng),
+            b: arrangement(rng),
+            d: arrangement(rng),
+            as_lists: rng.bool(),
+            fold: pick(rng, &[None, None, Some(2), Some(3)]),
+            bias: pick(rng, &[None, None, Some(false), Some(true)]),
+            cuts: Cuts { on_device: rng.bool(), are_sizes: rng.bool(), is_64_bit: rng.bool() },
+            poisoned: pick(rng, &[None, None, Some(0), Some(1)]),
+            is_real: rng.usize(..4) == 0,
+            options: Options {
+                alpha: pick(rng, &[1.0, 1.0, -0.5, 3.015_625]),
+                accumulate: rng.usize(..3) == 0,
+                keep_tail: rng.bool(),
+                batch_invariant: rng.usize(..4) == 0,
+                allow_tf32: rng.bool(),
+                max_sms: pick(rng, &[None, None, None, Some(1), Some(5)]),
+                rows_hint: pick(rng, &[None, None, Some(0), Some(1000)]),
+                kernel: None,
+            },
+            seed,
+            ..rng.choice(calls).expect("there are calls")
+        }
+    }
+
+    pub(super) fn output(&self) -> DType {
+        if self.f32_output { DType::F32 } else { self.input }
+    }
+
+    pub(super) fn total(&self) -> usize {
+        self.sizes.iter().sum::<usize>() + self.tail
+    }
+}

@@ -1,0 +1,235 @@
+//! Cases about streams, threads, graphs and offsets that only the device sees.
+
+use super::fixture::Fixture;
+use super::spec::{BY_COLUMNS, Call, Cuts};
+use super::{Context, Shortfall, Spec, Verdict, ensure};
+use crate::backend::known_answer;
+use crate::backend::shim::Graph;
+use crate::view::{View, dense_strides};
+use crate::{Buffer, DType, Error, Operand, Options, Product, Result, Stream, Tensor, TensorMut};
+
+/// Replays with new values and new sizes, which keep their total.
+fn replay_anew(graph: &Graph, fixture: &mut Fixture, stream: &Stream) -> Result<()> {
+    fixture.spec.sizes.rotate_left(1);
+    fixture.spec.seed += 1;
+    fixture.refill(stream)?;
+    // SAFETY: the graph captured this fixture, whose buffers wait for the device when dropped.
+    unsafe { graph.replay(stream) }
+}
+
+/// Device sizes and 64 separate f32 gradients, whose host list is gone before the first replay.
+pub fn first_call_under_capture(context: &Context) -> Verdict {
+    context.needs_gpu()?;
+    let stream = Stream::new(context.device)?;
+    let sizes: Vec<_> = (0..64).map(|group| group * 7 % 23).collect();
+    let cuts = Cuts { on_device: true, are_sizes: true, is_64_bit: true };
+    let spec = Spec { as_lists: true, f32_output: true, cuts, ..Spec::new(Call::Wgrad, &sizes) };
+    let mut fixture = context.fixture(&stream, spec.accumulating(true))?;
+    let graph = Graph::capture(&stream, || fixture.launch(&stream))?;
+    for _ in 0..3 {
+        replay_anew(&graph, &mut fixture, &stream)?;
+        fixture.verify(&stream)?;
+    }
+    Ok(())
+}
+
+/// Two graphs replay on two streams, after a larger eager call and among later allocations.
+pub fn graphs_share_nothing(context: &Context) -> Verdict {
+    context.needs_gpu()?;
+    let mut captured = Vec::new();
+    for call in [Call::Rows, Call::Wgrad] {
+        let stream = Stream::new(context.device)?;
+        let spec = Spec { as_lists: true, n: 300, tail: 5, ..Spec::new(call, &[300, 0, 41, 9]) };
+        let fixture = context.fixture(&stream, spec)?;
+        captured.push((Graph::capture(&stream, || fixture.launch(&stream))?, fixture, stream));
+    }
+    context.check([Spec { n: 8, k: 8, ..Spec::new(Call::Rows, &[3; 2000]) }])?;
+    let host = Stream::new(context.device)?;
+    let canaries =
+        (8..20).map(|bits| host.upload(&vec![0xa5u8; 1 << bits])).collect::<Result<Vec<_>>>()?;
+
+    for (graph, fixture, stream) in &mut captured {
+        replay_anew(graph, fixture, stream)?;
+    }
+    for (graph, _, stream) in captured.iter().cycle().take(context.scaled(400, 4)) {
+        // SAFETY: its fixture is alive beside it.
+        unsafe { graph.replay(stream) }?;
+    }
+    captured.iter().try_for_each(|(_, fixture, stream)| fixture.verify(stream))?;
+    for canary in &canaries {
+        ensure!(
+            host.download(canary)?.iter().all(|&byte| byte == 0xa5),
+            "a canary was overwritten"
+        );
+    }
+    Ok(())
+}
+
+/// The call is the thread's first use of the device: on a stream of ours, and on the default one.
+pub fn new_thread(context: &Context) -> Verdict {
+    let stream = Stream::new(context.device)?;
+    for queue in [stream.queue(), context.device.default_queue()] {
+        let fixture = context.fixture(&stream, Spec::new(Call::Rows, &[30, 70]))?;
+        let first_call = || {
+            fixture.launch_on(queue.stream)?;
+            context.device.backend().synchronize(queue)
+        };
+        std::thread::scope(|scope| scope.spawn(first_call).join())
+            .expect("a call does not panic")?;
+        fixture.verify(&stream)?;
+    }
+    Ok(())
+}
+
+/// Queues a kernel that copies between two allocations of one shape.
+fn copy(stream: &Stream, to: &View, from: &View) -> Result<()> {
+    // SAFETY: the callers' views lie in distinct buffers, which wait for the device when dropped.
+    unsafe { stream.device().backend().copy_strided(stream.queue(), to, from) }
+}
+
+/// Room for one result of each round.
+struct Bank {
+    buffer: Buffer<u8>,
+    first: View,
+}
+
+impl Bank {
+    fn new(stream: &Stream, dtype: DType, shape: &[usize], rounds: usize) -> Result<Self> {
+        let buffer = stream.zeros(rounds * shape.iter().product::<usize>() * dtype.bytes())?;
+        let first =
+            View::new(stream.device(), buffer.address(), dtype, shape, &dense_strides(shape))?;
+        Ok(Self { buffer, first })
+    }
+
+    fn slot(&self, round: usize) -> View {
+        View { address: self.first.address + round * self.first.span_bytes(), ..self.first.clone() }
+    }
+
+    /// The first round whose bytes differ from those of `period` rounds before.
+    fn first_change(&self, stream: &Stream, period: usize) -> Result<Option<usize>> {
+        let bytes = stream.download(&self.buffer)?;
+        let rounds = || bytes.chunks_exact(self.first.span_bytes());
+        Ok(rounds()
+            .skip(period)
+            .zip(rounds())
+            .position(|(now, then)| now != then)
+            .map(|at| at + period))
+    }
+}
+
+/// On a busy stream, kernels rewrite the rows and the sizes just before each call, and copy its
+/// result just after. Nothing waits until the end, and then only for that stream.
+pub fn unsynchronised_rounds(context: &Context) -> Verdict {
+    const VARIANTS: usize = 5;
+    let (stream, rounds) = (Stream::new(context.device)?, context.scaled(10_000, 20));
+    let variant = |v: usize| {
+        let spec =
+            Spec { seed: v as u64, tail: 8 - v, ..Spec::new(Call::Rows, &[v * 4, 20 - 3 * v, 4]) };
+        context.fixture(&stream, Spec { b: BY_COLUMNS, ..spec })
+    };
+    let (working, variants) =
+        (variant(0)?, (0..VARIANTS).map(variant).collect::<Verdict<Vec<_>>>()?);
+    let parts = |fixture: &Fixture| {
+        let [a, b, d] =
+            [&fixture.a, &fixture.b, &fixture.d].map(|operand| operand.as_slice()[0].allocation());
+        ([a, b, fixture.cuts()], d)
+    };
+    let (inputs, output) = parts(&working);
+    let bank = Bank::new(&stream, output.dtype, &output.shape(), VARIANTS + rounds)?;
+    for (slot, fixture) in variants.iter().enumerate() {
+        fixture.launch(&stream)?;
+        fixture.verify(&stream)?;
+        copy(&stream, &bank.slot(slot), &parts(fixture).1)?;
+    }
+    for round in 0..rounds {
+        let (sources, _) = parts(&variants[round % VARIANTS]);
+        inputs.iter().zip(&sources).try_for_each(|(to, from)| copy(&stream, to, from))?;
+        working.launch(&stream)?;
+        copy(&stream, &bank.slot(VARIANTS + round), &output)?;
+    }
+    let wrong = bank.first_change(&stream, VARIANTS)?.map(|slot| slot - VARIANTS);
+    ensure!(wrong.is_none(), "round {wrong:?} is not that of its own inputs");
+    Ok(())
+}
+
+/// Each repeat of a weight gradient is reduced to f32 column sums, which a changed bit would move.
+pub fn identical_bits(context: &Context) -> Verdict {
+    let mut stream = Stream::new(context.device)?;
+    let (k, n, repeats) = context.scaled((768, 2048, 2000), (72, 264, 5));
+    let spec = Spec { k, n, is_real: true, ..Spec::new(Call::Wgrad, &[128; 8]) };
+    let fixture = context.fixture(&stream, spec)?;
+    let bank = Bank::new(&stream, DType::F32, &[8, n], repeats)?;
+    let kernel = context.kernel.map(|kernel| kernel.name.clone());
+    for repeat in 0..repeats {
+        fixture.launch(&stream)?;
+        let sums = Product::column_sums(Tensor::from_view(fixture.d.as_slice()[0].view()), None)?;
+        let out = Operand::One(TensorMut::from_view(bank.slot(repeat)));
+        sums.plan(out, &Options { kernel: kernel.clone(), ..Options::default() })?
+            .run(&mut stream)?;
+    }
+    let first = DType::F32.decode(&stream.read(&bank.buffer, 0, size_of::<f32>())?);
+    ensure!(first.is_normal(), "the first sum is {first}");
+    let changed = bank.first_change(&stream, 1)?;
+    ensure!(changed.is_none(), "repeat {changed:?} has other bits than the one before");
+    Ok(())
+}
+
+/// They become a running maximum clamped to the tensor, and set the flag once.
+pub fn bad_device_offsets(context: &Context) -> Verdict {
+    context.needs_gpu()?;
+    let stream = Stream::new(context.device)?;
+    let cuts = |are_sizes, is_64_bit| Cuts { on_device: true, are_sizes, is_64_bit };
+    let examples = [
+        (cuts(false, false), [40, 10, 70], [40, 0, 30], 30),
+        (cuts(false, false), [-5, 20, i32::MAX.into()], [0, 20, 80], 0),
+        (cuts(false, true), [i64::MIN, (1 << 32) + 7, 50], [0, 100, 0], 0),
+        (cuts(true, false), [30, -10, 40], [30, 0, 30], 40),
+        (cuts(true, true), [i64::MAX, i64::MAX, i64::MAX], [100, 0, 0], 0),
+        (cuts(true, true), [1, 0, 0], [0, 0, 0], 0),
+    ];
+    context.device.check()?;
+    for (cuts, given, sizes, tail) in examples {
+        for spec in
+            Spec::every_call(&sizes).filter(|spec| !matches!(spec.call, Call::Batched | Call::List))
+        {
+            let mut fixture = match context.fixture(&stream, Spec { cuts, tail, ..spec }) {
+                Err(Shortfall::Unsupported) => continue,
+                fixture => fixture?,
+            };
+            fixture.write_cuts(&stream, &given)?;
+            fixture.launch(&stream)?;
+            fixture.verify(&stream)?;
+            let flagged = matches!(context.device.check(), Err(Error::BadOffsets(_)));
+            ensure!(flagged, "{given:?} did not set the flag");
+            context.device.check()?;
+        }
+    }
+    Ok(())
+}
+
+/// A kernel's first use may come while its caller captures. The test must not spoil the graph.
+pub fn known_answer_under_capture(context: &Context) -> Verdict {
+    let (device, mut bench) = (context.device, None);
+    let stream = Stream::new(device)?;
+    let sums_columns = context
+        .kernel
+        .is_some_and(|kernel| kernel.operation == crate::problem::Operation::ColumnSums);
+    let mut fixture =
+        context.fixture(&stream, Spec { sums_columns, ..Spec::new(Call::Wgrad, &[9, 30]) })?;
+    let name = &fixture.plan()?.kernel().name;
+    let (index, _) =
+        device.indexed_kernels().find(|(_, kernel)| kernel.name == *name).expect("it is listed");
+    let mut passed = false;
+    let mut test_and_launch = || {
+        passed = known_answer::run(device, &mut bench, index)?;
+        fixture.launch(&stream)
+    };
+    if device.is_cpu() {
+        test_and_launch()?;
+    } else {
+        let graph = Graph::capture(&stream, test_and_launch)?;
+        replay_anew(&graph, &mut fixture, &stream)?;
+    }
+    ensure!(passed, "{name} failed its known-answer test");
+    fixture.verify(&stream)
+}

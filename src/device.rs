@@ -1,0 +1,256 @@
+//! Devices, found once and kept for the life of the process.
+
+use std::fmt;
+use std::sync::{LazyLock, Mutex, OnceLock, PoisonError};
+
+use crate::backend::{Backend, DeviceInfo, Probe, Queue, Unavailable, cpu, cutlass, known_answer};
+use crate::{BackendKind, Error, Kernel, Result, Support, settings};
+
+/// A GPU, or the CPU. Finding and describing one creates no GPU context.
+#[derive(Clone, Copy)]
+pub struct Device(&'static Entry);
+
+struct Entry {
+    kind: BackendKind,
+    backend: &'static dyn Backend,
+    ordinal: usize,
+    info: DeviceInfo,
+    /// For each of the backend's kernels, whether it passed its known-answer test.
+    verdicts: Vec<OnceLock<bool>>,
+    bench: Mutex<Option<known_answer::Bench>>,
+}
+
+type Found = Result<Vec<Device>, Unavailable>;
+
+pub(crate) fn register(kind: BackendKind, probe: Probe) -> Found {
+    let (backend, infos) = probe?;
+    let device = |(ordinal, info)| {
+        let verdicts = backend.kernels().iter().map(|_| OnceLock::new()).collect();
+        let entry = Entry { kind, backend, ordinal, info, verdicts, bench: Mutex::default() };
+        Device(Box::leak(Box::new(entry)))
+    };
+    Ok(infos.into_iter().enumerate().map(device).collect())
+}
+
+/// In order of preference.
+const BACKENDS: [BackendKind; 3] = [BackendKind::Cutlass, BackendKind::Ck, BackendKind::Cpu];
+
+fn found(kind: BackendKind) -> &'static Found {
+    static CUTLASS: LazyLock<Found> =
+        LazyLock::new(|| register(BackendKind::Cutlass, cutlass::probe()));
+    static CPU: LazyLock<Found> = LazyLock::new(|| register(BackendKind::Cpu, cpu::probe()));
+    static CK: LazyLock<Found> = LazyLock::new(|| {
+        let reason = "this version of groupmm has no HIP kernels; use an NVIDIA GPU or the CPU";
+        Err(Unavailable { reason: reason.into(), hides_a_gpu: false })
+    });
+    match kind {
+        BackendKind::Cutlass => &CUTLASS,
+        BackendKind::Ck => &CK,
+        BackendKind::Cpu => &CPU,
+    }
+}
+
+/// What [`devices`] reports of one backend.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct BackendStatus {
+    /// Which one.
+    pub backend: BackendKind,
+    /// Its devices, or why it has none and what to do about it.
+    pub devices: Result<Vec<Device>, String>,
+}
+
+/// Every backend, in order of preference.
+pub fn devices() -> Vec<BackendStatus> {
+    let status = |backend| BackendStatus {
+        backend,
+        devices: found(backend).clone().map_err(|why| why.reason),
+    };
+    BACKENDS.map(status).into()
+}
+
+/// Every kernel of this build, whether or not the machine can run it.
+pub fn kernels() -> Vec<&'static Kernel> {
+    let gpu = cutlass::SHIM.iter().flat_map(Backend::kernels);
+    gpu.chain(Device::cpu().backend().kernels()).collect()
+}
+
+impl Device {
+    /// The host.
+    pub fn cpu() -> Self {
+        found(BackendKind::Cpu).as_ref().expect("there is always a CPU")[0]
+    }
+
+    /// The device with this number in the backend's runtime: `Cutlass` and 1 are `cuda:1`.
+    pub fn new(backend: BackendKind, ordinal: usize) -> Result<Self> {
+        let runtime = backend.runtime();
+        let devices = found(backend).as_ref().map_err(|why| {
+            Error::Unavailable(format!(
+                "the {backend} backend ({runtime}) is unavailable: {}",
+                why.reason
+            ))
+        })?;
+        devices.get(ordinal).copied().ok_or_else(|| {
+            let count = devices.len();
+            Error::InvalidArgument(format!(
+                "there is no {runtime} device {ordinal}; there are {count}"
+            ))
+        })
+    }
+
+    /// The first device of the backend that `GROUPMM_BACKEND` names. By default, the first GPU
+    /// that this build can use, or else the CPU.
+    pub fn preferred() -> Result<Self> {
+        let first_usable = |backend| {
+            let usable = found(backend).iter().flatten().find(|device| device.usable().is_ok());
+            let device = usable.map_or_else(|| Self::new(backend, 0), |device| Ok(*device))?;
+            device.usable().map(|()| device)
+        };
+        if let Some(named) = settings::backend()? {
+            return first_usable(named);
+        }
+        let usable_or_reported = |backend| {
+            let has_gpu = found(backend).as_ref().map_or_else(|why| why.hides_a_gpu, |_| true);
+            let report =
+                |error: &Error| settings::log(|| tracing::warn!("passing over a GPU: {error}"));
+            has_gpu.then(|| first_usable(backend).inspect_err(report).ok())?
+        };
+        Ok(BACKENDS.into_iter().find_map(usable_or_reported).unwrap_or_else(Self::cpu))
+    }
+
+    /// The backend that drives it.
+    pub fn backend_kind(self) -> BackendKind {
+        self.0.kind
+    }
+
+    /// Its product name.
+    pub fn name(self) -> &'static str {
+        &self.0.info.name
+    }
+
+    /// Such as `sm90` or `x86_64`.
+    pub fn architecture(self) -> &'static str {
+        &self.0.info.architecture
+    }
+
+    /// A GPU's multiprocessors, or the CPU's threads.
+    pub fn sms(self) -> usize {
+        self.0.info.sms
+    }
+
+    /// A GPU's total memory.
+    pub fn memory_bytes(self) -> Option<u64> {
+        self.0.info.memory_bytes
+    }
+
+    /// The kernels of this build that it can run.
+    pub fn kernels(self) -> impl Iterator<Item = &'static Kernel> {
+        self.indexed_kernels().map(|(_, kernel)| kernel)
+    }
+
+    /// Fails, with the remedy, if this build has no kernels for it.
+    pub fn usable(self) -> Result<()> {
+        if self.kernels().next().is_some() {
+            return Ok(());
+        }
+        let (name, architecture, runtime) =
+            (self.name(), self.architecture(), self.0.kind.runtime());
+        Err(Error::Unavailable(format!(
+            "this build has no {runtime} kernels for {self} ({name}, {architecture}); rebuild with \
+             GROUPMM_{runtime}_ARCHS={architecture} (the README lists the supported ones)"
+        )))
+    }
+
+    /// Does now what a first call would: loads the kernels, and runs the known-answer test of
+    /// each that has not run on such hardware. It is never required.
+    pub fn init(self) -> Result<()> {
+        self.usable()?;
+        self.backend().init(self.default_queue())?;
+        self.indexed_kernels().try_for_each(|(index, _)| self.trusts(index).map(drop))
+    }
+
+    /// Waits for the device, and fails with [`Error::BadOffsets`] if any call since the last check
+    /// had sizes or offsets on the device that were negative, decreasing or past their tensor.
+    pub fn check(self) -> Result<()> {
+        if !self.backend().take_flag(self.default_queue())? {
+            return Ok(());
+        }
+        Err(Error::BadOffsets(format!(
+            "a call on {self} had sizes or offsets that were negative, decreasing or past their \
+             tensor; they were clamped"
+        )))
+    }
+
+    pub(crate) fn is_cpu(self) -> bool {
+        self.0.kind == BackendKind::Cpu
+    }
+
+    pub(crate) fn backend(self) -> &'static dyn Backend {
+        self.0.backend
+    }
+
+    pub(crate) fn info(self) -> &'static DeviceInfo {
+        &self.0.info
+    }
+
+    pub(crate) fn default_queue(self) -> Queue {
+        Queue { device: self.0.ordinal as i32, stream: 0 }
+    }
+
+    /// With their places in the backend's list.
+    pub(crate) fn indexed_kernels(self) -> impl Iterator<Item = (usize, &'static Kernel)> {
+        let all = self.backend().kernels().iter().enumerate();
+        all.filter(move |(_, kernel)| kernel.runs_on.contains(&self.info().architecture_id))
+    }
+
+    pub(crate) fn has_disabled(self, index: usize) -> bool {
+        self.0.verdicts[index].get() == Some(&false)
+    }
+
+    /// Whether the kernel may be used. Lack of memory is no verdict, so the next call asks again.
+    pub(crate) fn trusts(self, index: usize) -> Result<bool> {
+        let (kernel, verdict) = (&self.backend().kernels()[index], &self.0.verdicts[index]);
+        if kernel.support == Support::RunOnHardware {
+            return Ok(true);
+        }
+        if let Some(&passed) = verdict.get() {
+            return Ok(passed);
+        }
+        let mut bench = self.0.bench.lock().unwrap_or_else(PoisonError::into_inner);
+        let cause = match known_answer::run(self, &mut bench, index) {
+            Ok(true) => return Ok(*verdict.get_or_init(|| true)),
+            Ok(false) => "its answer was wrong".to_owned(),
+            Err(error @ Error::OutOfMemory(_)) => return Err(error),
+            Err(error) => error.to_string(),
+        };
+        let name = &kernel.name;
+        settings::log(|| {
+            tracing::warn!("{name} failed its test on {self} and is disabled: {cause}")
+        });
+        Ok(*verdict.get_or_init(|| false))
+    }
+}
+
+impl PartialEq for Device {
+    fn eq(&self, other: &Self) -> bool {
+        std::ptr::eq(self.0, other.0)
+    }
+}
+
+impl Eq for Device {}
+
+/// `cpu`, `cuda:0` or `hip:0`.
+impl fmt::Display for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self.0.kind {
+            BackendKind::Cpu => f.pad("cpu"),
+            kind => f.pad(&format!("{}:{}", kind.runtime().to_lowercase(), self.0.ordinal)),
+        }
+    }
+}
+
+impl fmt::Debug for Device {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        fmt::Display::fmt(self, f)
+    }
+}

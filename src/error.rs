@@ -1,0 +1,48 @@
+//! The one error type. Messages name the operand, the value and the rule.
+
+/// Why a call failed. Arguments are refused before anything is written.
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// A shape, stride, offset, device or setting breaks a rule.
+    #[error("{0}")]
+    InvalidArgument(String),
+    /// An operand has an element type that the call does not take.
+    #[error("{0}")]
+    InvalidType(String),
+    /// The call is valid, but the kernel that was forced cannot serve it.
+    #[error("{0}")]
+    Unsupported(String),
+    /// A backend or device cannot be used. The message gives the remedy.
+    #[error("{0}")]
+    Unavailable(String),
+    /// The device or the host has too little memory.
+    #[error("{0}")]
+    OutOfMemory(String),
+    /// The GPU's runtime reported a failure.
+    #[error("{0}")]
+    Runtime(String),
+    /// [`Device::check`](crate::Device::check) found that an earlier call had bad device offsets.
+    #[error("{0}")]
+    BadOffsets(String),
+}
+
+/// The result of any fallible call.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Returns [`Error::InvalidArgument`] with the message.
+macro_rules! refuse {
+    ($($message:tt)+) => {
+        return Err($crate::Error::InvalidArgument(format!($($message)+)))
+    };
+}
+
+/// Refuses unless the condition holds.
+macro_rules! require {
+    ($condition:expr, $($message:tt)+) => {
+        if !$condition {
+            $crate::error::refuse!($($message)+);
+        }
+    };
+}
+pub(crate) use {refuse, require};

@@ -1,0 +1,203 @@
+//! A checked call with its kernel chosen, ready to run.
+#![allow(unsafe_code)]
+
+use std::fmt;
+use std::marker::PhantomData;
+
+use crate::backend::select::{self, Refusal};
+use crate::backend::{Queue, WORKSPACE_ALIGNMENT};
+use crate::error::refuse;
+use crate::problem::Problem;
+use crate::{Device, Error, Kernel, Result, Stream, TensorMut, settings};
+
+/// A call that can no longer be refused. It borrows its tensors, and may run any number of times.
+#[derive(Debug)]
+pub struct Plan<'a> {
+    problem: Problem,
+    /// Its place in the backend's list.
+    kernel: usize,
+    is_forced: bool,
+    workspace_bytes: usize,
+    tensors: PhantomData<TensorMut<'a>>,
+}
+
+/// Which kernel a [`Plan`] runs, and why. Its `Display` is a short report.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Explanation {
+    /// The call, in words.
+    pub problem: String,
+    /// The kernel that serves it.
+    pub kernel: &'static Kernel,
+    /// Why that one.
+    pub reason: String,
+    /// Whether the device has a tuned kernel for such work, which could not serve this call.
+    pub is_fallback: bool,
+    /// Each other kernel for such work, with why it lost.
+    pub passed_over: Vec<(&'static Kernel, String)>,
+}
+
+impl fmt::Display for Explanation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {} ({})", self.problem, self.kernel.name, self.reason)?;
+        self.passed_over
+            .iter()
+            .try_for_each(|(kernel, why)| write!(f, "\n  not {}: {why}", kernel.name))
+    }
+}
+
+/// The kernel that the caller or the environment names. One for another operation is ignored, so
+/// that a forced product does not break the column sums of the same backward pass.
+fn forced_kernel(problem: &Problem) -> Result<Option<usize>> {
+    let named = problem.options.kernel.clone().map(|name| (name, "the `kernel` option"));
+    let Some((name, by)) = named.or_else(|| Some((settings::kernel()?, "GROUPMM_KERNEL"))) else {
+        return Ok(None);
+    };
+    let device = problem.device;
+    let Some((index, kernel)) = device.indexed_kernels().find(|(_, kernel)| kernel.name == name)
+    else {
+        let names: Vec<_> = device.kernels().map(|kernel| kernel.name.as_str()).collect();
+        refuse!("{by} names `{name}`, but the kernels of {device} are {}", names.join(", "));
+    };
+    let refusal = match select::rate(kernel, problem, device.info()) {
+        Err(Refusal::Operation) => return Ok(None),
+        Err(refusal) => refusal,
+        Ok(_) if device.trusts(index)? => return Ok(Some(index)),
+        Ok(_) => Refusal::FailedKnownAnswer,
+    };
+    Err(Error::Unsupported(format!("{by} forces {name}, which cannot serve {problem}: {refusal}")))
+}
+
+fn best_kernel(problem: &Problem) -> Result<usize> {
+    let (device, mut failure) = (problem.device, None);
+    let chosen = select::choose(device.backend().kernels(), problem, device.info(), |index| {
+        // An error ends the search, since a slower kernel would give other bits than a retry.
+        device.trusts(index).map_err(|error| failure = Some(error)).unwrap_or(true)
+    });
+    let none =
+        || Error::Unavailable(format!("each kernel for {problem} failed its known-answer test"));
+    failure.map_or_else(|| chosen.ok_or_else(none), Err)
+}
+
+impl Plan<'_> {
+    pub(crate) fn new(problem: Problem) -> Result<Self> {
+        let device = problem.device;
+        let named = settings::backend()?;
+        if let Some(named) =
+            named.filter(|&named| !device.is_cpu() && named != device.backend_kind())
+        {
+            let (runtime, needed) = (named.runtime(), device.backend_kind());
+            return Err(Error::Unavailable(format!(
+                "GROUPMM_BACKEND names {named} ({runtime}), but the tensors are on {device}; unset \
+                 it, or set it to {needed}"
+            )));
+        }
+        device.usable()?;
+        let forced = if problem.is_idle { None } else { forced_kernel(&problem)? };
+        let kernel = forced.map_or_else(|| best_kernel(&problem), Ok)?;
+        let plan = Self { is_forced: forced.is_some(), ..Self::with_kernel(problem, kernel) };
+        settings::log(|| {
+            if tracing::enabled!(tracing::Level::INFO) {
+                match plan.explain() {
+                    choice if choice.is_fallback => tracing::info!("fallback: {choice}"),
+                    choice => tracing::debug!("{choice}"),
+                }
+            }
+        });
+        Ok(plan)
+    }
+
+    /// The kernel accepts the problem.
+    pub(crate) fn with_kernel(problem: Problem, kernel: usize) -> Self {
+        let tables = problem.device.backend().workspace_bytes(&problem);
+        let workspace_bytes = match problem.staging.bytes + tables {
+            bytes if bytes == 0 || problem.is_idle => 0,
+            bytes => bytes + WORKSPACE_ALIGNMENT - 1,
+        };
+        Self { problem, kernel, is_forced: false, workspace_bytes, tensors: PhantomData }
+    }
+
+    /// Where its tensors are.
+    pub fn device(&self) -> Device {
+        self.problem.device
+    }
+
+    /// The kernel that serves it.
+    pub fn kernel(&self) -> &'static Kernel {
+        &self.device().backend().kernels()[self.kernel]
+    }
+
+    /// How much scratch memory [`raw::run`](crate::raw::run) needs, at any alignment. It does not
+    /// depend on the offsets' values.
+    pub fn workspace_bytes(&self) -> usize {
+        self.workspace_bytes
+    }
+
+    /// Which kernel serves it, and why.
+    pub fn explain(&self) -> Explanation {
+        let (problem, device, kernel) = (&self.problem, self.device(), self.kernel());
+        let own_cycles = select::rate(kernel, problem, device.info()).unwrap_or_default();
+        let (mut passed_over, mut obstacle) = (Vec::new(), None);
+        for (index, other) in device.indexed_kernels().filter(|(index, _)| *index != self.kernel) {
+            let disabled = device.has_disabled(index).then_some(Refusal::FailedKnownAnswer);
+            match select::rate(other, problem, device.info())
+                .and_then(|c| disabled.map_or(Ok(c), Err))
+            {
+                Err(refusal) if refusal.is_unrelated() => {}
+                Err(refusal) => {
+                    obstacle = obstacle.or((other.is_tuned && !kernel.is_tuned).then_some(refusal));
+                    passed_over.push((other, refusal.to_string()));
+                }
+                Ok(cycles) => {
+                    let ratio = (cycles + 1.0) / (own_cycles + 1.0);
+                    passed_over.push((other, format!("estimated to take {ratio:.2}x the time")));
+                }
+            }
+        }
+        let reason = match obstacle {
+            _ if self.is_forced => "forced by name".to_owned(),
+            Some(refusal) => format!("no tuned kernel can serve it, as {refusal}"),
+            None if passed_over.is_empty() => "the only kernel for such work".to_owned(),
+            None => "the fastest that can serve it, by estimate".to_owned(),
+        };
+        let is_fallback = obstacle.is_some() && !self.is_forced;
+        Explanation { problem: problem.to_string(), kernel, reason, is_fallback, passed_over }
+    }
+
+    /// Queues the call on `stream`, with the stream's scratch memory, and does not wait.
+    pub fn run(&mut self, stream: &mut Stream) -> Result<()> {
+        if self.problem.is_idle {
+            return Ok(());
+        }
+        stream.serve("the plan", self.device())?;
+        let workspace = stream.scratch(self.workspace_bytes)?;
+        // SAFETY: only this stream uses its scratch. That and the tensors are either host memory,
+        // which is borrowed until the work is done, or buffers, which wait for it when dropped.
+        // Tensors from `raw` have their maker's promise.
+        unsafe { self.launch(stream.queue(), workspace) }
+    }
+
+    /// # Safety
+    /// As for [`raw::run`](crate::raw::run), with a workspace of `workspace_bytes`.
+    pub(crate) unsafe fn launch(&mut self, queue: Queue, workspace: usize) -> Result<()> {
+        let (problem, backend) = (&self.problem, self.device().backend());
+        if problem.is_idle {
+            return Ok(());
+        }
+        let workspace = workspace.next_multiple_of(WORKSPACE_ALIGNMENT);
+        let staged = &problem.staging.operands;
+        // SAFETY: the caller keeps all memory alive. Validation made the copies' shapes and the
+        // workspace's layout, and refused an output that overlaps anything.
+        unsafe {
+            // An output goes in too, since parts of it may be kept or added to.
+            for operand in staged {
+                backend.copy_strided(queue, &operand.copy_in(workspace), &operand.view)?;
+            }
+            backend.launch(queue, self.kernel, problem, workspace)?;
+            for output in staged.iter().filter(|operand| operand.is_output) {
+                backend.copy_strided(queue, &output.view, &output.copy_in(workspace))?;
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,109 @@
+//! Operands as 2-D matrices, and what a kernel needs to know of their strides.
+
+use crate::DType;
+
+/// Alignments beyond this help no kernel.
+const FULL_ALIGNMENT: usize = 256;
+
+/// Copy engines take neither a line stride nor a group stride from here on.
+const STRIDE_LIMIT_BYTES: usize = 1 << 34;
+
+/// Strides count elements.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Matrix {
+    /// For a staged matrix, its offset in the workspace.
+    pub address: usize,
+    pub is_staged: bool,
+    pub row_stride: usize,
+    pub col_stride: usize,
+}
+
+impl Matrix {
+    pub fn locate(&self, workspace: usize) -> usize {
+        self.address + if self.is_staged { workspace } else { 0 }
+    }
+
+    fn transpose(&mut self) {
+        std::mem::swap(&mut self.row_stride, &mut self.col_stride);
+    }
+}
+
+/// Where each group's matrix is.
+#[derive(Debug, Clone)]
+pub(crate) enum Placement {
+    /// Stacked; or with a stride of 0, packed along the ragged dimension or shared by all.
+    Strided {
+        first: Matrix,
+        group_stride: usize,
+    },
+    List(Vec<Matrix>),
+}
+
+impl Placement {
+    pub fn single(first: Matrix) -> Self {
+        Self::Strided { first, group_stride: 0 }
+    }
+
+    #[must_use]
+    pub fn transposed(mut self) -> Self {
+        match &mut self {
+            Self::Strided { first, .. } => first.transpose(),
+            Self::List(matrices) => matrices.iter_mut().for_each(Matrix::transpose),
+        }
+        self
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Layout {
+    RowMajor,
+    ColumnMajor,
+    Strided,
+}
+
+/// A classified operand. Empty matrices are never read, so they count for neither field.
+#[derive(Debug, Clone)]
+pub(crate) struct Matrices {
+    pub placement: Placement,
+    pub layout: Layout,
+    /// Divides every address, and every stride but the layout's unit one.
+    pub alignment_bytes: usize,
+}
+
+impl Matrices {
+    /// `extent` gives a group's rows and columns.
+    pub fn classify(
+        placement: Placement,
+        dtype: DType,
+        extent: impl Fn(usize) -> (usize, usize),
+    ) -> Self {
+        let (matrices, group_stride) = match &placement {
+            Placement::Strided { first, group_stride } => {
+                (std::slice::from_ref(first), *group_stride)
+            }
+            Placement::List(matrices) => (&matrices[..], 0),
+        };
+        let bytes = |stride: usize| stride.saturating_mul(dtype.bytes());
+        // The low bits that a layout leaves set, or `None` once a matrix does not have it.
+        let start = (bytes(group_stride) < STRIDE_LIMIT_BYTES).then_some(bytes(group_stride));
+        let (mut row_major, mut column_major) = (start, start);
+        for (group, matrix) in matrices.iter().enumerate() {
+            let (rows, cols) = extent(group);
+            if rows == 0 || cols == 0 {
+                continue;
+            }
+            let extend = |bits: Option<usize>, unit: usize, stride: usize, line: usize| {
+                let fits = unit == 1 && stride >= line && bytes(stride) < STRIDE_LIMIT_BYTES;
+                bits.filter(|_| fits).map(|bits| bits | matrix.address | bytes(stride))
+            };
+            row_major = extend(row_major, matrix.col_stride, matrix.row_stride, cols);
+            column_major = extend(column_major, matrix.row_stride, matrix.col_stride, rows);
+        }
+        let (layout, bits) = match (row_major, column_major) {
+            (Some(bits), _) => (Layout::RowMajor, bits),
+            (_, Some(bits)) => (Layout::ColumnMajor, bits),
+            _ => (Layout::Strided, dtype.bytes()),
+        };
+        Self { placement, layout, alignment_bytes: 1 << (bits | FULL_ALIGNMENT).trailing_zeros() }
+    }
+}

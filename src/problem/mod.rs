@@ -1,0 +1,102 @@
+//! Flattens, validates and classifies a call. This is the only place that refuses operands, and
+//! the only one that builds a [`Problem`], so a backend may trust every number in it.
+
+mod groups;
+mod intake;
+mod layout;
+mod output;
+mod overlap;
+mod product;
+
+use std::fmt;
+
+pub use groups::Groups;
+pub(crate) use groups::Offsets;
+pub(crate) use intake::Staging;
+pub(crate) use layout::{Layout, Matrices, Matrix, Placement};
+pub use product::Product;
+
+use crate::{DType, Device, Options};
+
+/// The most groups in one call.
+pub const MAX_GROUPS: usize = 1 << 20;
+/// The longest dimension, also after flattening.
+pub const MAX_DIMENSION: usize = 1 << 30;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Operation {
+    Product,
+    /// A product whose `a` is absent and stands for one row of ones.
+    ColumnSums,
+}
+
+/// Ragged columns are transposed into ragged rows.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Form {
+    RaggedRows,
+    RaggedDepth,
+    Batched,
+    List,
+}
+
+/// `a` is m x k, `b` is k x n, and `d` is m x n.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub(crate) struct Shape {
+    pub m: usize,
+    pub n: usize,
+    pub k: usize,
+}
+
+/// All that the inputs determine.
+#[derive(Debug, Clone)]
+pub(crate) struct Geometry {
+    pub operation: Operation,
+    pub form: Form,
+    pub groups: usize,
+    /// A ragged dimension holds its total. Unused by a list.
+    pub shape: Shape,
+    /// A list's, one for each group.
+    pub shapes: Vec<Shape>,
+    pub offsets: Offsets,
+}
+
+impl Geometry {
+    /// Of a ragged problem, this is still the total.
+    pub fn shape_of(&self, group: usize) -> Shape {
+        if self.form == Form::List { self.shapes[group] } else { self.shape }
+    }
+}
+
+/// For each group: `d = alpha * a * b + bias`, plus the old `d` when accumulating.
+#[derive(Debug, Clone)]
+pub(crate) struct Problem {
+    pub device: Device,
+    pub geometry: Geometry,
+    pub input: DType,
+    pub output: DType,
+    pub a: Matrices,
+    pub b: Matrices,
+    pub d: Matrices,
+    /// One row for each group.
+    pub bias: Option<(Placement, DType)>,
+    pub staging: Staging,
+    pub options: Options,
+    /// Whether there is neither an element to write nor a device offset to check.
+    pub is_idle: bool,
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let Geometry { operation, form, groups, shape: Shape { m, n, k }, .. } = self.geometry;
+        if operation == Operation::ColumnSums {
+            write!(f, "column sums, ")?;
+        }
+        match form {
+            Form::RaggedRows => write!(f, "{m} ragged rows in {groups} groups, n = {n}, k = {k}"),
+            Form::RaggedDepth => write!(f, "ragged depth {k} in {groups} groups, m = {m}, n = {n}"),
+            Form::Batched => write!(f, "a batch of {groups}, m = {m}, n = {n}, k = {k}"),
+            Form::List => write!(f, "a list of {groups}"),
+        }?;
+        write!(f, ", {} -> {}, on {}", self.input, self.output, self.device)
+    }
+}

@@ -1,0 +1,319 @@
+//! The forms of a call: each constructor checks its inputs and lowers them to one geometry.
+
+use std::marker::PhantomData;
+
+use super::intake::{Extent, Intake, Name, PerGroup, Role};
+use super::{Form, Geometry, Groups, Matrix, Offsets, Operation, Placement, Shape};
+use crate::error::require;
+use crate::view::View;
+use crate::{DType, Error, Operand, Result, Tensor};
+
+/// The checked inputs of `d = alpha * a * b + bias`, for each group. [`Product::plan`] adds the
+/// output.
+///
+/// Below, T is the ragged dimension and G the number of groups. Transposes are strides, so weights
+/// are always `[G, K, N]` in shape. An operand written `[..., K]` may have any leading dimensions,
+/// which count as its rows. Any stack may be a list instead.
+#[derive(Debug, Clone)]
+pub struct Product<'a> {
+    pub(super) geometry: Geometry,
+    pub(super) a: Placement,
+    pub(super) b: Placement,
+    pub(super) bias: Option<(Placement, DType)>,
+    pub(super) result: Operand<Vec<usize>>,
+    /// Whether the result is the transpose of `d`, as for ragged columns.
+    pub(super) is_transposed: bool,
+    /// Whether the result's shape depends on an empty list, which has none.
+    pub(super) is_open: bool,
+    pub(super) intake: Intake,
+    inputs: PhantomData<Tensor<'a>>,
+}
+
+pub(super) fn views<'a>(operand: impl Into<Operand<Tensor<'a>>>) -> Operand<View> {
+    operand.into().map(|tensor| tensor.0)
+}
+
+fn check_depth(
+    a: impl Into<Name>,
+    a_cols: usize,
+    b: impl Into<Name>,
+    extent: Extent,
+) -> Result<()> {
+    let (a, b, (b_rows, b_cols)) = (a.into(), b.into(), extent);
+    let hint = || {
+        if b_cols == a_cols { format!("; did you mean to transpose {b}?") } else { String::new() }
+    };
+    require!(a_cols == b_rows, "{a} has {a_cols} columns, but {b} has {b_rows} rows{}", hint());
+    Ok(())
+}
+
+fn check_groups(first: &str, groups: usize, second: &str, other: usize) -> Result<()> {
+    require!(groups == other, "`{first}` has {groups} groups, but `{second}` has {other}");
+    Ok(())
+}
+
+fn check_matrix(name: &str, view: &View) -> Result<()> {
+    require!(view.axes.len() == 2, "`{name}` has shape {:?}, but must be 2-D", view.shape());
+    Ok(())
+}
+
+/// The leading dimensions of `view`, and then `cols`.
+fn with_cols(view: &View, cols: usize) -> Vec<usize> {
+    let leading = &view.axes[..view.axes.len() - 1];
+    leading.iter().map(|axis| axis.len).chain([cols]).collect()
+}
+
+impl Geometry {
+    fn new(form: Form, (groups, offsets): (usize, Offsets), shape: Shape) -> Self {
+        Self { operation: Operation::Product, form, groups, shape, shapes: Vec::new(), offsets }
+    }
+
+    fn list(shapes: Vec<Shape>) -> Self {
+        let groups = (shapes.len(), Offsets::None);
+        Self { shapes, ..Self::new(Form::List, groups, Shape::default()) }
+    }
+}
+
+impl<'a> Product<'a> {
+    fn new(
+        intake: Intake,
+        geometry: Geometry,
+        [a, b]: [Placement; 2],
+        result: impl Into<Operand<Vec<usize>>>,
+    ) -> Self {
+        let (result, inputs) = (result.into(), PhantomData);
+        let (is_transposed, is_open) = (false, false);
+        Self { geometry, a, b, bias: None, result, is_transposed, is_open, intake, inputs }
+    }
+
+    /// `[..., K]` x `[G, K, N]` -> `[..., N]`: each group of rows meets its own weights.
+    pub fn ragged_rows(
+        a: Tensor<'a>,
+        b: impl Into<Operand<Tensor<'a>>>,
+        groups: Groups<'a>,
+    ) -> Result<Self> {
+        let mut intake = Intake::default();
+        let (rows, (m, k)) = intake.matrix("a", &a.0)?;
+        let weights = intake.per_group("b", &views(b), 3)?;
+        let (depth, n) = weights.extent.unwrap_or((k, 0));
+        check_depth("a", k, "b", (depth, n))?;
+        let cuts = groups.check(&mut intake, "a", m)?;
+        check_groups("b", weights.groups, groups.name(), cuts.0)?;
+        let geometry = Geometry::new(Form::RaggedRows, cuts, Shape { m, n, k });
+        let (is_open, factors) =
+            (weights.extent.is_none(), [Placement::single(rows), weights.placement]);
+        Ok(Self { is_open, ..Self::new(intake, geometry, factors, with_cols(&a.0, n)) })
+    }
+
+    /// `[G, M, K]` x `[K, T]` -> `[M, T]`: the transpose of ragged rows, so a bias is `[G, M]`.
+    pub fn ragged_columns(
+        a: impl Into<Operand<Tensor<'a>>>,
+        b: Tensor<'a>,
+        groups: Groups<'a>,
+    ) -> Result<Self> {
+        let mut intake = Intake::default();
+        let weights = intake.per_group("a", &views(a), 3)?;
+        check_matrix("b", &b.0)?;
+        let (columns, (k, m)) = intake.matrix("b", &b.0)?;
+        let (n, depth) = weights.extent.unwrap_or((0, k));
+        check_depth("a", depth, "b", (k, m))?;
+        let cuts = groups.check(&mut intake, "b", m)?;
+        check_groups("a", weights.groups, groups.name(), cuts.0)?;
+        let geometry = Geometry::new(Form::RaggedRows, cuts, Shape { m, n, k });
+        let is_open = weights.extent.is_none();
+        let factors = [Placement::single(columns), weights.placement].map(Placement::transposed);
+        Ok(Self {
+            is_transposed: true,
+            is_open,
+            ..Self::new(intake, geometry, factors, vec![n, m])
+        })
+    }
+
+    /// `[M, T]` x `[T, N]` -> `[G, M, N]`: each group sums over its own part of T.
+    pub fn ragged_depth(a: Tensor<'a>, b: Tensor<'a>, groups: Groups<'a>) -> Result<Self> {
+        check_matrix("a", &a.0)?;
+        check_matrix("b", &b.0)?;
+        let mut intake = Intake::default();
+        let (left, (m, k)) = intake.matrix("a", &a.0)?;
+        let (right, (depth, n)) = intake.matrix("b", &b.0)?;
+        check_depth("a", k, "b", (depth, n))?;
+        let cuts = groups.check(&mut intake, "b", k)?;
+        let result = vec![cuts.0, m, n];
+        let geometry = Geometry::new(Form::RaggedDepth, cuts, Shape { m, n, k });
+        Ok(Self::new(intake, geometry, [left, right].map(Placement::single), result))
+    }
+
+    /// `[..., K]` and `[..., N]` -> `[G, K, N]`: the weight gradient of [`Product::ragged_rows`],
+    /// which is each group's rows of `x`, transposed, times those of `dy`.
+    pub fn wgrad(x: Tensor<'a>, dy: Tensor<'a>, groups: Groups<'a>) -> Result<Self> {
+        let mut intake = Intake::default();
+        let (left, (k, m)) = intake.matrix("x", &x.0)?;
+        let (right, (rows, n)) = intake.matrix("dy", &dy.0)?;
+        require!(k == rows, "`x` has {k} rows, but `dy` has {rows}");
+        let cuts = groups.check(&mut intake, "x", k)?;
+        let result = vec![cuts.0, m, n];
+        let geometry = Geometry::new(Form::RaggedDepth, cuts, Shape { m, n, k });
+        let factors = [Placement::single(left).transposed(), Placement::single(right)];
+        Ok(Self::new(intake, geometry, factors, result))
+    }
+
+    /// `[G, M, K]` x `[G, K, N]` -> `[G, M, N]`.
+    pub fn batched(
+        a: impl Into<Operand<Tensor<'a>>>,
+        b: impl Into<Operand<Tensor<'a>>>,
+    ) -> Result<Self> {
+        let mut intake = Intake::default();
+        let left = intake.per_group("a", &views(a), 3)?;
+        let right = intake.per_group("b", &views(b), 3)?;
+        check_groups("a", left.groups, "b", right.groups)?;
+        let is_open = left.extent.is_none() || right.extent.is_none();
+        let ((m, k), (depth, n)) =
+            (left.extent.unwrap_or_default(), right.extent.unwrap_or_default());
+        if !is_open {
+            check_depth("a", k, "b", (depth, n))?;
+        }
+        let geometry =
+            Geometry::new(Form::Batched, (left.groups, Offsets::None), Shape { m, n, k });
+        let (result, factors) = (vec![left.groups, m, n], [left.placement, right.placement]);
+        Ok(Self { is_open, ..Self::new(intake, geometry, factors, result) })
+    }
+
+    /// G x `[..., K]` and G x `[..., N]` -> G x `[..., N]`: each group has a shape of its own.
+    /// The rows of each `b` are its K, and the output is a list.
+    pub fn list(a: Vec<Tensor<'a>>, b: Vec<Tensor<'a>>) -> Result<Self> {
+        check_groups("a", a.len(), "b", b.len())?;
+        let (a, b, mut intake) = (views(a), views(b), Intake::default());
+        let (left, left_extents) = intake.list("a", a.as_slice())?;
+        let (right, right_extents) = intake.list("b", b.as_slice())?;
+        let (mut shapes, mut result) = (Vec::new(), Vec::new());
+        for (i, ((m, k), (depth, n))) in left_extents.into_iter().zip(right_extents).enumerate() {
+            check_depth(Name("a", Some(i)), k, Name("b", Some(i)), (depth, n))?;
+            shapes.push(Shape { m, n, k });
+            result.push(with_cols(&a.as_slice()[i], n));
+        }
+        Ok(Self::new(intake, Geometry::list(shapes), [left, right], result))
+    }
+
+    /// The form that PyTorch's `grouped_mm` would take. With offsets the ranks select it, a list
+    /// counting as 3-D. With sizes it is ragged rows, and with neither it is batched.
+    pub fn grouped_mm(
+        a: impl Into<Operand<Tensor<'a>>>,
+        b: impl Into<Operand<Tensor<'a>>>,
+        groups: Option<Groups<'a>>,
+    ) -> Result<Self> {
+        let (a, b) = (a.into(), b.into());
+        let rank = |operand: &Operand<Tensor>| match operand {
+            Operand::One(tensor) => tensor.0.axes.len(),
+            Operand::List(_) => 3,
+        };
+        let (a_rank, b_rank) = (rank(&a), rank(&b));
+        let refuse = |rule: &str| {
+            Err(Error::InvalidArgument(format!("`a` is {a_rank}-D and `b` is {b_rank}-D; {rule}")))
+        };
+        let Some(groups) = groups else {
+            return match (a_rank, b_rank) {
+                (3, 3) => Self::batched(a, b),
+                _ => refuse("without `offs` or `sizes`, both must be 3-D"),
+            };
+        };
+        match (a, b) {
+            (Operand::One(a), b) if groups.are_sizes || (a_rank, b_rank) == (2, 3) => {
+                Self::ragged_rows(a, b, groups)
+            }
+            _ if groups.are_sizes => refuse("with `sizes`, `a` must be one tensor, not a list"),
+            (Operand::One(a), Operand::One(b)) if (a_rank, b_rank) == (2, 2) => {
+                Self::ragged_depth(a, b, groups)
+            }
+            (a, Operand::One(b)) if (a_rank, b_rank) == (3, 2) => {
+                Self::ragged_columns(a, b, groups)
+            }
+            _ => refuse(
+                "with `offs`, one must be 2-D and the other 2-D or 3-D. Pass `sizes` to flatten \
+                 `a`, or neither for a batch",
+            ),
+        }
+    }
+
+    /// Sums each group's rows, in a fixed order: the gradient of a bias. With `groups`, `x` is
+    /// `[..., N]`; without, it is `[G, M, N]`. Both give `[G, N]`. A list gives a list of `[N]`.
+    pub fn column_sums(
+        x: impl Into<Operand<Tensor<'a>>>,
+        groups: Option<Groups<'a>>,
+    ) -> Result<Self> {
+        let mut intake = Intake::default();
+        let shape = |(k, n): Extent| Shape { m: 1, n, k };
+        let (mut geometry, rows, result) = match (views(x), groups) {
+            (Operand::One(x), Some(groups)) => {
+                let (rows, extent) = intake.matrix("x", &x)?;
+                let cuts = groups.check(&mut intake, "x", extent.0)?;
+                let result = Operand::One(vec![cuts.0, extent.1]);
+                (
+                    Geometry::new(Form::RaggedDepth, cuts, shape(extent)),
+                    Placement::single(rows),
+                    result,
+                )
+            }
+            (Operand::List(x), groups) => {
+                require!(groups.is_none(), "`x` is a list, which sizes or offsets cannot cut");
+                let (rows, extents) = intake.list("x", &x)?;
+                let result = Operand::List(extents.iter().map(|extent| vec![extent.1]).collect());
+                (Geometry::list(extents.into_iter().map(shape).collect()), rows, result)
+            }
+            (stack, None) => {
+                let PerGroup { placement, groups, extent } = intake.per_group("x", &stack, 3)?;
+                let shape = shape(extent.unwrap_or_default());
+                let geometry = Geometry::new(Form::Batched, (groups, Offsets::None), shape);
+                (geometry, placement, Operand::One(vec![groups, shape.n]))
+            }
+        };
+        geometry.operation = Operation::ColumnSums;
+        Ok(Self::new(intake, geometry, [Placement::single(Matrix::default()), rows], result))
+    }
+
+    /// Adds a row to every row of each group's result: `[G, N]`, or a list of `[N]`, in the inputs'
+    /// type or f32.
+    pub fn with_bias(mut self, bias: impl Into<Operand<Tensor<'a>>>) -> Result<Self> {
+        let bias = views(bias);
+        self.intake.role = Role::Bias;
+        let (placement, extents) = match &bias {
+            Operand::List(rows) => self.intake.list("bias", rows)?,
+            stack => {
+                let PerGroup { placement, groups, extent } =
+                    self.intake.per_group("bias", stack, 2)?;
+                (placement, vec![extent.unwrap_or_default(); groups])
+            }
+        };
+        let groups = self.geometry.groups;
+        require!(
+            extents.len() == groups,
+            "`bias` has {} groups, but the call has {groups}",
+            extents.len()
+        );
+        for (group, (rows, cols)) in extents.into_iter().enumerate() {
+            let n = self.geometry.shape_of(group).n;
+            require!(
+                (rows, cols) == (1, n),
+                "`bias[{group}]` is {rows} x {cols}, but must be one row of {n}"
+            );
+        }
+        self.bias = common_dtype("bias", &bias)?.map(|dtype| (placement, dtype));
+        Ok(self)
+    }
+
+    /// The shape that the output must have. Where that is a stack, a list serves too.
+    pub fn result_shape(&self) -> &Operand<Vec<usize>> {
+        &self.result
+    }
+}
+
+/// `None` for an empty list.
+pub(super) fn common_dtype(name: &str, operand: &Operand<View>) -> Result<Option<DType>> {
+    let views = operand.as_slice();
+    match views.iter().position(|view| view.dtype != views[0].dtype) {
+        None => Ok(views.first().map(|view| view.dtype)),
+        Some(odd) => Err(Error::InvalidType(format!(
+            "`{name}[{odd}]` is {}, but must match `{name}[0]`, which is {}",
+            views[odd].dtype, views[0].dtype
+        ))),
+    }
+}

@@ -1,0 +1,66 @@
+//! The one door for memory and streams that groupmm does not own: those of cudarc, PyTorch or
+//! any other library. `examples/cudarc.rs` shows it in use.
+#![allow(unsafe_code)]
+
+use std::ffi::c_void;
+
+use crate::backend::Queue;
+use crate::error::require;
+use crate::view::View;
+use crate::{DType, Device, Plan, Result, Tensor, TensorMut};
+
+/// An input at `address` on `device`. Strides count elements.
+///
+/// # Safety
+/// The memory that `shape` and `strides` reach is readable on `device`. It stays so, and is not
+/// written, for `'a` and until every launch that reads it has finished. An empty tensor's address
+/// may be anything.
+pub unsafe fn tensor<'a>(
+    device: Device,
+    address: usize,
+    dtype: DType,
+    shape: &[usize],
+    strides: &[usize],
+) -> Result<Tensor<'a>> {
+    View::new(device, address, dtype, shape, strides).map(Tensor::from_view)
+}
+
+/// An output at `address` on `device`. Strides count elements.
+///
+/// # Safety
+/// As for [`tensor`], and the memory is writable, and nothing else uses it while a launch writes
+/// it. It may overlap the call's own inputs: that is refused with an error.
+pub unsafe fn tensor_mut<'a>(
+    device: Device,
+    address: usize,
+    dtype: DType,
+    shape: &[usize],
+    strides: &[usize],
+) -> Result<TensorMut<'a>> {
+    View::new(device, address, dtype, shape, strides).map(TensorMut::from_view)
+}
+
+/// Queues `plan` on a foreign stream, with the caller's scratch memory, which may be dirty. It
+/// neither waits nor allocates device memory, so a graph can capture it. On the CPU, `stream` is
+/// ignored and the work is done when this returns.
+///
+/// # Safety
+/// `stream` is a live `CUstream` of the plan's device, or null for its default stream.
+/// `workspace` is the address of `workspace_bytes` bytes on that device, which nothing else uses
+/// until the stream has passed this call. Those bytes and the plan's tensors stay alive until
+/// then, or for as long as a graph that captured the call may be replayed.
+pub unsafe fn run(
+    plan: &mut Plan<'_>,
+    stream: *mut c_void,
+    workspace: usize,
+    workspace_bytes: usize,
+) -> Result<()> {
+    let needed = plan.workspace_bytes();
+    require!(
+        workspace_bytes >= needed && (workspace != 0 || needed == 0),
+        "the workspace has {workspace_bytes} bytes at {workspace:#x}, but the plan needs {needed}"
+    );
+    let queue = Queue { stream: stream.expose_provenance(), ..plan.device().default_queue() };
+    // SAFETY: the caller promises all that `launch` asks, and the size was just checked.
+    unsafe { plan.launch(queue, workspace) }
+}
