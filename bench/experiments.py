@@ -1,0 +1,195 @@
+"""The candidates that each experiment times side by side, and the ratios that it reports."""
+
+import itertools
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from peers import mm_loop
+from timing import Candidate
+from torch import Tensor
+
+from groupmm.torch import grouped_mm, list_mm
+
+Candidates = dict[str, Candidate]
+
+
+class Case:
+    """One pass of a layer whose weights are stored [G, N, K], on normal random values."""
+
+    def __init__(self, workload: dict[str, Any], op: str, dtype: torch.dtype, device: str) -> None:
+        self.op, self.suite, self.sizes = op, workload["suite"], workload["sizes"]
+        ends = list(itertools.accumulate(self.sizes))
+        groups, rows, k, n = len(ends), ends[-1], workload["k"], workload["n"]
+
+        def random(*shape: int) -> Tensor:
+            return torch.randn(shape, dtype=dtype, device=device)
+
+        if op == "fwd":
+            self.a, self.b = random(rows, k), random(groups, n, k).mT
+        elif op == "dgrad":
+            self.a, self.b = random(rows, n), random(groups, n, k)
+        else:
+            self.a, self.b = random(rows, n).T, random(rows, k)
+        self.spans = list(itertools.pairwise([0, *ends]))
+        self.offs = torch.tensor(ends, dtype=torch.int32, device=device)
+        shape = (groups, n, k) if op == "wgrad" else (rows, self.b.shape[2])
+        self.reference = mm_loop(self.a, self.b, self.spans, self.a.new_empty(shape))
+
+    def checked(self, run: Callable[[], Any]) -> Candidate:
+        return Candidate(run, lambda: self.reference)
+
+    def ours(self) -> Candidate:
+        return self.checked(lambda: grouped_mm(self.a, self.b, self.offs))
+
+    def pytorch(self) -> Candidate:
+        return self.checked(lambda: torch._grouped_mm(self.a, self.b, self.offs))
+
+    def loop(self, streams: Sequence[torch.cuda.Stream] = ()) -> Candidate:
+        out = torch.empty_like(self.reference)
+        return self.checked(lambda: mm_loop(self.a, self.b, self.spans, out, streams))
+
+    def balanced(self) -> tuple[Tensor, Tensor]:
+        """The same arithmetic in equal groups."""
+        groups = len(self.sizes)
+        if self.op == "wgrad":
+            return self.a.T.unflatten(0, (groups, -1)).mT, self.b.unflatten(0, (groups, -1))
+        return self.a.unflatten(0, (groups, -1)), self.b
+
+    def dense(self) -> Candidate:
+        a, b = self.balanced()
+        return Candidate(lambda: torch.bmm(a, b), None)
+
+
+def separate(stack: Tensor) -> list[Tensor]:
+    return [entry.clone() for entry in stack]
+
+
+def peers(case: Case) -> Candidates:
+    import triton_peer  # Triton comes only with PyTorch's GPU builds
+
+    found = {
+        "groupmm": case.ours(),
+        "torch": case.pytorch(),
+        "cublas_loop": case.loop(),
+        "cublas_4_streams": case.loop([torch.cuda.Stream() for _ in range(4)]),
+    }
+    if case.op != "wgrad":
+        for config in (
+            triton_peer.LONG_GROUPS if case.suite == "train" else triton_peer.SHORT_GROUPS
+        ):
+            found[f"triton/{config}"] = case.checked(
+                triton_peer.ragged_rows(case.a, case.b, case.spans, config)
+            )
+    return found | ({"dense": case.dense()} if case.suite == "train" else {})
+
+
+def against_dense(case: Case) -> Candidates:
+    return {"groupmm": case.ours(), "dense": case.dense()}
+
+
+def options(case: Case) -> Candidates:
+    a, b, offs = case.a, case.b, case.offs
+    bias = torch.randn(len(offs), b.shape[-1], dtype=a.dtype, device=a.device)
+    sizes = torch.tensor(case.sizes, device=a.device)
+
+    def biased() -> Tensor:
+        return case.reference + (
+            bias[:, None] if case.op == "wgrad" else bias.repeat_interleave(sizes, 0)
+        )
+
+    entries = separate(case.reference if case.op == "wgrad" else b)
+    return against_dense(case) | {
+        "bias": Candidate(lambda: grouped_mm(a, b, offs, bias=bias), biased),
+        "list": case.checked(
+            lambda: (
+                grouped_mm(a, b, offs, out=entries)
+                if case.op == "wgrad"
+                else grouped_mm(a, entries, offs)
+            )
+        ),
+    }
+
+
+def accumulation(case: Case) -> Candidates:
+    a, b, offs = case.a, case.b, case.offs
+    ours, theirs = (torch.zeros_like(case.reference, dtype=torch.float32) for _ in range(2))
+    return {
+        "groupmm": case.checked(lambda: grouped_mm(a, b, offs, out=ours, accumulate=True)),
+        "torch_and_add": case.checked(lambda: theirs.add_(torch._grouped_mm(a, b, offs))),
+        "plain": case.ours(),
+    }
+
+
+def batches(case: Case) -> Candidates:
+    a, b = case.balanced()
+    mats_a, mats_b, expected = separate(a), separate(b), torch.bmm(a, b)
+    return {
+        "batched": Candidate(lambda: grouped_mm(a, b), lambda: expected),
+        "list": Candidate(lambda: list_mm(mats_a, mats_b), lambda: expected),
+        "dense": case.dense(),
+    }
+
+
+def unit_stride(case: Case) -> Candidates:
+    """Ragged columns, or ragged depth along the unit stride. PyTorch needs 16-byte groups there."""
+    offs = case.offs // 8 * 8
+    a, b = (
+        (case.a.contiguous(), case.b.T.contiguous().T)
+        if case.op == "wgrad"
+        else (case.b.mT, case.a.T)
+    )
+    spans, out = list(itertools.pairwise([0, *offs.tolist()])), torch.zeros_like(case.reference)
+    expected = mm_loop(case.a, case.b, spans, out)
+    expected = expected if case.op == "wgrad" else expected.T
+    return {
+        "groupmm": Candidate(lambda: grouped_mm(a, b, offs), lambda: expected),
+        "torch": Candidate(lambda: torch._grouped_mm(a, b, offs), lambda: expected),
+    }
+
+
+def against_loop(case: Case) -> Candidates:
+    return {"groupmm": case.ours(), "loop": case.loop()}
+
+
+def against_pytorch(case: Case) -> Candidates:
+    return {"groupmm": case.ours(), "torch": case.pytorch()}
+
+
+@dataclass(frozen=True)
+class Experiment:
+    """Each pair of `ratios` reports the speed of its first candidate over its second."""
+
+    candidates: Callable[[Case], Candidates]
+    ratios: Sequence[tuple[str, str]]
+    suite: str = "train"
+    ops: Sequence[str] = ("fwd", "dgrad", "wgrad")
+    dtype: torch.dtype = torch.bfloat16
+    # "gpu" replays graphs, "host" times eager calls to a GPU, and "cpu" computes on the host.
+    clock: str = "gpu"
+    rounds: int = 40
+
+
+PEERS = ["torch", "cublas_loop", "cublas_4_streams", "triton"]
+_OVER_PEERS = [("groupmm", peer) for peer in [*PEERS, "best_peer"]]
+
+EXPERIMENTS = {
+    "train": Experiment(peers, [*_OVER_PEERS, ("groupmm", "dense")]),
+    "f16": Experiment(against_dense, [("groupmm", "dense")], dtype=torch.float16),
+    "options": Experiment(options, [(name, "dense") for name in ("groupmm", "bias", "list")]),
+    "accumulate": Experiment(
+        accumulation, [("groupmm", "torch_and_add"), ("groupmm", "plain")], ops=["wgrad"]
+    ),
+    "batches": Experiment(batches, [("batched", "dense"), ("list", "dense")]),
+    "unit-stride": Experiment(unit_stride, [("groupmm", "torch")]),
+    "f32": Experiment(against_loop, [("groupmm", "loop")], dtype=torch.float32, rounds=3),
+    "decode": Experiment(peers, _OVER_PEERS, suite="decode", ops=["fwd"]),
+    "lora": Experiment(peers, _OVER_PEERS, suite="lora", ops=["fwd"]),
+    "host": Experiment(
+        against_pytorch, [("groupmm", "torch")], suite="lora", ops=["fwd"], clock="host", rounds=15
+    ),
+    "cpu": Experiment(
+        against_loop, [("groupmm", "loop")], dtype=torch.float32, clock="cpu", rounds=1
+    ),
+}

@@ -1,0 +1,81 @@
+"""Grouped GEMM: many matrix products of different sizes in one launch.
+
+The products are in `groupmm.torch`. Importing this package creates no GPU context.
+"""
+
+from __future__ import annotations
+
+import importlib
+import json
+import sys
+from types import ModuleType
+from typing import TYPE_CHECKING, TypedDict
+
+from . import _native
+
+if TYPE_CHECKING:
+    from torch import device as TorchDevice
+
+__all__ = ["BackendInfo", "DeviceInfo", "check_device", "devices", "init"]
+__version__ = _native.VERSION
+
+
+class DeviceInfo(TypedDict):
+    """One device. `unusable` is None, or says why this build cannot serve it."""
+
+    device: str
+    name: str
+    architecture: str
+    sms: int
+    memory_bytes: int | None
+    unusable: str | None
+
+
+class BackendInfo(TypedDict):
+    """One backend. `reason` is None, or says why it is unavailable and what to install."""
+
+    backend: str
+    runtime: str
+    available: bool
+    reason: str | None
+    devices: list[DeviceInfo]
+
+
+def devices() -> list[BackendInfo]:
+    """Every backend with its devices, in order of preference, as `groupmm devices --json`."""
+    backends: list[BackendInfo] = json.loads(_native.devices_json())
+    return backends
+
+
+def init(device: TorchDevice | str | int | None = None) -> None:
+    """Load the device's kernels now, instead of in the first call. It is never required.
+
+    A GPU without an index is PyTorch's current one. So is None, once PyTorch uses a GPU; until
+    then it is the device that `GROUPMM_BACKEND` picks.
+    """
+    _native.init(_device_name(device))
+
+
+def check_device(device: TorchDevice | str | int | None = None) -> None:
+    """Wait for the device, and raise ValueError if a call since the last check had bad offsets.
+
+    Sizes and offsets on a GPU cannot be refused without a wait, so bad ones are clamped and set a
+    flag. This reads and clears it. `device` is as for `init`.
+    """
+    _native.check_device(_device_name(device))
+
+
+def _device_name(device: TorchDevice | str | int | None) -> str | None:
+    if isinstance(device, int):
+        return f"cuda:{device}"
+    name = None if device is None else str(device)
+    pytorch = sys.modules.get("torch")
+    if name in (None, "cuda") and pytorch and pytorch.cuda.is_initialized():
+        return f"cuda:{pytorch.cuda.current_device()}"
+    return name
+
+
+def __getattr__(name: str) -> ModuleType:
+    if name == "torch":
+        return importlib.import_module(".torch", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,188 @@
+//! One product, from Python's arguments to its launch.
+#![allow(unsafe_code)]
+
+use groupmm::{DType, Groups, Operand, Options, Plan, Product, Tensor, raw};
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::PyList;
+
+use crate::raise;
+use crate::tensors::{Held, Name, Object, Torch, check_group_count};
+
+/// `Call` of `groupmm/torch/_call.py`.
+#[derive(FromPyObject)]
+pub struct Call<'py>(
+    /// The form.
+    Object<'py>,
+    /// The operands: a, b, offs, sizes and bias.
+    [Object<'py>; 5],
+    /// `out` and `out_dtype`.
+    [Object<'py>; 2],
+    /// `Settings`.
+    [Object<'py>; 7],
+);
+
+fn given<'a, 'py>(object: &'a Object<'py>) -> Option<&'a Object<'py>> {
+    (!object.is_none()).then_some(object)
+}
+
+fn convert<'py, T: FromPyObjectOwned<'py>>(name: &str, value: &Object<'py>, kind: &str) -> PyResult<T> {
+    value.extract().map_err(Into::into).map_err(|cause: PyErr| {
+        let message = format!("`{name}` must be {kind}: {}", cause.value(value.py()));
+        match cause.is_instance_of::<PyTypeError>(value.py()) {
+            true => PyTypeError::new_err(message),
+            false => PyValueError::new_err(message),
+        }
+    })
+}
+
+fn options(torch: &Torch, settings: &[Object<'_>; 7], first: Option<&Held<'_>>) -> PyResult<Options> {
+    let [alpha, accumulate, keep_tail, batch_invariant, allow_tf32, max_sms, rows_hint] = settings;
+    let mut options = Options::default();
+    options.alpha = convert("alpha", alpha, "a number")?;
+    options.accumulate = accumulate.is_truthy()?;
+    options.keep_tail = keep_tail.is_truthy()?;
+    options.batch_invariant = batch_invariant.is_truthy()?;
+    options.max_sms = convert("max_sms", max_sms, "a positive integer or None")?;
+    options.rows_hint = convert("rows_hint", rows_hint, "a non-negative integer or None")?;
+    let could_use_tf32 = first.is_some_and(|first| first.dtype == DType::F32 && !first.is_on_cpu());
+    options.allow_tf32 = match given(allow_tf32) {
+        Some(allowed) => allowed.is_truthy()?,
+        None => could_use_tf32 && torch.allows_tf32(alpha.py())?,
+    };
+    Ok(options)
+}
+
+/// Sizes or offsets.
+enum Cuts<'py> {
+    Tensor(Held<'py>),
+    Integers(Vec<i64>),
+}
+
+impl<'py> Cuts<'py> {
+    fn read(torch: &Torch, name: &'static str, object: &Object<'py>) -> PyResult<Self> {
+        if torch.is_tensor(object)? {
+            return torch.tensor(Name(name, None), object).map(Self::Tensor);
+        }
+        check_group_count(name, object.len().unwrap_or(0))?;
+        convert(name, object, "a tensor or a sequence of 64-bit integers").map(Self::Integers)
+    }
+
+    fn tensor(&self) -> PyResult<Tensor<'_>> {
+        match self {
+            Self::Tensor(held) => held.input(),
+            Self::Integers(integers) => Ok(integers.into()),
+        }
+    }
+}
+
+fn product<'a>(
+    form: &str,
+    [a, b]: [Operand<Tensor<'a>>; 2],
+    groups: Option<Groups<'a>>,
+) -> PyResult<groupmm::Result<Product<'a>>> {
+    match (form, a, b, groups) {
+        ("grouped_mm", a, b, groups) => Ok(Product::grouped_mm(a, b, groups)),
+        ("column_sums", x, _, groups) => Ok(Product::column_sums(x, groups)),
+        ("list_mm", Operand::List(a), Operand::List(b), _) => Ok(Product::list(a, b)),
+        ("list_mm", ..) => Err(PyTypeError::new_err("`mats_a` and `mats_b` must be lists of tensors")),
+        (_, Operand::One(x), Operand::One(dy), Some(groups)) => Ok(Product::wgrad(x, dy, groups)),
+        (.., Some(_)) => Err(PyTypeError::new_err("`x` and `dy` must be tensors, not lists")),
+        (.., None) => Err(PyValueError::new_err("`grouped_wgrad` needs `offs` or `sizes`")),
+    }
+}
+
+/// With no tensor to go by, as for two empty lists, the result is an empty list.
+fn allocate<'py>(
+    py: Python<'py>,
+    shape: &Operand<Vec<usize>>,
+    like: Option<&Held<'py>>,
+    dtype: Option<DType>,
+) -> PyResult<Object<'py>> {
+    let Some(like) = like else { return Ok(PyList::empty(py).into_any()) };
+    let torch = Torch::get(py)?;
+    match shape.try_map(|shape| torch.empty(like, shape, dtype.unwrap_or(like.dtype)))? {
+        Operand::One(tensor) => Ok(tensor),
+        Operand::List(tensors) => Ok(PyList::new(py, tensors)?.into_any()),
+    }
+}
+
+/// Plans the call and lends the plan, with one of its tensors, to `finish`. Returns the output too.
+fn with_plan<'py, R>(
+    Call(form, [a, b, offs, sizes, bias], [out, out_dtype], settings): &Call<'py>,
+    finish: impl FnOnce(Plan<'_>, Option<&Held<'py>>) -> PyResult<R>,
+) -> PyResult<(Object<'py>, R)> {
+    let (py, form) = (form.py(), form.extract::<&str>()?);
+    let torch = Torch::get(py)?;
+    let [a_name, b_name] = match form {
+        "grouped_wgrad" => ["x", "dy"],
+        "list_mm" => ["mats_a", "mats_b"],
+        _ => ["mat_a", "mat_b"],
+    };
+    let (a, b) = (torch.operand(a_name, a)?, torch.operand(b_name, b)?);
+    let bias = given(bias).map(|bias| torch.operand("bias", bias)).transpose()?;
+    let offs = given(offs).map(|offs| Cuts::read(torch, "offs", offs)).transpose()?;
+    let sizes = given(sizes).map(|sizes| Cuts::read(torch, "sizes", sizes)).transpose()?;
+    let groups = match (&offs, &sizes) {
+        (Some(_), Some(_)) => return Err(PyValueError::new_err("pass `offs` or `sizes`, not both")),
+        (Some(offs), _) => Some(Groups::offsets(offs.tensor()?)),
+        (_, Some(sizes)) => Some(Groups::sizes(sizes.tensor()?)),
+        _ => None,
+    };
+    let first = a.as_slice().first().or(b.as_slice().first());
+    let options = options(torch, settings, first)?;
+    let out_dtype = given(out_dtype).map(|dtype| torch.dtype(Name("out_dtype", None), dtype)).transpose()?;
+
+    let factors = [a.try_map(Held::input)?, b.try_map(Held::input)?];
+    let mut product = product(form, factors, groups)?.map_err(raise)?;
+    if let Some(bias) = &bias {
+        product = product.with_bias(bias.try_map(Held::input)?).map_err(raise)?;
+    }
+    let out = match given(out) {
+        Some(out) => out.clone(),
+        None if options.accumulate || options.keep_tail => {
+            return Err(PyValueError::new_err("`accumulate` and `keep_tail` need `out`"));
+        }
+        None => allocate(py, product.result_shape(), first, out_dtype)?,
+    };
+    let outputs = torch.operand("out", &out)?;
+    if let Some((asked, found)) = out_dtype.zip(outputs.as_slice().first()).filter(|(asked, found)| *asked != found.dtype) {
+        let found = found.dtype;
+        return Err(PyTypeError::new_err(format!("`out_dtype` is {asked}, but `out` is {found}")));
+    }
+    let plan = product.plan(outputs.try_map(Held::output)?, &options).map_err(raise)?;
+    Ok((out, finish(plan, first)?))
+}
+
+/// Runs the call on PyTorch's current stream, and returns its output.
+#[pyfunction]
+pub fn multiply<'py>(py: Python<'py>, call: Call<'py>) -> PyResult<Object<'py>> {
+    let launch = |mut plan: Plan<'_>, like: Option<&Held<'py>>| {
+        let (Some(like), torch) = (like, Torch::get(py)?) else { return Ok(()) };
+        let (stream, bytes) = (torch.current_stream(like)?, plan.workspace_bytes());
+        // In the inputs' type, which is the cheapest to ask for.
+        let shape = [bytes.div_ceil(like.dtype.bytes())];
+        let scratch = (bytes > 0).then(|| torch.empty(like, &shape, like.dtype)).transpose()?;
+        let address = |scratch: &Object<'_>| scratch.call_method0(intern!(py, "data_ptr"))?.extract();
+        let workspace = scratch.as_ref().map_or(Ok(0), address)?;
+        // SAFETY: the stream is the device's current one. PyTorch reuses the scratch memory only
+        // later on that stream, or keeps it in the pool of a graph that is being captured.
+        py.detach(|| unsafe { raw::run(&mut plan, std::ptr::with_exposed_provenance_mut(stream), workspace, bytes) })
+            .map_err(raise)
+    };
+    with_plan(&call, launch).map(|(out, ())| out)
+}
+
+/// The fields of `groupmm.torch.Explanation`.
+type Explanation = (&'static str, String, bool, usize, String);
+
+#[pyfunction]
+pub fn explain(call: Call<'_>) -> PyResult<Explanation> {
+    let describe = |plan: Plan<'_>, _: Option<&Held<'_>>| {
+        let choice = plan.explain();
+        let report = choice.to_string();
+        Ok((choice.kernel.name.as_str(), choice.reason, choice.is_fallback, plan.workspace_bytes(), report))
+    };
+    with_plan(&call, describe).map(|(_, fields)| fields)
+}

@@ -1,0 +1,184 @@
+//! PyTorch's tensors, allocator and streams, reached through Python so that one wheel serves
+//! every build of PyTorch.
+#![allow(unsafe_code)]
+
+use std::fmt;
+
+use groupmm::{BackendKind, DType, Device, MAX_GROUPS, Operand, Tensor, TensorMut, raw};
+use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::sync::PyOnceLock;
+use pyo3::types::{PyDict, PyList, PyTuple};
+use smallvec::SmallVec;
+
+use crate::raise;
+
+pub type Object<'py> = Bound<'py, PyAny>;
+
+const DTYPES: [(&str, DType); 6] = [
+    ("bfloat16", DType::Bf16),
+    ("float16", DType::F16),
+    ("float32", DType::F32),
+    ("int32", DType::I32),
+    ("int64", DType::I64),
+    ("uint8", DType::U8),
+];
+
+pub struct Torch {
+    module: Py<PyModule>,
+    tensor: Py<PyAny>,
+    dtypes: Vec<(Py<PyAny>, DType)>,
+    /// PyTorch for ROCm calls its GPUs `cuda` too.
+    gpus: BackendKind,
+}
+
+/// An operand, or one entry of a list.
+#[derive(Clone, Copy)]
+pub struct Name(pub &'static str, pub Option<usize>);
+
+impl fmt::Display for Name {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self(name, None) => write!(f, "`{name}`"),
+            Self(name, Some(index)) => write!(f, "`{name}[{index}]`"),
+        }
+    }
+}
+
+/// A tensor's description, with a reference that keeps its memory alive.
+pub struct Held<'py> {
+    object: Object<'py>,
+    device: Device,
+    address: usize,
+    pub dtype: DType,
+    shape: SmallVec<[usize; 4]>,
+    strides: SmallVec<[usize; 4]>,
+}
+
+fn lengths(tuple: &Object<'_>) -> PyResult<SmallVec<[usize; 4]>> {
+    tuple.cast::<PyTuple>()?.iter_borrowed().map(|length| length.extract()).collect()
+}
+
+impl Torch {
+    pub fn get(py: Python<'_>) -> PyResult<&'static Self> {
+        static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
+        TORCH.get_or_try_init(py, || {
+            let module = py.import("torch")?;
+            let dtypes = DTYPES.iter().map(|&(name, dtype)| Ok((module.getattr(name)?.unbind(), dtype)));
+            let is_rocm = !module.getattr("version")?.getattr("hip")?.is_none();
+            Ok(Self {
+                tensor: module.getattr("Tensor")?.unbind(),
+                dtypes: dtypes.collect::<PyResult<_>>()?,
+                gpus: if is_rocm { BackendKind::Ck } else { BackendKind::Cutlass },
+                module: module.unbind(),
+            })
+        })
+    }
+
+    pub fn is_tensor(&self, object: &Object<'_>) -> PyResult<bool> {
+        object.is_instance(self.tensor.bind(object.py()))
+    }
+
+    pub fn dtype(&self, name: Name, dtype: &Object<'_>) -> PyResult<DType> {
+        let known = self.dtypes.iter().find(|(known, _)| dtype.is(known));
+        known.map(|&(_, dtype)| dtype).ok_or_else(|| {
+            PyTypeError::new_err(format!(
+                "{name} is {dtype}, but matrices must be bfloat16, float16 or float32, and offsets \
+                 int32 or int64"
+            ))
+        })
+    }
+
+    pub fn tensor<'py>(&self, name: Name, object: &Object<'py>) -> PyResult<Held<'py>> {
+        let py = object.py();
+        if !self.is_tensor(object)? {
+            let kind = object.get_type().name()?;
+            return Err(PyTypeError::new_err(format!("{name} is a {kind}, but must be a tensor")));
+        }
+        let device = if object.getattr(intern!(py, "is_cuda"))?.is_truthy()? {
+            Device::new(self.gpus, object.call_method0(intern!(py, "get_device"))?.extract()?).map_err(raise)?
+        } else if object.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
+            Device::cpu()
+        } else {
+            let device = object.getattr("device")?;
+            return Err(PyValueError::new_err(format!("{name} is on {device}, but must be on cpu or cuda")));
+        };
+        if object.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
+            return Err(PyValueError::new_err(format!("{name} is negated lazily; call `resolve_neg`")));
+        }
+        let dtype = self.dtype(name, &object.getattr(intern!(py, "dtype"))?)?;
+        let read = || {
+            let address = object.call_method0(intern!(py, "data_ptr"))?.extract()?;
+            let shape = lengths(&object.getattr(intern!(py, "shape"))?)?;
+            let strides = lengths(&object.call_method0(intern!(py, "stride"))?)?;
+            Ok(Held { object: object.clone(), device, address, dtype, shape, strides })
+        };
+        read().map_err(|cause: PyErr| PyTypeError::new_err(format!("{name} must be a dense tensor: {cause}")))
+    }
+
+    /// A tensor, or a list of them.
+    pub fn operand<'py>(&self, name: &'static str, object: &Object<'py>) -> PyResult<Operand<Held<'py>>> {
+        let Ok(list) = object.cast::<PyList>() else {
+            return self.tensor(Name(name, None), object).map(Operand::One);
+        };
+        check_group_count(name, list.len())?;
+        let entries = list.iter().enumerate().map(|(i, entry)| self.tensor(Name(name, Some(i)), &entry));
+        entries.collect::<PyResult<_>>().map(Operand::List)
+    }
+
+    /// From PyTorch's allocator, on the device of `like`.
+    pub fn empty<'py>(&self, like: &Held<'py>, shape: &[usize], dtype: DType) -> PyResult<Object<'py>> {
+        let py = like.object.py();
+        let keywords = (dtype != like.dtype).then(|| PyDict::new(py));
+        if let Some(keywords) = &keywords {
+            let (dtype, _) = self.dtypes.iter().find(|(_, known)| *known == dtype).expect("it is listed");
+            keywords.set_item(intern!(py, "dtype"), dtype)?;
+        }
+        like.object.call_method(intern!(py, "new_empty"), (PyTuple::new(py, shape)?,), keywords.as_ref())
+    }
+
+    /// The handle of the current stream on the device of `tensor`.
+    pub fn current_stream(&self, tensor: &Held<'_>) -> PyResult<usize> {
+        if tensor.is_on_cpu() {
+            return Ok(0);
+        }
+        let py = tensor.object.py();
+        let index = tensor.object.call_method0(intern!(py, "get_device"))?;
+        let native = self.module.bind(py).getattr(intern!(py, "_C"))?;
+        native.call_method1(intern!(py, "_cuda_getCurrentRawStream"), (index,))?.extract()
+    }
+
+    /// What PyTorch's own products on a GPU do.
+    pub fn allows_tf32(&self, py: Python<'_>) -> PyResult<bool> {
+        let path = ["backends", "cuda", "matmul", "fp32_precision"];
+        let module = self.module.bind(py).clone().into_any();
+        path.into_iter().try_fold(module, |object, name| object.getattr(name))?.eq("tf32")
+    }
+}
+
+/// The core checks this too, but only after every entry has been read.
+pub fn check_group_count(name: &str, groups: usize) -> PyResult<()> {
+    if groups <= MAX_GROUPS {
+        return Ok(());
+    }
+    Err(PyValueError::new_err(format!("`{name}` has {groups} groups; the limit is {MAX_GROUPS} (2^20)")))
+}
+
+impl Held<'_> {
+    pub fn is_on_cpu(&self) -> bool {
+        self.device.backend_kind() == BackendKind::Cpu
+    }
+
+    pub fn input(&self) -> PyResult<Tensor<'_>> {
+        // SAFETY: PyTorch keeps a tensor's elements within its storage, which `object` holds. On a
+        // GPU its allocator reuses memory only in stream order, as for any of its own operators.
+        unsafe { raw::tensor(self.device, self.address, self.dtype, &self.shape, &self.strides) }.map_err(raise)
+    }
+
+    pub fn output(&self) -> PyResult<TensorMut<'_>> {
+        // SAFETY: as in `input`. The core refuses an output that overlaps the call's other tensors.
+        unsafe { raw::tensor_mut(self.device, self.address, self.dtype, &self.shape, &self.strides) }
+            .map_err(raise)
+    }
+}

@@ -1,0 +1,141 @@
+"""What only a GPU has: streams, graphs, contexts and offsets that the host never sees."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import reference
+import torch
+from reference import assert_exact, ends, integers
+
+import groupmm
+from groupmm.torch import explain, grouped_mm, grouped_wgrad
+
+SIZES = [100, 0, 156]
+
+
+@pytest.fixture
+def layer(gpu):
+    return integers(256, 64, device=gpu), integers(3, 64, 128, device=gpu), ends(SIZES, gpu)
+
+
+def run_fresh(script):
+    subprocess.run([sys.executable, "-c", script], cwd=Path(__file__).parent, check=True)
+
+
+def test_work_goes_on_the_current_stream(layer):
+    x, w, offs = layer
+    late, stream = torch.zeros_like(x), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):
+        torch.cuda._sleep(200_000_000)
+        y = grouped_mm(late.copy_(x), w, offs).clone()
+        assert not stream.query(), "the call waited for the device"
+    stream.synchronize()
+    assert_exact(y, reference.rows(x, w, SIZES))
+
+
+def test_the_first_call_of_a_process_can_be_captured(gpu):
+    run_fresh("""
+import torch, reference, groupmm.torch
+x, dy = reference.integers(640, 64, device="cuda"), reference.integers(640, 32, device="cuda")
+sizes, graph = torch.full((64,), 10, device="cuda"), torch.cuda.CUDAGraph()
+grads = [torch.zeros(64, 32, device="cuda") for _ in range(64)]
+with torch.cuda.graph(graph):
+    groupmm.torch.grouped_wgrad(x, dy, sizes=sizes, out=list(grads), accumulate=True)
+sizes.copy_(torch.tensor([20, 0] * 32))
+graph.replay(), graph.replay()
+reference.assert_exact(torch.stack(grads), 2 * reference.depth(x.T, dy, [20, 0] * 32))
+""")
+
+
+def test_listing_devices_creates_no_context(gpu):
+    run_fresh("""
+import ctypes, groupmm, groupmm.torch
+assert groupmm.devices()[0]["devices"][0]["device"] == "cuda:0"
+flags, active = ctypes.c_uint(), ctypes.c_int(1)
+ctypes.CDLL("libcuda.so.1").cuDevicePrimaryCtxGetState(0, ctypes.byref(flags), ctypes.byref(active))
+assert active.value == 0
+""")
+
+
+def test_a_new_thread_keeps_its_current_context(gpu):
+    run_fresh("""
+import ctypes, concurrent.futures, groupmm
+def current_after_use():
+    groupmm.init("cuda:0"), groupmm.check_device("cuda:0")
+    context = ctypes.c_void_p(1)
+    ctypes.CDLL("libcuda.so.1").cuCtxGetCurrent(ctypes.byref(context))
+    return context.value
+assert concurrent.futures.ThreadPoolExecutor().submit(current_after_use).result() is None
+""")
+
+
+def test_tensors_may_be_on_a_device_that_is_not_current(layer):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("it needs two GPUs")
+    x, w, offs = (tensor.to("cuda:1") for tensor in layer)
+    assert_exact(grouped_mm(x, w, offs), reference.rows(x, w, SIZES))
+    assert torch.cuda.current_device() == 0
+
+
+def test_a_warm_call_allocates_only_through_pytorch(layer):
+    grouped_mm(*layer)
+    free = torch.cuda.mem_get_info()[0]
+    for _ in range(100):
+        grouped_mm(*layer)
+    assert torch.cuda.mem_get_info()[0] == free
+    assert 0 < explain(*layer).workspace_bytes < 1 << 20
+
+
+def test_bad_device_offsets_are_clamped_and_reported_once(layer):
+    x, w, offs = layer
+    groupmm.check_device(x.device)
+    y = grouped_mm(x, w, offs.new_tensor([100, 50, 999]))
+    assert_exact(y, reference.rows(x, w, SIZES))
+    with pytest.raises(ValueError, match="clamped"):
+        groupmm.check_device(x.device)
+    groupmm.check_device(x.device)
+
+
+def test_operands_must_share_a_device(layer):
+    x, w, offs = layer
+    with pytest.raises(ValueError, match="`b` is on cpu, but `a` is on cuda:0"):
+        grouped_mm(x, w.cpu(), offs)
+    with pytest.raises(ValueError, match="`offs` is on cuda:0"):
+        grouped_mm(x.cpu(), w.cpu(), offs)
+
+
+def test_a_named_backend_must_serve_gpu_tensors(layer, monkeypatch):
+    monkeypatch.setenv("GROUPMM_BACKEND", "CPU")
+    with pytest.raises(RuntimeError, match="GROUPMM_BACKEND names cpu"):
+        grouped_mm(*layer)
+
+
+def test_a_fallback_can_be_seen_and_a_forced_kernel_can_refuse(layer, monkeypatch):
+    x, w, offs = layer
+    tuned, odd = explain(x, w, offs), explain(x[:, 1:], w[:, 1:], offs)
+    if not tuned.kernel.startswith("sm"):
+        pytest.skip("this GPU has no tuned kernel")
+    assert (tuned.is_fallback, odd.is_fallback) == (False, True)
+    assert "multiples of 2 bytes, not of 16" in odd.reason
+    monkeypatch.setenv("GROUPMM_KERNEL", tuned.kernel)
+    with pytest.raises(ValueError, match=f"GROUPMM_KERNEL forces {tuned.kernel}"):
+        grouped_mm(x[:, 1:], w[:, 1:], offs)
+
+
+def test_tf32_follows_the_option_and_then_pytorch(gpu, monkeypatch):
+    a, b = torch.full((1, 16, 16), 1 + 2**-15, device=gpu), torch.eye(16, device=gpu)[None]
+    assert_exact(grouped_mm(a, b), a)
+    assert_exact(grouped_mm(a, b, allow_tf32=True), torch.ones_like(a))
+    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
+    assert_exact(grouped_mm(a, b), torch.ones_like(a))
+    assert_exact(grouped_mm(a, b, allow_tf32=False), a)
+
+
+def test_repeats_give_identical_bits(gpu):
+    x, dy = (torch.randn(1024, width, device=gpu).bfloat16() for width in (768, 2048))
+    offs = ends([128] * 8, gpu)
+    first = grouped_wgrad(x, dy, offs)
+    assert not torch.stack([(grouped_wgrad(x, dy, offs) != first).any() for _ in range(2000)]).any()

@@ -1,0 +1,58 @@
+import json
+import re
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+import torch
+
+import groupmm
+
+ROOT = Path(__file__).parents[2]
+
+
+def output_of(*command):
+    return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+def test_the_wheel_installs_the_command():
+    command = Path(sysconfig.get_path("scripts"), "groupmm")
+    assert json.loads(output_of(command, "devices", "--json")) == groupmm.devices()
+    assert groupmm.__version__ in output_of(command, "--version")
+    assert subprocess.run([command, "run", "missing", "-o", "out"], check=False).returncode == 1
+
+
+def test_pytorch_is_imported_on_demand():
+    script = "import sys, groupmm; print('torch' in sys.modules, groupmm.torch.list_mm([], []))"
+    assert output_of(sys.executable, "-c", script) == "False []\n"
+
+
+def test_devices_are_named_as_in_pytorch(device):
+    for name in device, torch.device(device), torch.empty(0, device=device).device, None:
+        groupmm.init(name)
+        groupmm.check_device(name)
+    with pytest.raises(ValueError, match="tpu"):
+        groupmm.init("tpu")
+    with pytest.raises((ValueError, RuntimeError), match="CUDA"):
+        groupmm.init(99)
+
+
+def test_the_training_example_matches_a_plain_loop():
+    lines = output_of(sys.executable, ROOT / "examples/train_moe.py").splitlines()
+    first, last = (float(line.split()[2]) for line in (lines[1], lines[-2]))
+    assert last < 0.9 * first
+    assert ("graph" in lines[0]) == torch.cuda.is_available()
+
+
+def test_the_readme_example_runs():
+    [script] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    assert output_of(sys.executable, "-c", script).startswith("torch.Size([512, 256])")
+
+
+def test_the_wheel_and_the_script_pin_one_toolchain():
+    def pins(path):
+        return re.findall(r"nvidia-[\w-]+==[\d.]+", (ROOT / path).read_text())
+
+    assert pins("pyproject.toml") == pins("ci/cuda-toolchain.txt") != []
