@@ -59,7 +59,9 @@ void upload(const Job& job, char* to, const std::vector<char>& bytes) {
   }
 }
 
-int table_rows(const gmm_launch& launch) { return launch.groups + (launch.form == GMM_RAGGED_ROWS); }
+int table_rows(const gmm_launch& launch) {
+  return launch.groups + (launch.form == GMM_RAGGED_ROWS);
+}
 
 }  // namespace
 

@@ -87,8 +87,14 @@ struct TileSource {
       return min(group.m, (i * (granules / down) + min(i, granules % down)) * kRowGranule);
     };
     const int row = row_of(tile_row);
-    return {owner, group.start, exact.start - group.start, group.k,
-            row,   row_of(tile_row + 1) - row, col, min(tiling.cols, group.n - col)};
+    return {owner,
+            group.start,
+            exact.start - group.start,
+            group.k,
+            row,
+            row_of(tile_row + 1) - row,
+            col,
+            min(tiling.cols, group.n - col)};
   }
 
  private:

@@ -74,8 +74,8 @@ typedef struct gmm_matrix {
 typedef struct gmm_operand {
   gmm_matrix first;
   int64_t group_stride;
-  const gmm_matrix* list; /* on the host, one per group */
-  gmm_layout layout;      /* shared by all of its non-empty matrices */
+  const gmm_matrix* list;   /* on the host, one per group */
+  gmm_layout layout;        /* shared by all of its non-empty matrices */
   uint32_t alignment_bytes; /* divides every address and every stride that is not 1 */
 } gmm_operand;
 

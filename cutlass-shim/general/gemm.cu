@@ -35,9 +35,9 @@ struct Engine<tf32, kDepth> : TensorCores<SM80_16x8x8_F32TF32TF32F32_TN, tf32, k
 template <int kDepth>
 struct Engine<f32, kDepth> {
   using Runs = Layout<Shape<_16, _4>, Stride<_4, _1>>;
-  using Mma = decltype(make_tiled_mma(UniversalFMA<float>{},
-                                      Layout<Shape<_16, _16>, Stride<_16, _1>>{},
-                                      cute::Tile<Runs, Runs, Underscore>{}));
+  using Mma =
+      decltype(make_tiled_mma(UniversalFMA<float>{}, Layout<Shape<_16, _16>, Stride<_16, _1>>{},
+                              cute::Tile<Runs, Runs, Underscore>{}));
   using Slab = Layout<Shape<Int<kSize>, Int<kDepth>>, Stride<_1, Int<kSize + 4>>>;
 };
 

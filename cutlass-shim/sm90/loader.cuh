@@ -51,7 +51,8 @@ __device__ __forceinline__ void run_loader(const Params& params, Shared& shared)
 #pragma unroll
       for (int turn = 0; turn < kRowBoxes; turn += kClusterSize) {
         const int i = turn + rank;
-        if (i < a_boxes) load_box<kMajorA, true>(a, tile.row + i * kBoxSize, k, stage.a[i], barrier);
+        if (i < a_boxes)
+          load_box<kMajorA, true>(a, tile.row + i * kBoxSize, k, stage.a[i], barrier);
       }
     }
   }

@@ -66,7 +66,8 @@ class MmaLoop {
   template <int kHeight, size_t... kLive>
   __device__ __forceinline__ void run(int depth, Sums& sums, std::index_sequence<kLive...>) {
     using Shape = cute::Shape<cute::_64, cute::Int<kHeight>, cute::Int<kMmaDepth>>;
-    using Atom = decltype(cute::GMMA::ss_op_selector<Input, Input, float, Shape, kMajorB, kMajorA>());
+    using Atom =
+        decltype(cute::GMMA::ss_op_selector<Input, Input, float, Shape, kMajorB, kMajorA>());
     const auto fence = [&] { (cute::warpgroup_fence_operand(sums.values[kLive]), ...); };
     const auto issue = [&](int slice) {
       Atom::fma(b_ + offset<kMajorB>(slice), a_ + offset<kMajorA>(slice), sums.values[kLive]...);
