@@ -5,7 +5,7 @@
 #include <cutlass/numeric_types.h>
 
 #include "groupmm_shim.h"
-#include "tile_source.cuh"
+#include "tile.cuh"
 
 namespace groupmm {
 
@@ -52,12 +52,25 @@ struct Output {
   // An empty sum stays +0 whatever alpha is.
   __device__ float scale(const Tile& tile) const { return tile.depth > 0 ? alpha : 0.f; }
 
-  // `col` counts from the tile's first column, and may lie past its last.
+  // `col` counts from the tile's first column, and may lie past its last. Converting the bits
+  // would wait for them, so that is a step of its own.
+  __device__ uint32_t bias_bits(const Tile& tile, int col) const {
+    if (tile.group >= biased_groups || col >= tile.cols) return 0;
+    return bias_is_f32 ? bias.of<const uint32_t>(tile)(0, tile.col + col)
+                       : bias.of<const uint16_t>(tile)(0, tile.col + col);
+  }
+
+  template <class Input>
+  __device__ float bias_value(uint32_t bits) const {
+    if constexpr (sizeof(Input) == 2) {
+      if (!bias_is_f32) return float(Input::bitcast(bits));
+    }
+    return __uint_as_float(bits);
+  }
+
   template <class Input>
   __device__ float bias_at(const Tile& tile, int col) const {
-    if (tile.group >= biased_groups || col >= tile.cols) return 0.f;
-    return bias_is_f32 ? bias.of<const float>(tile)(0, tile.col + col)
-                       : float(bias.of<const Input>(tile)(0, tile.col + col));
+    return bias_value<Input>(bias_bits(tile, col));
   }
 
   // Calls `write` with the tile's corner of `d`, in the output's type.

@@ -2,11 +2,13 @@
 
 #include <algorithm>
 #include <cstring>
-
-#include "group_table.cuh"
+#include <random>
 
 namespace groupmm {
 namespace {
+
+// Sticky, and part of the module so that it needs no allocation.
+__device__ unsigned saw_bad_offsets;
 
 // Tensor maps need this alignment, so every table gets it.
 constexpr size_t kTableAlignment = 128;
@@ -59,15 +61,19 @@ void upload(const Job& job, char* to, const std::vector<char>& bytes) {
   }
 }
 
-int table_rows(const gmm_launch& launch) {
-  return launch.groups + (launch.form == GMM_RAGGED_ROWS);
+uint64_t open_mark() {
+  static const uint64_t mark = [] {
+    std::random_device entropy;
+    return std::uniform_int_distribution<uint64_t>{}(entropy) | 1;
+  }();
+  return mark;
 }
 
 }  // namespace
 
 size_t Setup::workspace_bytes(const gmm_launch& launch) {
-  const size_t groups = launch.groups, rows = table_rows(launch);
-  size_t bytes = kTableAlignment + padded(rows * sizeof(Group)) + padded(rows * sizeof(int64_t));
+  const size_t groups = launch.groups;
+  size_t bytes = sizeof(Tickets::Counter);
   for (const gmm_operand* operand : {&launch.a, &launch.b, &launch.d}) {
     if (operand->list) bytes += padded(groups * sizeof(CUtensorMap));
   }
@@ -105,38 +111,29 @@ Output Setup::output(bool with_d) {
 
 TileSource Setup::finish(Tiling tiling) {
   const gmm_launch& launch = job_.launch;
-  TableRecipe recipe{};
-  recipe.form = launch.form;
-  recipe.groups = launch.groups;
-  recipe.shape = launch.shape;
-  recipe.offsets = launch.offsets;
-  recipe.writes_tail = !launch.accumulate && !launch.keep_tail;
-  recipe.writes_empty_sums = !launch.accumulate || launch.has_bias;
-  if (launch.shapes) recipe.shapes = stage(launch.shapes, launch.groups);
-  if (launch.offsets.data && !launch.offsets.on_device) {
-    recipe.offsets.data = stage(static_cast<const int32_t*>(launch.offsets.data), launch.groups);
+  TileSource source{};
+  source.shape = launch.shape;
+  source.offsets = launch.offsets;
+  source.groups = launch.groups;
+  source.ragged_rows = launch.form == GMM_RAGGED_ROWS;
+  source.ragged_depth = launch.form == GMM_RAGGED_DEPTH;
+  source.writes_tail = source.ragged_rows && !launch.accumulate && !launch.keep_tail;
+  source.writes_empty_sums = !launch.accumulate || launch.has_bias;
+  source.tiling = tiling;
+  if (launch.shapes) source.shapes = stage(launch.shapes, launch.groups);
+  if (launch.offsets.on_device) {
+    check(cudaGetSymbolAddress(reinterpret_cast<void**>(&source.saw_bad_offsets), saw_bad_offsets),
+          "finding the flag");
+  } else if (launch.offsets.data) {
+    source.offsets.data = stage(static_cast<const int32_t*>(launch.offsets.data), launch.groups);
   }
 
   char* const workspace = static_cast<char*>(launch.workspace);
-  char* unused = workspace + staged_.size();
-  const auto reserve = [&](auto*& table, size_t count) {
-    table = reinterpret_cast<decltype(+table)>(unused);
-    unused += padded(count * sizeof *table);
-  };
-  TileSource& source = recipe.source;
-  source.count = table_rows(launch);
-  source.ragged_depth = launch.form == GMM_RAGGED_DEPTH;
-  source.tiling = tiling;
-  reserve(source.claimed, 1);
-  reserve(source.groups, source.count);
-  reserve(source.tile_ends, source.count);
-  if (unused > workspace + workspace_bytes(launch)) {
+  source.tickets = {reinterpret_cast<Tickets::Counter*>(workspace + staged_.size()), open_mark()};
+  if (staged_.size() + sizeof(Tickets::Counter) > workspace_bytes(launch)) {
     throw std::logic_error("a kernel staged more tables than its workspace holds");
   }
-
   upload(job_, workspace, staged_);
-  const unsigned threads = std::min(ceil_div(source.count, kWarpSize) * kWarpSize, kTableThreads);
-  enqueue(job_, build_group_table, {1, threads}, recipe);
   return source;
 }
 
@@ -144,7 +141,6 @@ void preload_setup() {
   preload(upload_kernel<kSmallUpload>);
   preload(upload_kernel<kMediumUpload>);
   preload(upload_kernel<kLargeUpload>);
-  preload(build_group_table);
 }
 
 bool take_bad_offsets_flag() {

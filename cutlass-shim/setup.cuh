@@ -1,4 +1,4 @@
-// What precedes every product kernel: host tables and the group table go into the workspace.
+// Turns a launch into a product kernel's arguments, and sends any host tables to the workspace.
 #pragma once
 
 #include <vector>
@@ -41,7 +41,7 @@ class Setup {
   // `d` is left out for a kernel that reaches it another way.
   Output output(bool with_d = true);
 
-  // Queues the set-up kernels. Call it last.
+  // Queues the uploads, if there are any. Call it last.
   TileSource finish(Tiling tiling);
 
  private:

@@ -15,11 +15,11 @@ struct SumParams {
   Output output;
 };
 
-// Rows `lane`, `lane + kRowLanes` and so on, of the matrix's first column.
+// Rows `row_lane`, `row_lane + kRowLanes` and so on, of the matrix's first column.
 template <class Input>
-__device__ float sum_lane(Matrix<const Input> column, int rows, int lane) {
+__device__ float sum_lane(Matrix<const Input> column, int rows, int row_lane) {
   float total = 0;
-  for (int first = lane; first < rows; first += kRowLanes * kLoadsInFlight) {
+  for (int first = row_lane; first < rows; first += kRowLanes * kLoadsInFlight) {
     Input loaded[kLoadsInFlight];
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
@@ -38,16 +38,16 @@ template <class Input>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
     column_sums_kernel(const __grid_constant__ SumParams params) {
   __shared__ float partial[kRowLanes][kCols];
-  const int col = threadIdx.x % kCols, lane = threadIdx.x / kCols;
+  const int col = threadIdx.x % kCols, row_lane = threadIdx.x / kCols;
   const Output& output = params.output;
   await_previous_kernel();
   for_each_tile(params.tiles, [&](const Tile& tile) {
     if (col < tile.cols) {
       const auto column = params.rows.of<const Input>(tile).from(0, tile.col + col);
-      partial[lane][col] = sum_lane(column, tile.depth, lane);
+      partial[row_lane][col] = sum_lane(column, tile.depth, row_lane);
     }
     __syncthreads();
-    if (lane > 0 || col >= tile.cols) return;
+    if (row_lane > 0 || col >= tile.cols) return;
     float total = 0;
     for (int i = 0; i < kRowLanes; ++i) total += partial[i][col];
     const float value = fmaf(output.scale(tile), total, output.bias_at<Input>(tile, col));
@@ -63,7 +63,7 @@ void ColumnSums<Input>::launch(const Job& job) {
   SumParams params{};
   params.rows = setup.operand(job.launch.b, raggedness(job.launch.form).b);
   params.output = setup.output();
-  params.tiles = setup.finish({kRowGranule, kCols});
+  params.tiles = setup.finish({1, kCols, 1});
   enqueue(job, column_sums_kernel<Input>, {job.resident_blocks(kBlocksPerSm), kThreads}, params);
 }
 

@@ -125,7 +125,7 @@ void GeneralGemm<Math, Input, kTileDepth>::launch(const Job& job) {
   params.a = setup.operand(job.launch.a, ragged.a);
   params.b = setup.operand(job.launch.b, ragged.b);
   params.output = setup.output();
-  params.tiles = setup.finish({kTileSize, kTileSize});
+  params.tiles = setup.finish({kTileSize, kTileSize, kTileSize});
   enqueue(job, general::gemm_kernel<Math, Input, kTileDepth>,
           {job.resident_blocks(1), general::kThreads}, params);
 }

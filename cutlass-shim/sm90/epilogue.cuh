@@ -19,42 +19,73 @@ class Epilogue {
 
   // Called before the MMA loop, which then hides these reads.
   __device__ __forceinline__ void prepare(const Tile& tile) {
-    const Output& output = params_.output;
-    scale_ = output.scale(tile);
-    for (int c = 0; c < 2; ++c) bias_[c] = output.bias_at<Input>(tile, first_col() + my_col(c));
-    if (!params_.d_is_mapped || !leads()) return;
-    d_.move_to(params_.d, tile, tile.row + tile.rows);
-    d_.inner += tile.col + first_col();
-    d_.outer += tile.row;
-  }
-
-  __device__ __forceinline__ void store(const Tile& tile, const Sums& sums) {
-    if (!params_.d_is_mapped) {
-      store_elements(tile, sums);
-    } else if (params_.output.is_f32) {
-      store_f32(uniform(tile.rows), sums);
-    } else if (params_.output.accumulate) {
-      store_16_bit<true>(uniform(tile.rows), sums);
-    } else {
-      store_16_bit<false>(uniform(tile.rows), sums);
+    scale_ = params_.output.scale(tile);
+    for (int c = 0; c < 2; ++c) {
+      bias_bits_[c] = params_.output.bias_bits(tile, first_col() + my_col(c));
     }
   }
 
+  __device__ Affine affine() const {
+    const Output& output = params_.output;
+    return {scale_,
+            {output.bias_value<Input>(bias_bits_[0]), output.bias_value<Input>(bias_bits_[1])}};
+  }
+
+  __device__ __forceinline__ void store(const Tile& tile, const Sums& sums) {
+    send_backlog();
+    const Output& output = params_.output;
+    d_.move_to(params_.d, tile, tile.row + tile.rows);
+    d_.inner += tile.col + first_col();
+    d_.outer += tile.row;
+
+    if (params_.d_is_mapped && !output.is_f32 && !output.accumulate) {
+      store_16_bit(uniform(tile.rows), sums);
+      return;
+    }
+    if (!params_.d_is_mapped) {
+      store_elements(tile, sums);
+    } else if (output.is_f32) {
+      store_f32(uniform(tile.rows), sums);
+    } else {
+      add_16_bit(uniform(tile.rows), sums);
+    }
+    backlog_ = {};  // so that its registers are free for the paths above
+  }
+
+  // Called in each step of the MMA loop.
+  __device__ __forceinline__ void advance() {
+    if (--steps_to_wait_ == 0) send_backlog();
+  }
+
   // Shared memory must outlive the copy engine's reads of it.
-  __device__ void finish() { cute::tma_store_wait<0>(); }
+  __device__ __forceinline__ void finish() {
+    send_backlog();
+    cute::tma_store_wait<0>();
+  }
 
  private:
   using Pair = cutlass::Array<Input, 2>;
   using FloatPair = cutlass::Array<float, 2>;
+  // This thread's part of sixteen rows.
+  struct Words {
+    uint32_t pairs[4];
+  };
 
-  __device__ static bool leads() { return threadIdx.x % kWarpgroupSize == 0; }
+  // As many rounded rows as both buffers hold.
+  struct Half {
+    static constexpr int kRows = 2 * kBoxSize;
+    Words words[kRows / 16];
+    int rows;
+  };
+
+  // How many MMA steps the copy engine needs to read both buffers. On an H100, one was 0.9%
+  // slower over the benchmark, five no faster, and sending everything at once 2.5% slower.
+  static constexpr int kSendSteps = 3;
+
+  __device__ bool leads() const { return in_first_warp_ && cute::elect_one_sync(); }
   __device__ static int warp() { return threadIdx.x % kWarpgroupSize / kWarpSize; }
   __device__ static int my_col(int c) { return 16 * warp() + lane() / 4 + 8 * c; }
   __device__ static int my_row(int index) { return index / 4 * 8 + lane() % 4 * 2 + index % 2; }
-
-  __device__ float value(const Sums& sums, int index) const {
-    return fmaf(scale_, sums.values[index], bias_[index / 2 % 2]);
-  }
 
   __device__ void sync() const { cutlass::arch::NamedBarrier::sync(kWarpgroupSize, consumer_); }
 
@@ -87,40 +118,97 @@ class Epilogue {
     old_phase_ ^= 1;
   }
 
-  // Sixteen rows from `first` on, turned the right way round by a transposing matrix store.
-  template <bool kAccumulate>
-  __device__ __forceinline__ void write_16_rows(const Sums& sums, int first, Box& buffer) const {
-    auto& place = buffer.at<cute::uint128_t>(first % kBoxSize + lane() / 16 * 8 + lane() % 8,
-                                             32 * warp() + lane() / 8 % 2 * 16);
-    uint32_t words[4];
-    if (kAccumulate) cute::SM75_U16x8_LDSM_T::copy(place, words[0], words[1], words[2], words[3]);
+  // Matrix loads and stores at this place transpose, which turns the tile the right way round.
+  __device__ static cute::uint128_t& place_of_16_rows(int first, Box& buffer) {
+    return buffer.at<cute::uint128_t>(first + lane() / 16 * 8 + lane() % 8,
+                                      32 * warp() + lane() / 8 % 2 * 16);
+  }
+
+  __device__ static void write_16_rows(const Words& words, int first, Box& buffer) {
+    cute::SM90_U16x8_STSM_T::copy(words.pairs[0], words.pairs[1], words.pairs[2], words.pairs[3],
+                                  place_of_16_rows(first, buffer));
+  }
+
+  template <bool kAddsOld>
+  __device__ __forceinline__ void round_16_rows(const Sums& sums, int first, Words& words) const {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
-      Pair& pair = reinterpret_cast<Pair&>(words[i]);
+      Pair& pair = reinterpret_cast<Pair&>(words.pairs[i]);
       FloatPair result;
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        result[r] = value(sums, first / 2 + 2 * i + r);
-        if (kAccumulate) result[r] += float(Input(pair[r]));
+        result[r] = sums.values[first / 2 + 2 * i + r];
+        if (kAddsOld) result[r] += float(Input(pair[r]));
       }
       pair = cutlass::NumericArrayConverter<Input, float, 2>::convert(result);
     }
-    cute::SM90_U16x8_STSM_T::copy(words[0], words[1], words[2], words[3], place);
   }
 
-  template <bool kAccumulate>
+  __device__ void send_box(Box& buffer, int row) const {
+    cute::SM90_TMA_STORE_4D::copy(d_.map, &buffer, d_.inner, d_.outer + row, d_.wrap, d_.slice);
+  }
+
+  __device__ __forceinline__ void round_half(const Sums& sums, int first, int rows, Half& half) {
+#pragma unroll
+    for (int row = 0; row < Half::kRows; row += 16) {
+      round_16_rows<false>(sums, first + row, half.words[row / 16]);
+    }
+    half.rows = rows - first;
+  }
+
+  __device__ __forceinline__ void write_half(const Half& half) {
+    if (leads()) cute::tma_store_wait<0>();
+    sync();
+#pragma unroll
+    for (int row = 0; row < Half::kRows; row += 16) {
+      write_16_rows(half.words[row / 16], row % kBoxSize,
+                    shared_.outgoing[consumer_][row / kBoxSize]);
+    }
+  }
+
+  __device__ __forceinline__ void send_half(int first, int rows) {
+    cute::tma_store_fence();
+    sync();
+    if (!leads()) return;
+    send_box(shared_.outgoing[consumer_][0], first);
+    if (rows > kBoxSize) send_box(shared_.outgoing[consumer_][1], first + kBoxSize);
+    cute::tma_store_arrive();
+  }
+
+  // Shared memory has room for half a tile. The other half waits in registers, rounded, and goes
+  // while the next tile is multiplied.
   __device__ __forceinline__ void store_16_bit(int rows, const Sums& sums) {
+    Half top;
+    round_half(sums, 0, rows, top);
+    write_half(top);
+    round_half(sums, Half::kRows, rows, backlog_);
+    send_half(0, rows);
+    steps_to_wait_ = kSendSteps;
+  }
+
+  __device__ __forceinline__ void send_backlog() {
+    if (backlog_.rows <= 0) return;
+    write_half(backlog_);
+    send_half(Half::kRows, backlog_.rows);
+    backlog_.rows = 0;
+  }
+
+  __device__ __forceinline__ void add_16_bit(int rows, const Sums& sums) {
 #pragma unroll
     for (int row = 0; row < kMaxRows; row += kBoxSize) {
       if (row >= rows) break;
       const auto fill = [&](Box& buffer) {
-        if (kAccumulate) load_old(row, buffer);
+        load_old(row, buffer);
 #pragma unroll
-        for (int i = 0; i < kBoxSize; i += 16) write_16_rows<kAccumulate>(sums, row + i, buffer);
+        for (int i = 0; i < kBoxSize; i += 16) {
+          Words words;
+          cute::SM75_U16x8_LDSM_T::copy(place_of_16_rows(i, buffer), words.pairs[0], words.pairs[1],
+                                        words.pairs[2], words.pairs[3]);
+          round_16_rows<true>(sums, row + i, words);
+          write_16_rows(words, i, buffer);
+        }
       };
-      through_shared(fill, [&](Box& buffer) {
-        cute::SM90_TMA_STORE_4D::copy(d_.map, &buffer, d_.inner, d_.outer + row, d_.wrap, d_.slice);
-      });
+      through_shared(fill, [&](Box& buffer) { send_box(buffer, row); });
     }
   }
 
@@ -136,7 +224,7 @@ class Epilogue {
         for (int i = 0; i < kSide / 2; ++i) {
           const int col = my_col(i / 2 % 2);
           buffer.at<float>(col / kSide * kSide + my_row(i), col % kSide * sizeof(float)) =
-              value(sums, row / 2 + i);
+              sums.values[row / 2 + i];
         }
       };
       through_shared(fill, [&](Box& buffer) {
@@ -169,7 +257,7 @@ class Epilogue {
 #pragma unroll
           for (int r = 0; r < 2; ++r) {
             const int row = my_row(i + r);
-            if (row >= first_row && row < tile.rows) output.put(d(r, 0), value(sums, i + r));
+            if (row >= first_row && row < tile.rows) output.put(d(r, 0), sums.values[i + r]);
           }
         }
       }
@@ -179,9 +267,13 @@ class Epilogue {
   const Params& params_;
   Shared& shared_;
   const int consumer_;
+  const bool in_first_warp_ = uniform(warp()) == 0;
   int side_ = 0, old_phase_ = 0;
-  float scale_, bias_[2];
-  Cursor d_;  // the leader's
+  uint32_t bias_bits_[2];
+  float scale_;
+  Half backlog_{};
+  int steps_to_wait_ = 0;
+  Cursor d_;
 };
 
 }  // namespace groupmm::sm90

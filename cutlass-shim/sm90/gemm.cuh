@@ -7,16 +7,17 @@
 
 #include "epilogue.cuh"
 #include "loader.cuh"
+#include "map_fetcher.cuh"
 #include "mma.cuh"
 #include "trimmer.cuh"
 
 namespace groupmm::sm90 {
 
-enum HelperWarp { kLoaderWarp, kSchedulerWarp, kTrimmerWarp };
+enum HelperWarp { kLoaderWarp, kSchedulerWarp, kTrimmerWarp, kMapFetcherWarp };
 
 // The helpers give registers up for the consumers' sums. The consumers would wait for ever if
 // the block began with fewer than both need, so the build checks ptxas's count.
-constexpr int kHelperRegisters = 40, kConsumerRegisters = 232, kLaunchRegisters = 168;
+constexpr int kHelperRegisters = 56, kConsumerRegisters = 224, kLaunchRegisters = 168;
 static_assert(kHelperRegisters + kConsumers * kConsumerRegisters <=
               (1 + kConsumers) * kLaunchRegisters);
 
@@ -29,6 +30,7 @@ __device__ inline void init_barriers(Shared& shared, bool trims) {
   const int tile_readers = kConsumerWarps + 1 + trims;
   for (int i = 0; i < kTileSlots; ++i) {
     shared.tile_posted[i].init(1);
+    shared.tile_mapped[i].init(1);
     shared.tile_taken[i].init(kClusterSize * tile_readers);
   }
   for (FullBarrier& barrier : shared.old_output) barrier.init(1);
@@ -37,7 +39,7 @@ __device__ inline void init_barriers(Shared& shared, bool trims) {
 
 template <class Input, Major kMajorA, Major kMajorB>
 __device__ __forceinline__ void run_consumer(const Params& params, Shared& shared, int consumer) {
-  TileReader tiles;
+  TileReader tiles(params);
   MmaLoop<Input, kMajorA, kMajorB> mma(shared, consumer);
   Epilogue<Input> epilogue(params, shared, consumer);
   for (Tile tile; tiles.next(shared, tile);) {
@@ -46,8 +48,8 @@ __device__ __forceinline__ void run_consumer(const Params& params, Shared& share
       continue;
     }
     epilogue.prepare(tile);
-    Sums sums{};
-    mma.multiply(tile, sums);
+    Sums sums;
+    mma.multiply(tile, epilogue, sums);
     epilogue.store(tile, sums);
   }
   epilogue.finish();
@@ -56,6 +58,7 @@ __device__ __forceinline__ void run_consumer(const Params& params, Shared& share
 template <class Input, Major kMajorA, Major kMajorB>
 __global__ void __cluster_dims__(kClusterSize) __launch_bounds__(kThreads, 1)
     gemm_kernel(const __grid_constant__ Params params) {
+#ifdef __CUDA_ARCH__  // the host's pass lacks the MMA shapes
   extern __shared__ __align__(1024) char memory[];
   Shared& shared = *reinterpret_cast<Shared*>(memory);
   const int warp = uniform(threadIdx.x / kWarpSize), warpgroup = warp / 4;
@@ -70,7 +73,9 @@ __global__ void __cluster_dims__(kClusterSize) __launch_bounds__(kThreads, 1)
     } else if (warp == kSchedulerWarp && cute::block_rank_in_cluster() == 0) {
       run_scheduler(params.tiles, shared);
     } else if (warp == kTrimmerWarp && params.trims) {
-      run_trimmer<kMajorA, kMajorB>(shared);
+      run_trimmer<kMajorA, kMajorB>(params, shared);
+    } else if (warp == kMapFetcherWarp && params.has_lists && cute::elect_one_sync()) {
+      run_map_fetcher(params, shared);
     }
   } else {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
@@ -79,6 +84,7 @@ __global__ void __cluster_dims__(kClusterSize) __launch_bounds__(kThreads, 1)
   // Neither block may leave while the other can still signal its barriers.
   __syncwarp();
   cute::cluster_sync();
+#endif
 }
 
 template <class Input>
@@ -107,12 +113,16 @@ void Sm90Gemm<Input>::launch(const Job& job) {
                         params.b.addressing == Addressing::kPackedInner;
   params.trims = has_lead && launch.form == GMM_RAGGED_DEPTH;
   // A map clips only a group's end, so it cannot store rows that begin after a lead.
-  params.d_is_mapped = launch.d.layout == GMM_ROW_MAJOR && launch.d.alignment_bytes >= 16 &&
-                       (!has_lead || params.trims);
+  params.d_is_mapped = can_map_output(launch) && (!has_lead || params.trims);
   if (params.d_is_mapped) params.d = map_operand(launch, Role::kD, setup);
+  params.has_lists = params.a.list || params.b.list || params.d.list;
   params.output = setup.output(!params.d_is_mapped);
-  const int start_alignment = has_lead ? 16 / sizeof(Input) : 1;
-  params.tiles = setup.finish({int(job.kernel.tile_m), kTileCols, start_alignment});
+
+  // Elsewhere than in packed rows, no map can clip a box at a tile's end.
+  const bool clips_rows = launch.form == GMM_RAGGED_ROWS && !has_lead;
+  Tiling tiling{int(job.kernel.tile_m), kTileCols, clips_rows ? kRowStep : kBoxSize};
+  if (has_lead) tiling.start_alignment = kMapAlignment / sizeof(Input);
+  params.tiles = setup.finish(tiling);
 
   const auto kernel =
       kernel_for<Input>(launch.a.layout == GMM_ROW_MAJOR, launch.b.layout == GMM_COLUMN_MAJOR);

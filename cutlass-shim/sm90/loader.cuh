@@ -28,7 +28,7 @@ __device__ __forceinline__ void run_loader(const Params& params, Shared& shared)
   FullBarrier* const landed = params.trims ? shared.untrimmed : shared.full;
   const int rank = cute::block_rank_in_cluster();
   const bool issues = cute::elect_one_sync();
-  TileReader tiles;
+  TileReader tiles(params);
   StageRing ring;
   Cursor a, b;
   for (Tile tile; tiles.next(shared, tile);) {

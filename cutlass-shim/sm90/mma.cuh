@@ -15,6 +15,15 @@ struct Sums {
   float values[kCount];
 };
 
+// Alpha, and the bias of this thread's two columns.
+struct Affine {
+  float scale, bias[2];
+
+  __device__ float operator()(float sum, int index) const {
+    return fmaf(scale, sum, bias[index / 2 % 2]);
+  }
+};
+
 // A wgmma descriptor for consecutive boxes, of either major.
 __device__ inline uint64_t describe(const Box* boxes) {
   cute::GmmaDescriptor descriptor;
@@ -33,9 +42,18 @@ class MmaLoop {
         a_(describe(shared.stages[0].a)),
         b_(describe(&shared.stages[0].b[consumer])) {}
 
-  __device__ __forceinline__ void multiply(const Tile& tile, Sums& sums) {
-    if (tile.depth == 0) return;
-    choose_height<kHeightStep, kMaxRows>(uniform(tile.rows), uniform(tile.depth), sums);
+  // Gives the tile's values before rounding. The epilogue's `advance` is called in each step but
+  // the last, while the tensor cores are busy, and its `affine` turns a sum into a value.
+  template <class Epilogue>
+  __device__ __forceinline__ void multiply(const Tile& tile, Epilogue& epilogue, Sums& sums) {
+    const int depth = uniform(tile.depth);
+    if (depth > 0) {
+      choose_height<kHeightStep, kMaxRows>(uniform(tile.rows), depth, epilogue, sums);
+      return;
+    }
+    const Affine affine = epilogue.affine();
+#pragma unroll
+    for (int i = 0; i < Sums::kCount; ++i) sums.values[i] = affine(0, i);
   }
 
   // Keeps step with the loader through a tile in which this warpgroup has no column.
@@ -49,65 +67,72 @@ class MmaLoop {
 
  private:
   // Every height is its own loop. Rows along the unit stride come in whole boxes.
-  static constexpr int kHeightStep = kMajorA == Major::K ? 16 : kBoxSize;
+  static constexpr int kHeightStep = kMajorA == Major::K ? kRowStep : kBoxSize;
 
-  template <int kLow, int kHigh>
-  __device__ __forceinline__ void choose_height(int rows, int depth, Sums& sums) {
+  template <int kLow, int kHigh, class Epilogue>
+  __device__ __forceinline__ void choose_height(int rows, int depth, Epilogue& epilogue,
+                                                Sums& sums) {
     constexpr int kMiddle = (kLow + kHigh) / 2 / kHeightStep * kHeightStep;
     if constexpr (kLow == kHigh) {
-      run<kLow>(depth, sums, std::make_index_sequence<kLow / 2>());
+      run<kLow>(depth, epilogue, sums, std::make_index_sequence<kLow / 2>());
     } else if (rows > kMiddle) {
-      choose_height<kMiddle + kHeightStep, kHigh>(rows, depth, sums);
+      choose_height<kMiddle + kHeightStep, kHigh>(rows, depth, epilogue, sums);
     } else {
-      choose_height<kLow, kMiddle>(rows, depth, sums);
+      choose_height<kLow, kMiddle>(rows, depth, epilogue, sums);
     }
   }
 
-  template <int kHeight, size_t... kLive>
-  __device__ __forceinline__ void run(int depth, Sums& sums, std::index_sequence<kLive...>) {
+  // A step begins with one slice, which keeps the tensor cores busy while the step before it
+  // finishes and gives its stage back.
+  template <int kHeight, class Epilogue, size_t... kLive>
+  __device__ __forceinline__ void run(int depth, Epilogue& epilogue, Sums& sums,
+                                      std::index_sequence<kLive...>) {
     using Shape = cute::Shape<cute::_64, cute::Int<kHeight>, cute::Int<kMmaDepth>>;
     using Atom =
         decltype(cute::GMMA::ss_op_selector<Input, Input, float, Shape, kMajorB, kMajorA>());
-    const auto fence = [&] { (cute::warpgroup_fence_operand(sums.values[kLive]), ...); };
-    const auto issue = [&](int slice) {
-      Atom::fma(b_ + offset<kMajorB>(slice), a_ + offset<kMajorA>(slice), sums.values[kLive]...);
-    };
-
-    // A stage is released one step late, so that the tensor cores always have work queued.
-    int held = -1;
-    const auto finish_step = [&] {
-      cute::warpgroup_wait<1>();
-      if (held >= 0) release(held);
-      held = ring_.slot;
-      ring_.advance();
-    };
-
-    fence();
-    int left = depth;
-#pragma unroll 1
-    for (; left > kBoxSize - kMmaDepth; left -= kBoxSize) {
-      shared_.full[ring_.slot].wait(ring_.phase);
+    using cute::GMMA::ScaleOut;
+    // If heights shared these, ptxas would at times copy one in flight, and serialise every wgmma.
+    float values[kHeight / 2];
+    const auto issue = [&](int slice, int count, ScaleOut old_sums) {
       cute::warpgroup_arrive();
 #pragma unroll
-      for (int slice = 0; slice < kBoxSize / kMmaDepth; ++slice) issue(slice);
-      cute::warpgroup_commit_batch();
-      finish_step();
-    }
-    // A short last step multiplies only the slices that it has. It is a loop of its own because
-    // a branch inside a batch makes ptxas serialise every wgmma.
-    if (left > 0) {
-      shared_.full[ring_.slot].wait(ring_.phase);
-#pragma unroll 1
-      for (int slice = 0; slice * kMmaDepth < left; ++slice) {
-        cute::warpgroup_arrive();
-        issue(slice);
-        cute::warpgroup_commit_batch();
+      for (int i = 0; i < count; ++i, ++slice) {
+        Atom::fma(b_ + offset<kMajorB>(slice), a_ + offset<kMajorA>(slice), values[kLive]...,
+                  old_sums);
       }
-      finish_step();
+      cute::warpgroup_commit_batch();
+    };
+
+    shared_.full[ring_.slot].wait(ring_.phase);
+    issue(0, 1, ScaleOut::Zero);
+    int left = depth;
+#pragma unroll 1
+    for (; left > kBoxSize; left -= kBoxSize) {
+      issue(1, kBoxSize / kMmaDepth - 1, ScaleOut::One);
+      epilogue.advance();
+      const int finished = ring_.slot;
+      ring_.advance();
+      shared_.full[ring_.slot].wait(ring_.phase);
+      issue(0, 1, ScaleOut::One);
+      cute::warpgroup_wait<1>();
+      release(finished);
     }
+    // The last step multiplies only the slices that it has. Each is a batch of its own, because a
+    // branch inside a batch makes ptxas serialise every wgmma.
+#pragma unroll 1
+    for (int slice = 1; slice * kMmaDepth < left; ++slice) issue(slice, 1, ScaleOut::One);
     cute::warpgroup_wait<0>();
-    fence();
-    release(held);
+#pragma unroll
+    for (int i = 0; i < kHeight / 2; ++i) cute::warpgroup_fence_operand(values[i]);
+    release(ring_.slot);
+    ring_.advance();
+
+    const Affine affine = epilogue.affine();
+#pragma unroll
+    for (int i = 0; i < kHeight / 2; ++i) sums.values[i] = affine(values[i], i);
+    // Left undefined, the rest would stay live through every loop.
+#pragma unroll
+    for (int i = kHeight / 2; i < Sums::kCount; ++i) sums.values[i] = 0;
   }
 
   // From the first stage's descriptor to one MMA's slice of the current stage.

@@ -9,6 +9,7 @@ struct Params {
   MappedOperand a, b, d;
   TileSource tiles;
   Output output;
+  bool has_lists;    // see map_fetcher.cuh
   bool trims;        // see trimmer.cuh
   bool d_is_mapped;  // otherwise `output.d` is written element by element
 };

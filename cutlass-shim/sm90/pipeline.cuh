@@ -5,14 +5,16 @@
 // 128 columns each, 64 for each consumer warpgroup, and share the rows of `a` by multicast.
 #pragma once
 
+#ifdef __CUDA_ARCH__  // the host's pass would spend half a minute reading them
 #define CUTE_SM90_EXTENDED_MMA_SHAPES_ENABLED
+#endif
 #include <cutlass/arch/barrier.h>
 
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/tensor.hpp>
 
 #include "../kernels.cuh"
-#include "../tile_source.cuh"
+#include "../tile.cuh"
 
 namespace groupmm::sm90 {
 
@@ -29,10 +31,9 @@ constexpr int kThreads = (1 + kConsumers) * kWarpgroupSize;
 constexpr int kBoxSize = 64, kLineBytes = 128, kBoxBytes = kBoxSize * kLineBytes;
 constexpr int kMaxRows = 256, kRowBoxes = kMaxRows / kBoxSize;
 constexpr int kBlockCols = kConsumers * kBoxSize;
-constexpr int kMmaDepth = 16;
+constexpr int kMmaDepth = 16, kRowStep = 16;
 constexpr int kStages = 4, kTileSlots = 2;
 
-static_assert(kBoxSize == kRowGranule, "only a group's end may cut a box: the tensor map clips it");
 static_assert(kClusterSize * kBlockCols == Sm90Gemm<bf16>::kTileCols);
 static_assert(kBoxSize == Sm90Gemm<bf16>::kTileDepth);
 
@@ -58,9 +59,12 @@ struct Shared {
   FullBarrier untrimmed[kStages];  // stands before `full` when the trimmer runs
   EmptyBarrier empty[kStages];
   FullBarrier tile_posted[kTileSlots];
+  FullBarrier tile_mapped[kTileSlots];  // stands after `tile_posted` when the map fetcher runs
   EmptyBarrier tile_taken[kTileSlots];  // only the first block's are used
   FullBarrier old_output[kConsumers];
 };
+
+static_assert(sizeof(Shared) <= 227 << 10, "the most that a Hopper block can have");
 
 // A position in a circular buffer, with the parity that its barriers have on this lap.
 template <int kSize>
@@ -76,8 +80,6 @@ struct Ring {
 };
 
 using StageRing = Ring<kStages>;
-
-__device__ inline int lane() { return threadIdx.x % kWarpSize; }
 
 // Tells the compiler that all lanes agree, so that it may use uniform registers and branches.
 __device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }

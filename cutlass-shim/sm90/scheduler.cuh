@@ -1,6 +1,7 @@
 // One warp of each cluster claims tiles and posts them to every role in both blocks.
 #pragma once
 
+#include "params.cuh"
 #include "pipeline.cuh"
 
 namespace groupmm::sm90 {
@@ -23,24 +24,26 @@ __device__ inline void post_tile(Shared& shared, int slot, const Tile& tile, int
 }
 
 __device__ inline void run_scheduler(const TileSource& source, Shared& shared) {
-  int64_t index = blockIdx.x / kClusterSize;
+  TileCursor cursor;
+  Tile tile = cursor.first(source, blockIdx.x / kClusterSize);
   for (Ring<kTileSlots> ring;; ring.advance()) {
-    const Tile tile = source.locate(index);
     if (lane() < kClusterSize) post_tile(shared, ring.slot, tile, lane());
     if (tile.group < 0) return;
     // This wait frees the slot for its next lap. It also keeps claims one tile ahead at most,
     // so that no cluster sits on work that an idle one could do.
     shared.tile_taken[ring.slot].wait(ring.phase);
-    index = source.claim(gridDim.x / kClusterSize);
+    tile = cursor.next(source, gridDim.x / kClusterSize);
   }
 }
 
 // One warp's view of the posted tiles.
 class TileReader {
  public:
+  __device__ explicit TileReader(const Params& params) : awaits_maps_(params.has_lists) {}
+
   // Called by the whole warp. Returns false when the work has run out.
   __device__ bool next(Shared& shared, Tile& tile) {
-    shared.tile_posted[ring_.slot].wait(ring_.phase);
+    (awaits_maps_ ? shared.tile_mapped : shared.tile_posted)[ring_.slot].wait(ring_.phase);
     tile = shared.tiles[ring_.slot];
     if (tile.group < 0) return false;
     __syncwarp();  // every lane has its copy before the slot is given up
@@ -50,6 +53,7 @@ class TileReader {
   }
 
  private:
+  const bool awaits_maps_;
   Ring<kTileSlots> ring_;
 };
 

@@ -1,12 +1,14 @@
 #include "tensor_map.cuh"
 
-#include <utility>
+#include <algorithm>
 
 namespace groupmm::sm90 {
 namespace {
 
 // Times kClip this is 2^64, and it is under the copy engine's limit of 2^40 for a stride.
 constexpr uint64_t kWrapBytes = uint64_t(1) << 34;
+
+constexpr uint64_t bytes_of(gmm_dtype dtype) { return dtype == GMM_F32 ? 4 : 2; }
 
 struct Lines {
   void* data;
@@ -55,13 +57,23 @@ CUtensorMap encode(gmm_dtype dtype, Lines lines, Addressing addressing, uint64_t
 
 }  // namespace
 
+bool can_map_output(const gmm_launch& launch) {
+  // A store is clipped only in whole units of 16 bytes, so it would write past any other width.
+  const auto is_whole = [&](const gmm_shape& shape) {
+    return shape.n % (kMapAlignment / bytes_of(launch.output)) == 0;
+  };
+  return launch.d.layout == GMM_ROW_MAJOR && launch.d.alignment_bytes >= kMapAlignment &&
+         (launch.shapes ? std::all_of(launch.shapes, launch.shapes + launch.groups, is_whole)
+                        : is_whole(launch.shape));
+}
+
 MappedOperand map_operand(const gmm_launch& launch, Role role, Setup& setup) {
   const auto pick = [&](const auto& a, const auto& b, const auto& d) {
     return role == Role::kA ? a : role == Role::kB ? b : d;
   };
   const gmm_operand operand = pick(launch.a, launch.b, launch.d);
   const gmm_dtype dtype = pick(launch.input, launch.input, launch.output);
-  const uint64_t element_bytes = dtype == GMM_F32 ? 4 : 2;
+  const uint64_t element_bytes = bytes_of(dtype);
   const bool row_major = operand.layout == GMM_ROW_MAJOR;
   const auto lines = [&](const gmm_matrix& matrix, const gmm_shape& shape) {
     const uint64_t rows = pick(shape.m, shape.k, shape.m), cols = pick(shape.k, shape.n, shape.n);

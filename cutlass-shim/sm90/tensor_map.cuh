@@ -13,6 +13,7 @@
 namespace groupmm::sm90 {
 
 constexpr int kClip = 1 << 30;
+constexpr int kMapAlignment = 16;  // bytes
 
 enum class Addressing { kWhole, kStacked, kPackedOuter, kPackedInner };
 
@@ -27,20 +28,16 @@ enum class Role { kA, kB, kD };
 // The operand is row- or column-major and 16-byte aligned. Its boxes are 128 bytes wide.
 MappedOperand map_operand(const gmm_launch& launch, Role role, Setup& setup);
 
+bool can_map_output(const gmm_launch& launch);
+
 // The corner of one group's matrix. Used by one thread.
-class Cursor {
- public:
+struct Cursor {
   const CUtensorMap* map = nullptr;
   int inner, outer, wrap, slice;
 
   // `length` is how far along the ragged dimension the tile may reach.
   __device__ void move_to(const MappedOperand& operand, const Tile& tile, int length) {
-    const CUtensorMap* next = operand.list ? operand.list + tile.group : &operand.map;
-    if (operand.list && next != map) {
-      // An earlier launch may have left another map at this address in the descriptor cache.
-      asm volatile("fence.proxy.tensormap::generic.acquire.gpu [%0], 128;" ::"l"(next) : "memory");
-    }
-    map = next;
+    map = operand.list ? operand.list + tile.group : &operand.map;
     inner = operand.addressing == Addressing::kPackedInner ? tile.start : 0;
     slice = operand.addressing == Addressing::kStacked ? tile.group : 0;
     outer = wrap = 0;

@@ -20,8 +20,8 @@ __device__ inline void zero_depths(Box* boxes, int count, int from, int to) {
 }
 
 template <Major kMajorA, Major kMajorB>
-__device__ __forceinline__ void run_trimmer(Shared& shared) {
-  TileReader tiles;
+__device__ __forceinline__ void run_trimmer(const Params& params, Shared& shared) {
+  TileReader tiles(params);
   StageRing ring;
   for (Tile tile; tiles.next(shared, tile);) {
     for (int k = 0; k < tile.depth; k += kBoxSize, ring.advance()) {

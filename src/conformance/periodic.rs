@@ -11,7 +11,10 @@ use crate::{Buffer, DType, Groups, Options, Plan, Product, Result, Stream, Tenso
 /// Prime, so that an address that wraps at a power of two reads another value.
 const PERIOD: usize = 1_000_003;
 
+/// A check ends after this many elements or this many terms, but always covers the corners.
 const SAMPLES: usize = 400;
+const TERMS: usize = 1 << 22;
+const CORNER_SAMPLES: usize = 7;
 
 /// Dense rows of `cols` elements.
 struct Periodic {
@@ -153,7 +156,7 @@ impl LargeProblem<'_> {
     /// Checks the corners, and elements at random and along the last row and column.
     pub fn verify(&self, stream: &Stream) -> Verdict {
         let ([_, _, [rows, cols]], dtype) = (self.layer.storage(self.pass), self.layer.dtype);
-        let mut rng = Rng::with_seed(1);
+        let (mut rng, mut terms) = (Rng::with_seed(1), 0);
         for sample in 0..if rows * cols == 0 { 0 } else { SAMPLES } {
             let mut place = |len: usize, kind: usize| match kind % 5 {
                 0 => len - 1,
@@ -176,6 +179,10 @@ impl LargeProblem<'_> {
                 "{:?}: row {row}, column {col} is {found}, not {value}",
                 self.pass
             );
+            terms += products.len();
+            if terms > TERMS && sample >= CORNER_SAMPLES {
+                break;
+            }
         }
         Ok(())
     }

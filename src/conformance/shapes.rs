@@ -115,7 +115,7 @@ pub fn sizes_around_tiles(context: &Context) -> Verdict {
 }
 
 pub fn widths_around_tiles(context: &Context) -> Verdict {
-    let widths = [1, 7, 31, 33, 63, 65, 127, 129, 191, 193, 255, 257, 513];
+    let widths = [1, 4, 7, 8, 33, 40, 63, 72, 120, 129, 136, 200, 255, 264, 513];
     let specs =
         across(Spec::every_call(&[70, 3]), widths, |spec, n| Spec { n, k: n % 97, m: 9, ..spec });
     context.check(across(specs, [false, true], |spec, f32_output| Spec {
@@ -196,7 +196,7 @@ pub fn real_values(context: &Context) -> Verdict {
 pub fn few_sms(context: &Context) -> Verdict {
     let specs = across(Spec::every_call(&[300, 0, 17, 130]), [1, 2, 7], |mut spec, sms| {
         spec.options.max_sms = Some(sms);
-        Spec { n: 330, k: context.scaled(330, 40), tail: 20, as_lists: sms == 2, ..spec }
+        Spec { n: 328, k: context.scaled(328, 40), tail: 20, as_lists: sms == 2, ..spec }
     });
     context.check(across(specs, [false, true], Spec::accumulating))
 }
@@ -275,6 +275,9 @@ pub fn random_problems(context: &Context) -> Verdict {
             _ => rng.usize(1..most),
         };
         let sizes: Vec<_> = (0..seed % 6).map(|_| length(300)).collect();
-        Spec::random(&sizes, length(300), length(200), seed)
+        // Mostly the widths that a copy engine can store.
+        let unit = if seed % 4 == 0 { 1 } else { 8 };
+        let [n, k] = [300, 330].map(|most| length(most).next_multiple_of(unit));
+        Spec::random(&sizes, n, k, seed)
     }))
 }

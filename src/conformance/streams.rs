@@ -39,7 +39,7 @@ pub fn graphs_share_nothing(context: &Context) -> Verdict {
     let mut captured = Vec::new();
     for call in [Call::Rows, Call::Wgrad] {
         let stream = Stream::new(context.device)?;
-        let spec = Spec { as_lists: true, n: 300, tail: 5, ..Spec::new(call, &[300, 0, 41, 9]) };
+        let spec = Spec { as_lists: true, n: 304, tail: 5, ..Spec::new(call, &[300, 0, 41, 9]) };
         let fixture = context.fixture(&stream, spec)?;
         captured.push((Graph::capture(&stream, || fixture.launch(&stream))?, fixture, stream));
     }

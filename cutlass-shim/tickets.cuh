@@ -1,0 +1,44 @@
+// A counter in dirty scratch memory, which needs no launch before the kernel to zero it.
+//
+// The first worker that wants a ticket zeroes the counter and marks it open, and the worker that
+// draws the last one takes the mark away. The mark is 64 random bits, so scratch memory holds it
+// by chance once in 2^63 calls. A worker waits only for one that is already running.
+#pragma once
+
+#include <cuda/atomic>
+
+namespace groupmm {
+
+struct Tickets {
+  struct Counter {
+    uint64_t mark, drawn;
+  };
+
+  Counter* counter;
+  uint64_t open_mark;  // odd, so never the 0 that `close` leaves
+
+  // Each of these is called by one thread of a worker.
+  __device__ void open() const {
+    const uint64_t opening_mark = open_mark ^ 2;
+    const Atomic mark(counter->mark);
+    for (uint64_t seen; (seen = mark.load(cuda::memory_order_acquire)) != open_mark;) {
+      if (seen != opening_mark &&
+          mark.compare_exchange_strong(seen, opening_mark, cuda::memory_order_relaxed)) {
+        Atomic(counter->drawn).store(0, cuda::memory_order_relaxed);
+        mark.store(open_mark, cuda::memory_order_release);
+        return;
+      }
+    }
+  }
+
+  __device__ int64_t draw() const {
+    return Atomic(counter->drawn).fetch_add(1, cuda::memory_order_relaxed);
+  }
+
+  __device__ void close() const { Atomic(counter->mark).store(0, cuda::memory_order_relaxed); }
+
+ private:
+  using Atomic = cuda::atomic_ref<uint64_t, cuda::thread_scope_device>;
+};
+
+}  // namespace groupmm

@@ -1,0 +1,65 @@
+// A tile of one group's output: all that a product kernel knows of the problem's form.
+#pragma once
+
+#include <cstdint>
+
+namespace groupmm {
+
+constexpr int kWarpSize = 32;
+constexpr unsigned kAllLanes = ~0u;
+
+__device__ inline int lane() { return threadIdx.x % kWarpSize; }
+
+template <class T>
+__host__ __device__ constexpr T ceil_div(T value, T step) {
+  return (value + step - 1) / step;
+}
+
+struct alignas(16) Tile {
+  int group;  // negative once the work has run out
+  // The group's start, moved back by `lead` elements to align it. Ragged coordinates count from
+  // there, and the first `lead` of them belong to other groups.
+  int start, lead;
+  int depth;
+  int row, rows, col, cols;
+};
+
+// `start` is the group's place along the ragged dimension, and `lead` is as in `Tile`.
+struct Group {
+  int start, lead, m, n, k;
+};
+
+struct Tiling {
+  int rows, cols;
+  // Tile heights are multiples of this, except at a group's end. It divides `rows`.
+  int row_granule;
+  // A loader may need the ragged dimension to begin on a multiple of this power of two.
+  int start_alignment = 1;
+
+  // Tiles go down a band of this many tile rows before they go across, so that those in flight
+  // cover a near square of the output and share their operands in L2.
+  static constexpr int kBandRows = 8;
+
+  __device__ int64_t count(const Group& group) const {
+    return int64_t(ceil_div(group.m, rows)) * ceil_div(group.n, cols);
+  }
+
+  __device__ Tile cut(int group_index, const Group& group, int64_t index) const {
+    const int down = ceil_div(group.m, rows), across = ceil_div(group.n, cols);
+    const int band = index / (kBandRows * across) * kBandRows;
+    const int height = min(kBandRows, down - band), in_band = index - int64_t(band) * across;
+    const int tile_row = band + in_band % height, col = in_band / height * cols;
+
+    // Rows are shared evenly. A short last tile would load as much as a tall one for less work,
+    // and tiles of unequal speed drift apart until L2 no longer holds what they share.
+    const int granules = ceil_div(group.m, row_granule);
+    const auto row_of = [&](int i) {
+      return min(group.m, (i * (granules / down) + min(i, granules % down)) * row_granule);
+    };
+    const int row = row_of(tile_row), end = row_of(tile_row + 1);
+    return {group_index, group.start, group.lead, group.k,
+            row,         end - row,   col,        min(cols, group.n - col)};
+  }
+};
+
+}  // namespace groupmm
