@@ -27,7 +27,11 @@ fn given<'a, 'py>(object: &'a Object<'py>) -> Option<&'a Object<'py>> {
     (!object.is_none()).then_some(object)
 }
 
-fn convert<'py, T: FromPyObjectOwned<'py>>(name: &str, value: &Object<'py>, kind: &str) -> PyResult<T> {
+fn convert<'py, T: FromPyObjectOwned<'py>>(
+    name: &str,
+    value: &Object<'py>,
+    kind: &str,
+) -> PyResult<T> {
     value.extract().map_err(Into::into).map_err(|cause: PyErr| {
         let message = format!("`{name}` must be {kind}: {}", cause.value(value.py()));
         match cause.is_instance_of::<PyTypeError>(value.py()) {
@@ -37,7 +41,11 @@ fn convert<'py, T: FromPyObjectOwned<'py>>(name: &str, value: &Object<'py>, kind
     })
 }
 
-fn options(torch: &Torch, settings: &[Object<'_>; 7], first: Option<&Held<'_>>) -> PyResult<Options> {
+fn options(
+    torch: &Torch,
+    settings: &[Object<'_>; 7],
+    first: Option<&Held<'_>>,
+) -> PyResult<Options> {
     let [alpha, accumulate, keep_tail, batch_invariant, allow_tf32, max_sms, rows_hint] = settings;
     let mut options = Options::default();
     options.alpha = convert("alpha", alpha, "a number")?;
@@ -86,7 +94,9 @@ fn product<'a>(
         ("grouped_mm", a, b, groups) => Ok(Product::grouped_mm(a, b, groups)),
         ("column_sums", x, _, groups) => Ok(Product::column_sums(x, groups)),
         ("list_mm", Operand::List(a), Operand::List(b), _) => Ok(Product::list(a, b)),
-        ("list_mm", ..) => Err(PyTypeError::new_err("`mats_a` and `mats_b` must be lists of tensors")),
+        ("list_mm", ..) => {
+            Err(PyTypeError::new_err("`mats_a` and `mats_b` must be lists of tensors"))
+        }
         (_, Operand::One(x), Operand::One(dy), Some(groups)) => Ok(Product::wgrad(x, dy, groups)),
         (.., Some(_)) => Err(PyTypeError::new_err("`x` and `dy` must be tensors, not lists")),
         (.., None) => Err(PyValueError::new_err("`grouped_wgrad` needs `offs` or `sizes`")),
@@ -125,14 +135,17 @@ fn with_plan<'py, R>(
     let offs = given(offs).map(|offs| Cuts::read(torch, "offs", offs)).transpose()?;
     let sizes = given(sizes).map(|sizes| Cuts::read(torch, "sizes", sizes)).transpose()?;
     let groups = match (&offs, &sizes) {
-        (Some(_), Some(_)) => return Err(PyValueError::new_err("pass `offs` or `sizes`, not both")),
+        (Some(_), Some(_)) => {
+            return Err(PyValueError::new_err("pass `offs` or `sizes`, not both"));
+        }
         (Some(offs), _) => Some(Groups::offsets(offs.tensor()?)),
         (_, Some(sizes)) => Some(Groups::sizes(sizes.tensor()?)),
         _ => None,
     };
     let first = a.as_slice().first().or(b.as_slice().first());
     let options = options(torch, settings, first)?;
-    let out_dtype = given(out_dtype).map(|dtype| torch.dtype(Name("out_dtype", None), dtype)).transpose()?;
+    let out_dtype =
+        given(out_dtype).map(|dtype| torch.dtype(Name("out_dtype", None), dtype)).transpose()?;
 
     let factors = [a.try_map(Held::input)?, b.try_map(Held::input)?];
     let mut product = product(form, factors, groups)?.map_err(raise)?;
@@ -147,7 +160,9 @@ fn with_plan<'py, R>(
         None => allocate(py, product.result_shape(), first, out_dtype)?,
     };
     let outputs = torch.operand("out", &out)?;
-    if let Some((asked, found)) = out_dtype.zip(outputs.as_slice().first()).filter(|(asked, found)| *asked != found.dtype) {
+    if let Some((asked, found)) =
+        out_dtype.zip(outputs.as_slice().first()).filter(|(asked, found)| *asked != found.dtype)
+    {
         let found = found.dtype;
         return Err(PyTypeError::new_err(format!("`out_dtype` is {asked}, but `out` is {found}")));
     }
@@ -161,15 +176,16 @@ pub fn multiply<'py>(py: Python<'py>, call: Call<'py>) -> PyResult<Object<'py>> 
     let launch = |mut plan: Plan<'_>, like: Option<&Held<'py>>| {
         let (Some(like), torch) = (like, Torch::get(py)?) else { return Ok(()) };
         let (stream, bytes) = (torch.current_stream(like)?, plan.workspace_bytes());
-        // In the inputs' type, which is the cheapest to ask for.
-        let shape = [bytes.div_ceil(like.dtype.bytes())];
-        let scratch = (bytes > 0).then(|| torch.empty(like, &shape, like.dtype)).transpose()?;
-        let address = |scratch: &Object<'_>| scratch.call_method0(intern!(py, "data_ptr"))?.extract();
+        let scratch = (bytes > 0).then(|| torch.scratch(like, bytes)).transpose()?;
+        let address =
+            |scratch: &Object<'_>| scratch.call_method0(intern!(py, "data_ptr"))?.extract();
         let workspace = scratch.as_ref().map_or(Ok(0), address)?;
         // SAFETY: the stream is the device's current one. PyTorch reuses the scratch memory only
         // later on that stream, or keeps it in the pool of a graph that is being captured.
-        py.detach(|| unsafe { raw::run(&mut plan, std::ptr::with_exposed_provenance_mut(stream), workspace, bytes) })
-            .map_err(raise)
+        py.detach(|| unsafe {
+            raw::run(&mut plan, std::ptr::with_exposed_provenance_mut(stream), workspace, bytes)
+        })
+        .map_err(raise)
     };
     with_plan(&call, launch).map(|(out, ())| out)
 }
@@ -182,7 +198,13 @@ pub fn explain(call: Call<'_>) -> PyResult<Explanation> {
     let describe = |plan: Plan<'_>, _: Option<&Held<'_>>| {
         let choice = plan.explain();
         let report = choice.to_string();
-        Ok((choice.kernel.name.as_str(), choice.reason, choice.is_fallback, plan.workspace_bytes(), report))
+        Ok((
+            choice.kernel.name.as_str(),
+            choice.reason,
+            choice.is_fallback,
+            plan.workspace_bytes(),
+            report,
+        ))
     };
     with_plan(&call, describe).map(|(_, fields)| fields)
 }

@@ -65,7 +65,8 @@ impl Torch {
         static TORCH: PyOnceLock<Torch> = PyOnceLock::new();
         TORCH.get_or_try_init(py, || {
             let module = py.import("torch")?;
-            let dtypes = DTYPES.iter().map(|&(name, dtype)| Ok((module.getattr(name)?.unbind(), dtype)));
+            let dtypes =
+                DTYPES.iter().map(|&(name, dtype)| Ok((module.getattr(name)?.unbind(), dtype)));
             let is_rocm = !module.getattr("version")?.getattr("hip")?.is_none();
             Ok(Self {
                 tensor: module.getattr("Tensor")?.unbind(),
@@ -97,15 +98,20 @@ impl Torch {
             return Err(PyTypeError::new_err(format!("{name} is a {kind}, but must be a tensor")));
         }
         let device = if object.getattr(intern!(py, "is_cuda"))?.is_truthy()? {
-            Device::new(self.gpus, object.call_method0(intern!(py, "get_device"))?.extract()?).map_err(raise)?
+            Device::new(self.gpus, object.call_method0(intern!(py, "get_device"))?.extract()?)
+                .map_err(raise)?
         } else if object.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
             Device::cpu()
         } else {
             let device = object.getattr("device")?;
-            return Err(PyValueError::new_err(format!("{name} is on {device}, but must be on cpu or cuda")));
+            return Err(PyValueError::new_err(format!(
+                "{name} is on {device}, but must be on cpu or cuda"
+            )));
         };
         if object.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
-            return Err(PyValueError::new_err(format!("{name} is negated lazily; call `resolve_neg`")));
+            return Err(PyValueError::new_err(format!(
+                "{name} is negated lazily; call `resolve_neg`"
+            )));
         }
         let dtype = self.dtype(name, &object.getattr(intern!(py, "dtype"))?)?;
         let read = || {
@@ -114,28 +120,52 @@ impl Torch {
             let strides = lengths(&object.call_method0(intern!(py, "stride"))?)?;
             Ok(Held { object: object.clone(), device, address, dtype, shape, strides })
         };
-        read().map_err(|cause: PyErr| PyTypeError::new_err(format!("{name} must be a dense tensor: {cause}")))
+        read().map_err(|cause: PyErr| {
+            PyTypeError::new_err(format!("{name} must be a dense tensor: {cause}"))
+        })
     }
 
     /// A tensor, or a list of them.
-    pub fn operand<'py>(&self, name: &'static str, object: &Object<'py>) -> PyResult<Operand<Held<'py>>> {
+    pub fn operand<'py>(
+        &self,
+        name: &'static str,
+        object: &Object<'py>,
+    ) -> PyResult<Operand<Held<'py>>> {
         let Ok(list) = object.cast::<PyList>() else {
             return self.tensor(Name(name, None), object).map(Operand::One);
         };
         check_group_count(name, list.len())?;
-        let entries = list.iter().enumerate().map(|(i, entry)| self.tensor(Name(name, Some(i)), &entry));
+        let entries =
+            list.iter().enumerate().map(|(i, entry)| self.tensor(Name(name, Some(i)), &entry));
         entries.collect::<PyResult<_>>().map(Operand::List)
     }
 
     /// From PyTorch's allocator, on the device of `like`.
-    pub fn empty<'py>(&self, like: &Held<'py>, shape: &[usize], dtype: DType) -> PyResult<Object<'py>> {
+    pub fn empty<'py>(
+        &self,
+        like: &Held<'py>,
+        shape: &[usize],
+        dtype: DType,
+    ) -> PyResult<Object<'py>> {
         let py = like.object.py();
         let keywords = (dtype != like.dtype).then(|| PyDict::new(py));
         if let Some(keywords) = &keywords {
-            let (dtype, _) = self.dtypes.iter().find(|(_, known)| *known == dtype).expect("it is listed");
+            let (dtype, _) =
+                self.dtypes.iter().find(|(_, known)| *known == dtype).expect("it is listed");
             keywords.set_item(intern!(py, "dtype"), dtype)?;
         }
-        like.object.call_method(intern!(py, "new_empty"), (PyTuple::new(py, shape)?,), keywords.as_ref())
+        like.object.call_method(
+            intern!(py, "new_empty"),
+            PyTuple::new(py, shape)?,
+            keywords.as_ref(),
+        )
+    }
+
+    /// Bytes from PyTorch's allocator, on the device of `like`. Storage costs half of a tensor.
+    pub fn scratch<'py>(&self, like: &Held<'py>, bytes: usize) -> PyResult<Object<'py>> {
+        let (py, keywords) = (like.object.py(), PyDict::new(like.object.py()));
+        keywords.set_item(intern!(py, "device"), like.object.getattr(intern!(py, "device"))?)?;
+        self.module.bind(py).call_method(intern!(py, "UntypedStorage"), (bytes,), Some(&keywords))
     }
 
     /// The handle of the current stream on the device of `tensor`.
@@ -162,7 +192,9 @@ pub fn check_group_count(name: &str, groups: usize) -> PyResult<()> {
     if groups <= MAX_GROUPS {
         return Ok(());
     }
-    Err(PyValueError::new_err(format!("`{name}` has {groups} groups; the limit is {MAX_GROUPS} (2^20)")))
+    Err(PyValueError::new_err(format!(
+        "`{name}` has {groups} groups; the limit is {MAX_GROUPS} (2^20)"
+    )))
 }
 
 impl Held<'_> {
@@ -173,12 +205,15 @@ impl Held<'_> {
     pub fn input(&self) -> PyResult<Tensor<'_>> {
         // SAFETY: PyTorch keeps a tensor's elements within its storage, which `object` holds. On a
         // GPU its allocator reuses memory only in stream order, as for any of its own operators.
-        unsafe { raw::tensor(self.device, self.address, self.dtype, &self.shape, &self.strides) }.map_err(raise)
+        unsafe { raw::tensor(self.device, self.address, self.dtype, &self.shape, &self.strides) }
+            .map_err(raise)
     }
 
     pub fn output(&self) -> PyResult<TensorMut<'_>> {
         // SAFETY: as in `input`. The core refuses an output that overlaps the call's other tensors.
-        unsafe { raw::tensor_mut(self.device, self.address, self.dtype, &self.shape, &self.strides) }
-            .map_err(raise)
+        unsafe {
+            raw::tensor_mut(self.device, self.address, self.dtype, &self.shape, &self.strides)
+        }
+        .map_err(raise)
     }
 }

@@ -58,7 +58,9 @@ def test_weights_and_bias_may_be_any_sequence(device):
     expected = reference.rows(x, w, SIZES, bias, alpha=0.5)
     for container in list, tuple, torch.nn.ParameterList:
         weights = container([entry.clone() for entry in w])
-        assert_exact(grouped_mm(x, weights, sizes=SIZES, bias=container([*bias]), alpha=0.5), expected)
+        assert_exact(
+            grouped_mm(x, weights, sizes=SIZES, bias=container([*bias]), alpha=0.5), expected
+        )
 
 
 def test_list_mm_keeps_leading_dimensions(device):

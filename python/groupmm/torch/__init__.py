@@ -24,16 +24,10 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from ._autograd import run as _run
+from ._call import listed as _listed
+from ._dispatch import run as _run
 
 __all__ = ["Explanation", "explain", "grouped_mm", "grouped_wgrad", "list_mm"]
-
-_SEQUENCES = (list, tuple, torch.nn.ParameterList)
-
-
-def _listed(operand: Any) -> Any:
-    """Any sequence as a list. Anything else is left for the native module to take or name."""
-    return list(operand) if isinstance(operand, _SEQUENCES) else operand
 
 
 def grouped_mm(
@@ -69,8 +63,8 @@ def grouped_mm(
     `w.mT` for weights stored as `nn.Linear` stores them. Rows past the last group are zeros.
     """
     settings = alpha, accumulate, keep_tail, batch_invariant, allow_tf32, max_sms, rows_hint
-    operands = _listed(mat_a), _listed(mat_b), offs, sizes, _listed(bias)
-    result: Tensor = _run(("grouped_mm", operands, (_listed(out), out_dtype), settings))
+    operands = mat_a, mat_b, offs, sizes, bias
+    result: Tensor = _run("grouped_mm", operands, (out, out_dtype), settings)
     return result
 
 
@@ -96,7 +90,7 @@ def grouped_wgrad(
     accumulate into; the result is then that list.
     """
     settings = alpha, accumulate, keep_tail, batch_invariant, allow_tf32, max_sms, rows_hint
-    return _run(("grouped_wgrad", (x, dy, offs, sizes, None), (_listed(out), out_dtype), settings))
+    return _run("grouped_wgrad", (x, dy, offs, sizes, None), (out, out_dtype), settings)
 
 
 def list_mm(
@@ -119,8 +113,8 @@ def list_mm(
     `bias` is a list of [N], or [G, N] if all widths are equal.
     """
     settings = alpha, accumulate, keep_tail, batch_invariant, allow_tf32, max_sms, rows_hint
-    operands = _listed(mats_a), _listed(mats_b), None, None, _listed(bias)
-    result: list[Tensor] = _run(("list_mm", operands, (_listed(out), out_dtype), settings))
+    operands = mats_a, mats_b, None, None, bias
+    result: list[Tensor] = _run("list_mm", operands, (out, out_dtype), settings)
     return result
 
 
@@ -157,6 +151,6 @@ def explain(
 ) -> Explanation:
     """Which kernel `grouped_mm` would run for these arguments. Nothing is written."""
     settings = alpha, accumulate, keep_tail, batch_invariant, allow_tf32, max_sms, rows_hint
-    operands = _listed(mat_a), _listed(mat_b), offs, sizes, _listed(bias)
-    fields = _native.explain(("grouped_mm", operands, (_listed(out), out_dtype), settings))
+    operands = mat_a, mat_b, offs, sizes, bias
+    fields = _native.explain(_listed("grouped_mm", operands, (out, out_dtype), settings))
     return Explanation(*fields)

@@ -14,10 +14,6 @@ from .. import _native
 from ._call import Call, Cuts, Form, Operand, Settings, tensors_of
 
 
-class NotDifferentiableError(ValueError, RuntimeError):
-    """A bad argument, which PyTorch's own operators report as a RuntimeError."""
-
-
 class _Layout(NamedTuple):
     """What a gradient copies from its tensor, which need not be saved for that."""
 
@@ -121,7 +117,7 @@ def _layouts(operand: Operand) -> _Layout | list[_Layout]:
     return _Layout.of(operand) if isinstance(operand, Tensor) else [_Layout.of(x) for x in operand]
 
 
-class _Product(torch.autograd.Function):
+class Product(torch.autograd.Function):
     """Takes the call, and then the tensors of its a, b and bias for autograd to see."""
 
     @staticmethod
@@ -175,27 +171,3 @@ class _Product(torch.autograd.Function):
         )
         padded = (each or [None] * count for each, count in zip(found, ctx.counts, strict=True))
         return None, *(grad for each in padded for grad in each)
-
-
-def _requires_grad(tensors: list[Tensor]) -> bool:
-    # What is not a tensor is left for the native module to name.
-    return any(isinstance(tensor, Tensor) and tensor.requires_grad for tensor in tensors)
-
-
-def run(call: Call) -> Any:
-    """Runs the call, through autograd only if it needs a gradient."""
-    _, (a, b, _, _, bias), (out, _), _ = call
-    if torch.is_grad_enabled():
-        inputs = tensors_of(a) + tensors_of(b) + tensors_of(bias)
-        if out is None and _requires_grad(inputs):
-            result = _Product.apply(call, *inputs)  # type: ignore[no-untyped-call]
-            return list(result) if isinstance(result, tuple) else result
-        if out is not None and _requires_grad(inputs + tensors_of(out)):
-            raise NotDifferentiableError(
-                "`out` does not support automatic differentiation, but an argument requires "
-                "grad; call under `torch.no_grad()`, or without `out`"
-            )
-    result = _native.multiply(call)
-    if out is not None:
-        torch.autograd.graph.increment_version(out)
-    return result
