@@ -5,6 +5,7 @@ use std::{env, fs};
 const BINDINGS: &str = "src/backend/abi.rs";
 
 #[test]
+#[ignore = "it needs libclang, which ci/test.sh provides"]
 fn bindings_match_the_header() {
     let generated = bindgen::builder()
         .header("include/groupmm_shim.h")
@@ -25,6 +26,6 @@ fn bindings_match_the_header() {
     }
     assert!(
         fs::read_to_string(BINDINGS).unwrap() == generated,
-        "{BINDINGS} is stale; run `UPDATE_BINDINGS=1 cargo test --test abi`"
+        "{BINDINGS} is stale; rerun this test with UPDATE_BINDINGS=1"
     );
 }

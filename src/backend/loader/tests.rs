@@ -1,1 +1,140 @@
+//! Loading, probing and the known-answer test, against the fakes in `tests/fakes`.
 
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::PathBuf;
+use std::process::Command;
+
+use rstest::rstest;
+use tempfile::TempDir;
+
+use crate::backend::shim::Shim;
+use crate::backend::{Backend, cutlass};
+use crate::{
+    BackendKind, Device, Error, Groups, Options, Product, Stream, Tensor, TensorMut, device,
+};
+
+fn compile(fake: &str, defines: &[&str], folder: &TempDir) -> PathBuf {
+    let library = folder.path().join(format!("lib{fake}.so.1"));
+    let mut cc = Command::new("cc");
+    cc.current_dir(env!("CARGO_MANIFEST_DIR")).args(["-shared", "-fPIC", "-O1", "-Iinclude"]);
+    cc.args(defines.iter().map(|define| format!("-D{define}")));
+    assert!(
+        cc.arg(format!("tests/fakes/{fake}.c")).arg("-o").arg(&library).status().unwrap().success()
+    );
+    library
+}
+
+fn image(defines: &[&str]) -> Vec<u8> {
+    fs::read(compile("shim", defines, &TempDir::new().unwrap())).unwrap()
+}
+
+fn load(image: &[u8]) -> Result<Shim, String> {
+    Shim::load(BackendKind::Cutlass, None, "fake.so", image)
+}
+
+/// The fake shim's devices, under a fake driver.
+fn probe(shim: &[&str], driver: &[&str]) -> Result<Vec<Device>, String> {
+    let folder = TempDir::new().unwrap();
+    let (shim, driver) =
+        (Box::leak(Box::new(load(&image(shim))?)), compile("driver", driver, &folder));
+    let probe = cutlass::probe_with(Ok(shim), driver.to_str().unwrap());
+    device::register(BackendKind::Cutlass, probe).map_err(|unavailable| unavailable.reason)
+}
+
+/// The kernel's name, and the product.
+fn multiply(device: Device, options: &Options) -> crate::Result<(&'static str, Vec<f32>)> {
+    let mut stream = Stream::new(device)?;
+    let (a, b) = (stream.upload(&[1.0f32, 2.0])?, stream.upload(&[3.0f32, 4.0])?);
+    let mut out = stream.zeros::<f32>(2)?;
+    let (a, b) = (Tensor::new(&a, &[2, 1])?, Tensor::new(&b, &[2, 1, 1])?);
+    let product = Product::ragged_rows(a, b, Groups::sizes(&[1, 1]))?;
+    let mut plan = product.plan(TensorMut::new(&mut out, &[2, 1])?, options)?;
+    plan.run(&mut stream)?;
+    Ok((&plan.kernel().name, stream.download(&out)?))
+}
+
+#[test]
+fn the_cache_file_is_private_and_a_damaged_one_is_replaced() {
+    let (cache, image) = (TempDir::new().unwrap(), image(&[]));
+    let path = cache.path().join("fake.so");
+    fs::write(&path, &image[..100]).unwrap();
+    let shim = Shim::load(BackendKind::Cutlass, Some(cache.path()), "fake.so", &image).unwrap();
+    assert_eq!(shim.kernels()[2].name, "right");
+    assert_eq!(fs::read(&path).unwrap(), image);
+    assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o077, 0);
+}
+
+#[test]
+fn without_a_writable_cache_each_shim_loads_from_memory_as_itself() {
+    for (defines, count) in [("DEVICES=2", 2), ("DEVICES=3", 3)] {
+        let cache = Some("/dev/null/cache".as_ref());
+        let shim = Shim::load(BackendKind::Cutlass, cache, "fake.so", &image(&[defines])).unwrap();
+        assert_eq!(shim.devices().unwrap().len(), count);
+    }
+}
+
+#[test]
+fn a_file_that_is_no_library_is_a_reason() {
+    assert!(load(&[7; 4096]).err().unwrap().contains("ELF"));
+}
+
+#[rstest]
+#[case::no_entry(&["groupmm_shim_entry=other"], &["VERSION=13000"], "groupmm_shim_entry")]
+#[case::no_table(&["TABLE=0"], &["VERSION=13000"], "failed to start")]
+#[case::other_abi(&["VERSION=99"], &["VERSION=13000"], "ABI version 99, but the core has 1")]
+#[case::short_table(&["TABLE_BYTES=16"], &["VERSION=13000"], "has 16 bytes")]
+#[case::no_device(&["DEVICES=0"], &["VERSION=13000"], "CUDA_VISIBLE_DEVICES")]
+#[case::driver_lacks_a_symbol(&[], &["VERSION=13000", "cuDriverGetVersion=other"], "cuDriverGetVersion")]
+#[case::old_driver(&[], &["VERSION=12040"], "CUDA 12.4, but the kernels were built with CUDA 13.0; update")]
+fn an_unusable_backend_says_why(
+    #[case] shim: &[&str],
+    #[case] driver: &[&str],
+    #[case] cause: &str,
+) {
+    let reason = probe(shim, driver).unwrap_err();
+    assert!(reason.contains(cause), "{reason}");
+}
+
+#[test]
+fn a_build_without_kernels_and_a_machine_without_a_driver_are_both_named() {
+    let absent =
+        cutlass::probe_with(Err(&"no kernels".to_owned()), "libmissing.so.1").err().unwrap();
+    assert!(absent.reason.contains("no kernels") && absent.reason.contains("libmissing.so.1"));
+    assert!(!absent.hides_a_gpu);
+}
+
+#[test]
+fn a_later_table_and_a_later_driver_work() {
+    let devices = probe(&["TABLE_BYTES=4096", "ARCHITECTURE=86"], &["VERSION=14020"]).unwrap();
+    assert_eq!((devices[0].name(), devices[0].architecture()), ("Fake GPU", "sm86"));
+    assert_eq!(devices[0].usable(), Ok(()));
+}
+
+#[test]
+fn an_unknown_architecture_is_an_error_with_a_remedy() {
+    let device = probe(&["ARCHITECTURE=170"], &["VERSION=13000"]).unwrap()[0];
+    let Err(Error::Unavailable(reason)) = multiply(device, &Options::default()) else { panic!() };
+    assert!(reason.contains("GROUPMM_CUDA_ARCHS=sm170"), "{reason}");
+}
+
+#[rstest]
+fn kernels_that_fail_their_test_are_passed_over(#[values(false, true)] inits: bool) {
+    let device = probe(&[], &["VERSION=13000"]).unwrap()[0];
+    if inits {
+        device.init().unwrap();
+        assert_eq!([0, 1, 2].map(|index| device.has_disabled(index)), [true, true, false]);
+    }
+    assert_eq!(multiply(device, &Options::default()), Ok(("right", vec![3.0, 8.0])));
+    let forced = Options { kernel: Some("wrong".into()), ..Options::default() };
+    let Err(Error::Unsupported(reason)) = multiply(device, &forced) else { panic!() };
+    assert!(reason.contains("known-answer"), "{reason}");
+}
+
+#[test]
+fn statuses_and_missing_entries_become_errors() {
+    let device = probe(&[], &["VERSION=13000"]).unwrap()[0];
+    let too_large = Stream::new(device).unwrap().zeros::<u8>(1 << 30).unwrap_err();
+    assert_eq!(too_large, Error::OutOfMemory("CUDA: out of memory".into()));
+    assert_eq!(device.check(), Err(Error::Runtime("the shim lacks take_flag".into())));
+}
