@@ -150,7 +150,12 @@ def unit_stride(case: Case) -> Candidates:
 
 
 def against_loop(case: Case) -> Candidates:
-    return {"groupmm": case.ours(), "loop": case.loop()}
+    """Both write to a given output, since a fresh one costs the CPU its page faults."""
+    out = torch.empty_like(case.reference)
+    return {
+        "groupmm": case.checked(lambda: grouped_mm(case.a, case.b, case.offs, out=out)),
+        "loop": case.loop(),
+    }
 
 
 def against_pytorch(case: Case) -> Candidates:

@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use sha2::{Digest, Sha256};
 
 use crate::architectures::Architectures;
-use crate::toolchain::Toolchain;
+use crate::toolchain::{PACKAGED_NVCC, Toolchain};
 use crate::{Result, Shim, cache_folder, out_dir};
 
 const SOURCES: &str = "cutlass-shim";
@@ -86,7 +86,11 @@ fn review_sm90(log: &str) -> Result<()> {
     let serialised = |line: &&str| line.contains("wgmma") || line.contains("warpgroup.");
     let miscounted = |line: &&str| line.contains(" registers,") && !line.contains(SM90_REGISTERS);
     match log.lines().find(|line| serialised(line) || miscounted(line)) {
-        Some(line) => Err(format!("this nvcc miscompiles the Hopper kernel: {line}").into()),
+        Some(line) => Err(format!(
+            "this nvcc miscompiles the Hopper kernel; set NVCC to the {PACKAGED_NVCC} that \
+             `ci/fetch-toolchain.sh cuda` fetches\n{line}"
+        )
+        .into()),
         None => Ok(()),
     }
 }

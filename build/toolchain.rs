@@ -10,7 +10,7 @@ use crate::{Result, cache_folder, variable};
 const OLDEST_CUDA: (u32, u32) = (12, 8);
 
 // Below a folder into which pip installed ci/cuda-toolchain.txt.
-const PACKAGED_NVCC: &str = "nvidia/cu13/bin/nvcc";
+pub const PACKAGED_NVCC: &str = "nvidia/cu13/bin/nvcc";
 const PACKAGED_CUTLASS: &str = "cutlass_library/source/include";
 const CUTLASS_VERSION: [&str; 2] = ["#define CUTLASS_MAJOR 4\n", "#define CUTLASS_MINOR 2\n"];
 

@@ -57,9 +57,8 @@ class TileCursor {
     ticket = __shfl_sync(kAllLanes, ticket, 0);
     const Tile tile = locate(source, workers + ticket);
     // Every tile is followed by one draw, and the window now knows how many there are.
-    if (tile.group < 0 && lane() == kWarpSize - 1 && ticket == tiles_end_ - 1) {
-      source.tickets.close();
-    }
+    const int64_t tiles = of_last_lane(tiles_end_);
+    if (tile.group < 0 && lane() == 0 && ticket == tiles - 1) source.tickets.close();
     return tile;
   }
 

@@ -5,10 +5,10 @@ use groupmm::{DType, Groups, Operand, Options, Plan, Product, Tensor, raw};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::PyList;
+use pyo3::types::{PyFloat, PyList};
 
-use crate::raise;
 use crate::tensors::{Held, Name, Object, Torch, check_group_count};
+use crate::{raise, raise_with};
 
 /// `Call` of `groupmm/torch/_call.py`.
 #[derive(FromPyObject)]
@@ -48,6 +48,10 @@ fn options(
 ) -> PyResult<Options> {
     let [alpha, accumulate, keep_tail, batch_invariant, allow_tf32, max_sms, rows_hint] = settings;
     let mut options = Options::default();
+    if !alpha.is_instance_of::<PyFloat>() && torch.is_tensor(alpha)? {
+        // Reading it would wait for a GPU, and lose its gradient.
+        return Err(PyTypeError::new_err("`alpha` must be a number, not a tensor"));
+    }
     options.alpha = convert("alpha", alpha, "a number")?;
     options.accumulate = accumulate.is_truthy()?;
     options.keep_tail = keep_tail.is_truthy()?;
@@ -130,6 +134,16 @@ fn with_plan<'py, R>(
         "list_mm" => ["mats_a", "mats_b"],
         _ => ["mat_a", "mat_b"],
     };
+    // The core calls the factors `a` and `b`.
+    let raise = |error| {
+        raise_with(error, |message| {
+            let names = [("`a", a_name), ("`b", b_name)];
+            let ends = names.into_iter().flat_map(|pair| ["`", "["].map(|end| (pair, end)));
+            ends.fold(message, |message, ((core, ours), end)| {
+                message.replace(&format!("{core}{end}"), &format!("`{ours}{end}"))
+            })
+        })
+    };
     let (a, b) = (torch.operand(a_name, a)?, torch.operand(b_name, b)?);
     let bias = given(bias).map(|bias| torch.operand("bias", bias)).transpose()?;
     let offs = given(offs).map(|offs| Cuts::read(torch, "offs", offs)).transpose()?;
@@ -146,6 +160,12 @@ fn with_plan<'py, R>(
     let options = options(torch, settings, first)?;
     let out_dtype =
         given(out_dtype).map(|dtype| torch.dtype(Name("out_dtype", None), dtype)).transpose()?;
+    if let Some((asked, input)) = out_dtype.zip(first.map(|first| first.dtype))
+        && ![input, DType::F32].contains(&asked)
+    {
+        let message = format!("`out_dtype` is {asked}, but must be f32 or the inputs' {input}");
+        return Err(PyTypeError::new_err(message));
+    }
 
     let factors = [a.try_map(Held::input)?, b.try_map(Held::input)?];
     let mut product = product(form, factors, groups)?.map_err(raise)?;

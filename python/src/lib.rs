@@ -10,7 +10,11 @@ use pyo3::exceptions::{PyMemoryError, PyRuntimeError, PyTypeError, PyValueError}
 use pyo3::prelude::*;
 
 fn raise(error: Error) -> PyErr {
-    let message = error.to_string();
+    raise_with(error, |message| message)
+}
+
+fn raise_with(error: Error, reword: impl FnOnce(String) -> String) -> PyErr {
+    let message = reword(error.to_string());
     match error {
         Error::InvalidArgument(_) | Error::Unsupported(_) | Error::BadOffsets(_) => {
             PyValueError::new_err(message)

@@ -16,13 +16,12 @@ use crate::raise;
 
 pub type Object<'py> = Bound<'py, PyAny>;
 
-const DTYPES: [(&str, DType); 6] = [
+const DTYPES: [(&str, DType); 5] = [
     ("bfloat16", DType::Bf16),
     ("float16", DType::F16),
     ("float32", DType::F32),
     ("int32", DType::I32),
     ("int64", DType::I64),
-    ("uint8", DType::U8),
 ];
 
 pub struct Torch {
@@ -115,7 +114,10 @@ impl Torch {
         }
         let dtype = self.dtype(name, &object.getattr(intern!(py, "dtype"))?)?;
         let read = || {
-            let address = object.call_method0(intern!(py, "data_ptr"))?.extract()?;
+            let address: usize = object.call_method0(intern!(py, "data_ptr"))?.extract()?;
+            // A view of freed storage, such as FSDP leaves, has only its offset for an address.
+            let offset: usize = object.call_method0(intern!(py, "storage_offset"))?.extract()?;
+            let address = if address == offset * dtype.bytes() { 0 } else { address };
             let shape = lengths(&object.getattr(intern!(py, "shape"))?)?;
             let strides = lengths(&object.call_method0(intern!(py, "stride"))?)?;
             Ok(Held { object: object.clone(), device, address, dtype, shape, strides })

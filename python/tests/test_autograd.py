@@ -2,6 +2,7 @@ import pytest
 import reference
 import torch
 from reference import assert_exact, ends, integers
+from torch.autograd import forward_ad
 
 from groupmm.torch import grouped_mm, grouped_wgrad, list_mm
 
@@ -143,3 +144,19 @@ def test_out_is_not_differentiable(device):
         grouped_mm(x, w, sizes=SIZES, out=out)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         product.sum().backward()
+
+
+def test_derivatives_that_are_not_supported_raise(device):
+    x, w = integers(30, 16, device=device, grad=True), integers(3, 16, 8, device=device)
+    with pytest.raises(NotImplementedError, match="double backward"):
+        torch.autograd.grad(grouped_mm(x, w, sizes=SIZES).sum(), x, create_graph=True)
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
+        grouped_mm(x.detach(), forward_ad.make_dual(w, w), sizes=SIZES)
+
+
+@pytest.mark.parametrize("disguise", [torch.Tensor.to_sparse, lambda dy: torch._neg_view(-dy)])
+def test_any_kind_of_gradient_is_taken(device, disguise):
+    x, w = integers(30, 16, device=device), integers(3, 16, 8, device=device, grad=True)
+    dy = integers(30, 8, device=device)
+    grouped_mm(x, w, sizes=SIZES).backward(disguise(dy))
+    assert_exact(w.grad, wgrad_loop(x, dy))

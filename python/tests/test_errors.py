@@ -6,16 +6,28 @@ from groupmm.torch import grouped_mm, grouped_wgrad, list_mm
 
 SIZES = [16, 16]
 
+
+def freed(tensor):
+    copy = tensor.clone()
+    view = copy[1:]
+    copy.untyped_storage().resize_(0)
+    return view
+
+
 # Given x [32, 64], w [2, 64, 8] and out [32, 8]: the error, its message, and the call.
 REFUSALS = [
     (
         ValueError,
-        "64 columns, but `b` has 8 rows; did you mean",
+        "64 columns, but `mat_b` has 8 rows; did you mean",
         lambda x, w, o: grouped_mm(x, w.mT, sizes=SIZES),
     ),
     (ValueError, "not both", lambda x, w, o: grouped_mm(x, w, [16, 32], sizes=SIZES, out=o)),
     (ValueError, "without `offs` or `sizes`", lambda x, w, o: grouped_mm(x, w, out=o)),
-    (ValueError, "3-D and `b` is 3-D", lambda x, w, o: grouped_mm(x.view(2, 16, 64), w, [16, 32])),
+    (
+        ValueError,
+        "3-D and `mat_b` is 3-D",
+        lambda x, w, o: grouped_mm(x.view(2, 16, 64), w, [16, 32]),
+    ),
     (ValueError, "needs `offs` or `sizes`", lambda x, w, o: grouped_wgrad(x, x)),
     (
         ValueError,
@@ -41,7 +53,7 @@ REFUSALS = [
         r"\[32, 4\], but the result",
         lambda x, w, o: grouped_mm(x, w, sizes=SIZES, out=o[:, :4]),
     ),
-    (ValueError, "overlaps `a`", lambda x, w, o: grouped_mm(o, w[:, :8], sizes=SIZES, out=o)),
+    (ValueError, "overlaps `mat_a`", lambda x, w, o: grouped_mm(o, w[:, :8], sizes=SIZES, out=o)),
     (
         ValueError,
         "overlaps itself",
@@ -66,7 +78,7 @@ REFUSALS = [
     ),
     (
         ValueError,
-        r"`b\[1\]` has shape",
+        r"`mat_b\[1\]` has shape",
         lambda x, w, o: grouped_mm(x, [w[0], w[1, :, :4]], sizes=SIZES),
     ),
     (ValueError, "on meta", lambda x, w, o: grouped_mm(x, w.to("meta"), sizes=SIZES, out=o)),
@@ -80,7 +92,7 @@ REFUSALS = [
     (ValueError, "negated", lambda x, w, o: grouped_mm(torch._neg_view(x), w, sizes=SIZES, out=o)),
     (
         TypeError,
-        "`b` is f16, but it must match `a`",
+        "`mat_b` is f16, but it must match `mat_a`",
         lambda x, w, o: grouped_mm(x, w.half(), sizes=SIZES),
     ),
     (
@@ -96,7 +108,7 @@ REFUSALS = [
     (TypeError, "`sizes` must be", lambda x, w, o: grouped_mm(x, w, sizes=[1.5, 2.0], out=o)),
     (
         TypeError,
-        "`out` is f16",
+        "`out_dtype` is f16",
         lambda x, w, o: grouped_mm(x, w, sizes=SIZES, out_dtype=torch.float16),
     ),
     (
@@ -108,6 +120,15 @@ REFUSALS = [
         TypeError,
         r"`mat_b\[1\]` is a NoneType",
         lambda x, w, o: grouped_mm(x, [w[0], None], sizes=SIZES),
+    ),
+    (TypeError, "not a tensor", lambda x, w, o: grouped_mm(x, w, sizes=SIZES, alpha=x[0, 0])),
+    (TypeError, "`out` is f16", lambda x, w, o: grouped_mm(x, w, sizes=SIZES, out=o.half())),
+    (ValueError, r"`mats_a\[0\]` has 64 columns", lambda x, w, o: list_mm([x], [o])),
+    (ValueError, "null address", lambda x, w, o: grouped_mm(freed(x), w, sizes=[1, 1])),
+    (
+        ValueError,
+        "`out` overlaps itself",
+        lambda x, w, o: list_mm([x, x], [w[0, :, :4]] * 2, out=[o[:, :4], o[:, 3:7]]),
     ),
     (TypeError, "must be lists", lambda x, w, o: list_mm(x, w)),
     (

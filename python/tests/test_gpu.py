@@ -101,7 +101,7 @@ def test_bad_device_offsets_are_clamped_and_reported_once(layer):
 
 def test_operands_must_share_a_device(layer):
     x, w, offs = layer
-    with pytest.raises(ValueError, match="`b` is on cpu, but `a` is on cuda:0"):
+    with pytest.raises(ValueError, match="`mat_b` is on cpu, but `mat_a` is on cuda:0"):
         grouped_mm(x, w.cpu(), offs)
     with pytest.raises(ValueError, match="`offs` is on cuda:0"):
         grouped_mm(x.cpu(), w.cpu(), offs)

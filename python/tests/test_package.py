@@ -56,3 +56,16 @@ def test_the_wheel_and_the_script_pin_one_toolchain():
         return re.findall(r"nvidia-[\w-]+==[\d.]+", (ROOT / path).read_text())
 
     assert pins("pyproject.toml") == pins("ci/cuda-toolchain.txt") != []
+
+
+def test_a_forked_child_can_use_the_cpu():
+    script = """
+import os, signal, torch, groupmm.torch
+ones = torch.ones(4, 8, 8)
+groupmm.torch.grouped_mm(ones, ones)
+if os.fork() == 0:
+    signal.alarm(30)
+    os._exit(int(groupmm.torch.grouped_mm(ones, ones)[3, 7, 7]))
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert output_of(sys.executable, "-c", script) == "8\n"

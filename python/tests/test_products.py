@@ -80,7 +80,7 @@ def test_list_mm_keeps_leading_dimensions(device):
 
 
 def test_zero_groups(device):
-    assert list_mm([], []) == []
+    assert list_mm([], []) == list_mm([], [], bias=torch.empty(0, 8, requires_grad=True)) == []
     x, none = integers(5, 8, device=device), torch.empty(0, dtype=torch.int32, device=device)
     assert_exact(grouped_mm(x, x.new_empty(0, 8, 3), none), x.new_zeros(5, 3))
     assert grouped_mm(x[:0], [], sizes=[]).shape == (0, 0)
@@ -130,3 +130,9 @@ def test_explain_writes_nothing(device):
     assert choice.kernel in str(choice)
     assert not choice.is_fallback
     assert (out == 9).all()
+
+
+def test_many_outputs_may_be_column_slices_of_one_tensor(device):
+    x, fused = integers(20_000, 2, device=device), torch.empty(2, 40_000, device=device)
+    grouped_wgrad(x, x, sizes=[1] * 20_000, out=fused.split(2, dim=1))
+    assert_exact(fused.view(2, -1, 2).transpose(0, 1), x[:, :, None] * x[:, None])

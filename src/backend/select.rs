@@ -8,7 +8,8 @@ use crate::DType;
 use crate::problem::{Form, Layout, Operation, Problem, Shape};
 
 /// A tile's loads cost as much as this many more rows would, and its epilogue as this much depth.
-const ROW_OVERHEAD: f64 = 48.0;
+/// On an H100, tiles of 128 and 64 rows take 0.62 and 0.45 of the time of one of 256.
+const ROW_OVERHEAD: f64 = 88.0;
 const DEPTH_OVERHEAD: f64 = 128.0;
 
 /// What `batch_invariant` assumes of each group, so that the row count cannot change the kernel.
@@ -109,10 +110,13 @@ fn estimated_cycles(kernel: &Kernel, problem: &Problem, sms: usize) -> f64 {
         return 0.0;
     }
     let (group, groups) = typical_group(problem);
-    let (down, across) = (group.m.div_ceil(kernel.tile.m), group.n.div_ceil(kernel.tile.n));
-    let tiles = groups as f64 * down as f64 * across as f64;
+    let full_tiles = group.m as f64 / kernel.tile.m as f64;
+    // The last tile of an uneven group is half empty, on average.
+    let is_uneven = problem.geometry.form == Form::RaggedRows && groups > 1;
+    let down = if is_uneven { full_tiles + 0.5 } else { full_tiles.ceil() }.max(1.0);
+    let tiles = groups as f64 * down * group.n.div_ceil(kernel.tile.n) as f64;
     let waves = (tiles / (sms / kernel.sms_per_tile) as f64).ceil();
-    let rows = group.m as f64 / down.max(1) as f64;
+    let rows = group.m as f64 / down;
     let tile_macs =
         (rows + ROW_OVERHEAD) * kernel.tile.n as f64 * (group.k as f64 + DEPTH_OVERHEAD);
     waves * tile_macs / (kernel.macs_per_cycle * kernel.sms_per_tile) as f64

@@ -34,7 +34,7 @@ fn allocate(stream: &Stream, spec: &Spec) -> Result<[Operand<Array>; 4]> {
     let &Spec { m, n, k, input, .. } = spec;
     let (groups, total) = (spec.sizes.len(), spec.total());
     let folded = |rows: usize, cols| match spec.fold {
-        Some(fold) if rows % fold == 0 => vec![fold, rows / fold, cols],
+        Some(fold) if rows.is_multiple_of(fold) => vec![fold, rows / fold, cols],
         _ => vec![rows, cols],
     };
     let one = |shape: &[usize]| Operand::One(shape.to_vec());

@@ -152,6 +152,7 @@ pub const CASES: &[Case] = cases! {
         shapes::nan_stays_in_its_group,
         shapes::real_values,
         shapes::few_sms,
+        shapes::short_tour,
         shapes::changing_row_count,
         shapes::batch_invariance,
         shapes::random_problems,

@@ -201,6 +201,23 @@ pub fn few_sms(context: &Context) -> Verdict {
     context.check(across(specs, [false, true], Spec::accumulating))
 }
 
+/// Each role and epilogue of a kernel once, over several tiles: little enough for a race checker.
+pub fn short_tour(context: &Context) -> Verdict {
+    let small = |call| {
+        let mut spec = Spec { n: 136, k: 136, tail: 3, ..Spec::new(call, &[133, 0, 9]) };
+        spec.options.max_sms = Some(2);
+        spec
+    };
+    context.check([
+        Spec { k: 328, b: BY_COLUMNS, bias: Some(false), ..small(Call::Rows) },
+        Spec { as_lists: true, ..small(Call::Rows).accumulating(true) },
+        Spec { f32_output: true, as_lists: true, ..small(Call::Wgrad).accumulating(true) },
+        Spec { b: BY_COLUMNS, ..small(Call::Depth) },
+        Spec { n: 8, ..small(Call::Columns) },
+        Spec { sums_columns: true, ..small(Call::Wgrad) },
+    ])
+}
+
 /// Nothing is compiled or tuned at run time, so the kernel and its scratch memory stay the same.
 pub fn changing_row_count(context: &Context) -> Verdict {
     let (stream, mut first) = (Stream::new(context.device)?, None);

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{MAX_DIMENSION, MAX_GROUPS, Matrix, Placement};
+use super::{MAX_DIMENSION, MAX_GROUPS, Matrix, Placement, overlap};
 use crate::backend::WORKSPACE_ALIGNMENT;
 use crate::error::{refuse, require};
 use crate::view::{Axis, View, dense_strides};
@@ -189,10 +189,15 @@ impl Intake {
 
     pub fn list(&mut self, name: &'static str, views: &[View]) -> Result<(Placement, Vec<Extent>)> {
         check_group_count(name, views.len())?;
+        let earlier = self.regions.len();
         self.regions.reserve(views.len());
         let entries =
             views.iter().enumerate().map(|(i, view)| self.matrix(Name(name, Some(i)), view));
         let (matrices, extents) = entries.collect::<Result<_>>()?;
+        if let Some(joined) = overlap::join_interleaved(&self.regions[earlier..]) {
+            self.regions.truncate(earlier);
+            self.regions.push((name.into(), joined));
+        }
         Ok((Placement::List(matrices), extents))
     }
 

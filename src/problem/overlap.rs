@@ -5,7 +5,7 @@ use smallvec::SmallVec;
 
 use super::intake::Name;
 use crate::error::{refuse, require};
-use crate::view::View;
+use crate::view::{Axis, View};
 use crate::{Device, Result};
 
 /// The question is NP-hard. Slices of one tensor take a few steps; contrived strides that need
@@ -81,6 +81,24 @@ fn overlaps_itself(view: &View) -> bool {
         let terms = both_ways.chain([Term { most: first.most - 1, ..first }]);
         first.step <= reach(rest) && can_sum_to(terms.collect(), reach(rest) - first.step)
     })
+}
+
+/// A list of evenly interleaved slices as the one view that they make up. The sweep would compare
+/// every pair of them.
+pub(super) fn join_interleaved(regions: &[(Name, View)]) -> Option<View> {
+    let [(_, first), (_, second), ..] = regions else { return None };
+    let step = second.address.checked_sub(first.address)?;
+    let follows = |(i, (_, view)): (usize, &(Name, View))| {
+        view.address.checked_sub(first.address) == step.checked_mul(i)
+            && (view.dtype, &view.axes) == (first.dtype, &first.axes)
+    };
+    ((1..first.span_bytes()).contains(&step) && regions.iter().enumerate().all(follows)).then(
+        || {
+            let mut joined = first.clone();
+            joined.axes.insert(0, Axis { len: regions.len(), stride: step / first.dtype.bytes() });
+            joined
+        },
+    )
 }
 
 /// The regions are not empty, and those from `first_output` on are the outputs.

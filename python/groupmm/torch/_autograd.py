@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from .. import _native
 from ._call import Call, Cuts, Form, Operand, Settings, tensors_of
@@ -43,6 +42,12 @@ def _transposed(operand: Operand) -> Operand:
     if isinstance(operand, Tensor):
         return operand.mT
     return [_as_matrix(entry).mT for entry in operand]
+
+
+def _dense(dy: Tensor) -> Tensor:
+    dy = dy.to_dense().resolve_neg()
+    # A gradient of `sum()` has stride 0, which only the general kernels take.
+    return dy.contiguous() if 0 in dy.stride() else dy
 
 
 class _Backward(NamedTuple):
@@ -150,13 +155,15 @@ class Product(torch.autograd.Function):
         return tuple(result) if isinstance(result, list) else result
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.is_grad_enabled():
+            raise NotImplementedError(
+                "groupmm has no double backward, so `create_graph` must be off"
+            )
         saved_cuts, *factors = ctx.saved_tensors
         cuts = ctx.cuts if saved_cuts is None else saved_cuts
         offs, sizes = (None, cuts) if ctx.are_sizes else (cuts, None)
-        # A gradient of `sum()` has stride 0, which only the general kernels take.
-        dense = [(dy.contiguous() if 0 in dy.stride() else dy).to(ctx.dtype) for dy in grads]
+        dense = [_dense(dy).to(ctx.dtype) for dy in grads]
         dy = [_as_matrix(entry) for entry in dense] if ctx.form == "list_mm" else dense[0]
         passes = _Backward(ctx.form, offs, sizes, ctx.settings, dy)
 

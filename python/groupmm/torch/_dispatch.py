@@ -4,10 +4,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from .. import _native
 from ._autograd import Product
-from ._call import Form, Settings, listed, tensors_of
+from ._call import Call, Form, Settings, listed, tensors_of
 
 _differentiable: Any = Product.apply
 
@@ -21,8 +22,17 @@ def _needs_gradient(tensors: list[Tensor]) -> bool:
     return torch.is_grad_enabled() and any(wanted)
 
 
+def _refuse_tangents(call: Call) -> None:
+    a, b, _, _, bias = call[1]
+    for tensor in tensors_of(a) + tensors_of(b) + tensors_of(bias):
+        if forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
+            raise NotImplementedError("groupmm has no forward-mode differentiation")
+
+
 def run(form: Form, operands: tuple[Any, ...], output: tuple[Any, Any], settings: Settings) -> Any:
     a, b, _, _, bias = operands
+    if forward_ad._current_level >= 0:
+        _refuse_tangents(listed(form, operands, output, settings))
     # The usual call skips the handling of lists, which would cost the host a tenth more.
     if bias is None and output[0] is None and isinstance(a, Tensor) and isinstance(b, Tensor):
         if (a.requires_grad or b.requires_grad) and torch.is_grad_enabled():
@@ -31,8 +41,9 @@ def run(form: Form, operands: tuple[Any, ...], output: tuple[Any, Any], settings
 
     call = listed(form, operands, output, settings)
     _, (a, b, _, _, bias), (out, _), _ = call
-    inputs = tensors_of(a) + tensors_of(b) + tensors_of(bias)
-    if _needs_gradient(inputs + tensors_of(out)):
+    factors = tensors_of(a) + tensors_of(b)
+    inputs = factors + tensors_of(bias)
+    if factors and _needs_gradient(inputs + tensors_of(out)):
         if out is not None:
             raise NotDifferentiableError(
                 "`out` does not support automatic differentiation, but an argument requires "

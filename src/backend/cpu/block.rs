@@ -48,7 +48,7 @@ impl Float for f16 {
     }
 }
 
-/// Readable elements that nothing else writes for `'a`.
+/// Elements that are readable for `'a`, and written only through its `unsafe` methods.
 #[derive(Clone, Copy)]
 pub(super) struct Block<'a, T> {
     data: *mut T,
@@ -74,8 +74,8 @@ impl<'a, T: Float> Block<'a, T> {
         }
     }
 
-    pub fn dense(elements: &'a [T], cols: usize) -> Self {
-        let address = elements.as_ptr().expose_provenance();
+    pub fn dense(elements: &'a mut [T], cols: usize) -> Self {
+        let address = elements.as_mut_ptr().expose_provenance();
         // SAFETY: they are the borrowed slice's.
         unsafe { Self::new(address, [elements.len() / cols, cols], [cols, 1]) }
     }
@@ -89,7 +89,11 @@ impl<'a, T: Float> Block<'a, T> {
         Self { data: self.at(rows.start, cols.start), rows: rows.len(), cols: cols.len(), ..self }
     }
 
-    fn transposed(self) -> Self {
+    pub fn is_by_columns(&self) -> bool {
+        self.row_stride < self.col_stride
+    }
+
+    pub fn transposed(self) -> Self {
         let Self { rows: cols, cols: rows, row_stride: col_stride, col_stride: row_stride, .. } =
             self;
         Self { rows, cols, row_stride, col_stride, ..self }
@@ -112,18 +116,24 @@ impl<'a, T: Float> Block<'a, T> {
         }
     }
 
+    /// Itself, if it is f32.
+    pub fn if_f32(self) -> Option<Block<'a, f32>> {
+        let (address, strides) =
+            (self.data.expose_provenance(), [self.row_stride, self.col_stride]);
+        // SAFETY: these are the same elements.
+        (T::DTYPE == f32::DTYPE)
+            .then(|| unsafe { Block::new(address, [self.rows, self.cols], strides) })
+    }
+
     /// Itself if it is f32; otherwise a copy in `spare`, read in the order of its memory.
     pub fn as_f32<'s>(self, spare: &'s mut Vec<f32>) -> Block<'s, f32>
     where
         'a: 's,
     {
-        if T::DTYPE == f32::DTYPE {
-            let (address, strides) =
-                (self.data.expose_provenance(), [self.row_stride, self.col_stride]);
-            // SAFETY: these are the same elements.
-            return unsafe { Block::new(address, [self.rows, self.cols], strides) };
+        if let Some(itself) = self.if_f32() {
+            return itself;
         }
-        if self.row_stride < self.col_stride {
+        if self.is_by_columns() {
             return self.transposed().as_f32(spare).transposed();
         }
         spare.resize(self.rows * self.cols, 0.0);
@@ -155,22 +165,27 @@ impl<'a, T: Float> Block<'a, T> {
     }
 }
 
-/// `sums = a * b`, or `sums += a * b`, on this thread. `sums` is dense and row-major.
-pub(super) fn multiply(sums: &mut [f32], a: Block<f32>, b: Block<f32>, adds: bool) {
-    let (m, n, k) = (a.rows, b.cols, a.cols);
-    assert!(k == b.rows && sums.len() == m * n);
-    let [a_row, a_col, b_row, b_col] =
-        [a.row_stride, a.col_stride, b.row_stride, b.col_stride].map(|stride| stride as isize);
-    let (d, alone) = (sums.as_mut_ptr(), gemm::Parallelism::None);
-    // SAFETY: the sizes were just checked, the blocks are readable, and `sums` is ours alone.
-    unsafe {
-        #[rustfmt::skip]
-        gemm::gemm(
-            m, n, k,
-            d, 1, n as isize, adds,
-            a.data, a_col, a_row,
-            b.data, b_col, b_row,
-            1.0, 1.0, false, false, false, alone,
-        );
+impl Block<'_, f32> {
+    /// Writes `a * b` to it, or adds that, on this thread.
+    ///
+    /// # Safety
+    /// It is writable, overlaps neither itself nor a factor, and nothing else uses it meanwhile.
+    pub unsafe fn multiply(self, a: Block<f32>, b: Block<f32>, adds: bool) {
+        let (m, n, k) = (a.rows, b.cols, a.cols);
+        assert!((self.rows, self.cols, b.rows) == (m, n, k));
+        let [[d_col, d_row], [a_col, a_row], [b_col, b_row]] =
+            [self, a, b].map(|block| [block.col_stride as isize, block.row_stride as isize]);
+        // SAFETY: the sizes were just checked, the factors are readable, and the caller answers
+        // for the rest.
+        unsafe {
+            #[rustfmt::skip]
+            gemm::gemm(
+                m, n, k,
+                self.data, d_col, d_row, adds,
+                a.data, a_col, a_row,
+                b.data, b_col, b_row,
+                1.0, 1.0, false, false, false, gemm::Parallelism::None,
+            );
+        }
     }
 }

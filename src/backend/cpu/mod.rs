@@ -107,8 +107,7 @@ impl Backend for Cpu {
             _ => tiles::run::<f32, f32>,
         };
         // SAFETY: the caller's promise, and the types are the problem's.
-        unsafe { run(problem, workspace) };
-        Ok(())
+        unsafe { run(problem, workspace) }
     }
 
     unsafe fn copy_strided(&self, _: Queue, to: &View, from: &View) -> Result<()> {

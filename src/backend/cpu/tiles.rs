@@ -3,16 +3,24 @@
 
 use std::cell::RefCell;
 use std::ops::Range;
+use std::process;
+use std::sync::OnceLock;
 
 use rayon::prelude::*;
 
-use super::block::{Block, Float, multiply};
-use crate::DType;
+use super::block::{Block, Float};
 use crate::problem::{Form, Offsets, Operation, Placement, Problem, Shape};
+use crate::{DType, Error, Result};
 
 /// Tall and wide enough that packing the operands costs a few percent. `k` is how deep 16-bit
 /// operands are widened at a time, so that the copies stay in the cache.
 pub(super) const TILE: Shape = Shape { m: 512, n: 512, k: 256 };
+
+/// A smaller output gets narrower tiles, so that more threads have one.
+const ENOUGH_TILES: usize = 8;
+
+/// Up to this many rows, transposing their sums costs less than `gemm`'s transposing of `b`.
+const FEW_ROWS: usize = 192;
 
 /// `gemm` picks its method and its blocking by shape. With `batch_invariant` it always sees this
 /// many rows, densely packed and padded with zeros.
@@ -32,6 +40,7 @@ struct Buffers {
     a: Vec<f32>,
     b: Vec<f32>,
     sums: Vec<f32>,
+    turned_sums: Vec<f32>,
     bias: Vec<f32>,
 }
 
@@ -49,9 +58,26 @@ fn cut(len: usize, most: usize, index: usize) -> Range<usize> {
 struct Work<'a> {
     problem: &'a Problem,
     workspace: usize,
+    is_invariant: bool,
+    /// The most rows and columns in a tile.
+    tile: [usize; 2],
 }
 
 impl<'a> Work<'a> {
+    fn new(problem: &'a Problem, workspace: usize) -> Self {
+        let geometry = &problem.geometry;
+        let is_rows = geometry.form == Form::RaggedRows;
+        let shapes = (0..if is_rows { 1 } else { geometry.groups }).map(|g| geometry.shape_of(g));
+        let elements: usize = shapes.map(|shape| shape.m * shape.n).sum();
+        let is_invariant = is_rows && problem.options.batch_invariant;
+        let tile = match elements / (TILE.m * TILE.n) {
+            _ if is_invariant => [INVARIANT_ROWS, TILE.n],
+            ..ENOUGH_TILES => [TILE.m, TILE.n / 2],
+            _ => [TILE.m, TILE.n],
+        };
+        Self { problem, workspace, is_invariant, tile }
+    }
+
     /// # Safety
     /// `T` is the operand's type, and `extent` is that of its matrix for the group.
     unsafe fn block<T: Float>(
@@ -112,8 +138,8 @@ impl<'a> Work<'a> {
         }
     }
 
-    fn is_invariant(&self) -> bool {
-        self.problem.options.batch_invariant && self.problem.geometry.form == Form::RaggedRows
+    fn is_better_turned<In: Float>(&self, b: Block<In>, rows: usize) -> bool {
+        b.is_by_columns() && (self.is_invariant || (2..=FEW_ROWS.min(b.rows / 4)).contains(&rows))
     }
 
     /// Leaves the tile's sums at the start of `buffers.sums`.
@@ -124,27 +150,38 @@ impl<'a> Work<'a> {
         rows: usize,
         buffers: &mut Buffers,
     ) {
-        let padded_rows = if self.is_invariant() { INVARIANT_ROWS } else { rows };
+        let padded_rows = if self.is_invariant { INVARIANT_ROWS } else { rows };
         buffers.sums.resize(padded_rows * b.cols, 0.0);
         if b.rows == 0 {
             return buffers.sums.fill(0.0);
         }
-        let is_direct = In::DTYPE == DType::F32 && a.is_some() && !self.is_invariant();
+        let sums = if self.is_better_turned(b, rows) {
+            buffers.turned_sums.resize(buffers.sums.len(), 0.0);
+            Block::dense(&mut buffers.turned_sums, padded_rows).transposed()
+        } else {
+            Block::dense(&mut buffers.sums, b.cols)
+        };
+        let is_direct = In::DTYPE == DType::F32 && a.is_some() && !self.is_invariant;
         let step = if is_direct { b.rows } else { TILE.k };
         for first in (0..b.rows).step_by(step) {
             let depths = first..b.rows.min(first + step);
             let a = match a.map(|a| a.part(0..rows, depths.clone())) {
-                Some(a) if !self.is_invariant() => a.as_f32(&mut buffers.a),
+                Some(a) if !self.is_invariant => a.as_f32(&mut buffers.a),
                 padded_or_ones => {
                     buffers.a.clear();
                     let filler = if padded_or_ones.is_some() { 0.0 } else { 1.0 };
                     buffers.a.resize(padded_rows * depths.len(), filler);
                     padded_or_ones.inspect(|a| a.widen_into(&mut buffers.a));
-                    Block::dense(&buffers.a, depths.len())
+                    Block::dense(&mut buffers.a, depths.len())
                 }
             };
             let b = b.part(depths, 0..b.cols).as_f32(&mut buffers.b);
-            multiply(&mut buffers.sums, a, b, first > 0);
+            // SAFETY: it is a buffer of this thread's own.
+            unsafe { sums.multiply(a, b, first > 0) };
+        }
+        if self.is_better_turned(b, rows) {
+            let turned = Block::dense(&mut buffers.turned_sums, padded_rows);
+            turned.transposed().widen_into(&mut buffers.sums);
         }
     }
 
@@ -156,11 +193,22 @@ impl<'a> Work<'a> {
     ) {
         let (options, depth) = (&self.problem.options, group.b.rows);
         let a = group.a.map(|a| a.part(rows.clone(), 0..depth));
-        self.sum(a, group.b.part(0..depth, cols.clone()), rows.len(), buffers);
-        self.load_bias::<In>(group.index, group.d.cols, cols.clone(), &mut buffers.bias);
+        let (b, d) = (group.b.part(0..depth, cols.clone()), group.d.part(rows, cols.clone()));
+        let is_bare = options.alpha == 1.0 && !options.accumulate && self.problem.bias.is_none();
+        if let (Some(a), Some(b), Some(d)) = (a.and_then(Block::if_f32), b.if_f32(), d.if_f32())
+            && is_bare
+            && depth > 0
+            && !self.is_invariant
+            && !self.is_better_turned(b, d.rows)
+        {
+            // SAFETY: it is the output, which overlaps nothing, and tiles are disjoint.
+            return unsafe { d.multiply(a, b, false) };
+        }
+
+        self.sum(a, b, d.rows, buffers);
+        self.load_bias::<In>(group.index, group.d.cols, cols, &mut buffers.bias);
         // An empty sum stays +0 whatever alpha is.
         let scale = if depth > 0 { options.alpha } else { 0.0 };
-        let d = group.d.part(rows, cols);
         for (row, sums) in buffers.sums.chunks_exact_mut(d.cols).take(d.rows).enumerate() {
             sums.iter_mut().zip(&buffers.bias).for_each(|(sum, bias)| *sum = scale * *sum + bias);
             // SAFETY: it is the output, no two of whose elements overlap, and tiles are disjoint.
@@ -174,10 +222,10 @@ impl<'a> Work<'a> {
             return;
         }
         let (m, n) = (group.d.rows, group.d.cols);
-        let tile_rows = if self.is_invariant() { INVARIANT_ROWS } else { TILE.m };
-        let (down, across) = (m.div_ceil(tile_rows), n.div_ceil(TILE.n));
+        let [tile_rows, tile_cols] = self.tile;
+        let (down, across) = (m.div_ceil(tile_rows), n.div_ceil(tile_cols));
         (0..down * across).into_par_iter().for_each(|tile| {
-            let ranges = [cut(m, tile_rows, tile % down), cut(n, TILE.n, tile / down)];
+            let ranges = [cut(m, tile_rows, tile % down), cut(n, tile_cols, tile / down)];
             if !ranges.iter().any(Range::is_empty) {
                 let group = self.group::<In, Out>(index);
                 BUFFERS.with_borrow_mut(|buffers| self.compute_tile(group, ranges, buffers));
@@ -188,10 +236,23 @@ impl<'a> Work<'a> {
 
 /// # Safety
 /// The problem's tensors and staged operands are alive, and nothing else writes them meanwhile.
-pub(super) unsafe fn run<In: Float, Out: Float>(problem: &Problem, workspace: usize) {
+pub(super) unsafe fn run<In: Float, Out: Float>(problem: &Problem, workspace: usize) -> Result<()> {
     let (geometry, options) = (&problem.geometry, &problem.options);
     let writes_tail =
         geometry.form == Form::RaggedRows && !options.accumulate && !options.keep_tail;
-    let (work, groups) = (Work { problem, workspace }, geometry.groups + usize::from(writes_tail));
-    (0..groups).into_par_iter().for_each(|group| work.compute_group::<In, Out>(group));
+    let (work, groups) =
+        (Work::new(problem, workspace), geometry.groups + usize::from(writes_tail));
+    let compute =
+        || (0..groups).into_par_iter().for_each(|group| work.compute_group::<In, Out>(group));
+
+    // A forked child has its parent's pool but none of its threads, and would wait for ever.
+    static FIRST_USER: OnceLock<u32> = OnceLock::new();
+    if *FIRST_USER.get_or_init(process::id) == process::id() {
+        compute();
+    } else {
+        let pool = rayon::ThreadPoolBuilder::new().build();
+        pool.map_err(|error| Error::Runtime(format!("starting threads: {error}")))?
+            .install(compute);
+    }
+    Ok(())
 }
