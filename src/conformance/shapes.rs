@@ -218,21 +218,27 @@ pub fn short_tour(context: &Context) -> Verdict {
     ])
 }
 
-/// Nothing is compiled or tuned at run time, so the kernel and its scratch memory stay the same.
+/// Nothing is compiled or tuned at run time: every row count needs the same scratch memory, and
+/// gets the kernel that it would have got before any of them ran.
 pub fn changing_row_count(context: &Context) -> Verdict {
-    let (stream, mut first) = (Stream::new(context.device)?, None);
-    for rows in 4096..context.scaled(4196, 4100) {
-        let spec = Spec { n: 16, k: 16, ..Spec::new(Call::Rows, &[1000, rows - 1000]) };
-        let fixture = context.fixture(&stream, spec)?;
-        let plan = fixture.plan()?;
-        let choice = (&plan.kernel().name, plan.workspace_bytes());
-        ensure!(
-            *first.get_or_insert(choice) == choice,
-            "{rows} rows get {choice:?}, not {first:?}"
-        );
+    let stream = Stream::new(context.device)?;
+    let spec = |rows| Spec { n: 16, k: 16, ..Spec::new(Call::Rows, &[1000, rows - 1000]) };
+    let fixtures =
+        (4096..context.scaled(4196, 4100)).map(|rows| context.fixture(&stream, spec(rows)));
+    let fixtures = fixtures.collect::<Verdict<Vec<_>>>()?;
+    let choices = || {
+        let plans = fixtures.iter().map(|fixture| fixture.plan());
+        let choices =
+            plans.map(|plan| plan.map(|plan| (&plan.kernel().name, plan.workspace_bytes())));
+        choices.collect::<Result<Vec<_>, Error>>()
+    };
+    let before = choices()?;
+    for fixture in &fixtures {
         fixture.launch(&stream)?;
         fixture.verify(&stream)?;
     }
+    ensure!(choices()? == before, "running the calls changed their kernels from {before:?}");
+    ensure!(before.iter().all(|choice| choice.1 == before[0].1), "scratch sizes vary: {before:?}");
     Ok(())
 }
 
