@@ -162,6 +162,12 @@ def against_pytorch(case: Case) -> Candidates:
     return {"groupmm": case.ours(), "torch": case.pytorch()}
 
 
+def recording_gradients(case: Case) -> Candidates:
+    case.a.requires_grad_()
+    case.b.requires_grad_()
+    return against_pytorch(case)
+
+
 @dataclass(frozen=True)
 class Experiment:
     """Each pair of `ratios` reports the speed of its first candidate over its second."""
@@ -194,7 +200,15 @@ EXPERIMENTS = {
     "host": Experiment(
         against_pytorch, [("groupmm", "torch")], suite="lora", ops=["fwd"], clock="host", rounds=15
     ),
+    "host-autograd": Experiment(
+        recording_gradients,
+        [("groupmm", "torch")],
+        suite="lora",
+        ops=["fwd"],
+        clock="host",
+        rounds=15,
+    ),
     "cpu": Experiment(
-        against_loop, [("groupmm", "loop")], dtype=torch.float32, clock="cpu", rounds=1
+        against_loop, [("groupmm", "loop")], dtype=torch.float32, clock="cpu", rounds=3
     ),
 }

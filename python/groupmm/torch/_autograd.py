@@ -20,9 +20,8 @@ class _Layout(NamedTuple):
     by_columns: bool
 
     @classmethod
-    def of(cls, tensor: Tensor) -> _Layout:
-        strides = tensor.stride()
-        return cls(tensor.shape, len(strides) > 1 and 0 < strides[-2] < strides[-1])
+    def of(cls, shape: torch.Size, strides: tuple[int, ...]) -> _Layout:
+        return cls(shape, len(strides) > 1 and 0 < strides[-2] < strides[-1])
 
     def empty(self, like: Tensor) -> Tensor:
         if not self.by_columns:
@@ -109,72 +108,68 @@ class _Backward(NamedTuple):
         return [row.view(entry.shape) for row, entry in zip(sums, like, strict=True)]
 
 
-def _cut_dimension(call: Call) -> str | None:
+def _cut_dimension(offs: Cuts, sizes: Cuts, factors: list[_Layout | list[_Layout]]) -> str | None:
     """Which dimension of the result the groups cut, if any."""
-    a, b, offs, sizes, _ = call[1]
-    a_is_matrix, b_is_matrix = (isinstance(x, Tensor) and x.dim() == 2 for x in (a, b))
+    a_is_matrix, b_is_matrix = (isinstance(x, _Layout) and len(x.shape) == 2 for x in factors)
     if sizes is not None or (offs is not None and not b_is_matrix):
         return "rows"
     return "columns" if offs is not None and not a_is_matrix else None
-
-
-def _layouts(operand: Operand) -> _Layout | list[_Layout]:
-    return _Layout.of(operand) if isinstance(operand, Tensor) else [_Layout.of(x) for x in operand]
 
 
 class Product(torch.autograd.Function):
     """Takes the call, and then the tensors of its a, b and bias for autograd to see."""
 
     @staticmethod
-    def forward(ctx: Any, call: Call, *_inputs: Tensor) -> Any:
+    def forward(ctx: Any, call: Call, *inputs: Tensor) -> Any:
+        # The GPU may be waiting for the next launch, so all that can is left to `backward`.
         result = _native.multiply(call)
-        ctx.form, (a, b, offs, sizes, bias), _, ctx.settings = call
-        ctx.counts = [len(tensors_of(operand)) for operand in (a, b, bias)]
-        ctx.layouts = [
-            _layouts(operand)
-            if operand is not None and any(x.requires_grad for x in tensors_of(operand))
-            else None
-            for operand in (a, b, bias)
-        ]
-        ctx.are_lists = isinstance(a, list), isinstance(b, list)
-        ctx.dtype = (tensors_of(a) or tensors_of(b))[0].dtype
-        if ctx.layouts[2]:
-            ctx.bias = _cut_dimension(call), tensors_of(bias)[0].dtype
+        form, (a, b, offs, sizes, bias), _, settings = call
+        are_lists = isinstance(a, list), isinstance(b, list), isinstance(bias, list)
+        b_start = len(a) if are_lists[0] else 1
+        b_end = b_start + (len(b) if are_lists[1] else 1)
 
-        # A tensor is saved, so that a later change to it is caught. A list is copied.
+        # Each factor is needed only for the other's gradient. Saving the offsets catches a later
+        # change to them, and a list of them is copied.
+        wanted = ctx.needs_input_grad[1:]
         cuts = sizes if offs is None else offs
-        ctx.are_sizes, is_saved = offs is None, isinstance(cuts, Tensor)
-        ctx.cuts = None if is_saved else copy.copy(cuts)
-        # Each factor is needed only for the other's gradient.
-        ctx.saved_of_a = len(tensors_of(a)) if ctx.layouts[1] else 0
+        is_saved = isinstance(cuts, Tensor)
         ctx.save_for_backward(
+            *(inputs[:b_start] if True in wanted[b_start:b_end] else (None,) * b_start),
+            *(inputs[b_start:b_end] if True in wanted[:b_start] else ()),
             cuts if is_saved else None,
-            *tensors_of(a if ctx.layouts[1] else None),
-            *tensors_of(b if ctx.layouts[0] else None),
         )
-        return tuple(result) if isinstance(result, list) else result
+        ctx.groups = offs is None, None if is_saved else copy.copy(cuts)
+        ctx.call = form, settings, are_lists, b_start, b_end
+        ctx.inputs = [(tensor.shape, tensor.stride(), tensor.dtype) for tensor in inputs]
+        return tuple(result) if form == "list_mm" else result
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
         if torch.is_grad_enabled():
-            raise NotImplementedError(
-                "groupmm has no double backward, so `create_graph` must be off"
-            )
-        saved_cuts, *factors = ctx.saved_tensors
-        cuts = ctx.cuts if saved_cuts is None else saved_cuts
-        offs, sizes = (None, cuts) if ctx.are_sizes else (cuts, None)
-        dense = [_dense(dy).to(ctx.dtype) for dy in grads]
-        dy = [_as_matrix(entry) for entry in dense] if ctx.form == "list_mm" else dense[0]
-        passes = _Backward(ctx.form, offs, sizes, ctx.settings, dy)
+            raise NotImplementedError("groupmm has no double backward; turn `create_graph` off")
+        form, settings, are_lists, b_start, b_end = ctx.call
+        (*factors, saved_cuts), (are_sizes, copied_cuts) = ctx.saved_tensors, ctx.groups
+        cuts = copied_cuts if saved_cuts is None else saved_cuts
+        offs, sizes = (None, cuts) if are_sizes else (cuts, None)
+        (*_, input_dtype), (*_, bias_dtype) = ctx.inputs[0], ctx.inputs[-1]
+        dense = [_dense(dy).to(input_dtype) for dy in grads]
+        dy = [_as_matrix(entry) for entry in dense] if form == "list_mm" else dense[0]
+        passes = _Backward(form, offs, sizes, settings, dy)
 
-        def factor(saved: list[Tensor], is_list: bool) -> Operand:
-            return saved if is_list else saved[0]
+        a, b, bias = range(3)
+        spans = slice(0, b_start), slice(b_start, b_end), slice(b_end, None)
+        layouts = [_Layout.of(shape, strides) for shape, strides, _ in ctx.inputs]
+        wanted = ctx.needs_input_grad[1:]
 
-        (like_a, like_b, like_bias), split = ctx.layouts, ctx.saved_of_a
-        found = (
-            like_a and passes.of_a(factor(factors[split:], ctx.are_lists[1]), like_a),
-            like_b and passes.of_b(factor(factors[:split], ctx.are_lists[0]), like_b),
-            like_bias and passes.of_bias(ctx.bias[0], like_bias, ctx.bias[1]),
-        )
-        padded = (each or [None] * count for each, count in zip(found, ctx.counts, strict=True))
-        return None, *(grad for each in padded for grad in each)
+        def part(operand: int, items: list[Any]) -> Any:
+            return items[spans[operand]] if are_lists[operand] else items[spans[operand]][0]
+
+        found: list[Tensor | None] = [None] * len(layouts)
+        if any(wanted[spans[a]]):
+            found[spans[a]] = passes.of_a(part(b, factors), part(a, layouts))
+        if any(wanted[spans[b]]):
+            found[spans[b]] = passes.of_b(part(a, factors), part(b, layouts))
+        if any(wanted[spans[bias]]):
+            cut = _cut_dimension(offs, sizes, [part(a, layouts), part(b, layouts)])
+            found[spans[bias]] = passes.of_bias(cut, part(bias, layouts), bias_dtype)
+        return None, *found
