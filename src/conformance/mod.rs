@@ -204,7 +204,8 @@ impl Case {
         let choices = [None].into_iter().chain(device.kernels().map(Some));
         let choices = choices
             .filter(|choice| forced.is_none_or(|only| choice.is_some_and(|k| k.name == only.name)));
-        if self.is_exclusive {
+        // compute-sanitizer's racecheck stalls when several threads launch at once.
+        if self.is_exclusive || quick {
             return choices.map(report).collect();
         }
         std::thread::scope(|scope| {

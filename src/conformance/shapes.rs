@@ -222,7 +222,7 @@ pub fn short_tour(context: &Context) -> Verdict {
 /// gets the kernel that it would have got before any of them ran.
 pub fn changing_row_count(context: &Context) -> Verdict {
     let stream = Stream::new(context.device)?;
-    let spec = |rows| Spec { n: 16, k: 16, ..Spec::new(Call::Rows, &[1000, rows - 1000]) };
+    let spec = |rows: usize| Spec { n: 16, k: 16, ..Spec::new(Call::Rows, &[1000, rows - 1000]) };
     let fixtures =
         (4096..context.scaled(4196, 4100)).map(|rows| context.fixture(&stream, spec(rows)));
     let fixtures = fixtures.collect::<Verdict<Vec<_>>>()?;
