@@ -113,13 +113,15 @@ fn allocate<'py>(
     shape: &Operand<Vec<usize>>,
     like: Option<&Held<'py>>,
     dtype: Option<DType>,
-) -> PyResult<Object<'py>> {
-    let Some(like) = like else { return Ok(PyList::empty(py).into_any()) };
+) -> PyResult<(Object<'py>, Operand<Held<'py>>)> {
+    let Some(like) = like else { return Ok((PyList::empty(py).into_any(), Vec::new().into())) };
     let torch = Torch::get(py)?;
-    match shape.try_map(|shape| torch.empty(like, shape, dtype.unwrap_or(like.dtype)))? {
-        Operand::One(tensor) => Ok(tensor),
-        Operand::List(tensors) => Ok(PyList::new(py, tensors)?.into_any()),
-    }
+    let outputs = shape.try_map(|shape| torch.empty(like, shape, dtype.unwrap_or(like.dtype)))?;
+    let result = match &outputs {
+        Operand::One(held) => held.object.clone(),
+        Operand::List(all) => PyList::new(py, all.iter().map(|held| &held.object))?.into_any(),
+    };
+    Ok((result, outputs))
 }
 
 /// Plans the call and lends the plan, with one of its tensors, to `finish`. Returns the output too.
@@ -172,14 +174,13 @@ fn with_plan<'py, R>(
     if let Some(bias) = &bias {
         product = product.with_bias(bias.try_map(Held::input)?).map_err(raise)?;
     }
-    let out = match given(out) {
-        Some(out) => out.clone(),
+    let (out, outputs) = match given(out) {
+        Some(out) => (out.clone(), torch.operand("out", out)?),
         None if options.accumulate || options.keep_tail => {
             return Err(PyValueError::new_err("`accumulate` and `keep_tail` need `out`"));
         }
         None => allocate(py, product.result_shape(), first, out_dtype)?,
     };
-    let outputs = torch.operand("out", &out)?;
     if let Some((asked, found)) =
         out_dtype.zip(outputs.as_slice().first()).filter(|(asked, found)| *asked != found.dtype)
     {

@@ -27,9 +27,19 @@ const DTYPES: [(&str, DType); 5] = [
 pub struct Torch {
     module: Py<PyModule>,
     tensor: Py<PyAny>,
+    methods: Methods,
     dtypes: Vec<(Py<PyAny>, DType)>,
     /// PyTorch for ROCm calls its GPUs `cuda` too.
     gpus: BackendKind,
+}
+
+/// Those of `Tensor`, unbound: binding one costs as much as calling it.
+struct Methods {
+    get_device: Py<PyAny>,
+    is_neg: Py<PyAny>,
+    data_ptr: Py<PyAny>,
+    storage_offset: Py<PyAny>,
+    stride: Py<PyAny>,
 }
 
 /// An operand, or one entry of a list.
@@ -47,8 +57,10 @@ impl fmt::Display for Name {
 
 /// A tensor's description, with a reference that keeps its memory alive.
 pub struct Held<'py> {
-    object: Object<'py>,
+    pub object: Object<'py>,
     device: Device,
+    /// PyTorch's number for a GPU.
+    ordinal: usize,
     address: usize,
     pub dtype: DType,
     shape: SmallVec<[usize; 4]>,
@@ -67,8 +79,17 @@ impl Torch {
             let dtypes =
                 DTYPES.iter().map(|&(name, dtype)| Ok((module.getattr(name)?.unbind(), dtype)));
             let is_rocm = !module.getattr("version")?.getattr("hip")?.is_none();
+            let tensor = module.getattr("Tensor")?;
+            let method = |name| tensor.getattr(name).map(Bound::unbind);
             Ok(Self {
-                tensor: module.getattr("Tensor")?.unbind(),
+                methods: Methods {
+                    get_device: method("get_device")?,
+                    is_neg: method("is_neg")?,
+                    data_ptr: method("data_ptr")?,
+                    storage_offset: method("storage_offset")?,
+                    stride: method("stride")?,
+                },
+                tensor: tensor.unbind(),
                 dtypes: dtypes.collect::<PyResult<_>>()?,
                 gpus: if is_rocm { BackendKind::Ck } else { BackendKind::Cutlass },
                 module: module.unbind(),
@@ -96,31 +117,33 @@ impl Torch {
             let kind = object.get_type().name()?;
             return Err(PyTypeError::new_err(format!("{name} is a {kind}, but must be a tensor")));
         }
-        let device = if object.getattr(intern!(py, "is_cuda"))?.is_truthy()? {
-            Device::new(self.gpus, object.call_method0(intern!(py, "get_device"))?.extract()?)
-                .map_err(raise)?
+        let (methods, itself) = (&self.methods, PyTuple::new(py, [object])?);
+        let call = |method: &Py<PyAny>| method.bind(py).call1(&itself);
+        let (device, ordinal) = if object.getattr(intern!(py, "is_cuda"))?.is_truthy()? {
+            let ordinal = call(&methods.get_device)?.extract()?;
+            (Device::new(self.gpus, ordinal).map_err(raise)?, ordinal)
         } else if object.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
-            Device::cpu()
+            (Device::cpu(), 0)
         } else {
             let device = object.getattr("device")?;
             return Err(PyValueError::new_err(format!(
                 "{name} is on {device}, but must be on cpu or cuda"
             )));
         };
-        if object.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
+        if call(&methods.is_neg)?.is_truthy()? {
             return Err(PyValueError::new_err(format!(
                 "{name} is negated lazily; call `resolve_neg`"
             )));
         }
         let dtype = self.dtype(name, &object.getattr(intern!(py, "dtype"))?)?;
         let read = || {
-            let address: usize = object.call_method0(intern!(py, "data_ptr"))?.extract()?;
+            let address: usize = call(&methods.data_ptr)?.extract()?;
             // A view of freed storage, such as FSDP leaves, has only its offset for an address.
-            let offset: usize = object.call_method0(intern!(py, "storage_offset"))?.extract()?;
+            let offset: usize = call(&methods.storage_offset)?.extract()?;
             let address = if address == offset * dtype.bytes() { 0 } else { address };
             let shape = lengths(&object.getattr(intern!(py, "shape"))?)?;
-            let strides = lengths(&object.call_method0(intern!(py, "stride"))?)?;
-            Ok(Held { object: object.clone(), device, address, dtype, shape, strides })
+            let strides = lengths(&call(&methods.stride)?)?;
+            Ok(Held { object: object.clone(), device, ordinal, address, dtype, shape, strides })
         };
         read().map_err(|cause: PyErr| {
             PyTypeError::new_err(format!("{name} must be a dense tensor: {cause}"))
@@ -148,7 +171,7 @@ impl Torch {
         like: &Held<'py>,
         shape: &[usize],
         dtype: DType,
-    ) -> PyResult<Object<'py>> {
+    ) -> PyResult<Held<'py>> {
         let py = like.object.py();
         let keywords = (dtype != like.dtype).then(|| PyDict::new(py));
         if let Some(keywords) = &keywords {
@@ -156,11 +179,16 @@ impl Torch {
                 self.dtypes.iter().find(|(_, known)| *known == dtype).expect("it is listed");
             keywords.set_item(intern!(py, "dtype"), dtype)?;
         }
-        like.object.call_method(
-            intern!(py, "new_empty"),
-            PyTuple::new(py, shape)?,
-            keywords.as_ref(),
-        )
+        let lengths = PyTuple::new(py, shape)?;
+        let object =
+            like.object.call_method(intern!(py, "new_empty"), lengths, keywords.as_ref())?;
+        // All else is known, and cheaper not to ask.
+        let address = self.methods.data_ptr.bind(py).call1((&object,))?.extract()?;
+        let mut strides = SmallVec::from_elem(1, shape.len());
+        for axis in (1..shape.len()).rev() {
+            strides[axis - 1] = shape[axis].saturating_mul(strides[axis]);
+        }
+        Ok(Held { object, address, dtype, shape: shape.into(), strides, ..*like })
     }
 
     /// Bytes from PyTorch's allocator, on the device of `like`. Storage costs half of a tensor.
@@ -176,9 +204,8 @@ impl Torch {
             return Ok(0);
         }
         let py = tensor.object.py();
-        let index = tensor.object.call_method0(intern!(py, "get_device"))?;
         let native = self.module.bind(py).getattr(intern!(py, "_C"))?;
-        native.call_method1(intern!(py, "_cuda_getCurrentRawStream"), (index,))?.extract()
+        native.call_method1(intern!(py, "_cuda_getCurrentRawStream"), (tensor.ordinal,))?.extract()
     }
 
     /// What PyTorch's own products on a GPU do.
