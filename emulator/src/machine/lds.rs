@@ -1,0 +1,116 @@
+//! A workgroup's local data share, with byte-exact checks for stale reads and races.
+//!
+//! A *turn* is one wave's run from one barrier to the next. Turns are numbered as they happen, so
+//! comparing a byte's stamp with the first turn of the workgroup, or of the *phase* since the last
+//! barrier, tells who touched it. Nothing has to be cleared in between.
+
+use super::Fault;
+
+/// One byte per stamp keeps the check of a 16-byte access within one vector register.
+type Turn = u8;
+
+/// The most that any supported architecture has.
+const CAPACITY: usize = 160 << 10;
+
+pub struct Lds {
+    bytes: Box<[u8; CAPACITY]>,
+    /// The last turn that wrote each byte.
+    written: Box<[Turn; CAPACITY]>,
+    /// The first turn that read each byte, in the last phase that did.
+    read: Box<[Turn; CAPACITY]>,
+    size: usize,
+    workgroup_start: Turn,
+    phase_start: Turn,
+    turn: Turn,
+}
+
+impl Lds {
+    pub(super) fn new() -> Self {
+        let zeroed = || vec![0; CAPACITY].try_into().expect("the length is CAPACITY");
+        let (bytes, written, read) = (zeroed(), zeroed(), zeroed());
+        Self { bytes, written, read, size: 0, workgroup_start: 1, phase_start: 1, turn: 1 }
+    }
+
+    pub(super) fn begin_workgroup(&mut self, size: usize) {
+        self.size = size.min(CAPACITY);
+        self.workgroup_start = self.turn + 1;
+    }
+
+    pub(super) fn begin_phase(&mut self, waves: usize) {
+        if usize::from(self.turn) + waves >= usize::from(Turn::MAX) {
+            self.renumber();
+        }
+        self.phase_start = self.turn + 1;
+    }
+
+    pub(super) fn begin_turn(&mut self) {
+        self.turn += 1;
+    }
+
+    /// Between phases, all that matters of a byte is whether this workgroup has written it.
+    fn renumber(&mut self) {
+        let start = self.workgroup_start;
+        self.written.iter_mut().for_each(|stamp| *stamp = Turn::from(*stamp >= start));
+        self.read.fill(0);
+        (self.workgroup_start, self.turn) = (1, 1);
+    }
+
+    #[inline(always)]
+    pub fn read<const N: usize>(&mut self, address: u32) -> Result<[u8; N], Fault> {
+        let at = self.bounded(address, N)?;
+        let (written, read) = (chunk::<N>(&self.written, at), chunk::<N>(&self.read, at));
+        if any(written, |stamp| (stamp < self.workgroup_start) | self.is_rival(stamp)) {
+            return Err(self.diagnose_read(at, N));
+        }
+        let read = read.map(|stamp| if stamp < self.phase_start { self.turn } else { stamp });
+        self.read[at..at + N].copy_from_slice(&read);
+        Ok(chunk(&self.bytes, at))
+    }
+
+    #[inline(always)]
+    pub fn write<const N: usize>(&mut self, address: u32, bytes: [u8; N]) -> Result<(), Fault> {
+        let at = self.bounded(address, N)?;
+        for (stamps, other) in [(&self.written, "wrote"), (&self.read, "read")] {
+            if any(chunk::<N>(stamps, at), |stamp| self.is_rival(stamp)) {
+                return Err(Fault::LdsRace { address: at, other });
+            }
+        }
+        self.written[at..at + N].fill(self.turn);
+        self.bytes[at..at + N].copy_from_slice(&bytes);
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn bounded(&self, address: u32, bytes: usize) -> Result<usize, Fault> {
+        let address = address as usize;
+        if address + bytes > self.size {
+            return Err(Fault::LdsBounds { address, bytes, size: self.size });
+        }
+        Ok(address)
+    }
+
+    /// Whether the stamp is that of another wave in this phase.
+    #[inline(always)]
+    fn is_rival(&self, stamp: Turn) -> bool {
+        stamp.wrapping_sub(self.phase_start) < self.turn - self.phase_start
+    }
+
+    #[cold]
+    fn diagnose_read(&self, address: usize, bytes: usize) -> Fault {
+        match (address..address + bytes).find(|&at| self.written[at] < self.workgroup_start) {
+            Some(address) => Fault::LdsUnwritten { address },
+            None => Fault::LdsRace { address, other: "wrote" },
+        }
+    }
+}
+
+#[inline(always)]
+fn chunk<const N: usize>(array: &[u8; CAPACITY], at: usize) -> [u8; N] {
+    array[at..at + N].try_into().expect("the range has N bytes")
+}
+
+/// Unlike `Iterator::any` it has no early exit, so it vectorises.
+#[inline(always)]
+fn any<const N: usize>(stamps: [Turn; N], test: impl Fn(Turn) -> bool) -> bool {
+    stamps.iter().fold(false, |found, &stamp| found | test(stamp))
+}
