@@ -30,6 +30,10 @@ fn single(t: &mut Table) {
     }
     t.vector("v_fmac_f32", |a: f32, b: f32, Old(c): Old<f32>| a.mul_add(b, c));
     t.vector("v_mac_f32", |a: f32, b: f32, Old(c): Old<f32>| a * b + c);
+    t.vector("v_add_f32 clamp", |a: f32, b: f32| saturate(a + b));
+    t.vector("v_mul_f32 clamp", |a: f32, b: f32| saturate(a * b));
+    t.vector("v_max_f32 clamp", |a: f32, b: f32| saturate(a.max(b)));
+    t.vector("v_fma_f32 clamp", |a: f32, b: f32, c: f32| saturate(a.mul_add(b, c)));
     t.vector("v_min_f32", f32::min);
     t.vector("v_max_f32", f32::max);
     t.vector("v_min3_f32", |a: f32, b: f32, c: f32| a.min(b).min(c));
@@ -79,6 +83,12 @@ fn double(t: &mut Table) {
     t.vector("v_fmac_f64", |a: f64, b: f64, Old(c): Old<f64>| a.mul_add(b, c));
     t.vector("v_min_f64", f64::min);
     t.vector("v_max_f64", f64::max);
+    t.vector("v_ldexp_f64", |a: f64, exponent: i32| {
+        // Each factor is finite, though the whole power may not be.
+        let exponent = exponent.clamp(-2200, 2200);
+        let third = 2_f64.powi(exponent / 3);
+        a * third * third * 2_f64.powi(exponent - exponent / 3 * 2)
+    });
 }
 
 /// Like `as`, conversions to integers truncate and saturate, and turn NaN into zero.
@@ -111,6 +121,11 @@ fn conversions(t: &mut Table) {
     t.vector("v_cvt_pk_bf16_f32", |a: f32, b: f32| {
         pack(bf16::from_f32(a).to_bits(), bf16::from_f32(b).to_bits())
     });
+}
+
+/// Clamps to [0, 1], and turns NaN into zero.
+fn saturate(value: f32) -> f32 {
+    if value > 0.0 { value.min(1.0) } else { 0.0 }
 }
 
 fn pack(low: u16, high: u16) -> u32 {

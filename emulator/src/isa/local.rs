@@ -3,7 +3,7 @@
 use super::syntax::Syntax;
 use super::transfer::{self, Access, Addressing, Placement, gather, scatter};
 use super::{Decoded, Table, on_memory};
-use crate::machine::{Context, Fault, Lanes, Wave};
+use crate::machine::{Context, Fault, LANES, Lanes, Wave};
 
 pub fn define(t: &mut Table) {
     transfer::define::<Local>(t, ["ds_read", "ds_write"], |[suffix, _]| suffix);
@@ -86,20 +86,21 @@ fn transposing_read(syntax: &mut Syntax) -> Decoded {
         if wave.exec() != u64::MAX {
             return Err(Fault::Other("a transposing read needs all lanes active"));
         }
-        let mut matrices = [[0; 128]; 4];
-        let pieces = matrices.as_flattened_mut().as_chunks_mut::<8>().0;
-        for (piece, &address) in pieces.iter_mut().zip(local.resolve(wave)?.0.iter()) {
+        let mut columns = [[0; 4]; LANES];
+        for (lane, &address) in local.resolve(wave)?.0.iter().enumerate() {
             if !address.is_multiple_of(8) {
                 return Err(Fault::Misaligned { address: address.into(), alignment: 8 });
             }
-            *piece = context.lds.read(address)?;
+            let (row, receivers) = (lane % 16 / 4, lane / 16 * 16 + lane % 4 * 4);
+            let elements = context.lds.read::<8>(address)?;
+            for (column, element) in columns[receivers..].iter_mut().zip(elements.as_chunks().0) {
+                column[row] = u16::from_le_bytes(*element);
+            }
         }
-        let element = |lane: usize, row: usize| {
-            u32::from(u16::from_le_bytes(matrices[lane / 16].as_chunks().0[16 * row + lane % 16]))
-        };
-        for half in 0..2 {
-            wave.vgprs[first + half] =
-                Lanes::from_fn(|lane| element(lane, 2 * half) | element(lane, 2 * half + 1) << 16);
+        for (register, row) in [(first, 0), (first + 1, 2)] {
+            wave.vgprs[register] = Lanes::from_fn(|lane| {
+                u32::from(columns[lane][row]) | u32::from(columns[lane][row + 1]) << 16
+            });
         }
         Ok(())
     })

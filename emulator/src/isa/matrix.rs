@@ -118,20 +118,26 @@ fn accumulate<const M: usize, const ITEMS: usize>(
     for band in 0..M / HEIGHT {
         let registers = &mut d[band / groups * HEIGHT..][..HEIGHT];
         let first_lane = band % groups * M;
-        let mut sums: [[f32; M]; HEIGHT] = array::from_fn(|row| {
-            array::from_fn(|column| f32::from_bits(registers[row][first_lane + column]))
-        });
-        for k in 0..groups * ITEMS {
-            let (item, group) = (k % ITEMS, k / ITEMS * M);
-            let (a, b) = (&a[item][group + band * HEIGHT..][..HEIGHT], &b[item][group..][..M]);
-            for row in 0..HEIGHT {
-                for column in 0..M {
-                    sums[row][column] = a[row].mul_add(b[column], sums[row][column]);
+        let mut sums = [[0.0; M]; HEIGHT];
+        for row in 0..HEIGHT {
+            for column in 0..M {
+                sums[row][column] = f32::from_bits(registers[row][first_lane + column]);
+            }
+        }
+        for group in (0..LANES).step_by(M) {
+            for (a, b) in a.iter().zip(b) {
+                let (a, b) = (&a[group + band * HEIGHT..][..HEIGHT], &b[group..][..M]);
+                for row in 0..HEIGHT {
+                    for column in 0..M {
+                        sums[row][column] = a[row].mul_add(b[column], sums[row][column]);
+                    }
                 }
             }
         }
-        for (register, sums) in registers.iter_mut().zip(&sums) {
-            register[first_lane..][..M].copy_from_slice(&sums.map(f32::to_bits));
+        for row in 0..HEIGHT {
+            for column in 0..M {
+                registers[row][first_lane + column] = sums[row][column].to_bits();
+            }
         }
     }
 }

@@ -255,6 +255,8 @@ fn parse_registers(text: &str) -> Option<Place> {
 }
 
 fn parse_constant(text: &str) -> Option<Constant> {
+    // This marks a literal that could have been inline, as the linker leaves in pc-relative sums.
+    let text = text.strip_prefix("lit(").and_then(|rest| rest.strip_suffix(')')).unwrap_or(text);
     match text.strip_prefix("0x") {
         Some(digits) => u64::from_str_radix(digits, 16).ok().map(Constant::Literal),
         None if text.contains('.') => text.parse().ok().map(Constant::Float),

@@ -4,6 +4,8 @@
 //! comparing a byte's stamp with the first turn of the workgroup, or of the *phase* since the last
 //! barrier, tells who touched it. Nothing has to be cleared in between.
 
+use std::hint;
+
 use super::Fault;
 
 /// One byte per stamp keeps the check of a 16-byte access within one vector register.
@@ -58,20 +60,22 @@ impl Lds {
     #[inline(always)]
     pub fn read<const N: usize>(&mut self, address: u32) -> Result<[u8; N], Fault> {
         let at = self.bounded(address, N)?;
-        let (written, read) = (chunk::<N>(&self.written, at), chunk::<N>(&self.read, at));
-        if any(written, |stamp| (stamp < self.workgroup_start) | self.is_rival(stamp)) {
+        let is_unreadable = |stamp| (stamp < self.workgroup_start) | self.is_rival(stamp);
+        if any(&self.written[at..at + N], is_unreadable) {
             return Err(self.diagnose_read(at, N));
         }
-        let read = read.map(|stamp| if stamp < self.phase_start { self.turn } else { stamp });
-        self.read[at..at + N].copy_from_slice(&read);
-        Ok(chunk(&self.bytes, at))
+        let (phase_start, turn) = (self.phase_start, self.turn);
+        for stamp in &mut self.read[at..at + N] {
+            *stamp = hint::select_unpredictable(*stamp < phase_start, turn, *stamp);
+        }
+        Ok(self.bytes[at..at + N].try_into().expect("the range has N bytes"))
     }
 
     #[inline(always)]
     pub fn write<const N: usize>(&mut self, address: u32, bytes: [u8; N]) -> Result<(), Fault> {
         let at = self.bounded(address, N)?;
         for (stamps, other) in [(&self.written, "wrote"), (&self.read, "read")] {
-            if any(chunk::<N>(stamps, at), |stamp| self.is_rival(stamp)) {
+            if any(&stamps[at..at + N], |stamp| self.is_rival(stamp)) {
                 return Err(Fault::LdsRace { address: at, other });
             }
         }
@@ -104,13 +108,8 @@ impl Lds {
     }
 }
 
-#[inline(always)]
-fn chunk<const N: usize>(array: &[u8; CAPACITY], at: usize) -> [u8; N] {
-    array[at..at + N].try_into().expect("the range has N bytes")
-}
-
 /// Unlike `Iterator::any` it has no early exit, so it vectorises.
 #[inline(always)]
-fn any<const N: usize>(stamps: [Turn; N], test: impl Fn(Turn) -> bool) -> bool {
+fn any(stamps: &[Turn], test: impl Fn(Turn) -> bool) -> bool {
     stamps.iter().fold(false, |found, &stamp| found | test(stamp))
 }

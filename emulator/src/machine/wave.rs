@@ -1,7 +1,8 @@
 //! The registers of one wave.
 
+use std::iter;
+use std::mem::MaybeUninit;
 use std::ops::{Deref, DerefMut};
-use std::{array, iter};
 
 pub const LANES: usize = 64;
 
@@ -20,7 +21,7 @@ const JUNK: u32 = 0xffc5_ffc5;
 
 /// One value for each lane, aligned so that loops over it vectorise well.
 #[derive(Clone, Copy)]
-#[repr(align(64))]
+#[repr(C, align(64))]
 pub struct Lanes<T>([T; LANES]);
 
 impl<T: Copy> Lanes<T> {
@@ -29,9 +30,17 @@ impl<T: Copy> Lanes<T> {
         Self([value; LANES])
     }
 
+    /// Unlike `array::from_fn`, this is always inlined, without which it would not vectorise.
+    #[allow(unsafe_code)]
     #[inline(always)]
-    pub fn from_fn(of_lane: impl FnMut(usize) -> T) -> Self {
-        Self(array::from_fn(of_lane))
+    pub fn from_fn(of_lane: impl Fn(usize) -> T) -> Self {
+        let mut lanes = MaybeUninit::<Self>::uninit();
+        for lane in 0..LANES {
+            // SAFETY: `Self` begins with an array of `LANES` values.
+            unsafe { lanes.as_mut_ptr().cast::<T>().add(lane).write(of_lane(lane)) };
+        }
+        // SAFETY: every lane has been written.
+        unsafe { lanes.assume_init() }
     }
 
     #[inline(always)]
