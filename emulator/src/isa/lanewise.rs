@@ -33,6 +33,11 @@ pub trait Input: Copy {
     type Source: Send + Sync + 'static;
     fn decode(syntax: &mut Syntax) -> Decoded<Self::Source>;
     fn read(source: &Self::Source, wave: &Wave) -> Lanes<Self>;
+
+    /// Spares the copy that `read` makes, where it can.
+    fn in_place<'a>(_: &Self::Source, _: &'a Wave) -> Option<&'a Lanes<Self>> {
+        None
+    }
 }
 
 impl<T: Value> Input for T {
@@ -45,6 +50,11 @@ impl<T: Value> Input for T {
     #[inline(always)]
     fn read(source: &Source<T>, wave: &Wave) -> Lanes<T> {
         source.read(wave)
+    }
+
+    #[inline(always)]
+    fn in_place<'a>(source: &Source<T>, wave: &'a Wave) -> Option<&'a Lanes<T>> {
+        source.in_place(wave)
     }
 }
 
@@ -164,8 +174,12 @@ macro_rules! lanewise {
                 let destination = R::decode(syntax)?;
                 $(let $argument = $Argument::decode(syntax)?;)*
                 on_registers(move |wave| {
-                    $(let $argument = $Argument::read(&$argument, wave);)*
-                    R::write(&destination, wave, &Lanes::from_fn(|lane| self($($argument[lane]),*)));
+                    $(let $argument = match $Argument::in_place(&$argument, wave) {
+                        Some(register) => register,
+                        None => &$Argument::read(&$argument, wave),
+                    };)*
+                    let results = Lanes::from_fn(|lane| self($($argument[lane]),*));
+                    R::write(&destination, wave, &results);
                 })
             }
         }

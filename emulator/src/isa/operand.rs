@@ -1,6 +1,7 @@
 //! Typed sources and destinations, with their modifiers resolved.
 
 use std::marker::PhantomData;
+use std::ptr;
 
 use super::Decoded;
 use super::syntax::{Operand, Place, Syntax};
@@ -122,6 +123,17 @@ impl<T: Value> Source<T> {
         T::from_raw(self.modifiers.map_or(bits, |modifiers| modifiers.apply(bits)))
     }
 
+    /// The register itself, if it holds the values as they are.
+    #[allow(unsafe_code)]
+    #[inline(always)]
+    pub fn in_place<'a>(&self, wave: &'a Wave) -> Option<&'a Lanes<T>> {
+        let (Origin::Vector(index), None, 32) = (self.origin, self.modifiers, T::BITS) else {
+            return None;
+        };
+        // SAFETY: a value of 32 bits is a u32, i32 or f32, each of which takes any bit pattern.
+        Some(unsafe { &*ptr::from_ref(&wave.vgprs[index]).cast() })
+    }
+
     #[inline(never)]
     pub fn read(&self, wave: &Wave) -> Lanes<T> {
         match (self.origin, self.modifiers) {
@@ -173,8 +185,17 @@ impl<T: Value> Destination<T> {
         Ok(Self { first, field: Some(field), preserved: !field.mask(), value: PhantomData })
     }
 
-    #[inline(never)]
+    #[inline(always)]
     pub fn write(&self, wave: &mut Wave, values: &Lanes<T>) {
+        if T::BITS == 32 && self.field.is_none() && wave.exec() == u64::MAX {
+            wave.vgprs[self.first] = values.map(|value| value.to_raw() as u32);
+        } else {
+            self.write_any(wave, values);
+        }
+    }
+
+    #[inline(never)]
+    fn write_any(&self, wave: &mut Wave, values: &Lanes<T>) {
         if let Some(field) = self.field {
             let old = &wave.vgprs[self.first];
             let merged = Lanes::from_fn(|lane| {

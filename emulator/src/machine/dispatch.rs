@@ -132,6 +132,7 @@ impl Dispatch<'_> {
     }
 
     /// A fault comes with the index of its instruction.
+    #[inline(never)]
     fn run_to_barrier(&self, wave: &mut Wave, context: &mut Context) -> Result<(), (usize, Fault)> {
         let Some(mut index) = wave.resume_at.take() else { return Ok(()) };
         let Program { instructions, addresses, .. } = self.program;

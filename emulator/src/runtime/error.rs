@@ -45,7 +45,7 @@ errors! {
     CAPTURE_UNSUPPORTED = 900, c"operation not permitted when stream is capturing";
     CAPTURE_INVALIDATED = 901, c"operation failed due to a previous error during capture";
     CAPTURE_IMPLICIT = 906, c"operation would make the legacy stream depend on a capturing stream";
-    CAPTURED_EVENT = 907, c"operation not permitted on an event last recorded in a capturing stream";
+    CAPTURED_EVENT = 907, c"operation not permitted on an event recorded in a capturing stream";
     CAPTURE_WRONG_THREAD = 908, c"attempt to end a thread-local capture from another thread";
     UNKNOWN = 999, c"unknown error";
 }

@@ -43,8 +43,8 @@ fn a_report_says_where() {
     }
 }
 
-/// "AMD Instinct MI200 Instruction Set Architecture", 9.1.5.1: a raw buffer's access is out of range
-/// if `InstOffset + vgpr_offset >= NumRecords`, and each dword is checked on its own.
+/// "AMD Instinct MI200 Instruction Set Architecture", 9.1.5.1: a raw buffer's access is out of
+/// range if `InstOffset + vgpr_offset >= NumRecords`, and each dword is checked on its own.
 #[test]
 fn buffers_check_each_dword_and_leave_out_the_scalar_offset() {
     let load = "buffer_load_dwordx4 v[4:7], v1, s[4:7], 64 offen offset:4

@@ -118,8 +118,8 @@ fn check_shape(architecture: &str, opcode: &str, format: &str, m: usize, depth: 
     }
 }
 
-/// The CDNA4 ISA, 11.4: two `ds_read_b64_tr_b16` load a column-major A. The first loads k = 0..3 and
-/// 8..11, the second 4..7 and 12..15, and each lane reads four consecutive values of M.
+/// The CDNA4 ISA, 11.4: two `ds_read_b64_tr_b16` load a column-major A. The first loads k = 0..3
+/// and 8..11, the second 4..7 and 12..15, and each lane reads four consecutive values of M.
 ///
 /// That fixes what each lane must receive. Which lane reads which address is not stated there, and
 /// is assumed: consecutive lanes read consecutive runs of M.

@@ -64,14 +64,14 @@ fn a_program_sees_the_devices_that_were_asked_for() {
 
     let variables = [
         ("HIP_VISIBLE_DEVICES", "2,1"),
-        ("GROUPMM_EMULATOR_CUS", "256"),
+        ("GROUPMM_EMULATOR_CUS", "96"),
         ("GROUPMM_EMULATOR_VERSION", "60342134"),
     ];
     let (_, stdout, _) = folder.run(&variables, &["gfx90a,gfx1100,gfx950", "./a.out"]);
     let expected = [
         "60342134",
-        "groupmm interpreter (gfx950), gfx950:sramecc+:xnack-, 256 CUs, 160 KiB: status 0, sum 1170",
-        "groupmm interpreter (gfx1100), gfx1100, 256 CUs, 64 KiB: status 209, sum 0",
+        "groupmm interpreter (gfx950), gfx950:sramecc+:xnack-, 96 CUs, 160 KiB: status 0, sum 1170",
+        "groupmm interpreter (gfx1100), gfx1100, 96 CUs, 64 KiB: status 209, sum 0",
     ];
     assert_eq!(stdout.lines().collect::<Vec<_>>(), expected);
 

@@ -112,7 +112,7 @@ impl Kernel {
         Self(name as usize)
     }
 
-    /// Assembles instructions, which `;` may separate. `kernel.s` says what registers hold at first.
+    /// Assembles instructions, which `;` may separate. `kernel.s` gives the first state.
     pub fn assemble(architecture: &str, body: &str) -> Self {
         Self::assemble_with(architecture, body, |source| source)
     }
