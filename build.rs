@@ -1,26 +1,34 @@
-//! Builds the GPU shim, if there is a toolchain for it, so that the library can embed it.
+//! Builds each vendor's shim, if there is a toolchain for it, so that the library can embed it.
 //! It never downloads: `ci/fetch-toolchain.sh` does.
 
 #[path = "build/architectures.rs"]
 mod architectures;
+#[path = "build/clang.rs"]
+mod clang;
+#[path = "build/cuda_toolchain.rs"]
+mod cuda_toolchain;
+#[path = "build/hip_toolchain.rs"]
+mod hip_toolchain;
 #[path = "build/nvcc.rs"]
 mod nvcc;
+#[path = "build/objects.rs"]
+mod objects;
 #[path = "build/toolchain.rs"]
 mod toolchain;
 
 use std::path::PathBuf;
 use std::{env, fs};
 
-use architectures::Request;
+use architectures::{Request, Vendor};
+use cuda_toolchain::Cuda;
+use hip_toolchain::Hip;
+use objects::Built;
 use toolchain::{Missing, Toolchain};
 
 type Result<T> = std::result::Result<T, Box<dyn std::error::Error + Send + Sync>>;
 
 enum Shim {
-    Built {
-        path: PathBuf,
-        key: String,
-    },
+    Built(Built),
     /// The reason, which `groupmm devices` shows.
     Absent(String),
 }
@@ -39,40 +47,60 @@ fn out_dir() -> PathBuf {
     env::var_os("OUT_DIR").expect("cargo sets OUT_DIR").into()
 }
 
-fn cuda_shim() -> Result<Shim> {
-    let request = Request::parse(variable("GROUPMM_CUDA_ARCHS").as_deref())?;
-    if request == Request::Nothing {
-        return Ok(Shim::Absent("GROUPMM_CUDA_ARCHS was `none`; unset it and rebuild".into()));
-    }
-    let toolchain = match Toolchain::find() {
-        Ok(toolchain) => toolchain,
-        Err(missing) if request != Request::Automatic => {
-            return Err(format!("GROUPMM_CUDA_ARCHS asks for CUDA kernels, but {missing}").into());
+fn shim<T: Toolchain>(packages: &[PathBuf]) -> Result<Shim> {
+    let (Vendor { runtime, .. }, setting) = (T::VENDOR, T::VENDOR.variable());
+    let warned = |reason: String| {
+        println!("cargo::warning=building without {runtime} kernels: {reason}");
+        Ok(Shim::Absent(reason))
+    };
+    let request = Request::parse(&T::VENDOR, variable(&setting).as_deref())?;
+    let is_automatic = matches!(request, Request::Present(_) | Request::Buildable);
+    match request {
+        Request::Nothing => {
+            return Ok(Shim::Absent(format!("{setting} was `none`; unset it and rebuild")));
         }
+        Request::OtherVendor => {
+            return Ok(Shim::Absent(format!(
+                "the machine that built it had only another vendor's GPUs; set {setting} and rebuild"
+            )));
+        }
+        _ => {}
+    }
+    let found = match env::var("CARGO_CFG_TARGET_OS").as_deref() {
+        Ok("linux") => T::find(packages),
+        _ => Err(Missing::Linux),
+    };
+    let toolchain = match found {
+        Ok(toolchain) => toolchain,
         Err(missing) => {
-            if matches!(missing, Missing::Headers(_) | Missing::NewerCompiler(_)) {
-                println!("cargo::warning=building without CUDA kernels: {missing}");
-            }
-            return Ok(Shim::Absent(missing.to_string()));
+            let reason = missing.explain(&T::VENDOR);
+            return match (missing, &request) {
+                _ if !is_automatic => {
+                    Err(format!("{setting} asks for {runtime} kernels, but {reason}").into())
+                }
+                (Missing::Linux | Missing::Compiler, Request::Buildable) => {
+                    Ok(Shim::Absent(reason))
+                }
+                _ => warned(reason),
+            };
         }
     };
-    let architectures = request.resolve(&toolchain.architectures()?, architectures::present)?;
+    let architectures = request.resolve(&T::VENDOR, &toolchain.architectures()?)?;
     if architectures.is_empty() {
-        let reason = "the GPUs of the machine that built it are older than sm80, or newer than its \
-                      CUDA; set GROUPMM_CUDA_ARCHS and rebuild";
-        println!("cargo::warning=building without CUDA kernels: {reason}");
-        return Ok(Shim::Absent(reason.into()));
+        return warned(format!(
+            "the GPUs of the machine that built it are unsupported, or newer than its {runtime}; \
+             set {setting} and rebuild"
+        ));
     }
-    nvcc::build_shim(&toolchain, &architectures)
+    toolchain.build(&architectures).map(Shim::Built)
 }
 
-fn build() -> Result<()> {
-    if variable("GROUPMM_HIP_ARCHS").is_some_and(|archs| !archs.eq_ignore_ascii_case("none")) {
-        return Err("GROUPMM_HIP_ARCHS asks for HIP kernels, but this version has none".into());
-    }
-    let embedded = out_dir().join("cutlass-shim.so");
-    let (key, absence) = match cuda_shim()? {
-        Shim::Built { path, key } => {
+/// Hands the shim, or the reason for its absence, to `src/backend`.
+fn embed<T: Toolchain>(packages: &[PathBuf]) -> Result<()> {
+    let backend = T::VENDOR.backend;
+    let embedded = out_dir().join(format!("{backend}-shim.so"));
+    let (key, absence) = match shim::<T>(packages)? {
+        Shim::Built(Built { path, key }) => {
             fs::copy(path, embedded)?;
             (key, String::new())
         }
@@ -81,9 +109,17 @@ fn build() -> Result<()> {
             (String::new(), reason)
         }
     };
-    println!("cargo::rustc-env=GROUPMM_CUTLASS_SHIM_KEY={key}");
-    println!("cargo::rustc-env=GROUPMM_CUTLASS_SHIM_ABSENCE={absence}");
+    let prefix = format!("GROUPMM_{}_SHIM", backend.to_uppercase());
+    println!("cargo::rustc-env={prefix}_KEY={key}\ncargo::rustc-env={prefix}_ABSENCE={absence}");
     Ok(())
+}
+
+fn build() -> Result<()> {
+    let packages = toolchain::package_folders();
+    let pool =
+        rayon::ThreadPoolBuilder::new().num_threads(env::var("NUM_JOBS")?.parse()?).build()?;
+    let (cuda, hip) = pool.join(|| embed::<Cuda>(&packages), || embed::<Hip>(&packages));
+    cuda.and(hip)
 }
 
 fn main() {

@@ -1,75 +1,145 @@
-//! Which CUDA architectures to compile. They are numbered as in their names: 90 for sm90.
+//! Which architectures to compile. They are numbered as in their names: 90 for sm90, and 0x90a for
+//! gfx90a.
 
 use std::collections::BTreeSet;
+use std::fs;
 use std::process::Command;
 
 pub type Architectures = BTreeSet<u32>;
 
-const OLDEST: u32 = 80;
-
-/// Machine code runs on later minor versions, so these cover sm86, sm89, sm103 and sm121 too.
-const ALL: [u32; 4] = [80, 90, 100, 120];
-
-#[derive(Debug, PartialEq)]
-pub enum Request {
-    Automatic,
-    Nothing,
-    Exactly(Architectures),
+pub struct Vendor {
+    /// As in `cutlass-shim`.
+    pub backend: &'static str,
+    pub runtime: &'static str,
+    pub compiler: &'static str,
+    /// The pinned headers that its kernels are built from.
+    pub library: &'static str,
+    all: &'static [u32],
+    /// For an error message.
+    supported: &'static str,
+    is_supported: fn(u32) -> bool,
+    parse: fn(&str) -> Option<u32>,
+    pub name: fn(u32) -> String,
+    /// The architectures of this machine's GPUs.
+    present: fn() -> Architectures,
 }
 
+pub const NVIDIA: Vendor = Vendor {
+    backend: "cutlass",
+    runtime: "CUDA",
+    compiler: "nvcc with a C++ compiler",
+    library: "CUTLASS",
+    // Machine code runs on later minor versions, so these cover sm86, sm89, sm103 and sm121 too.
+    all: &[80, 90, 100, 120],
+    supported: "architectures from sm80 on, such as `sm80,sm90`",
+    is_supported: |number| number >= 80,
+    parse: parse_nvidia,
+    name: |number| format!("sm{number}"),
+    present: || {
+        let query = ["--query-gpu=compute_cap", "--format=csv,noheader"];
+        let listing = Command::new("nvidia-smi").args(query).output().map(|output| output.stdout);
+        let listing = String::from_utf8(listing.unwrap_or_default()).unwrap_or_default();
+        listing.lines().filter_map(parse_nvidia).collect()
+    },
+};
+
+pub const AMD: Vendor = Vendor {
+    backend: "ck",
+    runtime: "HIP",
+    compiler: "ROCm",
+    library: "ck_tile",
+    all: &[0x90a, 0x942, 0x950],
+    supported: "some of `gfx90a,gfx942,gfx950`",
+    is_supported: |number| AMD.all.contains(&number),
+    parse: parse_amd,
+    name: |number| format!("gfx{number:x}"),
+    present: || {
+        let nodes = fs::read_dir("/sys/class/kfd/kfd/topology/nodes").into_iter().flatten();
+        let describe = |node: fs::DirEntry| fs::read_to_string(node.path().join("properties")).ok();
+        nodes.flatten().filter_map(|node| amd_node_architecture(&describe(node)?)).collect()
+    },
+};
+
 /// Takes `sm90`, `sm_90a`, `90` and `9.0` alike.
-fn parse_one(name: &str) -> Option<u32> {
+fn parse_nvidia(name: &str) -> Option<u32> {
     let digits = name.trim_start_matches("sm").trim_start_matches('_');
     digits.trim_end_matches('a').replace('.', "").parse().ok()
 }
 
+/// Takes `gfx942` and `gfx942:sramecc+:xnack-` alike, since the kernels suit any such features.
+pub fn parse_amd(name: &str) -> Option<u32> {
+    u32::from_str_radix(name.strip_prefix("gfx")?.split(':').next()?, 16).ok()
+}
+
+/// The driver writes gfx90a as 90010, and a CPU's node as 0.
+fn amd_node_architecture(properties: &str) -> Option<u32> {
+    let version = properties.lines().find_map(|line| line.strip_prefix("gfx_target_version "))?;
+    let version: u32 = version.parse().ok().filter(|&version| version > 0)?;
+    parse_amd(&format!("gfx{}{:x}{:x}", version / 10_000, version / 100 % 100, version % 100))
+}
+
+impl Vendor {
+    pub fn variable(&self) -> String {
+        format!("GROUPMM_{}_ARCHS", self.runtime)
+    }
+}
+
+pub enum Request {
+    Nothing,
+    Exactly(Architectures),
+    /// The variable is unset, and the machine has these GPUs of the vendor.
+    Present(Architectures),
+    /// It is unset, and the machine has only the other vendor's GPUs.
+    OtherVendor,
+    /// It is unset, and the machine has no GPU.
+    Buildable,
+}
+
 impl Request {
-    pub fn parse(setting: Option<&str>) -> Result<Self, String> {
+    pub fn parse(vendor: &Vendor, setting: Option<&str>) -> Result<Self, String> {
         let Some(setting) = setting.map(|text| text.trim().to_lowercase()) else {
-            return Ok(Self::Automatic);
+            let has_gpu = || [NVIDIA, AMD].iter().any(|vendor| !(vendor.present)().is_empty());
+            return Ok(match (vendor.present)() {
+                present if !present.is_empty() => Self::Present(present),
+                _ if has_gpu() => Self::OtherVendor,
+                _ => Self::Buildable,
+            });
+        };
+        let parse = |name| {
+            (vendor.parse)(name).filter(|&number| (vendor.is_supported)(number)).ok_or_else(|| {
+                let (variable, supported) = (vendor.variable(), vendor.supported);
+                format!("{variable} names `{name}`; it takes `all`, `none`, or {supported}")
+            })
         };
         match setting.as_str() {
             "none" => Ok(Self::Nothing),
-            "all" => Ok(Self::Exactly(ALL.into())),
-            list => list
-                .split([',', ';', ' '])
-                .filter(|name| !name.is_empty())
-                .map(|name| {
-                    parse_one(name).filter(|&number| number >= OLDEST).ok_or(format!(
-                        "GROUPMM_CUDA_ARCHS names `{name}`; it takes `all`, `none`, or \
-                         architectures from sm{OLDEST} on, such as `sm80,sm90`"
-                    ))
-                })
-                .collect::<Result<_, _>>()
-                .map(Self::Exactly),
+            "all" => Ok(Self::Exactly(vendor.all.iter().copied().collect())),
+            list => {
+                let names = list.split([',', ';', ' ']).filter(|name| !name.is_empty());
+                names.map(parse).collect::<Result<_, _>>().map(Self::Exactly)
+            }
         }
     }
 
     pub fn resolve(
         self,
+        vendor: &Vendor,
         buildable: &Architectures,
-        present: impl FnOnce() -> Architectures,
     ) -> Result<Architectures, String> {
-        match self {
-            Self::Nothing => Ok(Architectures::new()),
+        let wanted = match self {
+            Self::Nothing | Self::OtherVendor => Architectures::new(),
             Self::Exactly(asked) => match asked.difference(buildable).next() {
-                Some(number) => Err(format!(
-                    "GROUPMM_CUDA_ARCHS asks for sm{number}, which this nvcc cannot build"
-                )),
-                None => Ok(asked),
+                None => asked,
+                Some(&number) => {
+                    let (variable, name) = (vendor.variable(), (vendor.name)(number));
+                    return Err(format!(
+                        "{variable} asks for {name}, which the compiler cannot build"
+                    ));
+                }
             },
-            Self::Automatic => {
-                let present = present();
-                let wanted = if present.is_empty() { ALL.into() } else { present };
-                Ok(wanted.intersection(buildable).copied().filter(|&n| n >= OLDEST).collect())
-            }
-        }
+            Self::Present(present) => present,
+            Self::Buildable => vendor.all.iter().copied().collect(),
+        };
+        Ok(wanted.intersection(buildable).copied().filter(|&n| (vendor.is_supported)(n)).collect())
     }
-}
-
-/// The architectures of this machine's GPUs.
-pub fn present() -> Architectures {
-    let query = ["--query-gpu=compute_cap", "--format=csv,noheader"];
-    let listing = Command::new("nvidia-smi").args(query).output().map(|output| output.stdout);
-    String::from_utf8_lossy(&listing.unwrap_or_default()).lines().filter_map(parse_one).collect()
 }

@@ -1,21 +1,12 @@
-//! Compiles and links cutlass-shim. Results are cached outside `OUT_DIR` under a hash of their
-//! sources, flags and compilers, so that every profile, clippy and pip share one compile.
+//! Compiles and links cutlass-shim.
 
-use std::collections::BTreeSet;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
-use std::{env, fs};
 
-use rayon::prelude::*;
-use sha2::{Digest, Sha256};
-
+use crate::Result;
 use crate::architectures::Architectures;
-use crate::toolchain::{PACKAGED_NVCC, Toolchain};
-use crate::{Result, Shim, cache_folder, out_dir};
-
-const SOURCES: &str = "cutlass-shim";
-const HEADERS: &str = "include";
-const EXPORTS: &str = "cutlass-shim/exports.map";
+use crate::cuda_toolchain::{Cuda, PACKAGED_NVCC};
+use crate::objects::{Built, EXPORTS, Sources, link};
 
 const COMPILE_FLAGS: [&str; 8] = [
     "-c",
@@ -30,56 +21,6 @@ const COMPILE_FLAGS: [&str; 8] = [
 
 /// `kLaunchRegisters` of cutlass-shim/sm90/gemm.cuh.
 const SM90_REGISTERS: &str = "Used 168 registers";
-
-fn hash(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> String {
-    let mut hasher = Sha256::new();
-    for part in parts {
-        hasher.update(part.as_ref().len().to_le_bytes());
-        hasher.update(part);
-    }
-    hasher.finalize()[..16].iter().map(|byte| format!("{byte:02x}")).collect()
-}
-
-/// Adds `file` and every file of ours that it includes.
-fn collect_sources(file: &Path, found: &mut BTreeSet<(String, String)>) -> Result<()> {
-    let text = fs::read_to_string(file)?;
-    let name = file.file_name().unwrap_or_default().to_string_lossy().into_owned();
-    if !found.insert((name, text.clone())) {
-        return Ok(());
-    }
-    for line in text.lines().filter_map(|line| line.strip_prefix("#include \"")) {
-        let included = line.split('"').next().unwrap_or_default();
-        let beside = file.with_file_name(included);
-        let path = if beside.exists() { beside } else { Path::new(HEADERS).join(included) };
-        collect_sources(&path, found)?;
-    }
-    Ok(())
-}
-
-/// Runs `command` to make the cached file `name`, unless it is there. `review` may reject its log.
-fn cached(
-    name: &str,
-    mut command: Command,
-    review: impl Fn(&str) -> Result<()>,
-) -> Result<PathBuf> {
-    let shared = cache_folder().join("objects");
-    if shared.join(name).exists() {
-        return Ok(shared.join(name));
-    }
-    // A sandboxed build may write only to OUT_DIR.
-    let scratch = fs::create_dir_all(&shared)
-        .and_then(|()| tempfile::tempdir_in(&shared))
-        .or_else(|_| tempfile::tempdir_in(out_dir()))?;
-    let (partial, finished) = (scratch.path().join(name), scratch.path().with_file_name(name));
-    let output = command.arg("-o").arg(&partial).output()?;
-    let log = String::from_utf8_lossy(&output.stderr);
-    if !output.status.success() {
-        return Err(format!("{command:?} failed:\n{log}").into());
-    }
-    review(&log)?;
-    fs::rename(partial, &finished)?;
-    Ok(finished)
-}
 
 /// ptxas only remarks on these, but the first halves the speed and the second hangs the kernel.
 fn review_sm90(log: &str) -> Result<()> {
@@ -100,73 +41,33 @@ fn gencode(architecture: u32) -> String {
     format!("-gencode=arch=compute_{architecture}{suffix},code=sm_{architecture}{suffix}")
 }
 
-impl Toolchain {
-    fn command(&self) -> Command {
-        let mut command = Command::new(&self.nvcc);
-        command.arg("-ccbin").arg(&self.host_compiler);
-        command
-    }
+fn is_hopper_only(source: &Path) -> bool {
+    source.starts_with("cutlass-shim/sm90")
+}
 
-    fn compile(&self, source: &Path, architectures: &Architectures) -> Result<PathBuf> {
+pub fn build_shim(toolchain: &Cuda, architectures: &Architectures) -> Result<Built> {
+    let nvcc = || {
+        let mut command = Command::new(&toolchain.nvcc);
+        command.arg("-ccbin").arg(&toolchain.host_compiler);
+        command
+    };
+    let sources = Sources { folder: "cutlass-shim", identity: &toolchain.identity };
+    let compile = |source: &Path| {
         let hopper_only = is_hopper_only(source);
         let targets = architectures.iter().filter(|&&number| !hopper_only || number == 90);
-        let flags: Vec<_> = COMPILE_FLAGS
-            .map(String::from)
-            .into_iter()
-            .chain(targets.map(|&n| gencode(n)))
-            .collect();
-        let mut sources = BTreeSet::new();
-        collect_sources(source, &mut sources)?;
-        let texts = sources.iter().flat_map(|(name, text)| [name, text]);
-        let key = hash(texts.chain(&flags).chain([&self.identity]));
+        let flags = COMPILE_FLAGS.map(String::from).into_iter().chain(targets.map(|&n| gencode(n)));
+        let mut command = nvcc();
+        command.arg("-isystem").arg(&toolchain.cutlass);
+        let review = |log: &str| if hopper_only { review_sm90(log) } else { Ok(()) };
+        sources.compile(source, command, &Vec::from_iter(flags), review)
+    };
+    let wanted = |source: &Path| architectures.contains(&90) || !is_hopper_only(source);
+    let objects = sources.compile_all(wanted, compile)?;
 
-        let mut command = self.command();
-        command.args(&flags).args(["-I", HEADERS, "-isystem"]).arg(&self.cutlass).arg(source);
-        cached(
-            &format!("{key}.o"),
-            command,
-            |log| if hopper_only { review_sm90(log) } else { Ok(()) },
-        )
-    }
-
-    fn link(&self, objects: &[PathBuf]) -> Result<Shim> {
-        let flags = [
-            "-shared",
-            "-cudart=static",
-            "-cudadevrt=none",
-            "--no-device-link",
-            &format!("-Xlinker=--no-undefined,--strip-all,--version-script={EXPORTS}"),
-        ];
-        let names = objects.iter().filter_map(|object| object.file_name()?.to_str());
-        let key = hash(names.chain(flags).chain([fs::read_to_string(EXPORTS)?.as_str()]));
-        let mut command = self.command();
-        // The packaged nvcc looks in lib64, but its libraries lie in lib.
-        command.args(flags).arg("-L").arg(self.nvcc.with_file_name("../lib")).args(objects);
-        Ok(Shim::Built { path: cached(&format!("{key}.so"), command, |_| Ok(()))?, key })
-    }
-}
-
-fn is_hopper_only(source: &Path) -> bool {
-    source.starts_with(Path::new(SOURCES).join("sm90"))
-}
-
-pub fn build_shim(toolchain: &Toolchain, architectures: &Architectures) -> Result<Shim> {
-    println!("cargo::rerun-if-changed={SOURCES}\ncargo::rerun-if-changed={HEADERS}");
-    let mut sources = Vec::new();
-    for entry in walkdir::WalkDir::new(SOURCES).sort_by_file_name() {
-        let path = entry?.into_path();
-        let wanted = architectures.contains(&90) || !is_hopper_only(&path);
-        if wanted && path.extension().is_some_and(|extension| extension == "cu") {
-            sources.push(path);
-        }
-    }
-    sources.reverse(); // the slow Hopper files first
-
-    let jobs = env::var("NUM_JOBS")?.parse()?;
-    let mut objects = rayon::ThreadPoolBuilder::new().num_threads(jobs).build()?.install(|| {
-        let compile = |source: &PathBuf| toolchain.compile(source, architectures);
-        sources.iter().par_bridge().map(compile).collect::<Result<Vec<_>>>()
-    })?;
-    objects.sort();
-    toolchain.link(&objects)
+    let linker = format!("-Xlinker=--no-undefined,--strip-all,--version-script={EXPORTS}");
+    let flags = ["-shared", "-cudart=static", "-cudadevrt=none", "--no-device-link", &linker];
+    let mut command = nvcc();
+    // The packaged nvcc looks in lib64, but its libraries lie in lib.
+    command.arg("-L").arg(toolchain.nvcc.with_file_name("../lib"));
+    link(command, &flags, &objects)
 }

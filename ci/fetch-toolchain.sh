@@ -2,17 +2,19 @@
 # Puts pinned GPU compilers and headers where `cargo build` finds them: in GROUPMM_TOOLCHAIN_DIR,
 # by default groupmm/toolchain in the user's cache folder.
 #
-# `cuda` needs python3 with pip. `hip` needs Debian 12 and micromamba as well.
+# With no argument it fetches what this machine's GPUs need, or `cuda` if it has none. Both need
+# python3 with pip. `hip` needs unzip, and without ROCm 6.4 or later, Debian 12 and micromamba.
 set -euo pipefail
 
-vendor=${1:-}
-if [[ $vendor != cuda && $vendor != hip ]]; then
-  echo "usage: $0 cuda|hip" >&2
-  exit 2
-fi
-pins=$(dirname "$(realpath "$0")")/$vendor-toolchain.txt
+here=$(dirname "$(realpath "$0")")
 root=$(realpath -m "${GROUPMM_TOOLCHAIN_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/groupmm/toolchain}")
 export PIP_ROOT_USER_ACTION=ignore PIP_REQUIRE_VIRTUALENV=0 PIP_DISABLE_PIP_VERSION_CHECK=1
+
+needs() {
+  for tool; do
+    command -v "$tool" > /dev/null || { echo "$0: the hip toolchain needs $tool" >&2; exit 1; }
+  done
+}
 
 fetch_cuda() {
   python3 -m pip install --quiet --no-deps --no-compile --only-binary :all: --target . -r "$pins"
@@ -35,9 +37,7 @@ unpack_debian() {
 }
 
 fetch_hip() {
-  for tool in apt-get micromamba unzip; do
-    command -v $tool > /dev/null || { echo "$0: the hip toolchain needs $tool" >&2; exit 1; }
-  done
+  needs apt-get micromamba
   unpack_debian bookworm
   local mirror keys=/usr/share/keyrings/debian-archive-keyring.gpg
   mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' 'Release: bookworm' | sed -n 1p)
@@ -45,22 +45,55 @@ fetch_hip() {
   unpack_debian trixie -o Dir::Etc::sourcelist="$PWD/downloads/trixie.list" -o Dir::Etc::sourceparts=-
   micromamba create -yq -p "$PWD/downloads/conda" -c conda-forge --no-deps "$(pinned conda-forge)"
   cp -rL downloads/conda/lib/amdgcn .
-  python3 -m pip download --quiet --no-deps --only-binary :all: --dest downloads "$(pinned pypi)"
-  local headers=aiter_meta/3rdparty/composable_kernel/include/ck_tile
-  unzip -q downloads/*.whl "$headers/*" -d downloads
-  mv "downloads/$headers" usr/include/
   rm -rf downloads
 }
 
-# The folder appears whole or not at all, and is kept while the pins hold.
-if ! cmp -s "$pins" "$root/$vendor/pins.txt"; then
-  mkdir -p "$root"
-  partial=$(mktemp -d "$root/.partial.XXXXXX")
-  trap 'rm -rf "$partial"' EXIT
-  (cd "$partial" && "fetch_$vendor")
-  cp "$pins" "$partial/pins.txt"
-  chmod a+rx "$partial"
-  rm -rf "${root:?}/$vendor"
-  mv "$partial" "$root/$vendor"
-fi
-echo "$vendor toolchain: $root/$vendor" >&2
+# Only the headers and the package's name are kept.
+fetch_ck_tile() {
+  needs unzip
+  python3 -m pip download --quiet --no-deps --only-binary :all: -r "$pins"
+  unzip -q ./*.whl 'aiter_meta/3rdparty/composable_kernel/include/ck_tile/*' '*.dist-info/LICENSE'
+  rm ./*.whl
+}
+
+# The part's folder appears whole or not at all, and is kept while its pins hold.
+fetch() {
+  pins=$here/$1-toolchain.txt
+  if ! cmp -s "$pins" "$root/$1/pins.txt"; then
+    mkdir -p "$root"
+    partial=$(mktemp -d "$root/.partial.XXXXXX")
+    trap 'rm -rf "$partial"' EXIT
+    (cd "$partial" && "fetch_$1")
+    cp "$pins" "$partial/pins.txt"
+    chmod a+rx "$partial"
+    rm -rf "${root:?}/$1"
+    mv "$partial" "$root/$1"
+  fi
+  echo "$1 toolchain: $root/$1" >&2
+}
+
+# As build/hip_toolchain.rs finds it.
+has_rocm() {
+  local header=${ROCM_PATH:-/opt/rocm}/include/hip/hip_version.h
+  [[ -e $header ]] &&
+    awk '$2 == "HIP_VERSION_MAJOR" { v += 100 * $3 } $2 == "HIP_VERSION_MINOR" { v += $3 }
+      END { exit v < 604 }' "$header"
+}
+
+fetch_for_amd() {
+  fetch ck_tile
+  has_rocm || fetch hip
+}
+
+case $#:${1:-} in
+  1:cuda) fetch cuda ;;
+  1:hip) fetch_for_amd ;;
+  0:)
+    if [[ -e /dev/kfd ]] || has_rocm; then fetch_for_amd; fi
+    if [[ ! -e /dev/kfd || -e /dev/nvidiactl ]]; then fetch cuda; fi
+    ;;
+  *)
+    echo "usage: $0 [cuda|hip]" >&2
+    exit 2
+    ;;
+esac

@@ -15,11 +15,6 @@ constexpr bool is_built(unsigned architecture) {
   return false;
 }
 
-template <class T>
-constexpr gmm_dtype kDtype = std::is_same_v<T, bf16>  ? GMM_BF16
-                             : std::is_same_v<T, f16> ? GMM_F16
-                                                      : GMM_F32;
-
 template <class Family>
 void add(KernelTable& table, gmm_kernel kernel, unsigned architecture) {
   static char names[256][8];
@@ -38,24 +33,18 @@ void add(KernelTable& table, gmm_kernel kernel, unsigned architecture) {
 
 template <class Family>
 void add_portable(KernelTable& table, gmm_kernel kernel) {
-  kernel.sms_per_tile = 1;
   for (const unsigned built : kBuiltArchitectures) add<Family>(table, kernel, built / 10);
 }
 
 template <class Input>
-void add_sm90(KernelTable& table, const char* name, unsigned rows) {
+void add_sm90(KernelTable& table, const char* name, int rows) {
   if constexpr (is_built(90)) {
     using Family = Sm90Gemm<Input>;
-    gmm_kernel kernel{name};
-    kernel.operation = GMM_PRODUCT;
-    kernel.input = kDtype<Input>;
-    kernel.tuned = true;
+    gmm_kernel kernel =
+        describe_product<Input>(name, {rows, Family::kTileCols, Family::kTileDepth}, 2048);
+    kernel.tuned = kernel.trims_rows = true;
     kernel.alignment_bytes = 16;
-    kernel.tile_m = rows;
-    kernel.tile_n = Family::kTileCols;
-    kernel.tile_k = Family::kTileDepth;
     kernel.sms_per_tile = Family::kClusterSize;
-    kernel.macs_per_cycle = 2048;
     add<Family>(table, kernel, 90);
   }
 }
@@ -63,41 +52,22 @@ void add_sm90(KernelTable& table, const char* name, unsigned rows) {
 template <class Math, class Input, int kDepth>
 void add_general(KernelTable& table, const char* name, unsigned rate) {
   using Family = GeneralGemm<Math, Input, kDepth>;
-  gmm_kernel kernel{name};
-  kernel.operation = GMM_PRODUCT;
-  kernel.input = kDtype<Input>;
+  gmm_kernel kernel =
+      describe_product<Input>(name, {Family::kTileSize, Family::kTileSize, kDepth}, rate);
   kernel.uses_tf32 = std::is_same_v<Math, tf32>;
-  kernel.tile_m = kernel.tile_n = Family::kTileSize;
-  kernel.tile_k = kDepth;
-  kernel.macs_per_cycle = rate;
   add_portable<Family>(table, kernel);
 }
 
-template <class Input>
-void add_column_sums(KernelTable& table, const char* name) {
-  gmm_kernel kernel{name};
-  kernel.operation = GMM_COLUMN_SUMS;
-  kernel.input = kDtype<Input>;
-  kernel.tile_m = kernel.tile_k = kernel.macs_per_cycle = 1;
-  kernel.tile_n = ColumnSums<Input>::kTileCols;
-  add_portable<ColumnSums<Input>>(table, kernel);
-}
+}  // namespace
 
 KernelTable list_kernels() {
   KernelTable table;
 #define GROUPMM_SM90(type, rows) add_sm90<type>(table, "sm90_" #type "_" #rows "x256x64", rows);
 #define GROUPMM_GENERAL(math, input, depth, rate) \
   add_general<math, input, depth>(table, "general_" #math "_128x128x" #depth, rate);
-#define GROUPMM_COLUMN_SUMS(type) add_column_sums<type>(table, "column_sums_" #type);
+#define GROUPMM_COLUMN_SUMS(type) \
+  add_portable<ColumnSums<type>>(table, ColumnSums<type>::describe("column_sums_" #type));
 #include "kernels.def"
-  return table;
-}
-
-}  // namespace
-
-const KernelTable& kernel_table() {
-  // Never destroyed: other threads may still launch while the process exits.
-  static const KernelTable& table = *new KernelTable(list_kernels());
   return table;
 }
 

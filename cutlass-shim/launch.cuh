@@ -1,23 +1,21 @@
 // Launching a chain of kernels so that each starts up while the one before it still runs.
 #pragma once
 
-#include "runtime.h"
+#include "job.h"
+
+// Kernel parameters that are read where they lie, and never copied to a thread's own memory.
+#define GROUPMM_IN_PLACE const __grid_constant__
 
 namespace groupmm {
 
-// One call from the core, as a kernel's host code sees it.
-struct Job {
-  const gmm_launch& launch;
-  const gmm_kernel& kernel;
-  cudaStream_t stream;
+// A launch copies all of its parameters, used or not, so uploads come in three sizes. The largest
+// is the most that fits CUDA's limit of 32,764 bytes.
+constexpr size_t kSmallUpload = 2048, kMediumUpload = 8192, kLargeUpload = 32640;
 
-  // A persistent grid. Two blocks may land on two SMs, so a limited call gets one block for each.
-  unsigned resident_blocks(unsigned per_sm) const {
-    return launch.sms * (launch.shares_sms ? 1 : per_sm);
-  }
-};
+// The most that a kernel stages for one matrix of a list.
+constexpr size_t kListEntryBytes = sizeof(CUtensorMap);
 
-// Every kernel that `enqueue` launches calls this before it touches global memory.
+// Every kernel of a job calls this before it touches global memory.
 __device__ inline void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -31,23 +29,30 @@ __device__ inline void admit_next_kernel() {
 #endif
 }
 
-struct Grid {
-  unsigned blocks, threads;
-  size_t shared_bytes = 0;
-};
+// Called after writing tables, which may hold tensor maps.
+__device__ inline void publish_tables() {
+#if __CUDA_ARCH__ >= 900
+  asm volatile("fence.proxy.tensormap::generic.release.gpu;" ::: "memory");
+#endif
+}
 
 template <class Params>
-void enqueue(const Job& job, void (*kernel)(Params), Grid grid, const Params& params) {
+void enqueue(Stream stream, void (*kernel)(Params), Grid grid, const Params& params,
+             bool starts_early = false) {
   cudaLaunchAttribute overlap{};
   overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
   overlap.val.programmaticStreamSerializationAllowed = 1;
-  // Code built for older architectures has no wait in it, so it must not start early.
-  const unsigned attributes = job.kernel.first_architecture_id >= 90;
   const cudaLaunchConfig_t config{grid.blocks, grid.threads, grid.shared_bytes,
-                                  job.stream,  &overlap,     attributes};
+                                  stream,      &overlap,     starts_early};
   void* arguments[] = {const_cast<Params*>(&params)};
   check(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), arguments),
         "launching a kernel");
+}
+
+template <class Params>
+void enqueue(const Job& job, void (*kernel)(Params), Grid grid, const Params& params) {
+  // Code built for older architectures has no wait in it, so it must not start early.
+  enqueue(job.stream, kernel, grid, params, job.kernel.first_architecture_id >= 90);
 }
 
 // CUDA loads a kernel at its first use, which may wait for the device. This does it now.

@@ -72,7 +72,7 @@ const Driver& driver() {
   return loaded;
 }
 
-ContextScope::ContextScope(gmm_queue queue) {
+QueueScope::QueueScope(gmm_queue queue) {
   const Driver& calls = driver();
   const auto stream = static_cast<CUstream>(queue.stream);
   CUcontext current = nullptr, wanted = nullptr;
@@ -89,9 +89,18 @@ ContextScope::ContextScope(gmm_queue queue) {
   pushed_ = true;
 }
 
-ContextScope::~ContextScope() {
+QueueScope::~QueueScope() {
   CUcontext popped;
   if (pushed_) driver().pop_context(&popped);
+}
+
+int count_devices() {
+  int count = 0;
+  const cudaError_t result = cudaGetDeviceCount(&count);
+  if (result == cudaErrorNoDevice) return 0;
+  check(result, "starting CUDA");
+  driver();
+  return count;
 }
 
 gmm_device describe_device(int device) {

@@ -1,18 +1,18 @@
-// The CUDA runtime as the shim uses it: failures throw, and `api.cu` turns them into statuses.
+// The CUDA runtime as the shim uses it: failures throw, and `entries.cuh` turns them into statuses.
 #pragma once
 
 #include <cuda.h>
 #include <cuda_runtime.h>
 
-#include <stdexcept>
-
+#include "failure.h"
 #include "groupmm_shim.h"
+
+// How shim-common names the runtime's calls, types and constants.
+#define GPU(name) cuda##name
 
 namespace groupmm {
 
-struct OutOfMemory : std::runtime_error {
-  using std::runtime_error::runtime_error;
-};
+using Stream = cudaStream_t;
 
 void check(cudaError_t result, const char* doing);
 void check(CUresult result, const char* doing);
@@ -34,17 +34,18 @@ const Driver& driver();
 
 // Makes a queue's context current for a while: the stream's own, or for a default stream the
 // caller's if that is on the right device, or else the device's primary context.
-class ContextScope {
+class QueueScope {
  public:
-  explicit ContextScope(gmm_queue queue);
-  ~ContextScope();
-  ContextScope(const ContextScope&) = delete;
-  ContextScope& operator=(const ContextScope&) = delete;
+  explicit QueueScope(gmm_queue queue);
+  ~QueueScope();
+  QueueScope(const QueueScope&) = delete;
+  QueueScope& operator=(const QueueScope&) = delete;
 
  private:
   bool pushed_ = false;
 };
 
+int count_devices();
 gmm_device describe_device(int device);
 
 }  // namespace groupmm

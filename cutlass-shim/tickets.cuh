@@ -6,6 +6,7 @@
 #pragma once
 
 #include <cuda/atomic>
+#include <random>
 
 namespace groupmm {
 
@@ -16,6 +17,14 @@ struct Tickets {
 
   Counter* counter;
   uint64_t open_mark;  // odd, so never the 0 that `close` leaves
+
+  static uint64_t random_mark() {
+    static const uint64_t mark = [] {
+      std::random_device entropy;
+      return std::uniform_int_distribution<uint64_t>{}(entropy) | 1;
+    }();
+    return mark;
+  }
 
   // Each of these is called by one thread of a worker.
   __device__ void open() const {

@@ -1,47 +1,33 @@
-// Where a persistent kernel gets its work. One warp of each worker walks the groups, and is the
-// only reader of the caller's offsets, so nothing after it can be led outside a tensor.
+// Where a persistent kernel gets its work: one warp of each worker walks the groups.
 #pragma once
 
-#include <cuda/std/functional>
-
-#include "groupmm_shim.h"
+#include "groups.cuh"
+#include "job.h"
 #include "tickets.cuh"
-#include "tile.cuh"
 
 namespace groupmm {
 
-// Ragged rows have one extra group of zero depth, the tail, so that ordinary tiles write its zeros.
 struct TileSource {
-  gmm_shape shape;
-  const gmm_shape* shapes;  // a list's, in the workspace
-  gmm_offsets offsets;      // on the device, one way or another
-  unsigned* saw_bad_offsets;
-  int groups;
-  bool ragged_rows, ragged_depth, writes_tail, writes_empty_sums;
+  GroupSource groups;
   Tiling tiling;
   Tickets tickets;
+
+  static size_t scratch_bytes(const gmm_launch&) { return sizeof(Tickets::Counter); }
+
+  static TileSource open(const Job&, const GroupSource& groups, Tiling tiling, void* scratch) {
+    return {groups, tiling, {static_cast<Tickets::Counter*>(scratch), Tickets::random_mark()}};
+  }
+
+  // It has no kernel of its own.
+  static void preload() {}
 };
 
-// Lane i gets the combination of lanes 0 to i.
-template <class T, class Combine>
-__device__ T scan_warp(T value, Combine combine) {
-#pragma unroll
-  for (int distance = 1; distance < kWarpSize; distance *= 2) {
-    const T other = __shfl_up_sync(kAllLanes, value, distance);
-    if (lane() >= distance) value = combine(value, other);
-  }
-  return value;
-}
-
-// One lane's part of a window of 32 groups. Tile numbers only grow, so the window only moves on.
-// All of its methods are called by a whole warp.
+// Tile numbers only grow, so its window of groups only moves on. A whole warp calls each method.
 class TileCursor {
  public:
   // Worker i of `workers` takes tile i first.
   __device__ Tile first(const TileSource& source, int worker) {
-    index_ = lane() - kWarpSize;
-    ahead_ = read_offset(source, lane());
-    claimed_end_ = tiles_end_ = end_ = 0;
+    window_.open(source.groups);
     has_opened_ = false;
     return locate(source, worker);
   }
@@ -54,87 +40,31 @@ class TileCursor {
       ticket = source.tickets.draw();
     }
     has_opened_ = true;
-    ticket = __shfl_sync(kAllLanes, ticket, 0);
+    ticket = of_lane(0, ticket);
     const Tile tile = locate(source, workers + ticket);
     // Every tile is followed by one draw, and the window now knows how many there are.
-    const int64_t tiles = of_last_lane(tiles_end_);
+    const int64_t tiles = of_last_lane(window_.tiles_end);
     if (tile.group < 0 && lane() == 0 && ticket == tiles - 1) source.tickets.close();
     return tile;
   }
 
  private:
-  template <class T>
-  __device__ static T of_last_lane(T value) {
-    return __shfl_sync(kAllLanes, value, kWarpSize - 1);
-  }
-
-  __device__ static int64_t read_offset(const TileSource& source, int group) {
-    const gmm_offsets& offsets = source.offsets;
-    if (!offsets.data || group >= source.groups) return 0;
-    const int64_t at = group * offsets.stride;
-    return offsets.is_64_bit ? static_cast<const int64_t*>(offsets.data)[at]
-                             : static_cast<const int32_t*>(offsets.data)[at];
-  }
-
-  // Places this lane's group and returns its length. Ends are a running maximum up to `total`.
-  __device__ int cut_ragged(const TileSource& source, int total) {
-    // Far outside any tensor, yet so that 2^20 of them cannot overflow a sum.
-    constexpr int64_t kBound = int64_t(1) << 42;
-    int64_t claimed = max(-kBound, min(ahead_, kBound));
-    ahead_ = read_offset(source, index_ + kWarpSize);
-    if (source.offsets.are_sizes) {
-      claimed = of_last_lane(claimed_end_) + scan_warp(claimed, cuda::std::plus{});
-    }
-    claimed_end_ = claimed;
-
-    const bool given = index_ < source.groups;
-    const int earlier = of_last_lane(end_);
-    const int clamped = given ? max(int64_t(earlier), min(claimed, int64_t(total))) : total;
-    end_ = scan_warp(clamped, [](int a, int b) { return max(a, b); });
-    if (given && end_ != claimed) *source.saw_bad_offsets = 1;
-
-    const int previous = __shfl_up_sync(kAllLanes, end_, 1);
-    const int start = lane() == 0 ? earlier : previous;
-    group_.lead = end_ > start ? start & (source.tiling.start_alignment - 1) : 0;
-    group_.start = start - group_.lead;
-    return end_ - group_.start;
-  }
-
-  __device__ void advance(const TileSource& source) {
-    index_ += kWarpSize;
-    const bool given = index_ < source.groups;
-    const gmm_shape shape = source.shapes && given ? source.shapes[index_] : source.shape;
-    group_ = {0, 0, shape.m, shape.n, shape.k};
-    if (source.ragged_rows || source.ragged_depth) {
-      const int length = cut_ragged(source, source.ragged_rows ? shape.m : shape.k);
-      group_.m = source.ragged_rows ? length : shape.m;
-      group_.k = source.ragged_rows ? shape.k : length;
-    }
-    if (!given) group_.k = 0;
-    const bool written = given ? group_.k > 0 || source.writes_empty_sums : source.writes_tail;
-    const int64_t tiles = written ? source.tiling.count(group_) : 0;
-    tiles_end_ = of_last_lane(tiles_end_) + scan_warp(tiles, cuda::std::plus{});
-  }
-
   __device__ Tile locate(const TileSource& source, int64_t tile) {
+    const GroupSource& groups = source.groups;
     unsigned beyond;
-    while (!(beyond = __ballot_sync(kAllLanes, tiles_end_ > tile))) {
-      if (of_last_lane(index_) + 1 >= source.groups + source.writes_tail) return Tile{-1};
-      advance(source);
+    while (!(beyond = __ballot_sync(kAllLanes, window_.tiles_end > tile))) {
+      if (of_last_lane(window_.index) + 1 >= groups.groups + groups.writes_tail) return Tile{-1};
+      window_.advance(groups, source.tiling);
     }
-    const auto owner = [&](auto value) { return __shfl_sync(kAllLanes, value, __ffs(beyond) - 1); };
-    const Group group{owner(group_.start), owner(group_.lead), owner(group_.m), owner(group_.n),
-                      owner(group_.k)};
-    const int64_t tiles_start = owner(tiles_end_) - source.tiling.count(group);
-    return source.tiling.cut(owner(index_), group, tile - tiles_start);
+    const auto owner = [&](auto value) { return of_lane(__ffs(beyond) - 1, value); };
+    const Group& mine = window_.group;
+    const Group group{owner(mine.start), owner(mine.lead), owner(mine.m), owner(mine.n),
+                      owner(mine.k)};
+    const int64_t tiles_start = owner(window_.tiles_end) - source.tiling.count(group);
+    return source.tiling.cut(owner(window_.index), group, tile - tiles_start);
   }
 
-  int index_;  // of this lane's group
-  Group group_;
-  // Running totals up to and with this lane's group.
-  int end_;
-  int64_t claimed_end_, tiles_end_;
-  int64_t ahead_;  // the next window's offset, read early to hide the wait
+  GroupWindow window_;
   bool has_opened_;
 };
 

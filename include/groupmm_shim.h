@@ -13,7 +13,7 @@
 extern "C" {
 #endif
 
-#define GMM_ABI_VERSION 1
+#define GMM_ABI_VERSION 2
 #define GMM_MAX_RANK 32 /* 2^30 rows have at most 30 dimensions longer than 1 */
 #define GMM_WORKSPACE_ALIGNMENT 256
 
@@ -42,11 +42,19 @@ typedef enum gmm_support { GMM_ONLY_COMPILED, GMM_INTERPRETED, GMM_RUN_ON_HARDWA
 typedef struct gmm_device {
   char name[256];
   char architecture[32];
-  uint32_t architecture_id; /* in the vendor's numbering: 90 for sm90 */
+  uint32_t architecture_id; /* in the vendor's numbering: 90 for sm90, 0x942 for gfx942 */
   uint32_t sms;
   uint64_t shared_bytes; /* the most that one block can have */
   uint64_t memory_bytes;
 } gmm_device;
+
+/* What a kernel needs of a factor. Its lines are its rows, or its columns if it is column-major.
+ * Zeros take anything. */
+typedef struct gmm_factor_rule {
+  gmm_layout layout;
+  uint32_t line_granule; /* divides the length of every line, so offsets may not cut lines */
+  uint32_t max_line_stride_bytes;
+} gmm_factor_rule;
 
 /* One kernel as built for one architecture: all that the core needs to choose it. */
 typedef struct gmm_kernel {
@@ -59,7 +67,10 @@ typedef struct gmm_kernel {
   uint32_t tuned;
   uint32_t uses_tf32;
   uint32_t alignment_bytes; /* of `a` and `b`, which must not be GMM_STRIDED; 0 takes anything */
+  gmm_factor_rule a, b;
   uint32_t tile_m, tile_n, tile_k;
+  uint32_t trims_rows;   /* whether a tile with fewer rows takes less time */
+  uint32_t shared_bytes; /* of one block; 0 if every device of the architecture has enough */
   uint32_t sms_per_tile;
   uint32_t macs_per_cycle; /* of one SM: a rough rate, for ranking kernels */
 } gmm_kernel;
@@ -126,9 +137,13 @@ typedef struct gmm_strided_copy {
 /* Every call may come from any thread, and leaves the current device and context as they were. */
 typedef struct gmm_shim {
   uint32_t abi_version, struct_size;
-  uint32_t runtime_version; /* built against: 1000 * major + 10 * minor */
+  uint32_t runtime_version; /* the oldest that it runs on: 1000 * major + 10 * minor */
   uint32_t kernel_count;
   const gmm_kernel* kernels;
+
+  /* Set if the shim has no runtime of its own. It takes the handle that `dlopen` gave for one, and
+   * comes once, before any entry below. */
+  gmm_status (*attach)(void* runtime, gmm_error*);
 
   /* These two create no context. */
   gmm_status (*device_count)(int32_t* count, gmm_error*);

@@ -3,7 +3,9 @@
 use std::fmt;
 use std::sync::{LazyLock, Mutex, OnceLock, PoisonError};
 
-use crate::backend::{Backend, DeviceInfo, Probe, Queue, Unavailable, cpu, cutlass, known_answer};
+use crate::backend::{
+    Backend, DeviceInfo, Probe, Queue, Unavailable, ck, cpu, cutlass, known_answer,
+};
 use crate::{BackendKind, Error, Kernel, Result, Support, settings};
 
 /// A GPU, or the CPU. Finding and describing one creates no GPU context.
@@ -39,10 +41,7 @@ fn found(kind: BackendKind) -> &'static Found {
     static CUTLASS: LazyLock<Found> =
         LazyLock::new(|| register(BackendKind::Cutlass, cutlass::probe()));
     static CPU: LazyLock<Found> = LazyLock::new(|| register(BackendKind::Cpu, cpu::probe()));
-    static CK: LazyLock<Found> = LazyLock::new(|| {
-        let reason = "this version of groupmm has no HIP kernels; use an NVIDIA GPU or the CPU";
-        Err(Unavailable { reason: reason.into(), hides_a_gpu: false })
-    });
+    static CK: LazyLock<Found> = LazyLock::new(|| register(BackendKind::Ck, ck::probe()));
     match kind {
         BackendKind::Cutlass => &CUTLASS,
         BackendKind::Ck => &CK,
@@ -71,7 +70,7 @@ pub fn devices() -> Vec<BackendStatus> {
 
 /// Every kernel of this build, whether or not the machine can run it.
 pub fn kernels() -> Vec<&'static Kernel> {
-    let gpu = cutlass::SHIM.iter().flat_map(Backend::kernels);
+    let gpu = cutlass::SHIM.iter().chain(&*ck::SHIM).flat_map(Backend::kernels);
     gpu.chain(Device::cpu().backend().kernels()).collect()
 }
 
@@ -128,12 +127,12 @@ impl Device {
         &self.0.info.name
     }
 
-    /// Such as `sm90` or `x86_64`.
+    /// Such as `sm90`, `gfx942` or `x86_64`.
     pub fn architecture(self) -> &'static str {
         &self.0.info.architecture
     }
 
-    /// A GPU's multiprocessors, or the CPU's threads.
+    /// A GPU's multiprocessors or compute units, or the CPU's threads.
     pub fn sms(self) -> usize {
         self.0.info.sms
     }

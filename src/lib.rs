@@ -1,5 +1,5 @@
-//! Grouped GEMM: many matrix products of different sizes in one launch, on an NVIDIA GPU or the
-//! CPU. For each group, `d = alpha * a * b + bias`, plus the old `d` when accumulating.
+//! Grouped GEMM: many matrix products of different sizes in one launch, on an NVIDIA or AMD GPU or
+//! the CPU. For each group, `d = alpha * a * b + bias`, plus the old `d` when accumulating.
 //!
 //! A [`Product`] checks the inputs, [`Product::plan`] adds the output and chooses a kernel, and
 //! [`Plan::run`] queues it on a [`Stream`]. Work runs where its tensors are: slices on the CPU, and

@@ -137,7 +137,7 @@ impl Plan<'_> {
     pub fn explain(&self) -> Explanation {
         let (problem, device, kernel) = (&self.problem, self.device(), self.kernel());
         let own_cycles = select::rate(kernel, problem, device.info()).unwrap_or_default();
-        let (mut passed_over, mut obstacle) = (Vec::new(), None);
+        let (mut passed_over, mut obstacles) = (Vec::new(), Vec::new());
         for (index, other) in device.indexed_kernels().filter(|(index, _)| *index != self.kernel) {
             let disabled = device.has_disabled(index).then_some(Refusal::FailedKnownAnswer);
             match select::rate(other, problem, device.info())
@@ -145,7 +145,7 @@ impl Plan<'_> {
             {
                 Err(refusal) if refusal.is_unrelated() => {}
                 Err(refusal) => {
-                    obstacle = obstacle.or((other.is_tuned && !kernel.is_tuned).then_some(refusal));
+                    obstacles.extend((other.is_tuned && !kernel.is_tuned).then_some(refusal));
                     passed_over.push((other, refusal.to_string()));
                 }
                 Ok(cycles) => {
@@ -154,6 +154,7 @@ impl Plan<'_> {
                 }
             }
         }
+        let obstacle = obstacles.into_iter().min_by_key(|refusal| refusal.remoteness());
         let reason = match obstacle {
             _ if self.is_forced => "forced by name".to_owned(),
             Some(refusal) => format!("no tuned kernel can serve it, as {refusal}"),

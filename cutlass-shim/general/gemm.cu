@@ -2,8 +2,8 @@
 #include <cute/tensor.hpp>
 
 #include "../kernels.cuh"
-#include "../setup.cuh"
-#include "loader.cuh"
+#include "setup.cuh"
+#include "strip_loader.cuh"
 
 namespace groupmm::general {
 
@@ -96,18 +96,10 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
     if (tile.depth > 0) {
       Loader a(params.a.of<const Input>(tile).from(tile.row, 0), tile.rows);
       Loader b(params.b.of<const Input>(tile).transposed().from(tile.col, 0), tile.cols);
-      a.fetch(tile.depth);
-      b.fetch(tile.depth);
-      // Two slabs and one barrier a step: a slab is rewritten only after the step that follows it.
-      for (int left = tile.depth, side = 0; left > 0; side ^= 1) {
-        a.deposit(slab(a_slabs[side]));
-        b.deposit(slab(b_slabs[side]));
-        __syncthreads();
-        left -= kDepth;
-        a.fetch(left);
-        b.fetch(left);
-        multiply(mma, slab(a_slabs[side]), slab(b_slabs[side]), sums);
-      }
+      stream_slabs(
+          a, b, tile.depth, [&](int side) { return slab(a_slabs[side]); },
+          [&](int side) { return slab(b_slabs[side]); },
+          [&](auto a_slab, auto b_slab) { multiply(mma, a_slab, b_slab, sums); });
     }
     store<Input>(params.output, tile, mma, sums);
   });

@@ -245,7 +245,7 @@ class Epilogue {
   // For an output that no tensor map can describe.
   __device__ __forceinline__ void store_elements(const Tile& tile, const Sums& sums) const {
     const Output& output = params_.output;
-    const int first_row = params_.tiles.ragged_depth ? 0 : tile.lead - tile.row;
+    const int first_row = params_.tiles.groups.ragged_depth ? 0 : tile.lead - tile.row;
     output.visit<Input>(tile, [&](auto corner) {
 #pragma unroll
       for (int c = 0; c < 2; ++c) {

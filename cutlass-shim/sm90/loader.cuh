@@ -33,7 +33,7 @@ __device__ __forceinline__ void run_loader(const Params& params, Shared& shared)
   Cursor a, b;
   for (Tile tile; tiles.next(shared, tile);) {
     if (!issues || tile.depth == 0) continue;
-    const int length = params.tiles.ragged_depth ? tile.depth : tile.row + tile.rows;
+    const int length = params.tiles.groups.ragged_depth ? tile.depth : tile.row + tile.rows;
     a.move_to(params.a, tile, length);
     b.move_to(params.b, tile, length);
     const int a_boxes = row_boxes(tile), b_boxes = col_boxes(tile), col = tile.col + block_col();

@@ -22,7 +22,7 @@ __device__ inline void run_map_fetcher(const Params& params, Shared& shared) {
     shared.tile_posted[ring.slot].wait(ring.phase);
     const int group = shared.tiles[ring.slot].group;
     // The tail has no maps of its own, and an empty sum's factors have none that is valid.
-    if (group > fetched && group < params.tiles.groups) {
+    if (group > fetched && group < params.tiles.groups.groups) {
       if (shared.tiles[ring.slot].depth > 0) {
         fetch_map(params.a, group);
         fetch_map(params.b, group);

@@ -14,7 +14,8 @@
 #include <cute/tensor.hpp>
 
 #include "../kernels.cuh"
-#include "../tile.cuh"
+#include "tile.cuh"
+#include "warp.cuh"
 
 namespace groupmm::sm90 {
 

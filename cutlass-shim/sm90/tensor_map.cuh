@@ -8,7 +8,7 @@
 // too. Moving the base address back instead faults when a box lies wholly outside the tensor.
 #pragma once
 
-#include "../setup.cuh"
+#include "setup.cuh"
 
 namespace groupmm::sm90 {
 

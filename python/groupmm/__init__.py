@@ -5,9 +5,12 @@ The products are in `groupmm.torch`. Importing this package creates no GPU conte
 
 from __future__ import annotations
 
-import importlib
+import contextlib
+import ctypes
+import importlib.util
 import json
 import sys
+from pathlib import Path
 from types import ModuleType
 from typing import TYPE_CHECKING, TypedDict
 
@@ -66,16 +69,30 @@ def check_device(device: TorchDevice | str | int | None = None) -> None:
 
 
 def _device_name(device: TorchDevice | str | int | None) -> str | None:
-    if isinstance(device, int):
-        return f"cuda:{device}"
-    name = None if device is None else str(device)
+    name = None if device is None else f"cuda:{device}" if isinstance(device, int) else str(device)
     pytorch = sys.modules.get("torch")
     if name in (None, "cuda") and pytorch and pytorch.cuda.is_initialized():
-        return f"cuda:{pytorch.cuda.current_device()}"
-    return name
+        name = f"cuda:{pytorch.cuda.current_device()}"
+    # PyTorch for ROCm calls its GPUs `cuda` too.
+    return name.replace("cuda", "hip") if name and pytorch and pytorch.version.hip else name
+
+
+def _load_hip_runtime_of_pytorch() -> None:
+    """PyTorch for ROCm brings its own, and its streams mean nothing to any other.
+
+    The core takes the one that the process has, so that must be it even before `import torch`.
+    """
+    pytorch = None if "torch" in sys.modules else importlib.util.find_spec("torch")
+    if pytorch and pytorch.origin:
+        for runtime in Path(pytorch.origin).parent.glob("lib/libamdhip64.so*"):
+            with contextlib.suppress(OSError):
+                ctypes.CDLL(str(runtime))
 
 
 def __getattr__(name: str) -> ModuleType:
     if name == "torch":
         return importlib.import_module(".torch", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+_load_hip_runtime_of_pytorch()

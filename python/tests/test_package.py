@@ -53,9 +53,10 @@ def test_the_readme_example_runs():
 
 def test_the_wheel_and_the_script_pin_one_toolchain():
     def pins(path):
-        return re.findall(r"nvidia-[\w-]+==[\d.]+", (ROOT / path).read_text())
+        return re.findall(r"(?:nvidia|amd)-[\w-]+==[\w.]+", (ROOT / path).read_text())
 
-    assert pins("pyproject.toml") == pins("ci/cuda-toolchain.txt") != []
+    fetched = pins("ci/cuda-toolchain.txt") + pins("ci/ck_tile-toolchain.txt")
+    assert pins("pyproject.toml") == fetched != []
 
 
 def test_a_forked_child_can_use_the_cpu():

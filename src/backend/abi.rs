@@ -2,7 +2,7 @@
 #![allow(non_camel_case_types, dead_code, unsafe_code)]
 #![allow(clippy::undocumented_unsafe_blocks)]
 
-pub const GMM_ABI_VERSION: u32 = 1;
+pub const GMM_ABI_VERSION: u32 = 2;
 pub const GMM_MAX_RANK: u32 = 32;
 pub const GMM_WORKSPACE_ALIGNMENT: u32 = 256;
 pub const GMM_OK: gmm_status = 0;
@@ -64,6 +64,22 @@ impl Default for gmm_device {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+pub struct gmm_factor_rule {
+    pub layout: gmm_layout,
+    pub line_granule: u32,
+    pub max_line_stride_bytes: u32,
+}
+impl Default for gmm_factor_rule {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
 pub struct gmm_kernel {
     pub name: *const ::std::os::raw::c_char,
     pub architecture: *const ::std::os::raw::c_char,
@@ -75,9 +91,13 @@ pub struct gmm_kernel {
     pub tuned: u32,
     pub uses_tf32: u32,
     pub alignment_bytes: u32,
+    pub a: gmm_factor_rule,
+    pub b: gmm_factor_rule,
     pub tile_m: u32,
     pub tile_n: u32,
     pub tile_k: u32,
+    pub trims_rows: u32,
+    pub shared_bytes: u32,
     pub sms_per_tile: u32,
     pub macs_per_cycle: u32,
 }
@@ -226,6 +246,12 @@ pub struct gmm_shim {
     pub runtime_version: u32,
     pub kernel_count: u32,
     pub kernels: *const gmm_kernel,
+    pub attach: ::std::option::Option<
+        unsafe extern "C" fn(
+            runtime: *mut ::std::os::raw::c_void,
+            arg1: *mut gmm_error,
+        ) -> gmm_status,
+    >,
     pub device_count: ::std::option::Option<
         unsafe extern "C" fn(count: *mut i32, arg1: *mut gmm_error) -> gmm_status,
     >,

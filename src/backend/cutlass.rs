@@ -6,10 +6,9 @@ use std::sync::LazyLock;
 use libloading::Library;
 
 use super::shim::Shim;
-use super::{BackendKind, Probe, Unavailable, loader};
+use super::{BackendKind, Probe, Unavailable, loader, version_name};
 
 const IMAGE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/cutlass-shim.so"));
-const FILE_NAME: &str = concat!("cutlass-shim-", env!("GROUPMM_CUTLASS_SHIM_KEY"), ".so");
 
 /// The versioned name finds the driver that the process already has, and never the toolkit's stub.
 const DRIVER: &str = "libcuda.so.1";
@@ -19,16 +18,8 @@ const OLDEST_DRIVER: u32 = 12_010;
 
 /// It loads without a driver, so that its kernels can be listed anywhere.
 pub(crate) static SHIM: LazyLock<Result<Shim, String>> = LazyLock::new(|| {
-    if IMAGE.is_empty() {
-        return Err(concat!(
-            "this build has no CUDA kernels: ",
-            env!("GROUPMM_CUTLASS_SHIM_ABSENCE")
-        )
-        .into());
-    }
-    let cache = dirs::cache_dir().map(|folder| folder.join("groupmm/shims"));
-    Shim::load(BackendKind::Cutlass, cache.as_deref(), FILE_NAME, IMAGE)
-        .map_err(|cause| format!("the CUDA kernels cannot be loaded: {cause}"))
+    let (key, absence) = (env!("GROUPMM_CUTLASS_SHIM_KEY"), env!("GROUPMM_CUTLASS_SHIM_ABSENCE"));
+    Shim::embedded(BackendKind::Cutlass, IMAGE, key, absence)
 });
 
 /// As 1000 * major + 10 * minor.
@@ -50,8 +41,7 @@ fn driver_version(library: &str) -> Result<u32, String> {
 /// A runtime works with any driver of its major version.
 fn check_driver(driver: u32, runtime: u32) -> Result<(), String> {
     let needed = (runtime / 1000 * 1000).max(OLDEST_DRIVER);
-    let [driver_name, runtime_name, needed_name] = [driver, runtime, needed]
-        .map(|version| format!("{}.{}", version / 1000, version % 1000 / 10));
+    let [driver_name, runtime_name, needed_name] = [driver, runtime, needed].map(version_name);
     if driver >= needed {
         return Ok(());
     }
@@ -64,22 +54,9 @@ fn check_driver(driver: u32, runtime: u32) -> Result<(), String> {
 }
 
 pub(super) fn probe_with(shim: Result<&'static Shim, &String>, library: &str) -> Probe {
-    let driver = driver_version(library);
-    let unavailable = |reason| Unavailable { reason, hides_a_gpu: driver.is_ok() };
-    let (shim, version) = match (shim, &driver) {
-        (Ok(shim), Ok(version)) => (shim, *version),
-        (Err(absent), Err(missing)) => {
-            return Err(unavailable(format!("{absent}. Also, {missing}")));
-        }
-        (Err(reason), _) | (_, Err(reason)) => return Err(unavailable(reason.clone())),
-    };
-    check_driver(version, shim.runtime_version()).map_err(unavailable)?;
-    let devices = shim.devices().map_err(|error| unavailable(error.to_string()))?;
-    if devices.is_empty() {
-        let reason = "the CUDA driver shows no GPU; check CUDA_VISIBLE_DEVICES".into();
-        return Err(Unavailable { reason, hides_a_gpu: false });
-    }
-    Ok((shim, devices))
+    let (shim, driver) = Unavailable::unless_both(shim, driver_version(library))?;
+    check_driver(driver, shim.runtime_version()).map_err(Unavailable::despite_a_driver)?;
+    shim.probe("the CUDA driver shows no GPU; check CUDA_VISIBLE_DEVICES")
 }
 
 pub(crate) fn probe() -> Probe {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::RangeInclusive;
 
-use crate::problem::{Operation, Shape};
+use crate::problem::{Layout, Operation, Shape};
 use crate::{BackendKind, DType};
 
 /// How far a kernel has been proved on its architecture.
@@ -28,6 +28,22 @@ impl fmt::Display for Support {
     }
 }
 
+/// What a kernel needs of a factor, whose lines are its rows, or its columns if it is column-major.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct FactorRule {
+    pub layout: Option<Layout>,
+    /// A power of two that divides the length of every line, so offsets may not cut lines.
+    pub line_granule: Option<usize>,
+    pub max_line_stride_bytes: Option<usize>,
+}
+
+impl FactorRule {
+    /// The shortest line that it takes of at least this length.
+    pub fn fit(&self, length: usize) -> usize {
+        length.next_multiple_of(self.line_granule.unwrap_or(1))
+    }
+}
+
 /// One kernel, as built for one architecture.
 #[derive(Debug, Clone)]
 #[non_exhaustive]
@@ -36,7 +52,7 @@ pub struct Kernel {
     pub name: String,
     /// The backend that has it.
     pub backend: BackendKind,
-    /// The architecture that it was built for, such as `sm90`.
+    /// The architecture that it was built for, such as `sm90` or `gfx942`.
     pub architecture: String,
     /// The type of its inputs. It writes that type or f32.
     pub input: DType,
@@ -49,7 +65,12 @@ pub struct Kernel {
     pub(crate) uses_tf32: bool,
     /// Of `a` and `b`, which must then be row- or column-major. 0 takes anything.
     pub(crate) alignment_bytes: usize,
+    /// For `a` and `b`.
+    pub(crate) factors: [FactorRule; 2],
     pub(crate) tile: Shape,
+    /// Whether a tile with fewer rows takes less time.
+    pub(crate) trims_rows: bool,
+    pub(crate) shared_bytes: usize,
     pub(crate) sms_per_tile: usize,
     /// Of one multiprocessor. It only ranks kernels.
     pub(crate) macs_per_cycle: usize,

@@ -1,12 +1,37 @@
 //! Opens an embedded shim. Any failure is a reason, never a panic.
 
+use std::ffi::c_void;
 use std::fs;
 use std::io::{self, Write};
+use std::mem::ManuallyDrop;
 use std::path::{Path, PathBuf};
 
 use libloading::Library;
 
 use super::abi::{GMM_ABI_VERSION, gmm_shim};
+
+/// A vendor's library. It is never unloaded, since it may have started threads.
+pub(super) struct Runtime {
+    pub library: ManuallyDrop<Library>,
+    /// What `dlopen` gave.
+    pub handle: *mut c_void,
+}
+
+impl Runtime {
+    #[cfg(unix)]
+    pub fn keep(library: Library) -> Self {
+        let handle = libloading::os::unix::Library::from(library).into_raw();
+        // SAFETY: the handle is that of an open library, and nothing closes it.
+        let library = unsafe { libloading::os::unix::Library::from_raw(handle) };
+        Self { library: ManuallyDrop::new(library.into()), handle }
+    }
+
+    /// There is no shim here to take a handle.
+    #[cfg(not(unix))]
+    pub fn keep(library: Library) -> Self {
+        Self { library: ManuallyDrop::new(library), handle: std::ptr::null_mut() }
+    }
+}
 
 /// A private file with the image in it, written by rename. Its name holds a hash of its sources.
 fn cache_file(folder: &Path, name: &str, image: &[u8]) -> io::Result<PathBuf> {

@@ -3,6 +3,7 @@
 
 #[rustfmt::skip]
 mod abi;
+pub(crate) mod ck;
 pub(crate) mod cpu;
 pub(crate) mod cutlass;
 mod kernel;
@@ -13,6 +14,7 @@ pub(crate) mod shim;
 
 use std::fmt;
 
+pub(crate) use kernel::FactorRule;
 pub use kernel::{Kernel, Support};
 
 use crate::Result;
@@ -60,10 +62,12 @@ impl fmt::Display for BackendKind {
 pub(crate) struct DeviceInfo {
     pub name: String,
     pub architecture: String,
-    /// In the vendor's numbering: 90 for sm90.
+    /// In the vendor's numbering: 90 for sm90, and 0x942 for gfx942.
     pub architecture_id: u32,
     /// Multiprocessors, or the CPU's threads.
     pub sms: usize,
+    /// The most shared memory, or LDS, that one block can have.
+    pub shared_bytes: usize,
     pub memory_bytes: Option<u64>,
 }
 
@@ -76,6 +80,33 @@ pub(crate) struct Unavailable {
     pub reason: String,
     /// Whether the machine seems to have such a GPU, so that its user should hear of this.
     pub hides_a_gpu: bool,
+}
+
+impl Unavailable {
+    fn despite_a_driver(reason: impl ToString) -> Self {
+        Self { reason: reason.to_string(), hides_a_gpu: true }
+    }
+
+    /// A vendor's backend needs its shim and its driver. This names each that is missing.
+    fn unless_both<S, D>(
+        shim: Result<S, &String>,
+        driver: Result<D, String>,
+    ) -> Result<(S, D), Self> {
+        let without_driver = |reason| Self { reason, hides_a_gpu: false };
+        match (shim, driver) {
+            (Ok(shim), Ok(driver)) => Ok((shim, driver)),
+            (Ok(_), Err(missing)) => Err(without_driver(missing)),
+            (Err(absent), Err(missing)) => {
+                Err(without_driver(format!("{absent}. Also, {missing}")))
+            }
+            (Err(absent), Ok(_)) => Err(Self::despite_a_driver(absent)),
+        }
+    }
+}
+
+/// From 1000 * major + 10 * minor.
+fn version_name(version: u32) -> String {
+    format!("{}.{}", version / 1000, version % 1000 / 10)
 }
 
 /// A device of the backend, and a stream on it. Stream 0 is the default one.

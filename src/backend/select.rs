@@ -3,9 +3,9 @@
 
 use std::fmt;
 
-use super::{DeviceInfo, Kernel};
+use super::{DeviceInfo, FactorRule, Kernel};
 use crate::DType;
-use crate::problem::{Form, Layout, Operation, Problem, Shape};
+use crate::problem::{Form, Layout, Matrices, Operation, Problem, Shape};
 
 /// A tile's loads cost as much as this many more rows would, and its epilogue as this much depth.
 /// On an H100, tiles of 128 and 64 rows take 0.62 and 0.45 of the time of one of 256.
@@ -23,8 +23,13 @@ pub(crate) enum Refusal {
     Input(DType),
     Tf32,
     Sms(usize),
+    SharedMemory(usize),
     Strides(&'static str),
     Alignment { factor: &'static str, has: usize, needs: usize },
+    Layout { factor: &'static str, needs: Layout },
+    CutLines(&'static str),
+    LineLength { factor: &'static str, needs: usize },
+    LineStride { factor: &'static str, has: usize, most: usize },
     FailedKnownAnswer,
 }
 
@@ -32,6 +37,15 @@ impl Refusal {
     /// Whether the kernel is for other work altogether, and so not worth a mention.
     pub fn is_unrelated(self) -> bool {
         matches!(self, Self::Architecture | Self::Operation | Self::Input(_))
+    }
+
+    /// Of several, the least tells a caller best what to change.
+    pub fn remoteness(self) -> usize {
+        match self {
+            Self::Layout { .. } => usize::MAX,
+            Self::LineLength { needs, .. } => needs,
+            _ => 0,
+        }
     }
 }
 
@@ -48,6 +62,20 @@ impl fmt::Display for Refusal {
                 f,
                 "the {factor}'s address and strides are multiples of {has} bytes, not of {needs}"
             ),
+            Self::SharedMemory(bytes) => write!(f, "it needs {bytes} bytes of shared memory"),
+            Self::Layout { factor, needs: Layout::RowMajor } => {
+                write!(f, "the {factor} is not row-major")
+            }
+            Self::Layout { factor, .. } => write!(f, "the {factor} is not column-major"),
+            Self::CutLines(factor) => {
+                write!(f, "the offsets cut the {factor}'s contiguous dimension")
+            }
+            Self::LineLength { factor, needs } => {
+                write!(f, "the {factor}'s contiguous dimension is not a multiple of {needs}")
+            }
+            Self::LineStride { factor, has, most } => {
+                write!(f, "the {factor} has a stride of {has} bytes, and the most is {most}")
+            }
             Self::FailedKnownAnswer => write!(f, "it failed its known-answer test on this device"),
         }
     }
@@ -57,27 +85,76 @@ pub(crate) fn usable_sms(problem: &Problem, device: &DeviceInfo) -> usize {
     problem.options.max_sms.map_or(device.sms, |most| most.min(device.sms))
 }
 
+fn needs(holds: bool, refusal: Refusal) -> Result<(), Refusal> {
+    if holds { Ok(()) } else { Err(refusal) }
+}
+
+struct Factor<'a> {
+    name: &'static str,
+    matrices: &'a Matrices,
+    /// The layout in which the offsets would cut its lines.
+    cut_layout: Option<Layout>,
+}
+
+impl Factor<'_> {
+    fn both(problem: &Problem) -> [Factor<'_>; 2] {
+        let (a_cut, b_cut) = match problem.geometry.form {
+            Form::RaggedRows => (Some(Layout::ColumnMajor), None),
+            Form::RaggedDepth => (Some(Layout::RowMajor), Some(Layout::ColumnMajor)),
+            Form::Batched | Form::List => (None, None),
+        };
+        [
+            Factor { name: "left factor", matrices: &problem.a, cut_layout: a_cut },
+            Factor { name: "right factor", matrices: &problem.b, cut_layout: b_cut },
+        ]
+    }
+
+    fn is_aligned(&self, bytes: usize) -> Result<(), Refusal> {
+        let (factor, has) = (self.name, self.matrices.alignment_bytes);
+        needs(bytes == 0 || self.matrices.layout != Layout::Strided, Refusal::Strides(factor))?;
+        needs(has >= bytes, Refusal::Alignment { factor, has, needs: bytes })
+    }
+
+    /// An empty factor is never read, so it has any layout.
+    fn has_layout(&self, rule: &FactorRule) -> Result<(), Refusal> {
+        match rule.layout.filter(|_| self.matrices.line_granule.is_some()) {
+            Some(layout) if layout != self.matrices.layout => {
+                Err(Refusal::Layout { factor: self.name, needs: layout })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn has_lines(&self, rule: &FactorRule) -> Result<(), Refusal> {
+        let (factor, matrices) = (self.name, self.matrices);
+        if let Some((granule, found)) = rule.line_granule.zip(matrices.line_granule) {
+            needs(self.cut_layout != Some(matrices.layout), Refusal::CutLines(factor))?;
+            needs(found >= granule, Refusal::LineLength { factor, needs: granule })?;
+        }
+        let has = matrices.longest_line_stride_bytes;
+        let most = rule.max_line_stride_bytes.unwrap_or(usize::MAX);
+        needs(has <= most, Refusal::LineStride { factor, has, most })
+    }
+}
+
 /// A rough count of cycles, if the kernel can serve the problem.
 pub(crate) fn rate(
     kernel: &Kernel,
     problem: &Problem,
     device: &DeviceInfo,
 ) -> Result<f64, Refusal> {
-    let needs = |holds: bool, refusal| if holds { Ok(()) } else { Err(refusal) };
     let sms = usable_sms(problem, device);
     needs(kernel.runs_on.contains(&device.architecture_id), Refusal::Architecture)?;
     needs(kernel.operation == problem.geometry.operation, Refusal::Operation)?;
     needs(kernel.input == problem.input, Refusal::Input(kernel.input))?;
     needs(!kernel.uses_tf32 || problem.options.allow_tf32, Refusal::Tf32)?;
     needs(sms >= kernel.sms_per_tile, Refusal::Sms(kernel.sms_per_tile))?;
-    if kernel.alignment_bytes > 0 {
-        for (factor, matrices) in [("left factor", &problem.a), ("right factor", &problem.b)] {
-            let has = matrices.alignment_bytes;
-            needs(matrices.layout != Layout::Strided, Refusal::Strides(factor))?;
-            let refusal = Refusal::Alignment { factor, has, needs: kernel.alignment_bytes };
-            needs(has >= kernel.alignment_bytes, refusal)?;
-        }
-    }
+    needs(kernel.shared_bytes <= device.shared_bytes, Refusal::SharedMemory(kernel.shared_bytes))?;
+    let factors = Factor::both(problem);
+    let ruled = || factors.iter().zip(&kernel.factors);
+    factors.iter().try_for_each(|factor| factor.is_aligned(kernel.alignment_bytes))?;
+    ruled().try_for_each(|(factor, rule)| factor.has_layout(rule))?;
+    ruled().try_for_each(|(factor, rule)| factor.has_lines(rule))?;
     Ok(estimated_cycles(kernel, problem, sms))
 }
 
@@ -116,7 +193,7 @@ fn estimated_cycles(kernel: &Kernel, problem: &Problem, sms: usize) -> f64 {
     let down = if is_uneven { full_tiles + 0.5 } else { full_tiles.ceil() }.max(1.0);
     let tiles = groups as f64 * down * group.n.div_ceil(kernel.tile.n) as f64;
     let waves = (tiles / (sms / kernel.sms_per_tile) as f64).ceil();
-    let rows = group.m as f64 / down;
+    let rows = if kernel.trims_rows { group.m as f64 / down } else { kernel.tile.m as f64 };
     let tile_macs =
         (rows + ROW_OVERHEAD) * kernel.tile.n as f64 * (group.k as f64 + DEPTH_OVERHEAD);
     waves * tile_macs / (kernel.macs_per_cycle * kernel.sms_per_tile) as f64

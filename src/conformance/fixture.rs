@@ -27,7 +27,9 @@ pub(super) struct Fixture {
 /// A list's groups differ in all three dimensions.
 fn list_shape(spec: &Spec, group: usize) -> [usize; 3] {
     let vary = |len: usize, by: usize| if len == 0 { 0 } else { len + by };
-    [spec.sizes[group], vary(spec.n, group % 3 * 8), vary(spec.k, group % 2 * 24)]
+    // A depth of whole steps stays one, for the kernels that take no other.
+    let deeper = if spec.k.is_multiple_of(64) { 64 } else { 24 };
+    [spec.sizes[group], vary(spec.n, group % 3 * 8), vary(spec.k, group % 2 * deeper)]
 }
 
 fn allocate(stream: &Stream, spec: &Spec) -> Result<[Operand<Array>; 4]> {
@@ -105,10 +107,12 @@ impl Fixture {
         let cuts = Buffer::allocate(home, spec.sizes.len() * 2 * size_of::<i64>())?;
         let workspace = Buffer::allocate(stream.device(), 0)?;
         let mut fixture = Self { spec, a, b, d, bias, cuts, workspace };
-        fixture.refill(stream)?;
+        // Planning comes before the values, which a refused problem does not need.
+        fixture.write_own_cuts(stream)?;
         // One byte more, so that it can begin on an odd address.
         fixture.workspace =
             Buffer::allocate(stream.device(), fixture.plan()?.workspace_bytes() + 1)?;
+        fixture.refill(stream)?;
         stream.fill(&mut fixture.workspace, 0xff)?;
         stream.synchronize()?;
         Ok(fixture)
@@ -144,7 +148,11 @@ impl Fixture {
             }
         }
         operands.into_iter().flatten().try_for_each(|array| array.upload(stream))?;
+        self.write_own_cuts(stream)
+    }
 
+    fn write_own_cuts(&mut self, stream: &Stream) -> Result<()> {
+        let spec = &self.spec;
         let cuts = self.spans().take(spec.sizes.len());
         let cuts: Vec<_> = cuts
             .map(|span| if spec.cuts.are_sizes { span.len() } else { span.end } as i64)
@@ -217,13 +225,18 @@ impl Fixture {
     }
 
     pub fn plan(&self) -> Result<Plan<'_>> {
+        self.plan_on([&self.a, &self.b, &self.d].map(views))
+    }
+
+    /// The same call on other tensors of these shapes, which the caller keeps alive.
+    pub fn plan_on(&self, [a, b, d]: [Operand<View>; 3]) -> Result<Plan<'_>> {
         let spec = &self.spec;
-        let tensors = |operand| views(operand).map(Tensor::from_view);
+        let tensors = |operand: &Operand<View>| operand.clone().map(Tensor::from_view);
         let one = |operand| tensors(operand).as_slice()[0].clone();
         let list = |operand| tensors(operand).as_slice().to_vec();
         let cuts = Tensor::from_view(self.cuts());
         let groups = if spec.cuts.are_sizes { Groups::sizes(cuts) } else { Groups::offsets(cuts) };
-        let (a, b) = (&self.a, &self.b);
+        let (a, b) = (&a, &b);
         let mut product = match spec.call {
             call if spec.sums_columns => {
                 Product::column_sums(tensors(b), (call == Call::Wgrad).then_some(groups))
@@ -236,9 +249,9 @@ impl Fixture {
             Call::List => Product::list(list(a), list(b)),
         }?;
         if spec.bias.is_some() {
-            product = product.with_bias(tensors(&self.bias))?;
+            product = product.with_bias(tensors(&views(&self.bias)))?;
         }
-        product.plan(views(&self.d).map(TensorMut::from_view), &spec.options)
+        product.plan(d.map(TensorMut::from_view), &spec.options)
     }
 
     /// Plans anew and queues the call, on scratch memory that the last call left dirty.

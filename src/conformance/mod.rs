@@ -54,6 +54,11 @@ macro_rules! ensure {
 }
 use ensure;
 
+/// Runs the steps that the kernel accepts.
+fn each_accepted<T>(steps: impl IntoIterator<Item = T>, run: impl FnMut(T) -> Verdict) -> Verdict {
+    steps.into_iter().map(run).filter(|verdict| *verdict != Err(Shortfall::Unsupported)).collect()
+}
+
 /// One run of a case.
 pub struct Context {
     device: Device,
@@ -85,6 +90,7 @@ impl Context {
             return Err(Shortfall::Unsupported);
         }
         spec.input = kernel.input;
+        spec.suit(kernel.factors);
         spec.options.allow_tf32 = kernel.uses_tf32;
         spec.options.kernel = Some(kernel.name.clone());
         Ok(spec)
@@ -99,16 +105,11 @@ impl Context {
     /// Runs and verifies each problem that the kernel accepts.
     pub fn check(&self, specs: impl IntoIterator<Item = Spec>) -> Verdict {
         let stream = Stream::new(self.device)?;
-        let run = |spec| {
+        each_accepted(specs, |spec| {
             let fixture = self.fixture(&stream, spec)?;
             fixture.launch(&stream)?;
             fixture.verify(&stream)
-        };
-        specs
-            .into_iter()
-            .map(run)
-            .filter(|verdict| *verdict != Err(Shortfall::Unsupported))
-            .collect()
+        })
     }
 
     fn input(&self) -> DType {

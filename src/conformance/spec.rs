@@ -2,6 +2,8 @@
 
 use fastrand::Rng;
 
+use crate::backend::FactorRule;
+use crate::problem::Layout;
 use crate::{DType, Options};
 
 /// Which constructor of `Product` it goes through.
@@ -123,6 +125,20 @@ impl Spec {
     pub(super) fn accumulating(mut self, accumulate: bool) -> Self {
         self.options.accumulate = accumulate;
         self
+    }
+
+    /// A kernel for one layout or depth would refuse most problems, so this gives them its own,
+    /// unless the case chose a layout.
+    pub(super) fn suit(&mut self, [a, b]: [FactorRule; 2]) {
+        self.k = a.fit(self.k);
+        let passes_factors_as_they_are = !matches!(self.call, Call::Columns | Call::Wgrad);
+        if passes_factors_as_they_are && (self.a, self.b) == (BY_ROWS, BY_ROWS) {
+            let arrangement = |rule: FactorRule| match rule.layout {
+                Some(Layout::ColumnMajor) => BY_COLUMNS,
+                _ => BY_ROWS,
+            };
+            (self.a, self.b) = (arrangement(a), arrangement(b));
+        }
     }
 
     /// These sizes, with all else drawn from `seed`.

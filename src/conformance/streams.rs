@@ -1,7 +1,7 @@
 //! Cases about streams, threads, graphs and offsets that only the device sees.
 
 use super::fixture::Fixture;
-use super::spec::{BY_COLUMNS, Call, Cuts};
+use super::spec::{Call, Cuts};
 use super::{Context, Shortfall, Spec, Verdict, ensure};
 use crate::backend::known_answer;
 use crate::backend::shim::Graph;
@@ -82,7 +82,7 @@ pub fn new_thread(context: &Context) -> Verdict {
 }
 
 /// Queues a kernel that copies between two allocations of one shape.
-fn copy(stream: &Stream, to: &View, from: &View) -> Result<()> {
+pub(super) fn copy(stream: &Stream, to: &View, from: &View) -> Result<()> {
     // SAFETY: the callers' views lie in distinct buffers, which wait for the device when dropped.
     unsafe { stream.device().backend().copy_strided(stream.queue(), to, from) }
 }
@@ -125,7 +125,7 @@ pub fn unsynchronised_rounds(context: &Context) -> Verdict {
     let variant = |v: usize| {
         let spec =
             Spec { seed: v as u64, tail: 8 - v, ..Spec::new(Call::Rows, &[v * 4, 20 - 3 * v, 4]) };
-        context.fixture(&stream, Spec { b: BY_COLUMNS, ..spec })
+        context.fixture(&stream, spec)
     };
     let (working, variants) =
         (variant(0)?, (0..VARIANTS).map(variant).collect::<Verdict<Vec<_>>>()?);

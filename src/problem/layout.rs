@@ -61,13 +61,26 @@ pub(crate) enum Layout {
     Strided,
 }
 
-/// A classified operand. Empty matrices are never read, so they count for neither field.
+/// A classified operand. Empty matrices are never read, so they count for no field.
 #[derive(Debug, Clone)]
 pub(crate) struct Matrices {
     pub placement: Placement,
     pub layout: Layout,
     /// Divides every address, and every stride but the layout's unit one.
     pub alignment_bytes: usize,
+    /// The largest power of two that divides the length of every line along the unit stride, or
+    /// `None` if there is no line.
+    pub line_granule: Option<usize>,
+    pub longest_line_stride_bytes: usize,
+}
+
+/// What the lines of the matrices so far have in common.
+#[derive(Clone, Copy, Default)]
+struct Lines {
+    /// The low bits that any address or stride leaves set, and likewise any length.
+    place_bits: usize,
+    length_bits: usize,
+    longest_stride_bytes: usize,
 }
 
 impl Matrices {
@@ -84,26 +97,40 @@ impl Matrices {
             Placement::List(matrices) => (&matrices[..], 0),
         };
         let bytes = |stride: usize| stride.saturating_mul(dtype.bytes());
-        // The low bits that a layout leaves set, or `None` once a matrix does not have it.
-        let start = (bytes(group_stride) < STRIDE_LIMIT_BYTES).then_some(bytes(group_stride));
+        // For each layout, `None` once a matrix does not have it.
+        let start = (bytes(group_stride) < STRIDE_LIMIT_BYTES)
+            .then(|| Lines { place_bits: bytes(group_stride), ..Lines::default() });
         let (mut row_major, mut column_major) = (start, start);
         for (group, matrix) in matrices.iter().enumerate() {
             let (rows, cols) = extent(group);
             if rows == 0 || cols == 0 {
                 continue;
             }
-            let extend = |bits: Option<usize>, unit: usize, stride: usize, line: usize| {
+            let extend = |lines: Option<Lines>, unit: usize, stride: usize, line: usize| {
                 let fits = unit == 1 && stride >= line && bytes(stride) < STRIDE_LIMIT_BYTES;
-                bits.filter(|_| fits).map(|bits| bits | matrix.address | bytes(stride))
+                lines.filter(|_| fits).map(|lines| Lines {
+                    place_bits: lines.place_bits | matrix.address | bytes(stride),
+                    length_bits: lines.length_bits | line,
+                    longest_stride_bytes: lines.longest_stride_bytes.max(bytes(stride)),
+                })
             };
             row_major = extend(row_major, matrix.col_stride, matrix.row_stride, cols);
             column_major = extend(column_major, matrix.row_stride, matrix.col_stride, rows);
         }
-        let (layout, bits) = match (row_major, column_major) {
-            (Some(bits), _) => (Layout::RowMajor, bits),
-            (_, Some(bits)) => (Layout::ColumnMajor, bits),
-            _ => (Layout::Strided, dtype.bytes()),
+        let (layout, lines) = match (row_major, column_major) {
+            (Some(lines), _) => (Layout::RowMajor, lines),
+            (_, Some(lines)) => (Layout::ColumnMajor, lines),
+            _ => (
+                Layout::Strided,
+                Lines { place_bits: dtype.bytes(), length_bits: 1, ..Lines::default() },
+            ),
         };
-        Self { placement, layout, alignment_bytes: 1 << (bits | FULL_ALIGNMENT).trailing_zeros() }
+        Self {
+            placement,
+            layout,
+            alignment_bytes: 1 << (lines.place_bits | FULL_ALIGNMENT).trailing_zeros(),
+            line_granule: 1usize.checked_shl(lines.length_bits.trailing_zeros()),
+            longest_line_stride_bytes: lines.longest_stride_bytes,
+        }
     }
 }

@@ -31,7 +31,10 @@ fn kernel(operation: Operation, input: DType) -> Kernel {
         operation,
         uses_tf32: false,
         alignment_bytes: 0,
+        factors: Default::default(),
         tile: tiles::TILE,
+        trims_rows: true,
+        shared_bytes: 0,
         sms_per_tile: 1,
         macs_per_cycle: 16,
     }

@@ -1,4 +1,7 @@
-//! Kernel choice for an H100, with no GPU. The rows mirror `cutlass-shim/kernels.def`.
+//! Kernel choice, with no GPU. NVIDIA's rows mirror `cutlass-shim/kernels.def`.
+
+#[cfg(feature = "cli")]
+mod amd;
 
 use rstest::rstest;
 
@@ -17,6 +20,7 @@ fn table() -> Vec<Kernel> {
             uses_tf32: name == "tf32",
             alignment_bytes: if is_tuned { 16 } else { 0 },
             tile: Shape { m, n, k: 64 },
+            trims_rows: is_tuned,
             sms_per_tile: 1 + usize::from(is_tuned),
             macs_per_cycle,
             ..Device::cpu().kernels().next().unwrap().clone()

@@ -11,8 +11,11 @@ use std::ptr;
 #[cfg(feature = "cli")]
 pub(crate) use graph::{Event, Graph};
 
-use super::{Backend, BackendKind, DeviceInfo, Kernel, Queue, Support, abi, loader};
-use crate::problem::{Operation, Problem, Shape};
+use super::loader::{self, Runtime};
+use super::{
+    Backend, BackendKind, DeviceInfo, FactorRule, Kernel, Probe, Queue, Support, Unavailable, abi,
+};
+use crate::problem::{Layout, Operation, Problem, Shape};
 use crate::view::View;
 use crate::{DType, Error, Result};
 
@@ -58,6 +61,19 @@ impl From<Queue> for abi::gmm_queue {
     }
 }
 
+fn read_rule(rule: abi::gmm_factor_rule) -> FactorRule {
+    let given = |value: u32| (value > 0).then_some(value as usize);
+    FactorRule {
+        layout: match rule.layout {
+            abi::GMM_ROW_MAJOR => Some(Layout::RowMajor),
+            abi::GMM_COLUMN_MAJOR => Some(Layout::ColumnMajor),
+            _ => None,
+        },
+        line_granule: given(rule.line_granule),
+        max_line_stride_bytes: given(rule.max_line_stride_bytes),
+    }
+}
+
 /// # Safety
 /// The descriptor's strings are valid.
 unsafe fn read_kernel(backend: BackendKind, row: &abi::gmm_kernel) -> Kernel {
@@ -86,12 +102,31 @@ unsafe fn read_kernel(backend: BackendKind, row: &abi::gmm_kernel) -> Kernel {
         uses_tf32: row.uses_tf32 != 0,
         alignment_bytes: row.alignment_bytes as usize,
         tile: Shape { m: row.tile_m as usize, n: row.tile_n as usize, k: row.tile_k as usize },
+        factors: [row.a, row.b].map(read_rule),
+        trims_rows: row.trims_rows != 0,
+        shared_bytes: row.shared_bytes as usize,
         sms_per_tile: row.sms_per_tile as usize,
         macs_per_cycle: row.macs_per_cycle as usize,
     }
 }
 
 impl Shim {
+    /// From what `build.rs` made: an image and the hash of its sources, or why there is none.
+    pub(super) fn embedded(
+        kind: BackendKind,
+        image: &[u8],
+        key: &str,
+        absence: &str,
+    ) -> Result<Self, String> {
+        let runtime = kind.runtime();
+        if image.is_empty() {
+            return Err(format!("this build has no {runtime} kernels: {absence}"));
+        }
+        let cache = dirs::cache_dir().map(|folder| folder.join("groupmm/shims"));
+        Self::load(kind, cache.as_deref(), &format!("{kind}-shim-{key}.so"), image)
+            .map_err(|cause| format!("the {runtime} kernels cannot be loaded: {cause}"))
+    }
+
     pub(super) fn load(
         kind: BackendKind,
         cache: Option<&Path>,
@@ -117,6 +152,22 @@ impl Shim {
         }
     }
 
+    /// Gives a shim that links no runtime the one to use. It comes once, before any other call.
+    pub(super) fn attach(&self, runtime: &Runtime) -> Result<()> {
+        // SAFETY: the handle is that of a library which is never unloaded.
+        unsafe { call!(self, attach(runtime.handle)) }
+    }
+
+    /// Its devices. `if_none` is the reason when the driver works but shows none.
+    pub(super) fn probe(&'static self, if_none: &str) -> Probe {
+        match self.devices().map_err(Unavailable::despite_a_driver)? {
+            none if none.is_empty() => {
+                Err(Unavailable { reason: if_none.into(), hides_a_gpu: false })
+            }
+            devices => Ok((self, devices)),
+        }
+    }
+
     pub(super) fn devices(&self) -> Result<Vec<DeviceInfo>> {
         let mut count = 0;
         // SAFETY: it writes one integer.
@@ -130,6 +181,7 @@ impl Shim {
                 architecture: text(&info.architecture),
                 architecture_id: info.architecture_id,
                 sms: info.sms as usize,
+                shared_bytes: info.shared_bytes as usize,
                 memory_bytes: Some(info.memory_bytes),
             })
         };

@@ -3,12 +3,9 @@
 
 #include <cstdint>
 
+#include "runtime.h"
+
 namespace groupmm {
-
-constexpr int kWarpSize = 32;
-constexpr unsigned kAllLanes = ~0u;
-
-__device__ inline int lane() { return threadIdx.x % kWarpSize; }
 
 template <class T>
 __host__ __device__ constexpr T ceil_div(T value, T step) {

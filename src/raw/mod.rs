@@ -2,6 +2,9 @@
 //! any other library. `examples/cudarc.rs` shows it in use.
 #![allow(unsafe_code)]
 
+#[cfg(feature = "hip-runtime-sys")]
+pub mod hip;
+
 use std::ffi::c_void;
 
 use crate::backend::Queue;
@@ -45,8 +48,8 @@ pub unsafe fn tensor_mut<'a>(
 /// ignored and the work is done when this returns.
 ///
 /// # Safety
-/// `stream` is a live `CUstream` of the plan's device, or null for its default stream.
-/// `workspace` is the address of `workspace_bytes` bytes on that device, which nothing else uses
+/// `stream` is a live `CUstream` or `hipStream_t` of the plan's device, or null for its default
+/// stream. `workspace` is the address of `workspace_bytes` bytes on that device, which nothing else uses
 /// until the stream has passed this call. Those bytes and the plan's tensors stay alive until
 /// then, or for as long as a graph that captured the call may be replayed.
 pub unsafe fn run(

@@ -2,7 +2,6 @@
 
 #include <algorithm>
 #include <cstring>
-#include <random>
 
 namespace groupmm {
 namespace {
@@ -22,22 +21,16 @@ struct Upload {
   uint4 words[kBytes / sizeof(uint4)];
 };
 
-// A launch copies all of its parameters, used or not, so they come in three sizes. The largest
-// is the most that fits CUDA's limit of 32,764 bytes.
-constexpr size_t kSmallUpload = 2048, kMediumUpload = 8192, kLargeUpload = 32640;
-
 // Lanes that read different parameters take turns, so the words are spread over many blocks.
 template <size_t kBytes>
-__global__ void upload_kernel(const __grid_constant__ Upload<kBytes> upload) {
+__global__ void upload_kernel(GROUPMM_IN_PLACE Upload<kBytes> upload) {
   admit_next_kernel();
   const unsigned first = blockIdx.x * blockDim.x + threadIdx.x;
   await_previous_kernel();
   for (unsigned i = first; i < upload.count; i += gridDim.x * blockDim.x) {
     upload.to[i] = upload.words[i];
   }
-#if __CUDA_ARCH__ >= 900
-  asm volatile("fence.proxy.tensormap::generic.release.gpu;" ::: "memory");
-#endif
+  publish_tables();
 }
 
 // Returns how many of the bytes it sent.
@@ -61,21 +54,20 @@ void upload(const Job& job, char* to, const std::vector<char>& bytes) {
   }
 }
 
-uint64_t open_mark() {
-  static const uint64_t mark = [] {
-    std::random_device entropy;
-    return std::uniform_int_distribution<uint64_t>{}(entropy) | 1;
-  }();
-  return mark;
+unsigned* flag_address() {
+  void* address;
+  check(GPU(GetSymbolAddress)(&address, static_cast<const void*>(&saw_bad_offsets)),
+        "finding the flag");
+  return static_cast<unsigned*>(address);
 }
 
 }  // namespace
 
 size_t Setup::workspace_bytes(const gmm_launch& launch) {
   const size_t groups = launch.groups;
-  size_t bytes = sizeof(Tickets::Counter);
+  size_t bytes = TileSource::scratch_bytes(launch);
   for (const gmm_operand* operand : {&launch.a, &launch.b, &launch.d}) {
-    if (operand->list) bytes += padded(groups * sizeof(CUtensorMap));
+    if (operand->list) bytes += padded(groups * kListEntryBytes);
   }
   if (launch.bias.list) bytes += padded(groups * sizeof(gmm_matrix));
   if (launch.shapes) bytes += padded(groups * sizeof(gmm_shape));
@@ -111,7 +103,7 @@ Output Setup::output(bool with_d) {
 
 TileSource Setup::finish(Tiling tiling) {
   const gmm_launch& launch = job_.launch;
-  TileSource source{};
+  GroupSource source{};
   source.shape = launch.shape;
   source.offsets = launch.offsets;
   source.groups = launch.groups;
@@ -119,38 +111,38 @@ TileSource Setup::finish(Tiling tiling) {
   source.ragged_depth = launch.form == GMM_RAGGED_DEPTH;
   source.writes_tail = source.ragged_rows && !launch.accumulate && !launch.keep_tail;
   source.writes_empty_sums = !launch.accumulate || launch.has_bias;
-  source.tiling = tiling;
   if (launch.shapes) source.shapes = stage(launch.shapes, launch.groups);
   if (launch.offsets.on_device) {
-    check(cudaGetSymbolAddress(reinterpret_cast<void**>(&source.saw_bad_offsets), saw_bad_offsets),
-          "finding the flag");
+    source.saw_bad_offsets = flag_address();
   } else if (launch.offsets.data) {
     source.offsets.data = stage(static_cast<const int32_t*>(launch.offsets.data), launch.groups);
   }
 
-  char* const workspace = static_cast<char*>(launch.workspace);
-  source.tickets = {reinterpret_cast<Tickets::Counter*>(workspace + staged_.size()), open_mark()};
-  if (staged_.size() + sizeof(Tickets::Counter) > workspace_bytes(launch)) {
+  if (staged_.size() + TileSource::scratch_bytes(launch) > workspace_bytes(launch)) {
     throw std::logic_error("a kernel staged more tables than its workspace holds");
   }
+  char* const workspace = static_cast<char*>(launch.workspace);
   upload(job_, workspace, staged_);
-  return source;
+  return TileSource::open(job_, source, tiling, workspace + staged_.size());
 }
 
 void preload_setup() {
   preload(upload_kernel<kSmallUpload>);
   preload(upload_kernel<kMediumUpload>);
   preload(upload_kernel<kLargeUpload>);
+  TileSource::preload();
 }
 
 bool take_bad_offsets_flag() {
+  const auto wait = [] { check(GPU(DeviceSynchronize)(), "waiting for the device"); };
   unsigned flag = 0;
-  check(cudaDeviceSynchronize(), "waiting for the device");
-  check(cudaMemcpyFromSymbol(&flag, saw_bad_offsets, sizeof flag), "reading the flag");
+  wait();
+  check(GPU(MemcpyAsync)(&flag, flag_address(), sizeof flag, GPU(MemcpyDeviceToHost), nullptr),
+        "reading the flag");
+  wait();
   if (!flag) return false;
-  const unsigned clear = 0;
-  check(cudaMemcpyToSymbol(saw_bad_offsets, &clear, sizeof clear), "clearing the flag");
-  check(cudaDeviceSynchronize(), "waiting for the device");
+  check(GPU(MemsetAsync)(flag_address(), 0, sizeof flag, nullptr), "clearing the flag");
+  wait();
   return true;
 }
 

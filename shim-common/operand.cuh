@@ -1,18 +1,13 @@
 // Operands as plain strided memory, and the arithmetic that turns a sum into an output element.
 #pragma once
 
-#include <cutlass/numeric_conversion.h>
-#include <cutlass/numeric_types.h>
+#include <type_traits>
 
 #include "groupmm_shim.h"
+#include "numbers.cuh"
 #include "tile.cuh"
 
 namespace groupmm {
-
-using bf16 = cutlass::bfloat16_t;
-using f16 = cutlass::half_t;
-using f32 = float;
-using tf32 = cutlass::tfloat32_t;
 
 template <class T>
 struct Matrix {
@@ -63,7 +58,7 @@ struct Output {
   template <class Input>
   __device__ float bias_value(uint32_t bits) const {
     if constexpr (sizeof(Input) == 2) {
-      if (!bias_is_f32) return float(Input::bitcast(bits));
+      if (!bias_is_f32) return widen(from_bits<Input>(bits));
     }
     return __uint_as_float(bits);
   }
@@ -86,7 +81,7 @@ struct Output {
   // The one rounding.
   template <class T>
   __device__ __forceinline__ void put(T& element, float value) const {
-    element = T(accumulate ? value + float(element) : value);
+    element = narrow<T>(accumulate ? value + widen(element) : value);
   }
 };
 

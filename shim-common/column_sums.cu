@@ -1,6 +1,6 @@
 // Sums each group's rows. One block owns an output element, so the order of the sum is fixed.
-#include "../kernels.cuh"
-#include "../setup.cuh"
+#include "families.cuh"
+#include "setup.cuh"
 
 namespace groupmm {
 namespace {
@@ -28,7 +28,7 @@ __device__ float sum_lane(Matrix<const Input> column, int rows, int row_lane) {
     }
     float batch = 0;
 #pragma unroll
-    for (const Input value : loaded) batch += float(value);
+    for (const Input value : loaded) batch += widen(value);
     total += batch;
   }
   return total;
@@ -36,7 +36,7 @@ __device__ float sum_lane(Matrix<const Input> column, int rows, int row_lane) {
 
 template <class Input>
 __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
-    column_sums_kernel(const __grid_constant__ SumParams params) {
+    column_sums_kernel(GROUPMM_IN_PLACE SumParams params) {
   __shared__ float partial[kRowLanes][kCols];
   const int col = threadIdx.x % kCols, row_lane = threadIdx.x / kCols;
   const Output& output = params.output;
@@ -72,9 +72,8 @@ void ColumnSums<Input>::preload() {
   groupmm::preload(column_sums_kernel<Input>);
 }
 
-#define GROUPMM_SM90(...)
-#define GROUPMM_GENERAL(...)
-#define GROUPMM_COLUMN_SUMS(type) template struct ColumnSums<type>;
-#include "../kernels.def"
+template struct ColumnSums<bf16>;
+template struct ColumnSums<f16>;
+template struct ColumnSums<f32>;
 
 }  // namespace groupmm

@@ -41,7 +41,7 @@ class Setup {
   // `d` is left out for a kernel that reaches it another way.
   Output output(bool with_d = true);
 
-  // Queues the uploads, if there are any. Call it last.
+  // Queues the set-up launches, if there are any. Call it last.
   TileSource finish(Tiling tiling);
 
  private:

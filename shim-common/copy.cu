@@ -1,7 +1,7 @@
 // Packs and unpacks the rare N-D operand whose leading dimensions have no single stride.
 #include <algorithm>
 
-#include "../kernels.cuh"
+#include "families.cuh"
 
 namespace groupmm {
 namespace {
@@ -14,7 +14,7 @@ struct CopyParams {
 };
 
 template <class Word>
-__global__ void copy_kernel(const __grid_constant__ CopyParams params) {
+__global__ void copy_kernel(GROUPMM_IN_PLACE CopyParams params) {
   const gmm_strided_copy& copy = params.copy;
   const int64_t first = blockIdx.x * kThreads + threadIdx.x;
   for (int64_t index = first; index < params.elements; index += gridDim.x * kThreads) {
@@ -31,13 +31,12 @@ __global__ void copy_kernel(const __grid_constant__ CopyParams params) {
 
 }  // namespace
 
-void copy_strided(const gmm_strided_copy& copy, cudaStream_t stream) {
+void copy_strided(const gmm_strided_copy& copy, Stream stream) {
   int64_t elements = 1;
   for (unsigned axis = 0; axis < copy.rank; ++axis) elements *= copy.shape[axis];
   const unsigned blocks = std::min(ceil_div(elements, kThreads), kMaxBlocks);
   const auto kernel = copy.element_bytes == 2 ? copy_kernel<uint16_t> : copy_kernel<uint32_t>;
-  kernel<<<blocks, kThreads, 0, stream>>>({copy, elements});
-  check(cudaGetLastError(), "launching a copy");
+  enqueue(stream, kernel, {blocks, kThreads}, CopyParams{copy, elements});
 }
 
 void preload_copy() {

@@ -1,17 +1,17 @@
 //! The command, as a user runs it.
 #![cfg(all(feature = "cli", target_os = "linux"))]
 
+mod amd;
+mod folder;
+
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
-use std::process::Command;
 
-use rstest::{fixture, rstest};
-use safetensors::tensor::TensorView;
-use safetensors::{Dtype, SafeTensors};
+use rstest::rstest;
+use safetensors::Dtype;
 use serde_json::{Value, json};
-use tempfile::TempDir;
 
-type Entry = (&'static str, Dtype, &'static [usize], &'static [f32]);
+use folder::{Entry, Folder, RUN, file, folder};
 
 const A: Entry = ("a", Dtype::F32, &[3, 2], &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0]);
 const B: Entry = ("b", Dtype::F32, &[2, 2, 1], &[1.0, 1.0, 10.0, 0.0]);
@@ -19,77 +19,13 @@ const BATCH: Entry = ("a", Dtype::F32, &[2, 1, 2], &[1.0, 2.0, 3.0, 4.0]);
 const NO_ROWS: Entry = ("a", Dtype::F32, &[0, 2], &[]);
 const OFFS: Entry = ("offs", Dtype::I32, &[2], &[1.0, 3.0]);
 const SIZES: Entry = ("sizes", Dtype::I64, &[2], &[1.0, 1.0]);
-const RUN: [&str; 4] = ["run", "in", "-o", "out"];
-
-fn file(entries: &[Entry]) -> Vec<u8> {
-    let encode = |&(_, dtype, _, values): &Entry| -> Vec<u8> {
-        let element = |&value: &f32| match dtype {
-            Dtype::I32 => (value as i32).to_le_bytes().to_vec(),
-            Dtype::I64 | Dtype::F64 => (value as i64).to_le_bytes().to_vec(),
-            _ => value.to_le_bytes().to_vec(),
-        };
-        values.iter().flat_map(element).collect()
-    };
-    let data: Vec<_> = entries.iter().map(encode).collect();
-    let view = |(entry, data): (&Entry, _)| {
-        (entry.0, TensorView::new(entry.1, entry.2.into(), data).unwrap())
-    };
-    safetensors::serialize(entries.iter().zip(data.iter().map(Vec::as_slice)).map(view), None)
-        .unwrap()
-}
-
-struct Folder(TempDir);
-
-#[fixture]
-fn folder() -> Folder {
-    Folder(TempDir::new().unwrap())
-}
-
-impl Folder {
-    fn write(&self, name: &str, bytes: impl AsRef<[u8]>) {
-        fs::write(self.0.path().join(name), bytes).unwrap();
-    }
-
-    fn read(&self, name: &str) -> Vec<u8> {
-        fs::read(self.0.path().join(name)).unwrap()
-    }
-
-    /// Whether it succeeded, its stdout and its stderr.
-    fn run(&self, arguments: &[&str], variables: &[(&str, &str)]) -> (bool, String, String) {
-        let mut command = Command::new(env!("CARGO_BIN_EXE_groupmm"));
-        let output =
-            command.current_dir(&self.0).args(arguments).envs(variables.to_vec()).output().unwrap();
-        let [stdout, stderr] =
-            [output.stdout, output.stderr].map(|bytes| String::from_utf8(bytes).unwrap());
-        (output.status.success(), stdout, stderr)
-    }
-
-    fn json(&self, arguments: &[&str]) -> Value {
-        let (succeeded, stdout, stderr) =
-            self.run(&[arguments, &["--json"]].concat(), &[("GROUPMM_LOG", "debug")]);
-        assert!(succeeded, "{stdout}{stderr}");
-        serde_json::from_str(&stdout).unwrap()
-    }
-
-    #[track_caller]
-    fn fails(&self, arguments: &[&str], variables: &[(&str, &str)], cause: &str) {
-        let (succeeded, stdout, stderr) = self.run(arguments, variables);
-        assert!(!succeeded && stdout.is_empty() && stderr.contains(cause), "{stdout}{stderr}");
-    }
-
-    fn result(&self, name: &str) -> Vec<f32> {
-        let bytes = self.read(name);
-        let out = SafeTensors::deserialize(&bytes).unwrap().tensor("out").unwrap();
-        out.data().chunks(4).map(bytemuck::pod_read_unaligned).collect()
-    }
-}
 
 #[rstest]
 #[case::offs(&[A, B, OFFS], &[3.0, 30.0, 50.0])]
 #[case::sizes_and_bias(&[A, B, SIZES, ("bias", Dtype::F32, &[2, 1], &[0.5, 1.0])], &[3.5, 31.0, 0.0])]
 #[case::batch(&[BATCH, B], &[3.0, 30.0])]
 #[case::no_rows(&[NO_ROWS, B, ("offs", Dtype::I32, &[2], &[0.0, 0.0])], &[])]
-fn run_multiplies(folder: Folder, #[case] entries: &[Entry], #[case] expected: &[f32]) {
+fn run_multiplies(folder: Folder, #[case] entries: &[Entry<'_>], #[case] expected: &[f32]) {
     folder.write("in", file(entries));
     assert!(folder.json(&RUN)["kernel"].as_str().unwrap().contains("f32"));
     assert_eq!(folder.result("out"), expected);
@@ -129,16 +65,16 @@ fn a_bad_output_is_named_and_leaves_nothing_behind(
     folder.write("in", file(&[A, B, OFFS]));
     folder.fails(&["run", "in", "-o", output], &[], cause);
     assert_eq!(folder.read("in"), file(&[A, B, OFFS]));
-    assert_eq!(fs::read_dir(&folder.0).unwrap().count(), 1);
+    assert_eq!(fs::read_dir(folder.path(".")).unwrap().count(), 1);
 }
 
 #[rstest]
 fn a_replaced_output_keeps_its_link_and_permissions(folder: Folder) {
-    let target = folder.0.path().join("target");
+    let target = folder.path("target");
     folder.write("in", file(&[A, B, OFFS]));
     folder.write("target", "old");
     fs::set_permissions(&target, fs::Permissions::from_mode(0o640)).unwrap();
-    symlink(&target, folder.0.path().join("out")).unwrap();
+    symlink(&target, folder.path("out")).unwrap();
     folder.json(&RUN);
     assert_eq!(folder.result("target"), [3.0, 30.0, 50.0]);
     assert_eq!(fs::metadata(target).unwrap().permissions().mode() & 0o777, 0o640);
@@ -161,16 +97,15 @@ fn variables_pick_the_backend_and_kernel_and_show_the_choice(folder: Folder) {
         &[("GROUPMM_BACKEND", "Cuda"), ("CUDA_VISIBLE_DEVICES", "")],
         "(CUDA) is unavailable",
     );
-    folder.fails(&RUN, &[("GROUPMM_BACKEND", "rocm")], "(HIP) is unavailable");
+    let hidden = [("GROUPMM_BACKEND", "rocm"), ("HIP_VISIBLE_DEVICES", "-1")];
+    folder.fails(&RUN, &hidden, "(HIP) is unavailable");
     folder.fails(&["devices"], &[("GROUPMM_BACKEND", "tpu")], "GROUPMM_BACKEND is `tpu`");
 }
 
 /// The fake has only a versioned soname, as a real driver does.
 #[rstest]
 fn a_gpu_that_cannot_be_used_is_reported_and_the_cpu_serves(folder: Folder) {
-    let mut cc = Command::new("cc");
-    cc.args(["-shared", "-fPIC", "-DVERSION=11080", "tests/fakes/driver.c", "-o"]);
-    assert!(cc.arg(folder.0.path().join("libcuda.so.1")).status().unwrap().success());
+    folder.fake_driver("libcuda.so.1", &["VERSION=11080"]);
     folder.write("in", file(&[A, B, OFFS]));
     let (succeeded, stdout, stderr) =
         folder.run(&RUN, &[("LD_LIBRARY_PATH", "."), ("GROUPMM_BACKEND", "auto")]);
@@ -191,16 +126,18 @@ fn listings_describe_every_backend_and_kernel(folder: Folder) {
         let [name, architecture] =
             ["name", "architecture"].map(|key| kernel[key].as_str().unwrap());
         assert_eq!(kernel["tuned"], name.starts_with(architecture));
-        assert_eq!(
-            kernel["support"] == "run on hardware",
-            kernel["backend"] == "cpu" || architecture == "sm90"
-        );
+        let support = match kernel["backend"].as_str().unwrap() {
+            "ck" => "run on the interpreter",
+            "cutlass" if architecture != "sm90" => "only compiled",
+            _ => "run on hardware",
+        };
+        assert_eq!(kernel["support"], support);
     }
 }
 
 #[rstest]
 fn check_counts_each_outcome_apart(folder: Folder) {
-    let arguments = ["check", "odd_depth", "over_4_gib", "--json"];
+    let arguments = ["check", "odd_depth", "bad_device_offsets", "--json"];
     let (succeeded, stdout, _) = folder.run(&arguments, &[("GROUPMM_BACKEND", "cpu")]);
     let report: Value = serde_json::from_str(&stdout).unwrap();
     assert!(succeeded);

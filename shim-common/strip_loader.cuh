@@ -1,7 +1,7 @@
 // The general kernels' operand loader: single elements, through registers, at any strides.
 #pragma once
 
-#include "../operand.cuh"
+#include "operand.cuh"
 
 namespace groupmm::general {
 
@@ -9,6 +9,8 @@ namespace groupmm::general {
 template <class Input, int kLines, int kDepth, int kThreads>
 class StripLoader {
  public:
+  static constexpr int kStepDepth = kDepth;
+
   // `strip` has its lines as rows and its depth as columns.
   __device__ StripLoader(Matrix<const Input> strip, int lines)
       // Neighbouring threads follow the shorter stride, so that their loads coalesce.
@@ -33,8 +35,8 @@ class StripLoader {
   }
 
   template <class Slab>
-  __device__ __forceinline__ void deposit(Slab slab) const {
-    using Math = typename Slab::value_type;
+  __device__ __forceinline__ void deposit(Slab&& slab) const {
+    using Math = typename std::remove_reference_t<Slab>::value_type;
     if (along_depth_) {
 #pragma unroll
       for (int i = 0; i < kPerThread; ++i) slab(line() + i * kLineStep, depth()) = Math(held_[i]);
@@ -59,5 +61,24 @@ class StripLoader {
   int64_t element_stride_, slab_stride_;
   Input held_[kPerThread];
 };
+
+// Calls `multiply` with the whole block for each step of `depth`, once its slabs are in shared
+// memory. `a_slab` and `b_slab` give the memory of side 0 or 1.
+template <class Loader, class ASlab, class BSlab, class Multiply>
+__device__ __forceinline__ void stream_slabs(Loader& a, Loader& b, int depth, ASlab a_slab,
+                                             BSlab b_slab, Multiply multiply) {
+  a.fetch(depth);
+  b.fetch(depth);
+  // Two sides and one barrier a step: a slab is rewritten only after the step that follows it.
+  for (int left = depth, side = 0; left > 0; side ^= 1) {
+    a.deposit(a_slab(side));
+    b.deposit(b_slab(side));
+    __syncthreads();
+    left -= Loader::kStepDepth;
+    a.fetch(left);
+    b.fetch(left);
+    multiply(a_slab(side), b_slab(side));
+  }
+}
 
 }  // namespace groupmm::general

@@ -1,0 +1,175 @@
+"""What the disassembly says of each tuned AMD kernel. It stands in for timings, and is no timing.
+
+    python bench/disassembly.py target/release/groupmm [--stock]
+
+It fails if a kernel spills, or has less occupancy than its launch assumes. With `--stock` it also
+builds ck_tile's own kernel for each tile, which takes minutes, and fails if our loop is longer.
+It uses the toolchain of `ci/fetch-toolchain.sh hip`.
+"""
+
+import argparse
+import os
+import re
+import struct
+import subprocess
+import sys
+import tempfile
+from collections import Counter
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+
+REPOSITORY = Path(__file__).resolve().parents[1]
+CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+TOOLCHAIN = Path(os.environ.get("GROUPMM_TOOLCHAIN_DIR") or CACHE / "groupmm/toolchain")
+HIP = TOOLCHAIN / "hip/usr"
+
+BUNDLE_MAGIC = b"__CLANG_OFFLOAD_BUNDLE__"
+# The mangled arguments of `CdnaGemm`.
+ROW = re.compile(r"CdnaGemmI(DF16[b_])\w+?LayoutsE(\d)ELi(\d+)ELi(\d+)ELi(\d+)ELb(\d)ELi(\d)E")
+KINDS = {"v_mfma": "mfma", "buffer_load": "load", "ds_": "lds"}
+REGISTERS_PER_SIMD = 512
+
+
+@dataclass(frozen=True)
+class Kernel:
+    architecture: str
+    input: str
+    tile: str
+    blocks_per_cu: int
+    registers: int
+    lds_bytes: int
+    spills: int
+    loop: Counter[str]
+
+    @property
+    def occupancy(self) -> int:
+        """Blocks on a CU. Each has one wave on each of its four SIMDs."""
+        lds_bytes = (160 if self.architecture == "gfx950" else 64) * 1024
+        return min(REGISTERS_PER_SIMD // (-(-self.registers // 8) * 8), lds_bytes // self.lds_bytes)
+
+
+def llvm(tool: str, *arguments: str | Path) -> str:
+    libraries = f"{HIP}/lib/{os.uname().machine}-linux-gnu:{HIP}/lib/llvm-22/lib"
+    return subprocess.check_output(
+        [HIP / "lib/llvm-22/bin" / tool, *arguments],
+        text=True,
+        env={**os.environ, "LD_LIBRARY_PATH": libraries},
+    )
+
+
+def code_objects(binary: bytes) -> Iterator[tuple[str, bytes]]:
+    """Each architecture's part of each offload bundle."""
+    for bundle in re.finditer(re.escape(BUNDLE_MAGIC), binary):
+        (count,), at = struct.unpack_from("<Q", binary, bundle.end()), bundle.end() + 8
+        for _ in range(count):
+            offset, size, length = struct.unpack_from("<3Q", binary, at)
+            at += 24 + length
+            if target := re.search(rb"gfx\w+", binary[at - length : at]):
+                yield target[0].decode(), binary[bundle.start() + offset :][:size]
+
+
+def main_loop(listing: str) -> Counter[str]:
+    """The instructions of the shortest loop that multiplies, by kind."""
+    code = re.findall(r"^\t(\w+) ?(.*?) *// ([0-9A-F]+):", listing, re.MULTILINE)
+    place = {int(address, 16): index for index, (_, _, address) in enumerate(code)}
+    loops = []
+    for index, (name, operand, address) in enumerate(code):
+        if name.startswith(("s_cbranch", "s_branch")) and int(operand) >= 1 << 15:
+            start = place[int(address, 16) + 4 * (int(operand) - (1 << 16) + 1)]
+            loops.append(Counter(kind_of(name) for name, _, _ in code[start : index + 1]))
+    return min((loop for loop in loops if loop["mfma"] and loop["load"]), key=Counter.total)
+
+
+def kind_of(name: str) -> str:
+    return next((kind for start, kind in KINDS.items() if name.startswith(start)), "other")
+
+
+def read_kernels(binary: Path) -> Iterator[Kernel]:
+    for architecture, code in code_objects(binary.read_bytes()):
+        with tempfile.NamedTemporaryFile() as file:
+            Path(file.name).write_bytes(code)
+            for notes in llvm("llvm-readelf", "--notes", file.name).split("- .agpr_count")[1:]:
+                fields = dict(re.findall(r"^    \.(\w+): +(\S+)$", notes, re.MULTILINE))
+                if row := ROW.search(fields["name"]):
+                    symbol = f"--disassemble-symbols={fields['name']}"
+                    yield describe(
+                        architecture, row, fields, llvm("llvm-objdump", symbol, file.name)
+                    )
+
+
+def describe(architecture: str, row: re.Match[str], fields: dict[str, str], listing: str) -> Kernel:
+    dtype, layouts, m, n, k, padded, blocks = row.groups()
+    spills = ("sgpr_spill_count", "vgpr_spill_count", "private_segment_fixed_size")
+    return Kernel(
+        architecture,
+        "bf16" if dtype == "DF16b" else "f16",
+        f"{('rc', 'rr', 'cr')[int(layouts)]}_{m}x{n}x{k}{'_padded' * int(padded)}",
+        int(blocks),
+        int(fields["vgpr_count"]),
+        int(fields["group_segment_fixed_size"]),
+        sum(int(fields[name]) for name in spills),
+        main_loop(listing),
+    )
+
+
+def stock_kernels(architecture: str) -> list[Kernel]:
+    lines = (REPOSITORY / "ck-shim/flags.txt").read_text().splitlines()
+    flags = [flag for line in lines if not line.startswith("#") for flag in line.split()]
+    ck_tile = TOOLCHAIN / "ck_tile/aiter_meta/3rdparty/composable_kernel/include"
+    flags += [f"-isystem{ck_tile}", f"-isystem{HIP}/include", f"--rocm-path={HIP}"]
+    flags += [f"--rocm-device-lib-path={TOOLCHAIN}/hip/amdgcn/bitcode"]
+    flags += [f"-I{REPOSITORY / folder}" for folder in ("ck-shim", "shim-common", "include")]
+    flags += [f"--offload-arch={architecture}", "--offload-device-only"]
+    with tempfile.TemporaryDirectory() as folder:
+        bundle = Path(folder, "stock")
+        llvm("clang++", *flags, REPOSITORY / "bench/stock_ck_tile.hip", "-o", bundle)
+        return list(read_kernels(bundle))
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    parser.add_argument(
+        "binary", type=Path, help="a program or library that embeds the AMD kernels"
+    )
+    parser.add_argument("--stock", action="store_true", help="compare with ck_tile's own kernels")
+    arguments = parser.parse_args()
+    kernels = sorted(read_kernels(arguments.binary), key=lambda k: (k.architecture, k.input))
+    architectures = {kernel.architecture for kernel in kernels if arguments.stock}
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        built = pool.map(stock_kernels, architectures)
+        stock = {(k.architecture, k.tile): k.loop.total() for some in built for k in some}
+
+    faults = [] if kernels else [f"{arguments.binary} has no tuned AMD kernel"]
+    print(
+        "| Kernel | Registers | LDS KiB | Occupancy | MFMA | Loads | LDS | Other | Loop | Stock |"
+    )
+    print("|---" * 10 + "|")
+    for kernel in kernels:
+        name, loop = f"{kernel.architecture}_{kernel.input}_{kernel.tile}", kernel.loop
+        theirs = stock.get((kernel.architecture, kernel.tile))
+        cells = [name, kernel.registers, kernel.lds_bytes // 1024, kernel.occupancy]
+        cells += [
+            loop["mfma"],
+            loop["load"],
+            loop["lds"],
+            loop["other"],
+            loop.total(),
+            theirs or "",
+        ]
+        print("".join(f"| {cell} " for cell in cells) + "|")
+        if kernel.spills:
+            faults.append(f"{name} spills")
+        if kernel.occupancy < kernel.blocks_per_cu:
+            faults.append(f"{name} is launched with {kernel.blocks_per_cu} blocks on a CU")
+        if theirs and loop.total() > theirs:
+            faults.append(f"{name} has a longer loop than stock ck_tile")
+    sys.stderr.writelines(f"{fault}\n" for fault in faults)
+    return 1 if faults else 0
+
+
+if __name__ == "__main__":
+    sys.exit(main())

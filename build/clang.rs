@@ -1,0 +1,35 @@
+//! Compiles and links ck-shim.
+
+use crate::Result;
+use crate::architectures::{AMD, Architectures};
+use crate::hip_toolchain::Hip;
+use crate::objects::{Built, EXPORTS, Sources, link};
+
+/// A file, so that `bench/disassembly.py` can build stock ck_tile in the same way.
+const FLAGS: &str = include_str!("../ck-shim/flags.txt");
+
+pub fn build_shim(toolchain: &Hip, architectures: &Architectures) -> Result<Built> {
+    let clang = &toolchain.clang;
+    let numbers: Vec<_> = architectures.iter().map(|number| format!("{number:#x}")).collect();
+    let flags: Vec<_> = (FLAGS.lines().filter(|line| !line.starts_with('#')))
+        .flat_map(|line| line.split_whitespace().map(String::from))
+        .chain(architectures.iter().map(|&number| format!("--offload-arch={}", (AMD.name)(number))))
+        .chain([format!("-DGROUPMM_ARCHITECTURES={}", numbers.join(","))])
+        .collect();
+
+    let sources = Sources { folder: "ck-shim", identity: &toolchain.identity };
+    let compile = |source: &_| {
+        let mut command = clang.command();
+        // An installed ROCm has a ck_tile of its own, which must come later.
+        command.arg("-isystem").arg(&toolchain.ck_tile);
+        command.arg("-isystem").arg(clang.root.join("include"));
+        command.arg(format!("--rocm-path={}", clang.root.display()));
+        if let Some(fetched) = &clang.fetched {
+            command.arg(format!("--rocm-device-lib-path={}/amdgcn/bitcode", fetched.display()));
+        }
+        sources.compile(source, command, &flags, |_| Ok(()))
+    };
+    let objects = sources.compile_all(|_| true, compile)?;
+    let linker = format!("-Wl,--no-undefined,--strip-all,--version-script={EXPORTS}");
+    link(clang.command(), &["-shared", "-ldl", &linker], &objects)
+}

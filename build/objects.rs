@@ -1,0 +1,134 @@
+//! A shim's sources and objects. Results are cached outside `OUT_DIR` under a hash of their
+//! sources, flags and compilers, so that every profile, clippy and pip share one compile.
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use rayon::prelude::*;
+use sha2::{Digest, Sha256};
+
+use crate::{Result, cache_folder, out_dir};
+
+const COMMON: &str = "shim-common";
+const ABI: &str = "include";
+pub const EXPORTS: &str = "shim-common/exports.map";
+
+pub struct Built {
+    pub path: PathBuf,
+    pub key: String,
+}
+
+/// One vendor's folder, with what both vendors compile.
+pub struct Sources<'a> {
+    pub folder: &'a str,
+    /// Changes whenever a compiler or a library does.
+    pub identity: &'a str,
+}
+
+fn hash(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> String {
+    let mut hasher = Sha256::new();
+    for part in parts {
+        hasher.update(part.as_ref().len().to_le_bytes());
+        hasher.update(part);
+    }
+    hasher.finalize()[..16].iter().map(|byte| format!("{byte:02x}")).collect()
+}
+
+/// Runs `command` to make the cached file `name`, unless it is there. `review` may reject its log.
+fn cached(
+    name: &str,
+    mut command: Command,
+    review: impl Fn(&str) -> Result<()>,
+) -> Result<PathBuf> {
+    let shared = cache_folder().join("objects");
+    if shared.join(name).exists() {
+        return Ok(shared.join(name));
+    }
+    // A sandboxed build may write only to OUT_DIR.
+    let scratch = fs::create_dir_all(&shared)
+        .and_then(|()| tempfile::tempdir_in(&shared))
+        .or_else(|_| tempfile::tempdir_in(out_dir()))?;
+    let (partial, finished) = (scratch.path().join(name), scratch.path().with_file_name(name));
+    let output = command.arg("-o").arg(&partial).output()?;
+    let log = String::from_utf8_lossy(&output.stderr);
+    if !output.status.success() {
+        return Err(format!("{command:?} failed:\n{log}").into());
+    }
+    review(&log)?;
+    fs::rename(partial, &finished)?;
+    Ok(finished)
+}
+
+impl Sources<'_> {
+    fn include_path(&self) -> [&str; 3] {
+        [self.folder, COMMON, ABI]
+    }
+
+    /// Adds `file` and every file of ours that it includes.
+    fn collect(&self, file: &Path, found: &mut BTreeSet<(String, String)>) -> Result<()> {
+        let text = fs::read_to_string(file)?;
+        let name = file.file_name().unwrap_or_default().to_string_lossy().into_owned();
+        if !found.insert((name, text.clone())) {
+            return Ok(());
+        }
+        for line in text.lines().filter_map(|line| line.strip_prefix("#include \"")) {
+            let included = line.split('"').next().unwrap_or_default();
+            let elsewhere = self.include_path().map(|folder| Path::new(folder).join(included));
+            let mut places = [file.with_file_name(included)].into_iter().chain(elsewhere);
+            let missing = || format!("{} includes {included}, which is missing", file.display());
+            self.collect(&places.find(|place| place.exists()).ok_or_else(missing)?, found)?;
+        }
+        Ok(())
+    }
+
+    /// `command` holds only what `identity` covers, such as paths.
+    pub fn compile(
+        &self,
+        source: &Path,
+        mut command: Command,
+        flags: &[String],
+        review: impl Fn(&str) -> Result<()>,
+    ) -> Result<PathBuf> {
+        let mut files = BTreeSet::new();
+        self.collect(source, &mut files)?;
+        let texts = files.iter().flat_map(|(name, text)| [name, text]).chain(flags);
+        let key = hash(texts.map(String::as_str).chain([self.identity]));
+        command.args(flags).args(self.include_path().map(|folder| format!("-I{folder}")));
+        command.arg(source);
+        cached(&format!("{key}.o"), command, review)
+    }
+
+    /// Calls `compile` in parallel for each source that is `wanted`.
+    pub fn compile_all(
+        &self,
+        wanted: impl Fn(&Path) -> bool,
+        compile: impl Fn(&Path) -> Result<PathBuf> + Sync,
+    ) -> Result<Vec<PathBuf>> {
+        let mut sources = Vec::new();
+        for folder in self.include_path() {
+            println!("cargo::rerun-if-changed={folder}");
+            for entry in walkdir::WalkDir::new(folder) {
+                let path = entry?.into_path();
+                if path.extension().is_some_and(|end| end == "cu" || end == "hip") && wanted(&path)
+                {
+                    sources.push(path);
+                }
+            }
+        }
+        // The slow ones first: those of tuned kernels are named for their types.
+        sources.sort_by_key(|path| !path.to_string_lossy().contains("gemm_"));
+        let objects = sources.iter().par_bridge().map(|source| compile(source));
+        let mut objects = objects.collect::<Result<Vec<_>>>()?;
+        objects.sort();
+        Ok(objects)
+    }
+}
+
+pub fn link(mut command: Command, flags: &[&str], objects: &[PathBuf]) -> Result<Built> {
+    let names = objects.iter().filter_map(|object| object.file_name()?.to_str());
+    let key = hash(names.chain(flags.iter().copied()).chain([&*fs::read_to_string(EXPORTS)?]));
+    command.args(objects).args(flags);
+    Ok(Built { path: cached(&format!("{key}.so"), command, |_| Ok(()))?, key })
+}

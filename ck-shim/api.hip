@@ -1,0 +1,19 @@
+// The shim's one exported symbol. It links no runtime: the core finds one and attaches it.
+#include "entries.cuh"
+
+namespace groupmm {
+namespace {
+
+// Whichever headers built the shim, it calls only what HIP 6.0 has.
+constexpr uint32_t kOldestRuntime = 6000;
+
+gmm_status attach(void* runtime, gmm_error* error) {
+  return guarded(error, [&] { attach_runtime(runtime); });
+}
+
+}  // namespace
+}  // namespace groupmm
+
+extern "C" __attribute__((visibility("default"))) const gmm_shim* groupmm_shim_entry(void) {
+  return groupmm::shim_table(groupmm::kOldestRuntime, groupmm::attach);
+}

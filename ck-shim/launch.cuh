@@ -1,0 +1,44 @@
+// Launching a chain of kernels. On HIP each one starts when the one before it has finished.
+#pragma once
+
+#include "job.h"
+
+// Kernel parameters that are read where they lie, as constant ones always are here.
+#define GROUPMM_IN_PLACE const
+
+namespace groupmm {
+
+// A launch copies all of its parameters, used or not, so uploads come in three sizes. The largest
+// fits HIP's limit of 4 KiB together with the runtime's 256 hidden bytes.
+constexpr size_t kSmallUpload = 512, kMediumUpload = 2048, kLargeUpload = 3712;
+
+// The most that a kernel stages for one matrix of a list.
+constexpr size_t kListEntryBytes = sizeof(gmm_matrix);
+
+// The stream's order does all that these do on CUDA.
+__device__ inline void await_previous_kernel() {}
+__device__ inline void admit_next_kernel() {}
+__device__ inline void publish_tables() {}
+
+template <class Params>
+void enqueue(Stream stream, void (*kernel)(Params), Grid grid, const Params& params) {
+  void* arguments[] = {const_cast<Params*>(&params)};
+  check(hipLaunchKernel(reinterpret_cast<const void*>(kernel), grid.blocks, grid.threads, arguments,
+                        grid.shared_bytes, stream),
+        "launching a kernel");
+}
+
+template <class Params>
+void enqueue(const Job& job, void (*kernel)(Params), Grid grid, const Params& params) {
+  enqueue(job.stream, kernel, grid, params);
+}
+
+// HIP loads a kernel at its first use, which may wait for the device. This does it now.
+template <class Params>
+void preload(void (*kernel)(Params)) {
+  hipFuncAttributes attributes;
+  check(hipFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel)),
+        "loading a kernel");
+}
+
+}  // namespace groupmm

@@ -1,0 +1,44 @@
+// The element types, and conversions that round to nearest even. All of ck_tile is included after
+// this file, which configures it.
+#pragma once
+
+// Without this, ck_tile truncates to bf16.
+#define CK_TILE_USE_LLVM_BUILTIN_BF16 1
+// A padded load then aims outside its buffer and gets zeros, so nothing waits to mask its result.
+#define CK_TILE_EXPERIMENTAL_USE_BUFFER_LOAD_OOB_CHECK_OFFSET_TRICK 1
+
+#include <hip/hip_runtime.h>
+
+#include <ck_tile/core/arch/arch.hpp>
+
+// ck_tile reads this from the wave's first lane, which the compiler may not move out of a loop. So
+// every LDS address that follows from it would be worked out again at each step.
+template <>
+__device__ inline ck_tile::index_t ck_tile::get_warp_id(bool_constant<true>) {
+  return threadIdx.x / get_warp_size();
+}
+
+#include <ck_tile/core.hpp>
+
+namespace groupmm {
+
+using bf16 = ck_tile::bf16_t;
+using f16 = ck_tile::half_t;
+using f32 = float;
+
+template <class T>
+__device__ __forceinline__ float widen(T value) {
+  return ck_tile::type_convert<float>(value);
+}
+
+template <class T>
+__device__ __forceinline__ T narrow(float value) {
+  return ck_tile::type_convert<T>(value);
+}
+
+template <class T>
+__device__ __forceinline__ T from_bits(uint16_t bits) {
+  return ck_tile::bit_cast<T>(bits);
+}
+
+}  // namespace groupmm

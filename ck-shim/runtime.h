@@ -1,0 +1,32 @@
+// The HIP runtime as the shim uses it: failures throw, and `entries.cuh` turns them into statuses.
+#pragma once
+
+#include "failure.h"
+#include "groupmm_shim.h"
+#include "imports.h"
+
+// How shim-common names the runtime's calls, types and constants.
+#define GPU(name) hip##name
+
+namespace groupmm {
+
+using Stream = hipStream_t;
+
+void check(hipError_t result, const char* doing);
+
+// Makes a queue's device current for a while.
+class QueueScope {
+ public:
+  explicit QueueScope(gmm_queue queue);
+  ~QueueScope();
+  QueueScope(const QueueScope&) = delete;
+  QueueScope& operator=(const QueueScope&) = delete;
+
+ private:
+  int previous_, wanted_;
+};
+
+int count_devices();
+gmm_device describe_device(int device);
+
+}  // namespace groupmm

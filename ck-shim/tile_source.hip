@@ -1,0 +1,39 @@
+#include "tile_source.cuh"
+
+#include "launch.cuh"
+
+namespace groupmm {
+namespace {
+
+struct TableParams {
+  GroupSource groups;
+  Tiling tiling;
+  GroupRow* table;
+};
+
+// One wave. An empty group gets no tiles, and one of zero depth gets those that write its zeros.
+__global__ void __launch_bounds__(kWarpSize) table_kernel(const TableParams params) {
+  const int tail = params.groups.groups;
+  GroupWindow window;
+  window.open(params.groups);
+  for (int first = 0; first <= tail; first += kWarpSize) {
+    window.advance(params.groups, params.tiling);
+    const Group& group = window.group;
+    if (window.index <= tail) {
+      params.table[window.index] = {window.tiles_end, group.start, group.m, group.n, group.k};
+    }
+  }
+}
+
+}  // namespace
+
+TileSource TileSource::open(const Job& job, const GroupSource& groups, Tiling tiling,
+                            void* scratch) {
+  const auto table = static_cast<GroupRow*>(scratch);
+  enqueue(job, table_kernel, {1, kWarpSize}, TableParams{groups, tiling, table});
+  return {table, groups.groups, tiling};
+}
+
+void TileSource::preload() { groupmm::preload(table_kernel); }
+
+}  // namespace groupmm

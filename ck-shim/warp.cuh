@@ -1,0 +1,23 @@
+// Values that pass between the lanes of a warp, which AMD calls a wave. All of its lanes take part.
+#pragma once
+
+#include <hip/hip_runtime.h>
+
+namespace groupmm {
+
+constexpr int kWarpSize = 64;
+
+__device__ inline int lane() { return threadIdx.x % kWarpSize; }
+
+template <class T>
+__device__ T of_lane(int source, T value) {
+  return __shfl(value, source, kWarpSize);
+}
+
+// The first `distance` lanes keep their own.
+template <class T>
+__device__ T of_earlier_lane(int distance, T value) {
+  return __shfl_up(value, distance, kWarpSize);
+}
+
+}  // namespace groupmm

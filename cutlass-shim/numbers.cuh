@@ -1,0 +1,29 @@
+// The element types, and conversions that round to nearest even.
+#pragma once
+
+#include <cutlass/numeric_conversion.h>
+#include <cutlass/numeric_types.h>
+
+namespace groupmm {
+
+using bf16 = cutlass::bfloat16_t;
+using f16 = cutlass::half_t;
+using f32 = float;
+using tf32 = cutlass::tfloat32_t;
+
+template <class T>
+__device__ __forceinline__ float widen(T value) {
+  return float(value);
+}
+
+template <class T>
+__device__ __forceinline__ T narrow(float value) {
+  return T(value);
+}
+
+template <class T>
+__device__ __forceinline__ T from_bits(uint16_t bits) {
+  return T::bitcast(bits);
+}
+
+}  // namespace groupmm

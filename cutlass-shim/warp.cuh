@@ -1,0 +1,22 @@
+// Values that pass between the lanes of a warp. All of its lanes take part.
+#pragma once
+
+namespace groupmm {
+
+constexpr int kWarpSize = 32;
+constexpr unsigned kAllLanes = ~0u;
+
+__device__ inline int lane() { return threadIdx.x % kWarpSize; }
+
+template <class T>
+__device__ T of_lane(int source, T value) {
+  return __shfl_sync(kAllLanes, value, source);
+}
+
+// The first `distance` lanes keep their own.
+template <class T>
+__device__ T of_earlier_lane(int distance, T value) {
+  return __shfl_up_sync(kAllLanes, value, distance);
+}
+
+}  // namespace groupmm

@@ -1,0 +1,72 @@
+"""Presents CPU tensors to the binding as those of PyTorch for ROCm, under ci/with-emulator.sh.
+
+It patches only what the binding asks of PyTorch, and only for the length of a native call. Each
+storage whose address the binding takes is registered with the interpreter, which lets kernels
+touch those bytes and no others.
+"""
+
+import ctypes
+import os
+
+import torch
+
+from groupmm import _native
+
+IS_AVAILABLE = "GROUPMM_EMULATOR_DEVICES" in os.environ
+
+hip = ctypes.CDLL("libamdhip64.so.7") if IS_AVAILABLE else None
+_base, _storage_address = torch._C.TensorBase, torch.UntypedStorage.data_ptr
+_calling = None
+
+
+def check(status):
+    hip.hipGetErrorString.restype = ctypes.c_char_p
+    assert status == 0, hip.hipGetErrorString(status)
+
+
+class Presenter:
+    def __init__(self, monkeypatch):
+        self.ordinal, self.stream, self.storages = 0, 0, {}
+        for name in "multiply", "explain":
+            monkeypatch.setattr(_native, name, self.presenting(getattr(_native, name)))
+
+    def presenting(self, native):
+        def call(*arguments):
+            global _calling
+            _calling = self
+            try:
+                return native(*arguments)
+            finally:
+                _calling = None
+                # Only that stream: work that went to another is left undone.
+                check(hip.hipStreamSynchronize(ctypes.c_void_p(self.stream)))
+                while self.storages:
+                    check(hip.hipHostUnregister(ctypes.c_void_p(self.storages.popitem()[0])))
+
+        return call
+
+    def register(self, storage):
+        address, size = _storage_address(storage), storage.nbytes()
+        if size and address not in self.storages:
+            check(hip.hipHostRegister(ctypes.c_void_p(address), ctypes.c_size_t(size), 0))
+            self.storages[address] = storage  # alive until the kernels have run
+        return address
+
+
+def _data_ptr(tensor):
+    address = _base.data_ptr(tensor)
+    if _calling:
+        _calling.register(tensor.untyped_storage())
+    return address
+
+
+# The binding looks these up once, so they are in place for the whole process.
+if IS_AVAILABLE:
+    torch.version.hip = "7.0.0"
+    torch.Tensor.is_cuda = property(lambda x: x.is_cpu if _calling else _base.is_cuda.__get__(x))
+    torch.Tensor.get_device = lambda x: _calling.ordinal if _calling else _base.get_device(x)
+    torch.Tensor.data_ptr = _data_ptr
+    torch.UntypedStorage.data_ptr = lambda x: (_calling.register if _calling else _storage_address)(
+        x
+    )
+    torch._C._cuda_getCurrentRawStream = lambda _: _calling.stream

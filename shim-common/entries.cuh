@@ -1,0 +1,235 @@
+// The entries of a shim's table, on the vendor's `runtime.h`. No exception gets past this file.
+#pragma once
+
+#include <algorithm>
+#include <cstdio>
+#include <cstring>
+
+#include "kernels.cuh"
+#include "setup.cuh"
+
+namespace groupmm {
+namespace {
+
+using Event = GPU(Event_t);
+using Graph = GPU(Graph_t);
+using GraphExec = GPU(GraphExec_t);
+using CaptureMode = GPU(StreamCaptureMode);
+
+template <class Body>
+gmm_status guarded(gmm_error* error, Body body) noexcept {
+  const auto report = [&](gmm_status status, const char* message) {
+    std::snprintf(error->message, sizeof error->message, "%s", message);
+    return status;
+  };
+  try {
+    body();
+    return GMM_OK;
+  } catch (const OutOfMemory& failure) {
+    return report(GMM_OUT_OF_MEMORY, failure.what());
+  } catch (const std::exception& failure) {
+    return report(GMM_FAILED, failure.what());
+  } catch (...) {
+    return report(GMM_FAILED, "an unknown C++ exception");
+  }
+}
+
+// Runs `body` with the queue's stream, on the queue's device.
+template <class Body>
+gmm_status on(gmm_queue queue, gmm_error* error, Body body) noexcept {
+  return guarded(error, [&] {
+    const QueueScope scope(queue);
+    body(static_cast<Stream>(queue.stream));
+  });
+}
+
+// Fields that an older caller does not know read as zero.
+gmm_launch widened(const gmm_launch* given) {
+  gmm_launch launch{};
+  std::memcpy(&launch, given, std::min<size_t>(given->struct_size, sizeof launch));
+  return launch;
+}
+
+gmm_status device_count(int32_t* count, gmm_error* error) {
+  return guarded(error, [&] { *count = count_devices(); });
+}
+
+gmm_status device_info(int32_t device, gmm_device* info, gmm_error* error) {
+  return guarded(error, [&] { *info = describe_device(device); });
+}
+
+gmm_status init(gmm_queue queue, gmm_error* error) {
+  return on(queue, error, [&](Stream) {
+    const KernelTable& table = kernel_table();
+    const unsigned architecture = describe_device(queue.device).architecture_id;
+    for (size_t i = 0; i < table.descriptors.size(); ++i) {
+      const gmm_kernel& kernel = table.descriptors[i];
+      if (kernel.first_architecture_id <= architecture &&
+          architecture <= kernel.last_architecture_id) {
+        table.launchers[i].preload();
+      }
+    }
+    preload_setup();
+    preload_copy();
+  });
+}
+
+gmm_status take_flag(gmm_queue queue, uint32_t* flag, gmm_error* error) {
+  return on(queue, error, [&](Stream) { *flag = take_bad_offsets_flag(); });
+}
+
+size_t workspace_bytes(const gmm_launch* launch) { return Setup::workspace_bytes(widened(launch)); }
+
+gmm_status launch(gmm_queue queue, const gmm_launch* given, gmm_error* error) {
+  return on(queue, error, [&](Stream stream) {
+    if (given->struct_size > sizeof(gmm_launch)) {
+      throw std::runtime_error("the launch has fields that this shim does not know");
+    }
+    const gmm_launch launch = widened(given);
+    const KernelTable& table = kernel_table();
+    table.launchers.at(launch.kernel).launch({launch, table.descriptors[launch.kernel], stream});
+  });
+}
+
+gmm_status copy_elements(gmm_queue queue, const gmm_strided_copy* copy, gmm_error* error) {
+  return on(queue, error, [&](Stream stream) { copy_strided(*copy, stream); });
+}
+
+gmm_status fill(gmm_queue queue, void* to, uint8_t byte, size_t bytes, gmm_error* error) {
+  return on(queue, error, [&](Stream stream) {
+    check(GPU(MemsetAsync)(to, byte, bytes, stream), "filling memory");
+  });
+}
+
+gmm_status allocate(gmm_queue queue, size_t bytes, void** memory, gmm_error* error) {
+  return on(queue, error, [&](Stream) { check(GPU(Malloc)(memory, bytes), "allocating memory"); });
+}
+
+gmm_status release(gmm_queue queue, void* memory, gmm_error* error) {
+  return on(queue, error, [&](Stream) { check(GPU(Free)(memory), "freeing memory"); });
+}
+
+gmm_status copy(gmm_queue queue, void* to, const void* from, size_t bytes, gmm_error* error) {
+  return on(queue, error, [&](Stream stream) {
+    check(GPU(MemcpyAsync)(to, from, bytes, GPU(MemcpyDefault), stream), "copying memory");
+  });
+}
+
+gmm_status create_stream(gmm_queue queue, void** stream, gmm_error* error) {
+  return on(queue, error, [&](Stream) {
+    Stream created;
+    check(GPU(StreamCreateWithFlags)(&created, GPU(StreamNonBlocking)), "creating a stream");
+    *stream = created;
+  });
+}
+
+gmm_status destroy_stream(gmm_queue queue, gmm_error* error) {
+  return on(queue, error,
+            [](Stream stream) { check(GPU(StreamDestroy)(stream), "destroying a stream"); });
+}
+
+gmm_status synchronize(gmm_queue queue, gmm_error* error) {
+  return on(queue, error,
+            [](Stream stream) { check(GPU(StreamSynchronize)(stream), "waiting for a stream"); });
+}
+
+gmm_status record_event(gmm_queue queue, void** event, gmm_error* error) {
+  return on(queue, error, [&](Stream stream) {
+    Event created;
+    check(GPU(EventCreate)(&created), "creating an event");
+    const auto recorded = GPU(EventRecord)(created, stream);
+    if (recorded != GPU(Success)) (void)GPU(EventDestroy)(created);
+    check(recorded, "recording an event");
+    *event = created;
+  });
+}
+
+gmm_status elapsed_ms(gmm_queue queue, void* start, void* end, float* ms, gmm_error* error) {
+  return on(queue, error, [&](Stream) {
+    check(GPU(EventSynchronize)(Event(end)), "waiting for an event");
+    check(GPU(EventElapsedTime)(ms, Event(start), Event(end)), "reading events");
+  });
+}
+
+gmm_status destroy_event(gmm_queue queue, void* event, gmm_error* error) {
+  return on(queue, error,
+            [&](Stream) { check(GPU(EventDestroy)(Event(event)), "destroying an event"); });
+}
+
+gmm_status begin_capture(gmm_queue queue, gmm_error* error) {
+  return on(queue, error, [](Stream stream) {
+    check(GPU(StreamBeginCapture)(stream, GPU(StreamCaptureModeThreadLocal)), "starting a capture");
+  });
+}
+
+gmm_status end_capture(gmm_queue queue, void** graph, gmm_error* error) {
+  return on(queue, error, [&](Stream stream) {
+    Graph captured;
+    GraphExec executable;
+    check(GPU(StreamEndCapture)(stream, &captured), "ending a capture");
+    const auto instantiated = GPU(GraphInstantiateWithFlags)(&executable, captured, 0);
+    (void)GPU(GraphDestroy)(captured);
+    check(instantiated, "instantiating a graph");
+    *graph = executable;
+  });
+}
+
+gmm_status launch_graph(gmm_queue queue, void* graph, gmm_error* error) {
+  return on(queue, error, [&](Stream stream) {
+    check(GPU(GraphLaunch)(GraphExec(graph), stream), "launching a graph");
+  });
+}
+
+gmm_status destroy_graph(gmm_queue queue, void* graph, gmm_error* error) {
+  return on(queue, error,
+            [&](Stream) { check(GPU(GraphExecDestroy)(GraphExec(graph)), "destroying a graph"); });
+}
+
+gmm_status outside_capture(gmm_queue queue, void (*work)(void*), void* argument, gmm_error* error) {
+  return on(queue, error, [&](Stream) {
+    CaptureMode mode = GPU(StreamCaptureModeRelaxed);
+    check(GPU(ThreadExchangeStreamCaptureMode)(&mode), "relaxing the capture mode");
+    work(argument);
+    check(GPU(ThreadExchangeStreamCaptureMode)(&mode), "restoring the capture mode");
+  });
+}
+
+// The table, or null if there is no memory for it.
+const gmm_shim* shim_table(uint32_t runtime_version, decltype(gmm_shim::attach) attach) noexcept {
+  try {
+    static const gmm_shim shim{GMM_ABI_VERSION,
+                               sizeof(gmm_shim),
+                               runtime_version,
+                               uint32_t(kernel_table().descriptors.size()),
+                               kernel_table().descriptors.data(),
+                               attach,
+                               device_count,
+                               device_info,
+                               init,
+                               take_flag,
+                               workspace_bytes,
+                               launch,
+                               copy_elements,
+                               fill,
+                               allocate,
+                               release,
+                               copy,
+                               create_stream,
+                               destroy_stream,
+                               synchronize,
+                               record_event,
+                               elapsed_ms,
+                               destroy_event,
+                               begin_capture,
+                               end_capture,
+                               launch_graph,
+                               destroy_graph,
+                               outside_capture};
+    return &shim;
+  } catch (...) {
+    return nullptr;
+  }
+}
+
+}  // namespace
+}  // namespace groupmm

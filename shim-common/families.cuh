@@ -1,0 +1,61 @@
+// The table of kernels, and the families that every vendor has.
+#pragma once
+
+#include <vector>
+
+#include "launch.cuh"
+#include "operand.cuh"
+
+namespace groupmm {
+
+template <class Input>
+gmm_kernel describe_product(const char* name, gmm_shape tile, unsigned macs_per_cycle) {
+  gmm_kernel kernel{name};
+  kernel.operation = GMM_PRODUCT;
+  kernel.input = std::is_same_v<Input, bf16>  ? GMM_BF16
+                 : std::is_same_v<Input, f16> ? GMM_F16
+                                              : GMM_F32;
+  kernel.tile_m = tile.m;
+  kernel.tile_n = tile.n;
+  kernel.tile_k = tile.k;
+  kernel.sms_per_tile = 1;
+  kernel.macs_per_cycle = macs_per_cycle;
+  return kernel;
+}
+
+template <class Input>
+struct ColumnSums {
+  static constexpr int kTileCols = 64;
+  static void launch(const Job& job);
+  static void preload();
+
+  static gmm_kernel describe(const char* name) {
+    gmm_kernel kernel = describe_product<Input>(name, {1, kTileCols, 1}, 1);
+    kernel.operation = GMM_COLUMN_SUMS;
+    return kernel;
+  }
+};
+
+void copy_strided(const gmm_strided_copy& copy, Stream stream);
+void preload_copy();
+
+struct Launcher {
+  void (*launch)(const Job&);
+  void (*preload)();
+};
+
+// One entry for each row of `kernels.def` and each architecture that it was built for.
+struct KernelTable {
+  std::vector<gmm_kernel> descriptors;
+  std::vector<Launcher> launchers;
+};
+
+KernelTable list_kernels();
+
+inline const KernelTable& kernel_table() {
+  // Never destroyed: other threads may still launch while the process exits.
+  static const KernelTable& table = *new KernelTable(list_kernels());
+  return table;
+}
+
+}  // namespace groupmm

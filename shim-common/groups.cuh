@@ -1,0 +1,112 @@
+// From a launch to its groups. This is the only reader of the caller's offsets, so nothing after
+// it can be led outside a tensor.
+#pragma once
+
+#include "groupmm_shim.h"
+#include "tile.cuh"
+#include "warp.cuh"
+
+namespace groupmm {
+
+// Ragged rows have one extra group of zero depth, the tail, so that ordinary tiles write its zeros.
+struct GroupSource {
+  gmm_shape shape;
+  const gmm_shape* shapes;  // a list's, in the workspace
+  gmm_offsets offsets;      // on the device, one way or another
+  unsigned* saw_bad_offsets;
+  int groups;
+  bool ragged_rows, ragged_depth, writes_tail, writes_empty_sums;
+};
+
+template <class T>
+__device__ T of_last_lane(T value) {
+  return of_lane(kWarpSize - 1, value);
+}
+
+// Lane i gets the combination of lanes 0 to i.
+template <class T, class Combine>
+__device__ T scan_warp(T value, Combine combine) {
+#pragma unroll
+  for (int distance = 1; distance < kWarpSize; distance *= 2) {
+    const T other = of_earlier_lane(distance, value);
+    if (lane() >= distance) value = combine(value, other);
+  }
+  return value;
+}
+
+// One lane's part of a window that has a group for each lane. A whole warp calls each method.
+class GroupWindow {
+ public:
+  int index;  // of this lane's group
+  Group group;
+  int64_t tiles_end;  // how many tiles there are up to and with that group
+
+  // Places the window just before the first group.
+  __device__ void open(const GroupSource& source) {
+    index = lane() - kWarpSize;
+    ahead_ = read_offset(source, lane());
+    claimed_end_ = tiles_end = end_ = 0;
+  }
+
+  __device__ void advance(const GroupSource& source, const Tiling& tiling) {
+    index += kWarpSize;
+    const bool given = index < source.groups;
+    const gmm_shape shape = source.shapes && given ? source.shapes[index] : source.shape;
+    group = {0, 0, shape.m, shape.n, shape.k};
+    if (source.ragged_rows || source.ragged_depth) {
+      const int length = cut_ragged(source, tiling, source.ragged_rows ? shape.m : shape.k);
+      group.m = source.ragged_rows ? length : shape.m;
+      group.k = source.ragged_rows ? shape.k : length;
+    }
+    if (!given) group.k = 0;
+    const bool written = given ? group.k > 0 || source.writes_empty_sums : source.writes_tail;
+    tiles_end = running_sum(tiles_end, written ? tiling.count(group) : 0);
+  }
+
+ private:
+  // Carries on from the last window's sums.
+  __device__ static int64_t running_sum(int64_t earlier, int64_t term) {
+    return of_last_lane(earlier) + scan_warp(term, [](int64_t a, int64_t b) { return a + b; });
+  }
+
+  __device__ static int64_t clamp(int64_t value, int64_t low, int64_t high) {
+    return value < low ? low : value > high ? high : value;
+  }
+
+  __device__ static int64_t read_offset(const GroupSource& source, int group) {
+    const gmm_offsets& offsets = source.offsets;
+    if (!offsets.data || group >= source.groups) return 0;
+    const int64_t at = group * offsets.stride;
+    return offsets.is_64_bit ? static_cast<const int64_t*>(offsets.data)[at]
+                             : static_cast<const int32_t*>(offsets.data)[at];
+  }
+
+  // Places this lane's group and returns its length. Ends are a running maximum up to `total`.
+  __device__ int cut_ragged(const GroupSource& source, const Tiling& tiling, int total) {
+    // Far outside any tensor, yet so that 2^20 of them cannot overflow a sum.
+    constexpr int64_t kBound = int64_t(1) << 42;
+    int64_t claimed = clamp(ahead_, -kBound, kBound);
+    ahead_ = read_offset(source, index + kWarpSize);
+    if (source.offsets.are_sizes) claimed = running_sum(claimed_end_, claimed);
+    claimed_end_ = claimed;
+
+    const bool given = index < source.groups;
+    const int earlier = of_last_lane(end_);
+    const int clamped = given ? clamp(claimed, earlier, total) : total;
+    end_ = scan_warp(clamped, [](int a, int b) { return max(a, b); });
+    if (given && end_ != claimed) *source.saw_bad_offsets = 1;
+
+    const int previous = of_earlier_lane(1, end_);
+    const int start = lane() == 0 ? earlier : previous;
+    group.lead = end_ > start ? start & (tiling.start_alignment - 1) : 0;
+    group.start = start - group.lead;
+    return end_ - group.start;
+  }
+
+  // Running totals up to and with this lane's group.
+  int end_;
+  int64_t claimed_end_;
+  int64_t ahead_;  // the next window's offset, read early to hide the wait
+};
+
+}  // namespace groupmm

@@ -1,0 +1,24 @@
+// One call from the core, as a kernel's host code sees it.
+#pragma once
+
+#include "runtime.h"
+
+namespace groupmm {
+
+struct Job {
+  const gmm_launch& launch;
+  const gmm_kernel& kernel;
+  Stream stream;
+
+  // A persistent grid. Two blocks may land on two SMs, so a limited call gets one block for each.
+  unsigned resident_blocks(unsigned per_sm) const {
+    return launch.sms * (launch.shares_sms ? 1 : per_sm);
+  }
+};
+
+struct Grid {
+  unsigned blocks, threads;
+  size_t shared_bytes = 0;
+};
+
+}  // namespace groupmm

@@ -1,0 +1,217 @@
+//! The AMD backend, on the interpreter. Those that need its kernels are ignored unless asked for:
+//! `ci/test.sh` builds all of them and asks.
+#![allow(unsafe_code)]
+
+use std::process::Command;
+use std::{env, fs};
+
+use groupmm::conformance::CASES;
+use groupmm::{BackendKind, Device};
+use rstest::rstest;
+use safetensors::Dtype;
+use serde_json::Value;
+
+use crate::folder::{Folder, RUN, file, folder};
+use crate::{A, B, OFFS};
+
+const WITH_EMULATOR: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/ci/with-emulator.sh");
+const ON_AMD: (&str, &str) = ("GROUPMM_BACKEND", "ck");
+
+/// A runtime that has no call but the one for its version.
+fn fake_runtime(folder: &Folder, name: &str, version: &str) {
+    folder.fake_driver(
+        name,
+        &["cuDriverGetVersion=hipRuntimeGetVersion", &format!("VERSION={version}")],
+    );
+}
+
+/// With an input for `RUN`.
+fn emulating(devices: &str) -> Folder {
+    let folder = folder().under(&[WITH_EMULATOR, devices]);
+    folder.write("in", file(&[A, B, OFFS]));
+    folder
+}
+
+/// `setup` runs just before the command, and finds the interpreter's library in `$hip`.
+fn prepared_by(setup: &str) -> Folder {
+    let script = format!("hip=${{LD_LIBRARY_PATH%%:*}}/libamdhip64.so.7; {setup}; exec \"$@\"");
+    emulating("gfx942").under(&["sh", "-ec", &script, "sh"])
+}
+
+fn report(folder: &Folder, arguments: &[&str], variables: &[(&str, &str)]) -> Value {
+    let (succeeded, stdout, stderr) = folder.run(&[arguments, &["--json"]].concat(), variables);
+    let report: Value = serde_json::from_str(&stdout).expect(&stderr);
+    let results = report["results"].as_array().into_iter().flatten();
+    let failures: Vec<_> = results.filter(|result| result["status"] == "failed").collect();
+    assert!(succeeded, "{failures:#?}{stderr}");
+    report
+}
+
+#[rstest]
+#[case::gfx90a("gfx90a")]
+#[case::gfx942("gfx942")]
+#[case::gfx950("gfx950")]
+#[ignore = "it needs the AMD kernels"]
+fn the_conformance_suite_passes_and_reaches_every_kernel(#[case] architecture: &str) {
+    let report = report(&emulating(architecture), &["check", "--quick"], &[ON_AMD]);
+    assert_eq!(report["skipped"], 0);
+    let passes = |kernel: &str| {
+        let results = report["results"].as_array().unwrap().iter();
+        results.filter(|result| result["kernel"] == kernel && result["status"] == "passed").count()
+    };
+    assert_eq!(passes("auto"), CASES.len());
+    let mut kernels = groupmm::kernels();
+    kernels.retain(|kernel| kernel.architecture == architecture);
+    assert_eq!(kernels.len(), 26);
+    for kernel in kernels {
+        let passes = passes(&kernel.name);
+        assert!(2 * passes > CASES.len(), "{} ran only {passes} cases", kernel.name);
+    }
+}
+
+/// The sums are exact, and need more bits than the type has.
+#[rstest]
+#[case::gfx90a("gfx90a")]
+#[case::gfx942("gfx942")]
+#[case::gfx950("gfx950")]
+#[ignore = "it needs the AMD kernels"]
+fn run_writes_the_same_bits_as_the_cpu(
+    #[case] architecture: &str,
+    #[values(Dtype::BF16, Dtype::F16)] dtype: Dtype,
+) {
+    let folder = emulating(architecture);
+    let values = |len: usize| Vec::from_iter((0..len).map(|i| (i * i % 23) as f32 - 7.0));
+    let (a, b) = (values(300 * 192), values(3 * 192 * 136));
+    let offs = ("offs", Dtype::I32, &[3][..], &[170.0, 170.0, 290.0][..]);
+    folder.write(
+        "in",
+        file(&[("a", dtype, &[300, 192], &a), ("b", dtype, &[3, 192, 136], &b), offs]),
+    );
+    let kernel = report(&folder, &RUN, &[ON_AMD])["kernel"].clone();
+    assert!(kernel.as_str().unwrap().starts_with(architecture), "{kernel}");
+    report(&folder, &["run", "in", "-o", "cpu"], &[("GROUPMM_BACKEND", "cpu")]);
+    assert!(folder.read("out") == folder.read("cpu"));
+}
+
+/// It runs again under the interpreter, where it can ask HIP itself.
+#[test]
+#[ignore = "it needs the AMD kernels"]
+fn a_device_that_is_not_current_serves_and_the_current_one_stays() {
+    if env::var_os("GROUPMM_EMULATOR_DEVICES").is_none() {
+        let mut again = Command::new(WITH_EMULATOR);
+        again.arg("gfx90a,gfx950,gfx942").arg(env::current_exe().unwrap());
+        let output = again.args(["--ignored", "a_device_that_is_not_current"]).output().unwrap();
+        let printed = String::from_utf8_lossy(&output.stdout);
+        return assert!(printed.contains("ok. 1 passed"), "{printed}");
+    }
+    // SAFETY: the interpreter's initialisers ask nothing, and these are the types of its calls.
+    let (set_device, get_device) = unsafe {
+        let hip = Box::leak(Box::new(libloading::Library::new("libamdhip64.so.7").unwrap()));
+        let set = hip.get::<extern "C" fn(i32) -> i32>("hipSetDevice").unwrap();
+        (set, hip.get::<extern "C" fn(&mut i32) -> i32>("hipGetDevice").unwrap())
+    };
+    assert_eq!(set_device(2), 0);
+    let device = Device::new(BackendKind::Ck, 1).unwrap();
+    assert_eq!(device.architecture(), "gfx950");
+    let wanted = ["first_call_under_capture", "new_thread", "bad_device_offsets"];
+    for case in CASES.iter().filter(|case| wanted.contains(&case.name)) {
+        assert_eq!(case.run(device, true)[0].verdict, Ok(()), "{}", case.name);
+        let mut current = -1;
+        assert_eq!((get_device(&mut current), current), (0, 2), "{}", case.name);
+    }
+}
+
+#[test]
+#[ignore = "it needs the AMD kernels"]
+fn devices_follow_hip_visible_devices() {
+    let folder = emulating("gfx90a,gfx942,gfx950");
+    let backends = report(&folder, &["devices"], &[("HIP_VISIBLE_DEVICES", "2,0")]);
+    let devices = backends[1]["devices"].as_array().unwrap();
+    assert_eq!(Vec::from_iter(devices.iter().map(|d| &d["architecture"])), ["gfx950", "gfx90a"]);
+    folder.fails(&RUN, &[ON_AMD, ("HIP_VISIBLE_DEVICES", "-1")], "check HIP_VISIBLE_DEVICES");
+}
+
+#[test]
+#[ignore = "it needs the AMD kernels"]
+fn an_unknown_architecture_is_named_and_another_device_serves() {
+    emulating("gfx1100").fails(&RUN, &[ON_AMD], "no HIP kernels for hip:0");
+    assert_eq!(report(&emulating("gfx1100,gfx942"), &RUN, &[ON_AMD])["device"], "hip:1");
+}
+
+#[test]
+#[ignore = "it needs the AMD kernels"]
+fn amd_serves_beside_an_nvidia_driver_that_cannot() {
+    let folder = prepared_by("LD_LIBRARY_PATH=$LD_LIBRARY_PATH:.");
+    folder.fake_driver("libcuda.so.1", &["VERSION=11080"]);
+    let (_, stdout, stderr) = folder.run(&RUN, &[("GROUPMM_BACKEND", "auto")]);
+    assert!(stdout.contains("on hip:0") && stderr.contains("(CUDA)"), "{stdout}{stderr}");
+}
+
+#[rstest]
+#[case::only_version_7("ln -s $hip libamdhip64.so.7; LD_LIBRARY_PATH=.")]
+#[case::only_version_6(
+    "ln -s $hip libamdhip64.so.6; LD_LIBRARY_PATH=.; export GROUPMM_EMULATOR_VERSION=60032830"
+)]
+#[case::under_rocm_path(
+    "mkdir lib; ln -s $hip lib/libamdhip64.so.7; export LD_LIBRARY_PATH= ROCM_PATH=."
+)]
+#[ignore = "it needs the AMD kernels"]
+fn a_versioned_runtime_is_found(#[case] setup: &str) {
+    let folder = prepared_by(setup);
+    report(&folder, &RUN, &[ON_AMD, ("ROCM_PATH", "/nonexistent")]);
+    assert_eq!(folder.result("out"), [3.0, 30.0, 50.0]);
+}
+
+#[test]
+#[ignore = "it needs the AMD kernels"]
+fn the_runtime_that_the_process_has_wins() {
+    let folder = prepared_by(
+        "cp $hip libamdhip64-1a2b.so; export LD_PRELOAD=./libamdhip64-1a2b.so LD_LIBRARY_PATH=.",
+    );
+    fake_runtime(&folder, "libamdhip64.so", "50700000");
+    report(&folder, &RUN, &[ON_AMD]);
+    assert_eq!(folder.result("out"), [3.0, 30.0, 50.0]);
+
+    // Even over a better one.
+    let folder = prepared_by("export LD_PRELOAD=./libamdhip64-1a2b.so");
+    fake_runtime(&folder, "libamdhip64-1a2b.so", "50700000");
+    folder.fails(&RUN, &[ON_AMD], "the runtime is HIP 5.7");
+}
+
+#[rstest]
+#[case::old(
+    "libamdhip64.so.5",
+    "50731921",
+    "HIP 5.7, but the kernels need HIP 6.0 or later; update ROCm"
+)]
+#[case::lacks_a_symbol(
+    "libamdhip64.so.7",
+    "70000000",
+    "libamdhip64 lacks hipDeviceSynchronize; update"
+)]
+#[case::absent("libother.so", "70000000", "were not found); install ROCm 6 or 7")]
+#[ignore = "it needs the AMD kernels"]
+fn an_unusable_runtime_is_named(#[case] name: &str, #[case] version: &str, #[case] cause: &str) {
+    let folder = prepared_by("export LD_LIBRARY_PATH=. ROCM_PATH=.");
+    fake_runtime(&folder, name, version);
+    folder.fails(&RUN, &[ON_AMD], cause);
+}
+
+#[rstest]
+#[ignore = "it needs the AMD toolchain"]
+fn the_launcher_passes_everything_through(folder: Folder) {
+    fs::create_dir(folder.path("a b")).unwrap();
+    let mut command = Command::new(WITH_EMULATOR);
+    command.args([
+        "gfx942",
+        "sh",
+        "-c",
+        "printf '%s|' \"${PWD##*/}\" \"$@\"; exit 7",
+        "sh",
+        "x  y",
+        "",
+        "*",
+    ]);
+    let output = command.current_dir(folder.path("a b")).output().unwrap();
+    assert_eq!((output.status.code(), &output.stdout[..]), (Some(7), &b"a b|x  y||*|"[..]));
+}
