@@ -1,28 +1,52 @@
 #!/usr/bin/env bash
-# Every linter and test. Those that need a GPU run if there is one, and are skipped otherwise.
+# Usage: ci/test.sh [CELL...]
+#
+# Builds every kernel, then runs the cells of ci/matrix.sh that this machine can, and prints each as
+# passed, failed or skipped. A cell that is named is never skipped.
 set -euo pipefail
 cd "$(dirname "$(realpath "$0")")/.."
+source ci/matrix.sh
 
-ci/fetch-toolchain.sh cuda
+for cell; do
+  [[ " ${cells[*]} " == *" $cell "* ]] || { echo "$0: the cells are ${cells[*]}" >&2; exit 2; }
+done
+
+export GROUPMM_CUDA_ARCHS=${GROUPMM_CUDA_ARCHS:-all} GROUPMM_HIP_ARCHS=${GROUPMM_HIP_ARCHS:-all}
+[[ $GROUPMM_CUDA_ARCHS == none ]] || ci/fetch-toolchain.sh cuda
+[[ $GROUPMM_HIP_ARCHS == none ]] || ci/fetch-toolchain.sh hip
 python3 -m venv .venv
+# shellcheck source=/dev/null
 source .venv/bin/activate
 pip install --quiet --disable-pip-version-check --requirement ci/requirements.txt
 
-cargo fmt --all --check
-find cutlass-shim include tests -name '*.cu' -o -name '*.cuh' -o -name '*.[ch]' |
-  xargs clang-format --dry-run --Werror
-ruff format --check
-ruff check
-mypy
-
-cargo clippy --locked --workspace --all-targets -- -D warnings
-cargo clippy --locked --no-default-features -- -D warnings
-RUSTDOCFLAGS='-D warnings' cargo doc --locked --no-deps
-# The packaged libclang has no standard headers of its own.
-LIBCLANG_PATH=$(echo "$PWD"/.venv/lib/*/site-packages/clang/native) \
-  BINDGEN_EXTRA_CLANG_ARGS="-isystem $(cc -print-file-name=include)" \
-  cargo test --locked -- --include-ignored
-cargo run --locked --example moe
-
+cargo test --locked --no-run
 pip install --quiet --disable-pip-version-check --force-reinstall .
-pytest --quiet
+echo "built in $SECONDS s"
+
+results=$(mktemp -d)
+trap 'rm -rf "$results"' EXIT
+
+# In a shell of its own, so that its first failing command ends it.
+run_cell() {
+  local start=$SECONDS outcome=passed
+  bash -euo pipefail -c "source ci/matrix.sh; set -x; cell_$1" &> "$results/$1.log" || outcome=failed
+  cat "$results/$1.log"
+  echo "$outcome in $((SECONDS - start)) s" > "$results/$1"
+}
+
+chosen=("${@:-${cells[@]}}")
+for cell in "${chosen[@]}"; do
+  if (($# == 0)) && reason=$(reason_to_skip "$cell") && [[ -n $reason ]]; then
+    echo "skipped: $reason" > "$results/$cell"
+  elif [[ $cell == hip-gfx* ]]; then
+    run_cell "$cell" & # the interpreter uses one core
+  else
+    run_cell "$cell"
+  fi
+done
+wait
+
+for cell in "${chosen[@]}"; do
+  printf '%-14s %s\n' "$cell" "$(< "$results/$cell")"
+done | tee "$results/summary"
+! grep --quiet failed "$results/summary"

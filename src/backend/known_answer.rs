@@ -46,10 +46,19 @@ impl Question {
         }
     }
 
+    /// The other factor's values in the order of its storage.
+    fn stored(self, other: &[f32], k: usize) -> Vec<f32> {
+        let place = |at: usize| match self {
+            Self::RowsByTransposed => (at / (k * N) * k + at % k) * N + at / k % N,
+            _ => at,
+        };
+        (0..other.len()).map(|at| other[place(at)]).collect()
+    }
+
     fn answer(self, x: &[f32], other: &[f32], k: usize, len: usize) -> Vec<f32> {
         let mut sums = vec![0.0; len];
-        let mut add_line = |at: usize, factor: f32, from: usize, step: usize| {
-            let terms = sums[at * N..][..N].iter_mut().zip(other[from..].iter().step_by(step));
+        let mut add_line = |to: usize, factor: f32, from: usize| {
+            let terms = sums[to * N..][..N].iter_mut().zip(&other[from * N..]);
             terms.for_each(|(sum, value)| *sum += factor * value);
         };
         let owners = SIZES.iter().enumerate().flat_map(|(group, &size)| vec![group; size as usize]);
@@ -57,13 +66,10 @@ impl Question {
         let cells = cells.map(|(row, group, i)| (row, group, i, x[row * k + i]));
         match self {
             Self::ColumnSums => cells.for_each(|(_, g, i, x)| sums[g * k + i] += x),
-            Self::Rows => cells.for_each(|(row, g, i, x)| add_line(row, x, (g * k + i) * N, 1)),
-            Self::RowsByTransposed => {
-                cells.for_each(|(row, g, i, x)| add_line(row, x, g * N * k + i, k));
+            Self::Rows | Self::RowsByTransposed => {
+                cells.for_each(|(row, g, i, x)| add_line(row, x, g * k + i));
             }
-            Self::WeightGradient => {
-                cells.for_each(|(row, g, i, x)| add_line(g * k + i, x, row * N, 1));
-            }
+            Self::WeightGradient => cells.for_each(|(row, g, i, x)| add_line(g * k + i, x, row)),
         }
         sums
     }
@@ -94,7 +100,7 @@ impl Bench {
         let (question, k) = (Question::of(kernel), kernel.factors[0].fit(SHORTEST_K));
         let (x, other) = (values(ROWS * k, 1), values(GROUPS * k * N, 3));
         self.stream.write(&mut self.x, 0, &kernel.input.encode(&x))?;
-        self.stream.write(&mut self.other, 0, &kernel.input.encode(&other))?;
+        self.stream.write(&mut self.other, 0, &kernel.input.encode(&question.stored(&other, k)))?;
         self.stream.fill(&mut self.out, 0xff)?;
 
         let view = |address, dtype, shape: &[usize]| {

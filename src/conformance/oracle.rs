@@ -56,6 +56,18 @@ fn gather(arrays: &[Array], (index, places): &Part) -> Vec<f64> {
     places.each().map(|place| arrays[*index].values[place].into()).collect()
 }
 
+/// For each column, the sum of its terms and that of their magnitudes.
+fn row_of_product(a_row: &[f64], b: &[f64], cols: usize) -> (Vec<f64>, Vec<f64>) {
+    let (mut sums, mut sizes) = (vec![0.0; cols], vec![0.0; cols]);
+    for (k, a) in a_row.iter().enumerate() {
+        for ((sum, size), b) in sums.iter_mut().zip(&mut sizes).zip(&b[k * cols..][..cols]) {
+            *sum += a * b;
+            *size += (a * b).abs();
+        }
+    }
+    (sums, sizes)
+}
+
 /// Compares `found`, the whole allocation of each output, with what `terms` make of the old ones.
 pub(super) fn compare(
     spec: &Spec,
@@ -68,15 +80,13 @@ pub(super) fn compare(
     for (group, Term { a, b, d: (array, d), bias }) in terms.enumerate() {
         let (depth, old) = (b.1.rows.len(), &operands.d[array].values);
         let a = a.map_or_else(|| vec![1.0; depth], |a| gather(operands.a, &a));
-        let b = gather(operands.b, &(b.0, b.1.transposed()));
+        let b = gather(operands.b, &b);
         let bias =
             bias.map_or_else(|| vec![0.0; d.cols.len()], |bias| gather(operands.bias, &bias));
         for (i, row) in d.rows.iter().enumerate() {
+            let (sums, sizes) = row_of_product(&a[i * depth..][..depth], &b, d.cols.len());
             for (j, col) in d.cols.iter().enumerate() {
-                let products =
-                    a[i * depth..][..depth].iter().zip(&b[j * depth..]).map(|(a, b)| a * b);
-                let (sum, size) =
-                    products.fold((0.0, 0.0), |(sum, size), p| (sum + p, size + p.abs()));
+                let (sum, size) = (sums[j], sizes[j]);
                 let kept = if spec.options.accumulate { f64::from(old[row + col]) } else { 0.0 };
                 let size = alpha.abs() * size + bias[j].abs() + kept.abs();
                 let slack =

@@ -6,7 +6,7 @@ use fastrand::Rng;
 
 use super::array::Array;
 use super::spec::{Arrangement, BY_COLUMNS, BY_ROWS, Call, Cuts, Order, Padding};
-use super::{Context, Shortfall, Spec, Verdict, ensure};
+use super::{Context, Shortfall, Spec, Verdict, each_accepted, ensure};
 use crate::{Error, Groups, Product, Stream, Tensor};
 
 /// Each spec, once for each of `values`.
@@ -139,10 +139,13 @@ pub fn mismatched_depth(context: &Context) -> Verdict {
     Ok(())
 }
 
-/// Host offsets of this many groups fill several set-up launches.
+/// Host offsets of this many groups fill several set-up launches. Scaled down, most are empty, and
+/// accumulate so that they have nothing to write.
 pub fn many_groups(context: &Context) -> Verdict {
-    let ones = vec![1; context.scaled(65_536, 9_000)];
-    let specs = [Call::Rows, Call::Wgrad].map(|call| Spec { n: 8, k: 8, ..Spec::new(call, &ones) });
+    let has_a_row = |group: usize| context.is_full || group < 70 || group % 101 == 0;
+    let sizes = Vec::from_iter((0..context.scaled(65_536, 9_000)).map(|g| has_a_row(g).into()));
+    let specs = [Call::Rows, Call::Wgrad]
+        .map(|call| Spec { n: 8, k: 8, ..Spec::new(call, &sizes) }.accumulating(!context.is_full));
     let sums = Spec { sums_columns: true, ..specs[1].clone() };
     context.check(across(specs.into_iter().chain([sums]), [false, true], |spec, on_device| Spec {
         cuts: Cuts { on_device, are_sizes: true, is_64_bit: on_device },
@@ -245,13 +248,9 @@ pub fn changing_row_count(context: &Context) -> Verdict {
 /// One row meets the same weights alone, and at each place among any number of others.
 pub fn batch_invariance(context: &Context) -> Verdict {
     let stream = Stream::new(context.device)?;
-    for mut spec in in_all_layouts([Spec {
-        n: 72,
-        k: 700,
-        is_real: true,
-        f32_output: true,
-        ..Spec::new(Call::Rows, &[])
-    }]) {
+    let spec =
+        Spec { n: 72, k: 700, is_real: true, f32_output: true, ..Spec::new(Call::Rows, &[]) };
+    each_accepted(in_all_layouts([spec]), |mut spec| {
         spec.options.batch_invariant = true;
         let mut alone = None;
         for sizes in [&[1][..], &[2], &[3, 17], &[40, 1], &[5, 300]] {
@@ -285,8 +284,8 @@ pub fn batch_invariance(context: &Context) -> Verdict {
                 );
             }
         }
-    }
-    Ok(())
+        Ok(())
+    })
 }
 
 pub fn random_problems(context: &Context) -> Verdict {

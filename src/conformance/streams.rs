@@ -43,7 +43,11 @@ pub fn graphs_share_nothing(context: &Context) -> Verdict {
         let fixture = context.fixture(&stream, spec)?;
         captured.push((Graph::capture(&stream, || fixture.launch(&stream))?, fixture, stream));
     }
-    context.check([Spec { n: 8, k: 8, ..Spec::new(Call::Rows, &[3; 2000]) }])?;
+    context.check([Spec {
+        n: 8,
+        k: 8,
+        ..Spec::new(Call::Rows, &vec![3; context.scaled(2000, 100)])
+    }])?;
     let host = Stream::new(context.device)?;
     let canaries =
         (8..20).map(|bits| host.upload(&vec![0xa5u8; 1 << bits])).collect::<Result<Vec<_>>>()?;

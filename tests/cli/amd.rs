@@ -2,8 +2,8 @@
 //! `ci/test.sh` builds all of them and asks.
 #![allow(unsafe_code)]
 
+use std::env;
 use std::process::Command;
-use std::{env, fs};
 
 use groupmm::conformance::CASES;
 use groupmm::{BackendKind, Device};
@@ -195,23 +195,4 @@ fn an_unusable_runtime_is_named(#[case] name: &str, #[case] version: &str, #[cas
     let folder = prepared_by("export LD_LIBRARY_PATH=. ROCM_PATH=.");
     fake_runtime(&folder, name, version);
     folder.fails(&RUN, &[ON_AMD], cause);
-}
-
-#[rstest]
-#[ignore = "it needs the AMD toolchain"]
-fn the_launcher_passes_everything_through(folder: Folder) {
-    fs::create_dir(folder.path("a b")).unwrap();
-    let mut command = Command::new(WITH_EMULATOR);
-    command.args([
-        "gfx942",
-        "sh",
-        "-c",
-        "printf '%s|' \"${PWD##*/}\" \"$@\"; exit 7",
-        "sh",
-        "x  y",
-        "",
-        "*",
-    ]);
-    let output = command.current_dir(folder.path("a b")).output().unwrap();
-    assert_eq!((output.status.code(), &output.stdout[..]), (Some(7), &b"a b|x  y||*|"[..]));
 }

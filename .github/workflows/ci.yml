@@ -1,0 +1,48 @@
+# The cells are defined in ci/matrix.sh. This only says where each runs.
+name: CI
+
+on:
+  push:
+    branches: [main]
+  pull_request:
+  workflow_dispatch:
+
+permissions:
+  contents: read
+
+jobs:
+  no-gpu:
+    runs-on: ubuntu-latest
+    # The AMD toolchain is unpacked from Debian 12's packages.
+    container: rust:1-bookworm
+    timeout-minutes: 90
+    strategy:
+      fail-fast: false
+      matrix:
+        command: [.ci/run, ci/fetch-toolchain.sh hip && ci/mutants.sh]
+    steps:
+      - run: apt-get update && apt-get install --yes python3-pip python3-venv unzip
+      - uses: actions/checkout@v5
+      - uses: mamba-org/setup-micromamba@v2
+      - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
+      - run: rustup component add clippy rustfmt
+      - run: ${{ matrix.command }}
+
+  # These fail on a runner that has no such GPU. They run only code that is already in this
+  # repository, since the runners are not disposable.
+  gpu:
+    if: github.event_name != 'pull_request'
+    runs-on: [self-hosted, linux, "${{ matrix.runner }}"]
+    timeout-minutes: 90
+    strategy:
+      fail-fast: false
+      matrix:
+        include:
+          - { runner: nvidia, cell: cuda-gpu, cuda: all, hip: none }
+          - { runner: amd, cell: hip-gpu, cuda: none, hip: all }
+    env:
+      GROUPMM_CUDA_ARCHS: ${{ matrix.cuda }}
+      GROUPMM_HIP_ARCHS: ${{ matrix.hip }}
+    steps:
+      - uses: actions/checkout@v5
+      - run: ci/test.sh ${{ matrix.cell }}

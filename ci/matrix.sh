@@ -1,0 +1,107 @@
+# shellcheck shell=bash
+# The cells of continuous integration. `ci/test.sh` runs them; each is a function here.
+
+# Every cell, in the order in which they run.
+cells=(hip-gfx90a hip-gfx942 hip-gfx950 hip-compiled hip-loading emulator cuda-compiled cpu lint
+  cuda-gpu hip-gpu hip-mutants)
+
+# Prints why this machine, unless told to, does not run a cell.
+reason_to_skip() {
+  case $1 in
+    cuda-gpu) [[ -e /dev/nvidiactl ]] || echo "no NVIDIA GPU" ;;
+    hip-gpu) [[ -e /dev/kfd ]] || echo "no AMD GPU" ;;
+    hip-mutants) echo "slow; name it to run it" ;;
+  esac
+}
+
+cell_lint() {
+  cargo fmt --all --check
+  git ls-files -z -- '*.cu' '*.cuh' '*.hip' '*.[ch]' | xargs -0 clang-format --dry-run --Werror
+  ruff format --check
+  ruff check
+  mypy
+  shellcheck --external-sources --source-path=ci .ci/run ci/*.sh
+  from_conda_forge actionlint=1.7
+  target/conda/actionlint/bin/actionlint
+  HIP_PATH=$(hip_headers) cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
+  cargo clippy --locked --no-default-features -- -D warnings
+  HIP_PATH=$(hip_headers) RUSTDOCFLAGS='-D warnings' cargo doc --locked --no-deps --all-features
+}
+
+cell_cpu() {
+  export GROUPMM_BACKEND=cpu
+  cargo test --locked
+  # The packaged libclang has no standard headers of its own.
+  LIBCLANG_PATH=$(echo "$PWD"/.venv/lib/*/site-packages/clang/native) \
+    BINDGEN_EXTRA_CLANG_ARGS="-isystem $(cc -print-file-name=include)" \
+    cargo test --locked --test abi -- --ignored
+  cargo run --locked --example moe
+  CUDA_VISIBLE_DEVICES='' HIP_VISIBLE_DEVICES=-1 pytest --quiet
+}
+
+cell_cuda-compiled() {
+  has_kernels sm80 sm90 sm100 sm120
+}
+
+cell_hip-compiled() {
+  has_kernels gfx90a gfx942 gfx950
+  python bench/disassembly.py target/debug/groupmm
+  cargo test --locked --lib -- --ignored select::tests::amd
+}
+
+interpret() {
+  cargo test --locked --test cli -- --ignored "$1"
+  ci/with-emulator.sh "$1" pytest --quiet -p no:cacheprovider -k rocm
+}
+
+cell_hip-gfx90a() { interpret gfx90a; }
+cell_hip-gfx942() { interpret gfx942; }
+cell_hip-gfx950() { interpret gfx950; }
+
+cell_hip-loading() {
+  cargo test --locked --test cli -- --ignored --skip gfx90a --skip gfx942 --skip gfx950
+  HIP_PATH=$(hip_headers) ci/with-emulator.sh gfx942 \
+    cargo run --locked --no-default-features --features hip-runtime-sys --example hip
+  # AMD's own runtime. The shim gets this far only once it has found every symbol.
+  from_conda_forge hip-runtime-amd=6.3.3
+  HIP_VISIBLE_DEVICES=-1 LD_LIBRARY_PATH=target/conda/hip-runtime-amd/lib \
+    target/debug/groupmm devices | grep 'the HIP runtime shows no GPU'
+}
+
+cell_emulator() {
+  cargo test --locked --package groupmm-emulator
+}
+
+# Naming the backend makes it a failure to find no GPU.
+on_gpu() {
+  export GROUPMM_BACKEND=$1
+  groupmm check
+  pytest --quiet
+}
+
+cell_cuda-gpu() { on_gpu cuda; }
+cell_hip-gpu() { on_gpu hip; }
+
+cell_hip-mutants() {
+  ci/mutants.sh
+}
+
+has_kernels() {
+  local listing
+  listing=$(target/debug/groupmm kernels)
+  for architecture; do
+    grep --count --word-regexp "$architecture" <<< "$listing"
+  done
+}
+
+# Usage: from_conda_forge NAME=VERSION. It goes into target/conda/NAME.
+from_conda_forge() {
+  local prefix=$PWD/target/conda/${1%%=*}
+  [[ -d $prefix/bin ]] || micromamba create -yq -p "$prefix" -c conda-forge "$1"
+}
+
+# For hip-runtime-sys, which does not build without them.
+hip_headers() {
+  local fetched=${GROUPMM_TOOLCHAIN_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/groupmm/toolchain}/hip/usr
+  if [[ -d $fetched ]]; then echo "$fetched"; else echo "${ROCM_PATH:-/opt/rocm}"; fi
+}
