@@ -63,7 +63,7 @@ impl Clang {
     }
 }
 
-/// An installed ROCm comes first, as an installed CUDA does. `ci/fetch-toolchain.sh` looks for it
+/// An installed ROCm comes first, as an installed CUDA does. `ci/machine.sh` looks for it
 /// in the same place.
 fn compilers(packages: &[PathBuf]) -> impl Iterator<Item = Clang> {
     let installed = Clang::installed(variable("ROCM_PATH").unwrap_or("/opt/rocm".into()).into());

@@ -7,7 +7,7 @@
 set -euo pipefail
 
 here=$(dirname "$(realpath "$0")")
-root=$(realpath -m "${GROUPMM_TOOLCHAIN_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/groupmm/toolchain}")
+source "$here/machine.sh"
 export PIP_ROOT_USER_ACTION=ignore PIP_REQUIRE_VIRTUALENV=0 PIP_DISABLE_PIP_VERSION_CHECK=1
 
 needs() {
@@ -40,6 +40,7 @@ fetch_hip() {
   needs apt-get micromamba
   unpack_debian bookworm
   local mirror keys=/usr/share/keyrings/debian-archive-keyring.gpg
+  # shellcheck disable=SC2016 # apt expands it
   mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' 'Release: bookworm' | sed -n 1p)
   echo "deb [signed-by=$keys] $mirror trixie main" > downloads/trixie.list
   unpack_debian trixie -o Dir::Etc::sourcelist="$PWD/downloads/trixie.list" -o Dir::Etc::sourceparts=-
@@ -59,25 +60,17 @@ fetch_ck_tile() {
 # The part's folder appears whole or not at all, and is kept while its pins hold.
 fetch() {
   pins=$here/$1-toolchain.txt
-  if ! cmp -s "$pins" "$root/$1/pins.txt"; then
-    mkdir -p "$root"
-    partial=$(mktemp -d "$root/.partial.XXXXXX")
+  if ! cmp -s "$pins" "$toolchains/$1/pins.txt"; then
+    mkdir -p "$toolchains"
+    partial=$(mktemp -d "$toolchains/.partial.XXXXXX")
     trap 'rm -rf "$partial"' EXIT
     (cd "$partial" && "fetch_$1")
     cp "$pins" "$partial/pins.txt"
     chmod a+rx "$partial"
-    rm -rf "${root:?}/$1"
-    mv "$partial" "$root/$1"
+    rm -rf "${toolchains:?}/$1"
+    mv "$partial" "$toolchains/$1"
   fi
-  echo "$1 toolchain: $root/$1" >&2
-}
-
-# As build/hip_toolchain.rs finds it.
-has_rocm() {
-  local header=${ROCM_PATH:-/opt/rocm}/include/hip/hip_version.h
-  [[ -e $header ]] &&
-    awk '$2 == "HIP_VERSION_MAJOR" { v += 100 * $3 } $2 == "HIP_VERSION_MINOR" { v += $3 }
-      END { exit v < 604 }' "$header"
+  echo "$1 toolchain: $toolchains/$1" >&2
 }
 
 fetch_for_amd() {
@@ -89,8 +82,8 @@ case $#:${1:-} in
   1:cuda) fetch cuda ;;
   1:hip) fetch_for_amd ;;
   0:)
-    if [[ -e /dev/kfd ]] || has_rocm; then fetch_for_amd; fi
-    if [[ ! -e /dev/kfd || -e /dev/nvidiactl ]]; then fetch cuda; fi
+    if has_nvidia_gpu || ! has_amd_gpu; then fetch cuda; fi
+    if has_amd_gpu || has_rocm; then fetch_for_amd; fi
     ;;
   *)
     echo "usage: $0 [cuda|hip]" >&2

@@ -1,15 +1,18 @@
 # shellcheck shell=bash
 # The cells of continuous integration. `ci/test.sh` runs them; each is a function here.
+source ci/machine.sh
 
-# Every cell, in the order in which they run.
+# Every cell, in the order in which they start.
+# shellcheck disable=SC2034
 cells=(hip-gfx90a hip-gfx942 hip-gfx950 hip-compiled hip-loading emulator cuda-compiled cpu lint
   cuda-gpu hip-gpu hip-mutants)
 
 # Prints why this machine, unless told to, does not run a cell.
 reason_to_skip() {
   case $1 in
-    cuda-gpu) [[ -e /dev/nvidiactl ]] || echo "no NVIDIA GPU" ;;
-    hip-gpu) [[ -e /dev/kfd ]] || echo "no AMD GPU" ;;
+    cuda-gpu) has_nvidia_gpu || echo "no NVIDIA GPU" ;;
+    hip-gpu) has_amd_gpu || echo "no AMD GPU" ;;
+    hip-loading) ! grep -qs libamdhip64 /etc/ld.so.cache || echo "an installed HIP hides the tests' own" ;;
     hip-mutants) echo "slow; name it to run it" ;;
   esac
 }
@@ -102,6 +105,5 @@ from_conda_forge() {
 
 # For hip-runtime-sys, which does not build without them.
 hip_headers() {
-  local fetched=${GROUPMM_TOOLCHAIN_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/groupmm/toolchain}/hip/usr
-  if [[ -d $fetched ]]; then echo "$fetched"; else echo "${ROCM_PATH:-/opt/rocm}"; fi
+  if has_rocm; then echo "$rocm"; else echo "$toolchains/hip/usr"; fi
 }

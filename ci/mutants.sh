@@ -18,7 +18,7 @@ check() {
   "$repository/ci/with-emulator.sh" gfx942 "$CARGO_TARGET_DIR/debug/groupmm" check --quick "$@"
 }
 
-# Usage: mutate NAME CASE FILE SED-SCRIPT
+# Usage: mutate NAME CASE FILE SED-SCRIPT. A fault of size must leave a small case passing.
 mutate() {
   sed -i.original "$4" "$3"
   if cmp --quiet "$3" "$3.original"; then
@@ -30,6 +30,7 @@ mutate() {
     printf '%s\n%s: %s did not fail\n' "$report" "$1" "$2" >&2
     exit 1
   fi
+  [[ $2 != over_4_gib ]] || check few_sms > /dev/null
   echo "without $1: $(grep --max-count 1 -E 'race|^FAILED' <<< "$report" | cut -c -200)"
   mv "$3.original" "$3" && touch "$3"
 }
@@ -39,7 +40,7 @@ mutate "the barrier between tiles" few_sms ck-shim/tile_source.cuh '/__syncthrea
 mutate "the bf16 rounding flag" one_rounding ck-shim/numbers.cuh '/define CK_TILE_USE_LLVM_BUILTIN_BF16/d'
 mutate "the 2 GiB split of rows" over_4_gib ck-shim/cdna/gemm.cuh \
   's/\(params.a.of<const Input>(tile)\).from(tile.row, 0)/\1/
-   s/nullptr, tile.rows,/nullptr, tile.row + tile.rows,/
+   s/nullptr, *tile.rows,/nullptr, tile.row + tile.rows,/
    s/MakeGemmTileWindows(factors, 0, 0)/MakeGemmTileWindows(factors, tile.row, 0)/'
 mutate "the 2 GiB split of depth" over_4_gib ck-shim/cdna/gemm.cuh \
   's/if constexpr (kAlongDepth && Row::kIsPadded)/if constexpr (true)/'

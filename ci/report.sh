@@ -5,9 +5,10 @@
 # current folder. That holds versions, device names and results, and is sent nowhere.
 set -euo pipefail
 repository=$(dirname "$(dirname "$(realpath "$0")")")
+source "$repository/ci/machine.sh"
 "$repository/ci/fetch-toolchain.sh"
 # Naming the backend makes it a failure to find no GPU.
-if [[ -z ${GROUPMM_BACKEND:-} && -e /dev/kfd ]]; then export GROUPMM_BACKEND=hip; fi
+if [[ -z ${GROUPMM_BACKEND:-} ]] && has_amd_gpu; then export GROUPMM_BACKEND=hip; fi
 
 groupmm() {
   cargo run --quiet --locked --release --manifest-path "$repository/Cargo.toml" --bin groupmm -- "$@"
@@ -24,7 +25,7 @@ echo "building, which takes several minutes" >&2
 {
   git -C "$repository" describe --always --dirty 2> /dev/null || true
   uname -srm
-  cat "${ROCM_PATH:-/opt/rocm}/.info/version" 2> /dev/null || true
+  cat "$rocm/.info/version" 2> /dev/null || true
   step groupmm --version
   step groupmm devices
   step groupmm check

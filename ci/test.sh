@@ -17,6 +17,11 @@ export GROUPMM_CUDA_ARCHS=${GROUPMM_CUDA_ARCHS:-all} GROUPMM_HIP_ARCHS=${GROUPMM
 python3 -m venv .venv
 # shellcheck source=/dev/null
 source .venv/bin/activate
+if has_amd_gpu; then
+  # PyPI has only the build for CUDA.
+  pip install --quiet "$(grep ^torch ci/requirements.txt)" \
+    --index-url "${GROUPMM_TORCH_ROCM_INDEX:?name the package index of PyTorch for this ROCm}"
+fi
 pip install --quiet --disable-pip-version-check --requirement ci/requirements.txt
 
 cargo test --locked --no-run

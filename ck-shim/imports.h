@@ -31,33 +31,35 @@ static_assert(sizeof(DeviceProperties) == sizeof(hipDeviceProp_tR0600));
 #endif
 
 // Each returns a `hipError_t`.
-#define GROUPMM_IMPORTS(X)                                                         \
-  X(hipDeviceSynchronize)                                                          \
-  X(hipEventCreate, hipEvent_t*)                                                   \
-  X(hipEventDestroy, hipEvent_t)                                                   \
-  X(hipEventElapsedTime, float*, hipEvent_t, hipEvent_t)                           \
-  X(hipEventRecord, hipEvent_t, hipStream_t)                                       \
-  X(hipEventSynchronize, hipEvent_t)                                               \
-  X(hipFree, void*)                                                                \
-  X(hipFuncGetAttributes, hipFuncAttributes*, const void*)                         \
-  X(hipGetDevice, int*)                                                            \
-  X(hipGetDeviceCount, int*)                                                       \
-  X(hipGetLastError)                                                               \
-  X(hipGetSymbolAddress, void**, const void*)                                      \
-  X(hipGraphDestroy, hipGraph_t)                                                   \
-  X(hipGraphExecDestroy, hipGraphExec_t)                                           \
-  X(hipGraphInstantiateWithFlags, hipGraphExec_t*, hipGraph_t, unsigned long long) \
-  X(hipGraphLaunch, hipGraphExec_t, hipStream_t)                                   \
-  X(hipLaunchKernel, const void*, dim3, dim3, void**, size_t, hipStream_t)         \
-  X(hipMalloc, void**, size_t)                                                     \
-  X(hipMemcpyAsync, void*, const void*, size_t, hipMemcpyKind, hipStream_t)        \
-  X(hipMemsetAsync, void*, int, size_t, hipStream_t)                               \
-  X(hipSetDevice, int)                                                             \
-  X(hipStreamBeginCapture, hipStream_t, hipStreamCaptureMode)                      \
-  X(hipStreamCreateWithFlags, hipStream_t*, unsigned)                              \
-  X(hipStreamDestroy, hipStream_t)                                                 \
-  X(hipStreamEndCapture, hipStream_t, hipGraph_t*)                                 \
-  X(hipStreamSynchronize, hipStream_t)                                             \
+#define GROUPMM_IMPORTS(X)                                                                  \
+  X(hipDeviceSynchronize)                                                                   \
+  X(hipEventCreate, hipEvent_t*)                                                            \
+  X(hipEventDestroy, hipEvent_t)                                                            \
+  X(hipEventElapsedTime, float*, hipEvent_t, hipEvent_t)                                    \
+  X(hipEventRecord, hipEvent_t, hipStream_t)                                                \
+  X(hipEventSynchronize, hipEvent_t)                                                        \
+  X(hipFree, void*)                                                                         \
+  X(hipGetDevice, int*)                                                                     \
+  X(hipGetDeviceCount, int*)                                                                \
+  X(hipGetLastError)                                                                        \
+  X(hipGraphDestroy, hipGraph_t)                                                            \
+  X(hipGraphExecDestroy, hipGraphExec_t)                                                    \
+  X(hipGraphInstantiateWithFlags, hipGraphExec_t*, hipGraph_t, unsigned long long)          \
+  X(hipGraphLaunch, hipGraphExec_t, hipStream_t)                                            \
+  X(hipMalloc, void**, size_t)                                                              \
+  X(hipMemcpyAsync, void*, const void*, size_t, hipMemcpyKind, hipStream_t)                 \
+  X(hipMemsetAsync, void*, int, size_t, hipStream_t)                                        \
+  X(hipModuleGetFunction, hipFunction_t*, hipModule_t, const char*)                         \
+  X(hipModuleGetGlobal, hipDeviceptr_t*, size_t*, hipModule_t, const char*)                 \
+  X(hipModuleLaunchKernel, hipFunction_t, unsigned, unsigned, unsigned, unsigned, unsigned, \
+    unsigned, unsigned, hipStream_t, void**, void**)                                        \
+  X(hipModuleLoadData, hipModule_t*, const void*)                                           \
+  X(hipSetDevice, int)                                                                      \
+  X(hipStreamBeginCapture, hipStream_t, hipStreamCaptureMode)                               \
+  X(hipStreamCreateWithFlags, hipStream_t*, unsigned)                                       \
+  X(hipStreamDestroy, hipStream_t)                                                          \
+  X(hipStreamEndCapture, hipStream_t, hipGraph_t*)                                          \
+  X(hipStreamSynchronize, hipStream_t)                                                      \
   X(hipThreadExchangeStreamCaptureMode, hipStreamCaptureMode*)
 
 // In this namespace they hide the header's functions, whose signatures they must have.
@@ -69,7 +71,7 @@ GROUPMM_IMPORTS(GROUPMM_DECLARE)
 inline const char* (*hipGetErrorString)(hipError_t);
 inline hipError_t (*hipGetDevicePropertiesR0600)(DeviceProperties*, int);
 
-// Looks all of them up in a library that `dlopen` gave, and registers the kernels with it.
+// Looks all of them up in a library that `dlopen` gave.
 void attach_runtime(void* library);
 
 }  // namespace groupmm

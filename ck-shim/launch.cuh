@@ -2,6 +2,7 @@
 #pragma once
 
 #include "job.h"
+#include "modules.h"
 
 // Kernel parameters that are read where they lie, as constant ones always are here.
 #define GROUPMM_IN_PLACE const
@@ -23,8 +24,8 @@ __device__ inline void publish_tables() {}
 template <class Params>
 void enqueue(Stream stream, void (*kernel)(Params), Grid grid, const Params& params) {
   void* arguments[] = {const_cast<Params*>(&params)};
-  check(hipLaunchKernel(reinterpret_cast<const void*>(kernel), grid.blocks, grid.threads, arguments,
-                        grid.shared_bytes, stream),
+  check(hipModuleLaunchKernel(find_kernel(reinterpret_cast<const void*>(kernel)), grid.blocks, 1, 1,
+                              grid.threads, 1, 1, grid.shared_bytes, stream, arguments, nullptr),
         "launching a kernel");
 }
 
@@ -33,12 +34,10 @@ void enqueue(const Job& job, void (*kernel)(Params), Grid grid, const Params& pa
   enqueue(job.stream, kernel, grid, params);
 }
 
-// HIP loads a kernel at its first use, which may wait for the device. This does it now.
+// A kernel is loaded at its first use, which may wait for the device. This does it now.
 template <class Params>
 void preload(void (*kernel)(Params)) {
-  hipFuncAttributes attributes;
-  check(hipFuncGetAttributes(&attributes, reinterpret_cast<const void*>(kernel)),
-        "loading a kernel");
+  find_kernel(reinterpret_cast<const void*>(kernel));
 }
 
 }  // namespace groupmm

@@ -55,6 +55,13 @@ void enqueue(const Job& job, void (*kernel)(Params), Grid grid, const Params& pa
   enqueue(job.stream, kernel, grid, params, job.kernel.first_architecture_id >= 90);
 }
 
+// Where a `__device__` variable lies on the current device.
+inline void* find_variable(const void* variable) {
+  void* address;
+  check(cudaGetSymbolAddress(&address, variable), "finding a variable");
+  return address;
+}
+
 // CUDA loads a kernel at its first use, which may wait for the device. This does it now.
 template <class Params>
 void preload(void (*kernel)(Params)) {

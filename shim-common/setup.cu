@@ -54,12 +54,7 @@ void upload(const Job& job, char* to, const std::vector<char>& bytes) {
   }
 }
 
-unsigned* flag_address() {
-  void* address;
-  check(GPU(GetSymbolAddress)(&address, static_cast<const void*>(&saw_bad_offsets)),
-        "finding the flag");
-  return static_cast<unsigned*>(address);
-}
+unsigned* flag_address() { return static_cast<unsigned*>(find_variable(&saw_bad_offsets)); }
 
 }  // namespace
 

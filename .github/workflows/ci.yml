@@ -43,6 +43,7 @@ jobs:
     env:
       GROUPMM_CUDA_ARCHS: ${{ matrix.cuda }}
       GROUPMM_HIP_ARCHS: ${{ matrix.hip }}
+      GROUPMM_TORCH_ROCM_INDEX: ${{ vars.TORCH_ROCM_INDEX }}
     steps:
       - uses: actions/checkout@v5
       - run: ci/test.sh ${{ matrix.cell }}

@@ -84,9 +84,11 @@ def _load_hip_runtime_of_pytorch() -> None:
     """
     pytorch = None if "torch" in sys.modules else importlib.util.find_spec("torch")
     if pytorch and pytorch.origin:
-        for runtime in Path(pytorch.origin).parent.glob("lib/libamdhip64.so*"):
-            with contextlib.suppress(OSError):
-                ctypes.CDLL(str(runtime))
+        packages = Path(pytorch.origin).parents[1]
+        for package in "torch", "_rocm_sdk_core":
+            for runtime in (packages / package).glob("lib/libamdhip64.so*"):
+                with contextlib.suppress(OSError):
+                    ctypes.CDLL(str(runtime))
 
 
 def __getattr__(name: str) -> ModuleType:

@@ -24,6 +24,18 @@ def check(status):
     assert status == 0, hip.hipGetErrorString(status)
 
 
+def on_host(tensor):
+    """Keeps a CPU tensor one to the binding too."""
+    tensor.stays_on_host = True
+    return tensor
+
+
+def _is_cuda(tensor):
+    if _calling:
+        return tensor.is_cpu and not hasattr(tensor, "stays_on_host")
+    return _base.is_cuda.__get__(tensor)
+
+
 class Presenter:
     def __init__(self, monkeypatch):
         self.ordinal, self.stream, self.storages = 0, 0, {}
@@ -63,7 +75,7 @@ def _data_ptr(tensor):
 # The binding looks these up once, so they are in place for the whole process.
 if IS_AVAILABLE:
     torch.version.hip = "7.0.0"
-    torch.Tensor.is_cuda = property(lambda x: x.is_cpu if _calling else _base.is_cuda.__get__(x))
+    torch.Tensor.is_cuda = property(_is_cuda)
     torch.Tensor.get_device = lambda x: _calling.ordinal if _calling else _base.get_device(x)
     torch.Tensor.data_ptr = _data_ptr
     torch.UntypedStorage.data_ptr = lambda x: (_calling.register if _calling else _storage_address)(

@@ -1,5 +1,6 @@
 import pytest
 import torch
+from emulated_rocm import on_host
 from reference import integers
 
 from groupmm.torch import grouped_mm, grouped_wgrad, list_mm
@@ -43,7 +44,7 @@ REFUSALS = [
     (
         ValueError,
         r"`offs\[1\]` is 3 after 4",
-        lambda x, w, o: grouped_mm(x, w, torch.tensor([4, 3]), out=o),
+        lambda x, w, o: grouped_mm(x, w, on_host(torch.tensor([4, 3])), out=o),
     ),
     (ValueError, "at 33, past the 32", lambda x, w, o: grouped_mm(x, w, sizes=[16, 17], out=o)),
     (ValueError, "64-bit integers", lambda x, w, o: grouped_mm(x, w, sizes=[1 << 70, 0], out=o)),

@@ -19,7 +19,7 @@ SIZES = [100, 0, 156]
 
 @pytest.fixture
 def layer(rocm):
-    return integers(256, 64), integers(3, 64, 128), ends(SIZES, "cpu")
+    return integers(256, 64, device="cpu"), integers(3, 64, 128, device="cpu"), ends(SIZES, "cpu")
 
 
 def test_cuda_tensors_get_the_kernels_of_their_runtime(layer):

@@ -37,7 +37,8 @@ fn loaded_runtime() -> Option<PathBuf> {
 
 fn open_runtime() -> Result<Runtime, String> {
     let rocm = Path::new(&env::var_os("ROCM_PATH").unwrap_or("/opt/rocm".into())).join("lib");
-    let installed = RUNTIMES.into_iter().flat_map(|name| [name.into(), rocm.join(name)]);
+    let installed =
+        RUNTIMES.map(PathBuf::from).into_iter().chain(RUNTIMES.map(|name| rocm.join(name)));
     let mut causes = Vec::new();
     for file in loaded_runtime().into_iter().chain(installed) {
         // SAFETY: the runtime's initialisers ask nothing of us.

@@ -9,7 +9,7 @@ use super::{Handle, Out, Status, enter, produce};
 use crate::runtime::device::Device;
 use crate::runtime::module::{Function, Module};
 use crate::runtime::work::Work;
-use crate::runtime::{Error, Handles};
+use crate::runtime::{Error, Handles, Result};
 
 static MODULES: Handles<Module> = Handles::new();
 
@@ -130,24 +130,39 @@ pub unsafe extern "C" fn hipLaunchKernel(
     stream: Handle,
 ) -> Status {
     enter(|| {
-        let (stream, function) = (find_stream(stream)?, Function::find(host_symbol as usize)?);
-        let (current, owner) = (Device::current()?.index, stream.device);
-        if current != owner {
-            let cause = format!("launch on a stream of device {owner} while {current} is current");
-            return Err(Error::INVALID_HANDLE.because(cause));
-        }
-        let (Dim3(workgroups, 1, 1), Dim3(threads, 1, 1), 0) = (grid, block, dynamic_lds_bytes)
-        else {
-            return Err(Error::NOT_SUPPORTED.because("a launch must be 1-D, with static LDS only"));
-        };
-        let launch = function.prepare(workgroups, threads, |index, field| {
-            // SAFETY: the caller passes a pointer to each of the kernel's arguments.
-            let value =
-                unsafe { slice::from_raw_parts((*arguments.add(index)).cast(), field.len()) };
-            field.copy_from_slice(value);
-        })?;
-        stream.submit(Work::Launch(launch))
+        let function = Function::find(host_symbol as usize)?;
+        // SAFETY: the caller passes a pointer to each of the kernel's arguments.
+        unsafe { launch(function, [grid, block], arguments, dynamic_lds_bytes, stream) }
     })
+}
+
+/// # Safety
+/// `arguments` has a pointer to each of the kernel's arguments.
+pub(super) unsafe fn launch(
+    function: Function,
+    [grid, block]: [Dim3; 2],
+    arguments: *const *const c_void,
+    dynamic_lds_bytes: usize,
+    stream: Handle,
+) -> Result {
+    let stream = find_stream(stream)?;
+    let (current, owner) = (Device::current()?.index, stream.device);
+    if current != owner {
+        let cause = format!("launch on a stream of device {owner} while {current} is current");
+        return Err(Error::INVALID_HANDLE.because(cause));
+    }
+    if function.device() != stream.device {
+        return Err(Error::INVALID_HANDLE.because("the kernel was loaded on another device"));
+    }
+    let (Dim3(workgroups, 1, 1), Dim3(threads, 1, 1), 0) = (grid, block, dynamic_lds_bytes) else {
+        return Err(Error::NOT_SUPPORTED.because("a launch must be 1-D, with static LDS only"));
+    };
+    let launch = function.prepare(workgroups, threads, |index, field| {
+        // SAFETY: the caller passes a pointer to each of the kernel's arguments.
+        let value = unsafe { slice::from_raw_parts((*arguments.add(index)).cast(), field.len()) };
+        field.copy_from_slice(value);
+    })?;
+    stream.submit(Work::Launch(launch))
 }
 
 /// What a kernel needs on the current device. This loads its code object, but decodes nothing.

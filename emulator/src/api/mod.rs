@@ -10,6 +10,7 @@ mod device;
 mod graph;
 mod launch;
 mod memory;
+mod module;
 mod stream;
 
 use std::cell::Cell;
@@ -21,6 +22,7 @@ pub use device::*;
 pub use graph::*;
 pub use launch::*;
 pub use memory::*;
+pub use module::*;
 pub use stream::*;
 
 use crate::runtime::{Error, Result};

@@ -4,6 +4,9 @@
 
 use std::slice;
 
+use object::LittleEndian;
+use object::elf::FileHeader64;
+
 use super::Unusable;
 
 const MAGIC: &[u8] = b"__CLANG_OFFLOAD_BUNDLE__";
@@ -30,6 +33,20 @@ pub unsafe fn find<'a>(start: *const u8, target: &str) -> Result<Option<&'a [u8]
         entry += 24 + name_length;
     }
     Ok(None)
+}
+
+/// A code object outside a bundle, which ends with its table of sections.
+///
+/// # Safety
+/// `start` points to a whole ELF file, which outlives `'a`.
+pub unsafe fn whole_elf<'a>(start: *const u8) -> &'a [u8] {
+    // SAFETY: the file begins with its header.
+    let header = unsafe { start.cast::<FileHeader64<LittleEndian>>().read_unaligned() };
+    let [count, size] = [header.e_shnum, header.e_shentsize].map(|n| n.get(LittleEndian) as usize);
+    // SAFETY: the header describes that table.
+    unsafe {
+        slice::from_raw_parts(start, header.e_shoff.get(LittleEndian) as usize + count * size)
+    }
 }
 
 /// Code that does not mention a feature runs with it on or off.

@@ -1,4 +1,4 @@
-//! The fat binaries that programs register, and launches of their kernels.
+//! The code that programs register or load, and launches of its kernels.
 
 #![allow(unsafe_code)]
 
@@ -9,7 +9,7 @@ use parking_lot::{Mutex, RwLock};
 
 use super::device::Device;
 use super::{Error, Result};
-use crate::code::{CodeObject, Image, Kernel, bundle};
+use crate::code::{CodeObject, Image, Kernel, Unusable, bundle};
 use crate::machine::Dispatch;
 
 /// HIP's limit on the kernarg segment, hidden arguments included.
@@ -28,11 +28,31 @@ pub struct Module {
     loaded: Mutex<BTreeMap<usize, Arc<Loaded>>>,
 }
 
-struct Loaded {
+/// A code object on one device.
+pub struct Loaded {
     /// Devices of one architecture share it, so each kernel is decoded once.
     code: Arc<CodeObject>,
     image: Image,
     device: &'static Device,
+}
+
+impl Loaded {
+    pub fn parse(elf: &[u8], device: &'static Device) -> Result<Self> {
+        Self::new(Arc::new(CodeObject::parse(elf).map_err(invalid)?), device)
+    }
+
+    fn new(code: Arc<CodeObject>, device: &'static Device) -> Result<Self> {
+        Ok(Self { image: code.load(device.index).map_err(invalid)?, code, device })
+    }
+
+    /// Its address and its size.
+    pub fn variable(&self, name: &str) -> Result<(u64, u64)> {
+        self.image.variable(name).ok_or(Error::INVALID_SYMBOL)
+    }
+}
+
+fn invalid(reason: Unusable) -> Error {
+    Error::INVALID_IMAGE.because(reason)
 }
 
 impl Module {
@@ -55,19 +75,16 @@ impl Module {
         if let Some(loaded) = loaded.get(&device.index) {
             return Ok(loaded.clone());
         }
-        let invalid = |reason| Error::INVALID_IMAGE.because(reason);
         let twin = loaded.values().find(|other| other.device.architecture == device.architecture);
-        let code = match twin {
-            Some(twin) => twin.code.clone(),
+        let new = match twin {
+            Some(twin) => Loaded::new(twin.code.clone(), device)?,
             None => {
                 // SAFETY: the module is registered, so `new`'s caller vouches for the bundle.
                 let elf = unsafe { bundle::find(self.bundle as *const u8, &device.target()) };
-                let elf = elf.map_err(invalid)?.ok_or(Error::NO_BINARY)?;
-                Arc::new(CodeObject::parse(elf).map_err(invalid)?)
+                Loaded::parse(elf.map_err(invalid)?.ok_or(Error::NO_BINARY)?, device)?
             }
         };
-        let image = code.load(device.index).map_err(invalid)?;
-        Ok(loaded.entry(device.index).or_insert(Arc::new(Loaded { code, image, device })).clone())
+        Ok(loaded.entry(device.index).or_insert(Arc::new(new)).clone())
     }
 }
 
@@ -81,10 +98,11 @@ fn resolve(host_symbol: usize, unknown: Error) -> Result<(Arc<Loaded>, Arc<str>)
 /// The address and the size of a variable on the current device.
 pub fn variable(host_symbol: usize) -> Result<(u64, u64)> {
     let (loaded, name) = resolve(host_symbol, Error::INVALID_SYMBOL)?;
-    loaded.image.variable(&name).ok_or(Error::INVALID_SYMBOL)
+    loaded.variable(&name)
 }
 
 /// A kernel on one device.
+#[derive(Clone)]
 pub struct Function {
     pub kernel: Arc<Kernel>,
     loaded: Arc<Loaded>,
@@ -94,8 +112,16 @@ impl Function {
     /// The kernel behind a host stub, on the current device.
     pub fn find(host_symbol: usize) -> Result<Self> {
         let (loaded, name) = resolve(host_symbol, Error::INVALID_FUNCTION)?;
-        let kernel = loaded.code.kernels().iter().find(|kernel| kernel.name() == &*name);
+        Self::named(loaded, &name)
+    }
+
+    pub fn named(loaded: Arc<Loaded>, name: &str) -> Result<Self> {
+        let kernel = loaded.code.kernels().iter().find(|kernel| kernel.name() == name);
         Ok(Self { kernel: kernel.ok_or(Error::INVALID_FUNCTION)?.clone(), loaded })
+    }
+
+    pub fn device(&self) -> usize {
+        self.loaded.device.index
     }
 
     /// Checks a launch, and has `copy` fill in each of its arguments.
