@@ -17,7 +17,7 @@ pub(super) struct Arguments {
     /// Run only these
     #[arg(value_name = "CASE", value_parser = PossibleValuesParser::new(CASES.iter().map(|case| case.name)))]
     cases: Vec<String>,
-    /// Scale sizes and repeats down, as on the CPU: for a sanitizer or a small GPU
+    /// Scale sizes and repeats down, as on the CPU: for a sanitizer, a small GPU or the interpreter
     #[arg(long)]
     quick: bool,
 }

@@ -180,6 +180,12 @@ pub struct Report {
     pub verdict: Verdict,
 }
 
+fn is_disabled(device: Device, kernel: &Kernel) -> bool {
+    device
+        .indexed_kernels()
+        .any(|(index, other)| other.name == kernel.name && device.has_disabled(index))
+}
+
 impl Case {
     /// Runs it with the library's own choice of kernels, and with each of the device's forced.
     /// If `GROUPMM_KERNEL` is set, only that kernel runs.
@@ -191,14 +197,16 @@ impl Case {
             let (verdict, problems) = ((self.body)(&context), context.checked.into_inner());
             let verdict =
                 verdict.and(if problems > 0 { Ok(()) } else { Err(Shortfall::Unsupported) });
-            match (verdict, kernel) {
-                (Err(Shortfall::Unsupported), None) => Report {
-                    kernel,
-                    problems,
-                    verdict: Err(Shortfall::Failed("no kernel served".into())),
-                },
-                (verdict, _) => Report { kernel, problems, verdict },
-            }
+            let failure = match kernel {
+                None if verdict == Err(Shortfall::Unsupported) => Some("no kernel served"),
+                // It then refuses every problem, which must not pass for being unsupported.
+                Some(kernel) if is_disabled(device, kernel) => {
+                    Some("it failed its known-answer test")
+                }
+                _ => None,
+            };
+            let verdict = failure.map_or(verdict, |what| Err(Shortfall::Failed(what.into())));
+            Report { kernel, problems, verdict }
         };
         let forced =
             device.kernels().find(|kernel| Some(&kernel.name) == settings::kernel().as_ref());

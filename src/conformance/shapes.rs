@@ -142,7 +142,7 @@ pub fn mismatched_depth(context: &Context) -> Verdict {
 /// Host offsets of this many groups fill several set-up launches. Scaled down, most are empty, and
 /// accumulate so that they have nothing to write.
 pub fn many_groups(context: &Context) -> Verdict {
-    let has_a_row = |group: usize| context.is_full || group < 70 || group % 101 == 0;
+    let has_a_row = |group: usize| context.is_full || group < 70 || group.is_multiple_of(101);
     let sizes = Vec::from_iter((0..context.scaled(65_536, 9_000)).map(|g| has_a_row(g).into()));
     let specs = [Call::Rows, Call::Wgrad]
         .map(|call| Spec { n: 8, k: 8, ..Spec::new(call, &sizes) }.accumulating(!context.is_full));

@@ -11,7 +11,7 @@ use rstest::rstest;
 use safetensors::Dtype;
 use serde_json::Value;
 
-use crate::folder::{Folder, RUN, file, folder};
+use crate::support::{Folder, RUN, file, folder};
 use crate::{A, B, OFFS};
 
 const WITH_EMULATOR: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/ci/with-emulator.sh");

@@ -2,7 +2,7 @@
 #![cfg(all(feature = "cli", target_os = "linux"))]
 
 mod amd;
-mod folder;
+mod support;
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -11,7 +11,7 @@ use rstest::rstest;
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
-use folder::{Entry, Folder, RUN, file, folder};
+use support::{Entry, Folder, RUN, file, folder};
 
 const A: Entry = ("a", Dtype::F32, &[3, 2], &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0]);
 const B: Entry = ("b", Dtype::F32, &[2, 2, 1], &[1.0, 1.0, 10.0, 0.0]);

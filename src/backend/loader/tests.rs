@@ -131,6 +131,19 @@ fn kernels_that_fail_their_test_are_passed_over(#[values(false, true)] inits: bo
     assert!(reason.contains("known-answer"), "{reason}");
 }
 
+#[cfg(feature = "cli")]
+#[test]
+fn the_suite_fails_a_kernel_that_is_disabled() {
+    use crate::conformance::{CASES, Shortfall};
+
+    let device = probe(&[], &["VERSION=13000"]).unwrap()[0];
+    device.init().unwrap();
+    let case = CASES.iter().find(|case| case.name == "mismatched_depth").unwrap();
+    let verdicts = Vec::from_iter(case.run(device, true).into_iter().map(|report| report.verdict));
+    let disabled = || Err(Shortfall::Failed("it failed its known-answer test".into()));
+    assert_eq!(verdicts, [Ok(()), disabled(), disabled(), Ok(())]);
+}
+
 #[test]
 fn statuses_and_missing_entries_become_errors() {
     let device = probe(&[], &["VERSION=13000"]).unwrap()[0];

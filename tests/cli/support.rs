@@ -10,7 +10,7 @@ use safetensors::{Dtype, SafeTensors};
 use serde_json::Value;
 use tempfile::TempDir;
 
-pub type Entry<'a> = (&'a str, Dtype, &'a [usize], &'a [f32]);
+pub type Entry<'a> = (&'static str, Dtype, &'a [usize], &'a [f32]);
 
 pub const RUN: [&str; 4] = ["run", "in", "-o", "out"];
 
