@@ -56,7 +56,9 @@ pub const AMD: Vendor = Vendor {
     present: || {
         let nodes = fs::read_dir("/sys/class/kfd/kfd/topology/nodes").into_iter().flatten();
         let describe = |node: fs::DirEntry| fs::read_to_string(node.path().join("properties")).ok();
-        nodes.flatten().filter_map(|node| amd_node_architecture(&describe(node)?)).collect()
+        let found = nodes.flatten().filter_map(|node| amd_node_architecture(&describe(node)?));
+        // A desktop's integrated GPU does not count.
+        found.filter(|number| AMD.all.contains(number)).collect()
     },
 };
 

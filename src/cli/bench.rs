@@ -23,8 +23,8 @@ const GPU_WARM_UPS: usize = 3;
 const GPU_ROUNDS: usize = 40;
 const CPU_BUDGET: Duration = Duration::from_millis(300);
 
-/// 256 MiB of f32, which is more than any GPU's last cache.
-const FLUSH_SHAPE: [usize; 3] = [256, 1024, 256];
+/// 512 MiB of f32, which is twice the last cache of an MI300X.
+const FLUSH_SHAPE: [usize; 3] = [512, 1024, 256];
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
