@@ -14,6 +14,8 @@ from groupmm.torch import explain, grouped_mm, grouped_wgrad
 
 SIZES = [100, 0, 156]
 
+has_contexts = pytest.mark.skipif(bool(torch.version.hip), reason="only CUDA has contexts")
+
 
 @pytest.fixture
 def layer(gpu):
@@ -50,6 +52,7 @@ reference.assert_exact(torch.stack(grads), 2 * reference.depth(x.T, dy, [20, 0] 
 """)
 
 
+@has_contexts
 def test_listing_devices_creates_no_context(gpu):
     run_fresh("""
 import ctypes, groupmm, groupmm.torch
@@ -60,6 +63,7 @@ assert active.value == 0
 """)
 
 
+@has_contexts
 def test_a_new_thread_keeps_its_current_context(gpu):
     run_fresh("""
 import ctypes, concurrent.futures, groupmm
@@ -101,9 +105,9 @@ def test_bad_device_offsets_are_clamped_and_reported_once(layer):
 
 def test_operands_must_share_a_device(layer):
     x, w, offs = layer
-    with pytest.raises(ValueError, match="`mat_b` is on cpu, but `mat_a` is on cuda:0"):
+    with pytest.raises(ValueError, match=r"`mat_b` is on cpu, but `mat_a` is on (cuda|hip):0"):
         grouped_mm(x, w.cpu(), offs)
-    with pytest.raises(ValueError, match="`offs` is on cuda:0"):
+    with pytest.raises(ValueError, match=r"`offs` is on (cuda|hip):0"):
         grouped_mm(x.cpu(), w.cpu(), offs)
 
 
@@ -116,7 +120,7 @@ def test_a_named_backend_must_serve_gpu_tensors(layer, monkeypatch):
 def test_a_fallback_can_be_seen_and_a_forced_kernel_can_refuse(layer, monkeypatch):
     x, w, offs = layer
     tuned, odd = explain(x, w, offs), explain(x[:, 1:], w[:, 1:], offs)
-    if not tuned.kernel.startswith("sm"):
+    if not tuned.kernel.startswith(("sm", "gfx")):
         pytest.skip("this GPU has no tuned kernel")
     assert (tuned.is_fallback, odd.is_fallback) == (False, True)
     assert "multiples of 2 bytes, not of 16" in odd.reason
@@ -127,10 +131,11 @@ def test_a_fallback_can_be_seen_and_a_forced_kernel_can_refuse(layer, monkeypatc
 
 def test_tf32_follows_the_option_and_then_pytorch(gpu, monkeypatch):
     a, b = torch.full((1, 16, 16), 1 + 2**-15, device=gpu), torch.eye(16, device=gpu)[None]
+    rounded = a if torch.version.hip else torch.ones_like(a)  # no AMD kernel uses TF32
     assert_exact(grouped_mm(a, b), a)
-    assert_exact(grouped_mm(a, b, allow_tf32=True), torch.ones_like(a))
+    assert_exact(grouped_mm(a, b, allow_tf32=True), rounded)
     monkeypatch.setattr(torch.backends.cuda.matmul, "allow_tf32", True)
-    assert_exact(grouped_mm(a, b), torch.ones_like(a))
+    assert_exact(grouped_mm(a, b), rounded)
     assert_exact(grouped_mm(a, b, allow_tf32=False), a)
 
 

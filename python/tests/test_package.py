@@ -35,7 +35,7 @@ def test_devices_are_named_as_in_pytorch(device):
         groupmm.check_device(name)
     with pytest.raises(ValueError, match="tpu"):
         groupmm.init("tpu")
-    with pytest.raises((ValueError, RuntimeError), match="CUDA"):
+    with pytest.raises((ValueError, RuntimeError), match=r"CUDA|HIP"):
         groupmm.init(99)
 
 

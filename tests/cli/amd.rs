@@ -69,6 +69,14 @@ fn the_conformance_suite_passes_and_reaches_every_kernel(#[case] architecture: &
     }
 }
 
+/// Without `--quick`, each kernel has a thread, and they all load and test theirs at once.
+#[test]
+#[ignore = "it needs the AMD kernels"]
+fn first_calls_may_come_from_many_threads() {
+    let report = report(&emulating("gfx942"), &["check", "short_tour"], &[ON_AMD]);
+    assert!(report["passed"].as_u64().unwrap() > 20, "{report}");
+}
+
 /// The sums are exact, and need more bits than the type has.
 #[rstest]
 #[case::gfx90a("gfx90a")]
