@@ -25,7 +25,8 @@ CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
 TOOLCHAIN = Path(os.environ.get("GROUPMM_TOOLCHAIN_DIR") or CACHE / "groupmm/toolchain")
 HIP = TOOLCHAIN / "hip/usr"
 
-BUNDLE_MAGIC = b"__CLANG_OFFLOAD_BUNDLE__"
+# The magic string and a 64-bit count. The shim's own code has the string too.
+BUNDLE = re.compile(rb"__CLANG_OFFLOAD_BUNDLE__([^\0])\0{7}")
 # The mangled arguments of `CdnaGemm`.
 ROW = re.compile(r"CdnaGemmI(DF16[b_])\w+?LayoutsE(\d)ELi(\d+)ELi(\d+)ELi(\d+)ELb(\d)ELi(\d)E")
 KINDS = {"v_mfma": "mfma", "buffer_load": "load", "ds_": "lds"}
@@ -61,8 +62,8 @@ def llvm(tool: str, *arguments: str | Path) -> str:
 
 def code_objects(binary: bytes) -> Iterator[tuple[str, bytes]]:
     """Each architecture's part of each offload bundle."""
-    for bundle in re.finditer(re.escape(BUNDLE_MAGIC), binary):
-        (count,), at = struct.unpack_from("<Q", binary, bundle.end()), bundle.end() + 8
+    for bundle in BUNDLE.finditer(binary):
+        count, at = ord(bundle[1]), bundle.end()
         for _ in range(count):
             offset, size, length = struct.unpack_from("<3Q", binary, at)
             at += 24 + length

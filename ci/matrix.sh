@@ -32,14 +32,14 @@ cell_lint() {
 }
 
 cell_cpu() {
-  export GROUPMM_BACKEND=cpu
+  export CUDA_VISIBLE_DEVICES='' HIP_VISIBLE_DEVICES=-1
   cargo test --locked
   # The packaged libclang has no standard headers of its own.
   LIBCLANG_PATH=$(echo "$PWD"/.venv/lib/*/site-packages/clang/native) \
     BINDGEN_EXTRA_CLANG_ARGS="-isystem $(cc -print-file-name=include)" \
     cargo test --locked --test abi -- --ignored
   cargo run --locked --example moe
-  CUDA_VISIBLE_DEVICES='' HIP_VISIBLE_DEVICES=-1 pytest --quiet
+  pytest --quiet
 }
 
 cell_cuda-compiled() {
