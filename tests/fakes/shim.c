@@ -26,7 +26,16 @@
 enum { WRONG, FAILING, RIGHT, KERNELS };
 
 #define KERNEL(name, rate) \
-  {name, "sm80", 80, 89, GMM_ONLY_COMPILED, GMM_PRODUCT, GMM_F32, 0, 0, 0, 64, 64, 8, 1, rate}
+  {name,                   \
+   "sm80",                 \
+   80,                     \
+   89,                     \
+   .input = GMM_F32,       \
+   .tile_m = 64,           \
+   .tile_n = 64,           \
+   .tile_k = 8,            \
+   .sms_per_tile = 1,      \
+   .macs_per_cycle = rate}
 static const gmm_kernel kernels[] = {KERNEL("wrong", 3), KERNEL("failing", 2), KERNEL("right", 1)};
 
 static gmm_status device_count(int32_t* count, gmm_error* error) {
