@@ -2,9 +2,17 @@
 // disassembly.py compares our main loops with these. They are never run.
 #include <hip/hip_runtime.h>
 
-#include "kernels.cuh"  // first: it configures ck_tile
-
+// ck_tile comes before numbers.cuh, so that of our changes to it only the type of bf16 applies.
+#define CK_TILE_USE_LLVM_BUILTIN_BF16 1
+#include <ck_tile/core.hpp>
 #include <ck_tile/ops/epilogue.hpp>
+#include <ck_tile/ops/gemm.hpp>
+
+namespace ck_tile {
+template <bool kScalar>
+__device__ index_t unused_warp_id(bool_constant<kScalar>);
+}
+#define get_warp_id unused_warp_id
 
 #include "cdna/parts.cuh"
 

@@ -42,5 +42,5 @@ mutate "the 2 GiB split of rows" over_4_gib ck-shim/cdna/gemm.cuh \
   's/\(params.a.of<const Input>(tile)\).from(tile.row, 0)/\1/
    s/nullptr, *tile.rows,/nullptr, tile.row + tile.rows,/
    s/MakeGemmTileWindows(factors, 0, 0)/MakeGemmTileWindows(factors, tile.row, 0)/'
-mutate "the 2 GiB split of depth" over_4_gib ck-shim/cdna/gemm.cuh \
-  's/if constexpr (kAlongDepth && Row::kIsPadded)/if constexpr (true)/'
+mutate "the 2 GiB split of depth" over_4_gib ck-shim/cdna/sliding_view.cuh \
+  's/p_data_ += \(.*\);/p_data_ += int((step_ + 1) * (\1) % (1 << 30) - step_ * (\1) % (1 << 30));/'

@@ -17,25 +17,36 @@ class SlidingView : public View {
 
   // `view` has one tile's `extent` rows or columns, and the whole of its `depth`.
   __device__ SlidingView(const View& view, int extent, int depth, int line_stride)
-      : View(view), depth_left_(depth), extent_(extent), line_stride_(line_stride) {
+      : View(view), whole_steps_(depth / kStepDepth), line_stride_(line_stride) {
+    const auto bytes = [&](int step_depth) {
+      const int lines = kAlongDepth ? extent : step_depth;
+      return ((lines - 1) * line_stride + (kAlongDepth ? kStepDepth : extent)) * kElementBytes;
+    };
+    whole_step_bytes_ = bytes(kStepDepth);
+    // Along the depth, a step is whole or absent.
+    last_step_bytes_ = kAlongDepth || depth % kStepDepth == 0 ? 0 : bytes(depth % kStepDepth);
     fit();
   }
 
   __device__ void slide() {
     this->buf_.p_data_ += kAlongDepth ? kStepDepth : uint32_t(kStepDepth * line_stride_);
-    depth_left_ -= kStepDepth;
+    ++step_;
     fit();
   }
 
  private:
-  // Along the depth, a step is whole or absent.
+  static constexpr uint32_t kElementBytes = sizeof(typename View::DataType);
+
+  // The pipeline loads a step or two past the depth, and those get an empty buffer.
   __device__ void fit() {
-    const int lines = kAlongDepth ? extent_ : min(depth_left_, kStepDepth);
-    const int elements = (lines - 1) * line_stride_ + (kAlongDepth ? kStepDepth : extent_);
-    this->buf_.buffer_size_ = depth_left_ > 0 ? elements : 0;
+    const bool is_whole = step_ < whole_steps_;
+    const uint32_t bytes = is_whole ? whole_step_bytes_ : last_step_bytes_;
+    last_step_bytes_ = is_whole ? last_step_bytes_ : 0;
+    __builtin_assume(bytes % kElementBytes == 0);  // so that this division undoes ck_tile's product
+    this->buf_.buffer_size_ = bytes / kElementBytes;
   }
 
-  int depth_left_, extent_, line_stride_;
+  uint32_t step_ = 0, whole_steps_, line_stride_, whole_step_bytes_, last_step_bytes_;
 };
 
 // The pipeline finds this by argument-dependent lookup, and only ever moves by one step.
