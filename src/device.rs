@@ -122,6 +122,11 @@ impl Device {
         self.0.kind
     }
 
+    /// Its number in that backend's runtime.
+    pub fn index(self) -> usize {
+        self.0.ordinal
+    }
+
     /// Its product name.
     pub fn name(self) -> &'static str {
         &self.0.info.name

@@ -1,20 +1,22 @@
-//! The committed bindings are what bindgen makes of the shim's header, so users need no libclang.
+//! The committed bindings are what bindgen makes of the headers, so users need no libclang.
 
 use std::{env, fs};
 
-const BINDINGS: &str = "src/backend/abi.rs";
+use rstest::rstest;
 
-#[test]
+#[rstest]
+#[case::shim("include/groupmm_shim.h", "gmm", "src/backend/abi.rs")]
+#[case::c_api("include/groupmm.h", "groupmm", "capi/src/types.rs")]
 #[ignore = "it needs libclang, which ci/test.sh provides"]
-fn bindings_match_the_header() {
+fn bindings_match_the_header(#[case] header: &str, #[case] prefix: &str, #[case] bindings: &str) {
     let generated = bindgen::builder()
-        .header("include/groupmm_shim.h")
-        .raw_line("//! Made by bindgen from `include/groupmm_shim.h`; see `tests/abi.rs`.")
+        .header(header)
+        .raw_line(format!("//! Made by bindgen from `{header}`; see `tests/abi.rs`."))
         .raw_line("#![allow(non_camel_case_types, dead_code, unsafe_code)]")
         .raw_line("#![allow(clippy::undocumented_unsafe_blocks)]")
         .disable_header_comment()
-        .allowlist_type("gmm_.*")
-        .allowlist_var("GMM_.*")
+        .allowlist_type(format!("{prefix}_.*"))
+        .allowlist_var(format!("{}_.*", prefix.to_uppercase()))
         .prepend_enum_name(false)
         .derive_default(true)
         .layout_tests(false)
@@ -22,10 +24,10 @@ fn bindings_match_the_header() {
         .expect("bindgen reads the header")
         .to_string();
     if env::var_os("UPDATE_BINDINGS").is_some() {
-        fs::write(BINDINGS, &generated).unwrap();
+        fs::write(bindings, &generated).unwrap();
     }
     assert!(
-        fs::read_to_string(BINDINGS).unwrap() == generated,
-        "{BINDINGS} is stale; rerun this test with UPDATE_BINDINGS=1"
+        fs::read_to_string(bindings).unwrap() == generated,
+        "{bindings} is stale; rerun this test with UPDATE_BINDINGS=1"
     );
 }

@@ -1,0 +1,222 @@
+//! Reads the header's structs. It refuses only what Rust's types cannot hold; the core does the rest.
+
+use std::fmt::Display;
+
+use groupmm::{
+    BackendKind, DType, Device, Error, Groups, MAX_GROUPS, Operand, Options, Plan, Product, Result,
+    Tensor, raw,
+};
+
+use crate::types::*;
+
+const RUNTIMES: [(groupmm_runtime, BackendKind); 3] = [
+    (GROUPMM_CPU, BackendKind::Cpu),
+    (GROUPMM_CUDA, BackendKind::Cutlass),
+    (GROUPMM_HIP, BackendKind::Ck),
+];
+
+/// `raw::tensor` or `raw::tensor_mut`.
+type Maker<T> = unsafe fn(Device, usize, DType, &[usize], &[usize]) -> Result<T>;
+
+fn invalid<T>(message: impl Into<String>) -> Result<T> {
+    Err(Error::InvalidArgument(message.into()))
+}
+
+pub fn null(name: impl Display) -> Error {
+    Error::InvalidArgument(format!("`{name}` is NULL"))
+}
+
+fn count(name: impl Display, value: impl Into<i64>) -> Result<usize> {
+    let value = value.into();
+    usize::try_from(value)
+        .or_else(|_| invalid(format!("`{name}` is {value}, but cannot be negative")))
+}
+
+pub fn device_from(groupmm_device { runtime, index }: groupmm_device) -> Result<Device> {
+    match RUNTIMES.iter().find(|(known, _)| *known == runtime) {
+        Some(&(_, kind)) => Device::new(kind, count("device.index", index)?),
+        None => invalid(format!("`device.runtime` is {runtime}, which is no groupmm_runtime")),
+    }
+}
+
+pub fn device_to(device: Device) -> Result<groupmm_device> {
+    let index = device.index() as i32;
+    let known = RUNTIMES.iter().find(|(_, kind)| *kind == device.backend_kind());
+    known
+        .map(|&(runtime, _)| groupmm_device { runtime, index })
+        .ok_or_else(|| Error::Unavailable(format!("the C API cannot name {device}")))
+}
+
+/// Reads a struct that begins with its size.
+///
+/// # Safety
+/// `pointer` is readable for a `usize`, and for as many bytes as that holds.
+unsafe fn sized<T>(name: &str, pointer: *const T) -> Result<T> {
+    // SAFETY: the caller's promise.
+    let (given, known) = (unsafe { pointer.cast::<usize>().read_unaligned() }, size_of::<T>());
+    if given != known {
+        let remedy = format!("start from GROUPMM_{}_INIT", name.to_uppercase());
+        return invalid(format!(
+            "`{name}->struct_size` is {given}, but this library's is {known}; {remedy}, and use a \
+             library at least as new as the header"
+        ));
+    }
+    // SAFETY: it has the size of a `T`, whose fields take any bits.
+    Ok(unsafe { pointer.read_unaligned() })
+}
+
+/// # Safety
+/// As for `make`, of the memory that `tensor` describes.
+unsafe fn tensor<T>(
+    name: impl Display,
+    tensor: &groupmm_tensor,
+    device: Device,
+    make: Maker<T>,
+) -> Result<T> {
+    let rank = tensor.rank;
+    if !(1..=GROUPMM_MAX_RANK as i32).contains(&rank) {
+        return invalid(format!("`{name}.rank` is {rank}, but must be 1 to {GROUPMM_MAX_RANK}"));
+    }
+    let dtype = match tensor.dtype {
+        GROUPMM_BF16 => DType::Bf16,
+        GROUPMM_F16 => DType::F16,
+        GROUPMM_F32 => DType::F32,
+        GROUPMM_I32 => DType::I32,
+        GROUPMM_I64 => DType::I64,
+        other => {
+            let message = format!("`{name}.dtype` is {other}, which is no groupmm_dtype");
+            return Err(Error::InvalidType(message));
+        }
+    };
+    let (rank, [mut shape, mut strides]) = (rank as usize, [[0; GROUPMM_MAX_RANK as usize]; 2]);
+    for axis in 0..rank {
+        shape[axis] = count(format_args!("{name}.shape[{axis}]"), tensor.shape[axis])?;
+        strides[axis] = count(format_args!("{name}.strides[{axis}]"), tensor.strides[axis])?;
+    }
+    // SAFETY: the caller's promise.
+    unsafe {
+        make(device, tensor.data.expose_provenance(), dtype, &shape[..rank], &strides[..rank])
+    }
+    .or_else(|error| invalid(format!("`{name}`: {error}")))
+}
+
+/// # Safety
+/// As for [`tensor`], of each of them. A list that is not null has its length.
+unsafe fn operand<T>(
+    name: &str,
+    operand: &groupmm_operand,
+    device: Device,
+    make: Maker<T>,
+) -> Result<Operand<T>> {
+    let length = count(format_args!("{name}.list_length"), operand.list_length)?;
+    if operand.tensor.rank != 0 && length != 0 {
+        return invalid(format!("`{name}` has both a tensor and a list"));
+    }
+    if operand.tensor.rank != 0 || !operand.tensor.data.is_null() {
+        // SAFETY: the caller's promise.
+        return unsafe { tensor(name, &operand.tensor, device, make) }.map(Operand::One);
+    }
+    if length > MAX_GROUPS {
+        return invalid(format!("`{name}` has {length} groups; the limit is {MAX_GROUPS} (2^20)"));
+    }
+    if length != 0 && operand.list.is_null() {
+        return Err(null(format_args!("{name}.list")));
+    }
+    // SAFETY: the caller's promise, for a list that is not null.
+    let entry = |i| unsafe {
+        tensor(format_args!("{name}[{i}]"), &operand.list.add(i).read_unaligned(), device, make)
+    };
+    (0..length).map(entry).collect::<Result<_>>().map(Operand::List)
+}
+
+/// # Safety
+/// As for [`tensor`].
+unsafe fn groups<'a>(problem: &groupmm_problem, device: Device) -> Result<Option<Groups<'a>>> {
+    let device = if problem.groups_on_host != 0 { Device::cpu() } else { device };
+    // SAFETY: the caller's promise.
+    let read = |name, values| unsafe { tensor(name, values, device, raw::tensor) };
+    match (problem.sizes.rank, problem.offs.rank) {
+        (0, 0) => Ok(None),
+        (_, 0) => Ok(Some(Groups::sizes(read("sizes", &problem.sizes)?))),
+        (0, _) => Ok(Some(Groups::offsets(read("offs", &problem.offs)?))),
+        _ => invalid("set `offs` or `sizes`, not both"),
+    }
+}
+
+fn is_absent<T>(operand: &Operand<T>) -> bool {
+    operand.as_slice().is_empty()
+}
+
+fn product<'a>(
+    form: groupmm_form,
+    [a, b]: [Operand<Tensor<'a>>; 2],
+    groups: Option<Groups<'a>>,
+) -> Result<Product<'a>> {
+    let one = |name, operand| match operand {
+        Operand::One(tensor) => Ok(tensor),
+        Operand::List(_) => invalid(format!("this form needs a tensor in `{name}.tensor`")),
+    };
+    match (form, groups) {
+        (GROUPMM_RAGGED_ROWS, Some(groups)) => Product::ragged_rows(one("a", a)?, b, groups),
+        (GROUPMM_RAGGED_DEPTH, Some(groups)) => {
+            Product::ragged_depth(one("a", a)?, one("b", b)?, groups)
+        }
+        (GROUPMM_RAGGED_COLUMNS, Some(groups)) => Product::ragged_columns(a, one("b", b)?, groups),
+        (GROUPMM_RAGGED_ROWS | GROUPMM_RAGGED_DEPTH | GROUPMM_RAGGED_COLUMNS, None) => {
+            invalid("a ragged form needs `offs` or `sizes`")
+        }
+        (GROUPMM_BATCHED | GROUPMM_LIST, Some(_)) => {
+            invalid("only the ragged forms and column sums take `offs` or `sizes`")
+        }
+        (GROUPMM_BATCHED, None) => Product::batched(a, b),
+        (GROUPMM_LIST, None) => match (a, b) {
+            (Operand::List(a), Operand::List(b)) => Product::list(a, b),
+            _ => invalid("GROUPMM_LIST needs lists in `a.list` and `b.list`"),
+        },
+        (GROUPMM_COLUMN_SUMS, groups) if is_absent(&b) => Product::column_sums(a, groups),
+        (GROUPMM_COLUMN_SUMS, _) => invalid("GROUPMM_COLUMN_SUMS takes no `b`"),
+        _ => invalid(format!("`form` is {form}, which is no groupmm_form")),
+    }
+}
+
+fn options(given: &groupmm_options) -> Result<Options> {
+    let unless_zero = |value| (value != 0).then_some(value);
+    let mut options = Options::default();
+    options.alpha = given.alpha;
+    options.accumulate = given.accumulate != 0;
+    options.keep_tail = given.keep_tail != 0;
+    options.batch_invariant = given.batch_invariant != 0;
+    options.allow_tf32 = given.allow_tf32 != 0;
+    options.max_sms = unless_zero(count("max_sms", given.max_sms)?);
+    options.rows_hint = unless_zero(count("rows_hint", given.rows_hint)?);
+    Ok(options)
+}
+
+/// # Safety
+/// Each pointer is null or as the header describes it, and the tensors' memory is as
+/// [`raw::tensor`] and [`raw::tensor_mut`] ask.
+pub unsafe fn plan<'a>(
+    problem: *const groupmm_problem,
+    settings: *const groupmm_options,
+) -> Result<Plan<'a>> {
+    if problem.is_null() {
+        return Err(null("problem"));
+    }
+    // SAFETY: the caller's promise covers each call, and no null pointer is read.
+    unsafe {
+        let problem = sized("problem", problem)?;
+        let options = match settings.is_null() {
+            true => Options::default(),
+            false => options(&sized("options", settings)?)?,
+        };
+        let device = device_from(problem.device)?;
+        let input = |name, given| operand(name, given, device, raw::tensor);
+        let factors = [input("a", &problem.a)?, input("b", &problem.b)?];
+        let mut product = product(problem.form, factors, groups(&problem, device)?)?;
+        let bias = input("bias", &problem.bias)?;
+        if !is_absent(&bias) {
+            product = product.with_bias(bias)?;
+        }
+        product.plan(operand("out", &problem.out, device, raw::tensor_mut)?, &options)
+    }
+}

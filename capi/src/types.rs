@@ -1,0 +1,116 @@
+//! Made by bindgen from `include/groupmm.h`; see `tests/abi.rs`.
+#![allow(non_camel_case_types, dead_code, unsafe_code)]
+#![allow(clippy::undocumented_unsafe_blocks)]
+
+pub const GROUPMM_MAX_RANK: u32 = 3;
+pub const GROUPMM_OK: groupmm_status = 0;
+pub const GROUPMM_INVALID_ARGUMENT: groupmm_status = 1;
+pub const GROUPMM_INVALID_TYPE: groupmm_status = 2;
+pub const GROUPMM_UNSUPPORTED: groupmm_status = 3;
+pub const GROUPMM_UNAVAILABLE: groupmm_status = 4;
+pub const GROUPMM_OUT_OF_MEMORY: groupmm_status = 5;
+pub const GROUPMM_RUNTIME_ERROR: groupmm_status = 6;
+pub const GROUPMM_BAD_OFFSETS: groupmm_status = 7;
+pub const GROUPMM_INTERNAL_ERROR: groupmm_status = 8;
+pub type groupmm_status = ::std::os::raw::c_uint;
+pub const GROUPMM_CPU: groupmm_runtime = 1;
+pub const GROUPMM_CUDA: groupmm_runtime = 2;
+pub const GROUPMM_HIP: groupmm_runtime = 3;
+pub type groupmm_runtime = ::std::os::raw::c_uint;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct groupmm_device {
+    pub runtime: groupmm_runtime,
+    pub index: i32,
+}
+impl Default for groupmm_device {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub const GROUPMM_BF16: groupmm_dtype = 1;
+pub const GROUPMM_F16: groupmm_dtype = 2;
+pub const GROUPMM_F32: groupmm_dtype = 3;
+pub const GROUPMM_I32: groupmm_dtype = 4;
+pub const GROUPMM_I64: groupmm_dtype = 5;
+pub type groupmm_dtype = ::std::os::raw::c_uint;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct groupmm_tensor {
+    pub data: *mut ::std::os::raw::c_void,
+    pub dtype: groupmm_dtype,
+    pub rank: i32,
+    pub shape: [i64; 3usize],
+    pub strides: [i64; 3usize],
+}
+impl Default for groupmm_tensor {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct groupmm_operand {
+    pub tensor: groupmm_tensor,
+    pub list: *const groupmm_tensor,
+    pub list_length: i64,
+}
+impl Default for groupmm_operand {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub const GROUPMM_RAGGED_ROWS: groupmm_form = 1;
+pub const GROUPMM_RAGGED_DEPTH: groupmm_form = 2;
+pub const GROUPMM_RAGGED_COLUMNS: groupmm_form = 3;
+pub const GROUPMM_BATCHED: groupmm_form = 4;
+pub const GROUPMM_LIST: groupmm_form = 5;
+pub const GROUPMM_COLUMN_SUMS: groupmm_form = 6;
+pub type groupmm_form = ::std::os::raw::c_uint;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct groupmm_problem {
+    pub struct_size: usize,
+    pub form: groupmm_form,
+    pub device: groupmm_device,
+    pub a: groupmm_operand,
+    pub b: groupmm_operand,
+    pub out: groupmm_operand,
+    pub bias: groupmm_operand,
+    pub sizes: groupmm_tensor,
+    pub offs: groupmm_tensor,
+    pub groups_on_host: i32,
+}
+impl Default for groupmm_problem {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Default, Copy, Clone)]
+pub struct groupmm_options {
+    pub struct_size: usize,
+    pub alpha: f32,
+    pub accumulate: i32,
+    pub keep_tail: i32,
+    pub batch_invariant: i32,
+    pub allow_tf32: i32,
+    pub max_sms: i32,
+    pub rows_hint: i64,
+}

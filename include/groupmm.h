@@ -1,0 +1,151 @@
+/* groupmm's C API: many matrix products of different sizes in one launch.
+ *
+ * For each group g it computes out[g] = alpha * a[g] * b[g] + bias[g], summed in f32 and rounded
+ * once. Any thread may call any function. None aborts the process, or changes the current device.
+ *
+ *   groupmm_problem problem = GROUPMM_PROBLEM_INIT;
+ *   ... set its form, device and operands ...
+ *   size_t bytes;
+ *   if (groupmm_workspace_bytes(&problem, NULL, &bytes) != GROUPMM_OK ||
+ *       groupmm_run(&problem, NULL, workspace, bytes, stream) != GROUPMM_OK)
+ *     fprintf(stderr, "%s\n", groupmm_last_error());
+ *
+ * The two structs that begin with their size may grow at the end. A later library takes the
+ * earlier sizes too. */
+#ifndef GROUPMM_H
+#define GROUPMM_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* Each failure leaves a message for groupmm_last_error. Arguments are refused before any write. */
+typedef enum groupmm_status {
+  GROUPMM_OK = 0,
+  GROUPMM_INVALID_ARGUMENT = 1, /* a pointer, shape, stride, offset or setting breaks a rule */
+  GROUPMM_INVALID_TYPE = 2,     /* an operand has a type that the call does not take */
+  GROUPMM_UNSUPPORTED = 3,      /* the kernel that GROUPMM_KERNEL forces cannot serve the call */
+  GROUPMM_UNAVAILABLE = 4,      /* the device cannot be used; the message has the remedy */
+  GROUPMM_OUT_OF_MEMORY = 5,
+  GROUPMM_RUNTIME_ERROR = 6, /* the GPU's runtime reported a failure */
+  GROUPMM_BAD_OFFSETS = 7,   /* see groupmm_check_device */
+  GROUPMM_INTERNAL_ERROR = 8 /* a fault in groupmm; please report it */
+} groupmm_status;
+
+typedef enum groupmm_runtime { GROUPMM_CPU = 1, GROUPMM_CUDA = 2, GROUPMM_HIP = 3 } groupmm_runtime;
+
+typedef struct groupmm_device {
+  groupmm_runtime runtime;
+  int32_t index; /* in that runtime's numbering; 0 for the CPU */
+} groupmm_device;
+
+/* Factors are BF16, F16 or F32, and a bias or an output is their type or F32. */
+typedef enum groupmm_dtype {
+  GROUPMM_BF16 = 1,
+  GROUPMM_F16 = 2,
+  GROUPMM_F32 = 3,
+  GROUPMM_I32 = 4,
+  GROUPMM_I64 = 5
+} groupmm_dtype;
+
+#define GROUPMM_MAX_RANK 3
+
+/* Any strides and alignment work. A transpose is a swap of two lengths and their strides. */
+typedef struct groupmm_tensor {
+  void* data; /* only an output's is written; an empty tensor's may be NULL */
+  groupmm_dtype dtype;
+  int32_t rank; /* 1 to 3, or 0 where there is no tensor */
+  int64_t shape[GROUPMM_MAX_RANK];
+  int64_t strides[GROUPMM_MAX_RANK]; /* in elements, and not negative */
+} groupmm_tensor;
+
+/* Either `tensor`, in which the groups are packed or stacked, or a list with a tensor for each. */
+typedef struct groupmm_operand {
+  groupmm_tensor tensor;
+  const groupmm_tensor* list; /* on the host; it is not read after the call returns */
+  int64_t list_length;
+} groupmm_operand;
+
+/* T is the ragged dimension, and G the number of groups. Any stack of G may be a list. */
+typedef enum groupmm_form {
+  GROUPMM_RAGGED_ROWS = 1,    /* [T, K] x [G, K, N] -> [T, N] */
+  GROUPMM_RAGGED_DEPTH = 2,   /* [M, T] x [T, N] -> [G, M, N] */
+  GROUPMM_RAGGED_COLUMNS = 3, /* [G, M, K] x [K, T] -> [M, T] */
+  GROUPMM_BATCHED = 4,        /* [G, M, K] x [G, K, N] -> [G, M, N] */
+  GROUPMM_LIST = 5,           /* three lists, in which each group has its own M, N and K */
+  /* A bias's gradient, with no `b`. `a` is [T, N] with sizes or offsets, or else [G, M, N], and
+   * `out` is [G, N]. A list of [M, N] gives a list of [N]. */
+  GROUPMM_COLUMN_SUMS = 6
+} groupmm_form;
+
+typedef struct groupmm_problem {
+  size_t struct_size;
+  groupmm_form form;
+  groupmm_device device; /* where all tensors are */
+  groupmm_operand a, b, out;
+  groupmm_operand bias; /* [G, N], or [G, M] for ragged columns; or left as zeros */
+  /* A ragged form takes one of these: G integers that are each group's length, or its end. Rows
+   * past the last group are zeroed. */
+  groupmm_tensor sizes, offs;
+  /* If set, those are in host memory, and are read and checked during the call. On a GPU they are
+   * read when the kernel runs, and bad ones are clamped. */
+  int32_t groups_on_host;
+} groupmm_problem;
+
+typedef struct groupmm_options {
+  size_t struct_size;
+  float alpha;             /* scales the product, but not the bias or the old output */
+  int32_t accumulate;      /* adds to the output */
+  int32_t keep_tail;       /* leaves the rows past the last group alone */
+  int32_t batch_invariant; /* makes each ragged row's bits independent of the other rows */
+  int32_t allow_tf32;      /* lets a GPU round F32 inputs to TF32 */
+  int32_t max_sms;         /* the most multiprocessors to occupy, or 0 for all */
+  int64_t rows_hint;       /* how many rows a non-empty group usually has, or 0 if unknown */
+} groupmm_options;
+
+/* Each sets the size, and the defaults. */
+#ifdef __cplusplus
+#define GROUPMM_PROBLEM_INIT {sizeof(groupmm_problem), {}, {}, {}, {}, {}, {}, {}, {}, 0}
+#else
+#define GROUPMM_PROBLEM_INIT {.struct_size = sizeof(groupmm_problem)}
+#endif
+#define GROUPMM_OPTIONS_INIT {sizeof(groupmm_options), 1.0f, 0, 0, 0, 0, 0, 0}
+
+/* The library's, such as "1.2.3". */
+const char* groupmm_version(void);
+
+/* Why this thread's last failed call failed, or "". It is valid until its next failure. */
+const char* groupmm_last_error(void);
+
+/* The device that GROUPMM_BACKEND picks: by default the first usable GPU, or else the CPU. */
+groupmm_status groupmm_preferred_device(groupmm_device* device);
+
+/* Loads the device's kernels now, instead of in the first call. It is never required. */
+groupmm_status groupmm_init(groupmm_device device);
+
+/* Checks a problem as groupmm_run would, and gives the scratch memory that it needs. That does not
+ * depend on the values of sizes or offsets. `options` may be NULL for the defaults. */
+groupmm_status groupmm_workspace_bytes(const groupmm_problem* problem,
+                                       const groupmm_options* options, size_t* bytes);
+
+/* Queues the problem on `stream`, a cudaStream_t or hipStream_t of its device. It neither waits nor
+ * allocates device memory, so a graph can capture it. The CPU ignores `stream`, and is done when
+ * this returns.
+ *
+ * `workspace` is on the device. It may be dirty, have any alignment, and be NULL if none is needed.
+ * Nothing else may use it until the stream has passed this call. */
+groupmm_status groupmm_run(const groupmm_problem* problem, const groupmm_options* options,
+                           void* workspace, size_t workspace_bytes, void* stream);
+
+/* Waits for the device. It returns GROUPMM_BAD_OFFSETS if a call since the last check had sizes or
+ * offsets there that were negative, decreasing or past their tensor. */
+groupmm_status groupmm_check_device(groupmm_device device);
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif /* GROUPMM_H */
