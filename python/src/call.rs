@@ -1,7 +1,7 @@
 //! One product, from Python's arguments to its launch.
 #![allow(unsafe_code)]
 
-use groupmm::{DType, Groups, Operand, Options, Plan, Product, Tensor, raw};
+use groupmm::{DType, Error, Groups, Operand, Options, Plan, Product, Tensor, raw};
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -124,29 +124,47 @@ fn allocate<'py>(
     Ok((result, outputs))
 }
 
-/// Plans the call and lends the plan, with one of its tensors, to `finish`. Returns the output too.
-fn with_plan<'py, R>(
-    Call(form, [a, b, offs, sizes, bias], [out, out_dtype], settings): &Call<'py>,
-    finish: impl FnOnce(Plan<'_>, Option<&Held<'py>>) -> PyResult<R>,
-) -> PyResult<(Object<'py>, R)> {
-    let (py, form) = (form.py(), form.extract::<&str>()?);
-    let torch = Torch::get(py)?;
-    let [a_name, b_name] = match form {
-        "grouped_wgrad" => ["x", "dy"],
-        "list_mm" => ["mats_a", "mats_b"],
-        _ => ["mat_a", "mat_b"],
-    };
-    // The core calls the factors `a` and `b`.
-    let raise = |error| {
+/// What Python calls the factors of a form. The core calls them `a` and `b`.
+#[derive(Clone, Copy)]
+struct FactorNames([&'static str; 2]);
+
+impl FactorNames {
+    fn of(form: &str) -> Self {
+        Self(match form {
+            "grouped_wgrad" => ["x", "dy"],
+            "list_mm" => ["mats_a", "mats_b"],
+            _ => ["mat_a", "mat_b"],
+        })
+    }
+
+    fn raise(self, error: Error) -> PyErr {
         raise_with(error, |message| {
-            let names = [("`a", a_name), ("`b", b_name)];
-            let ends = names.into_iter().flat_map(|pair| ["`", "["].map(|end| (pair, end)));
+            let names = ["`a", "`b"].into_iter().zip(self.0);
+            let ends = names.flat_map(|pair| ["`", "["].map(|end| (pair, end)));
             ends.fold(message, |message, ((core, ours), end)| {
                 message.replace(&format!("{core}{end}"), &format!("`{ours}{end}"))
             })
         })
-    };
-    let (a, b) = (torch.operand(a_name, a)?, torch.operand(b_name, b)?);
+    }
+}
+
+/// A call, checked but for its output.
+struct Inputs<'a, 'py> {
+    product: Product<'a>,
+    names: FactorNames,
+    options: Options,
+    out_dtype: Option<DType>,
+    first: Option<&'a Held<'py>>,
+}
+
+fn with_inputs<'py, R>(
+    Call(form, [a, b, offs, sizes, bias], [out, out_dtype], settings): &Call<'py>,
+    finish: impl FnOnce(Inputs<'_, 'py>) -> PyResult<R>,
+) -> PyResult<R> {
+    let (torch, form) = (Torch::get(form.py())?, form.extract::<&str>()?);
+    let names = FactorNames::of(form);
+    let raise = |error| names.raise(error);
+    let (a, b) = (torch.operand(names.0[0], a)?, torch.operand(names.0[1], b)?);
     let bias = given(bias).map(|bias| torch.operand("bias", bias)).transpose()?;
     let offs = given(offs).map(|offs| Cuts::read(torch, "offs", offs)).transpose()?;
     let sizes = given(sizes).map(|sizes| Cuts::read(torch, "sizes", sizes)).transpose()?;
@@ -174,21 +192,38 @@ fn with_plan<'py, R>(
     if let Some(bias) = &bias {
         product = product.with_bias(bias.try_map(Held::input)?).map_err(raise)?;
     }
-    let (out, outputs) = match given(out) {
-        Some(out) => (out.clone(), torch.operand("out", out)?),
-        None if options.accumulate || options.keep_tail => {
-            return Err(PyValueError::new_err("`accumulate` and `keep_tail` need `out`"));
-        }
-        None => allocate(py, product.result_shape(), first, out_dtype)?,
-    };
-    if let Some((asked, found)) =
-        out_dtype.zip(outputs.as_slice().first()).filter(|(asked, found)| *asked != found.dtype)
-    {
-        let found = found.dtype;
-        return Err(PyTypeError::new_err(format!("`out_dtype` is {asked}, but `out` is {found}")));
+    if out.is_none() && (options.accumulate || options.keep_tail) {
+        return Err(PyValueError::new_err("`accumulate` and `keep_tail` need `out`"));
     }
-    let plan = product.plan(outputs.try_map(Held::output)?, &options).map_err(raise)?;
-    Ok((out, finish(plan, first)?))
+    finish(Inputs { product, names, options, out_dtype, first })
+}
+
+/// Plans the call and lends the plan, with one of its tensors, to `finish`. Returns the output too.
+fn with_plan<'py, R>(
+    call: &Call<'py>,
+    finish: impl FnOnce(Plan<'_>, Option<&Held<'py>>) -> PyResult<R>,
+) -> PyResult<(Object<'py>, R)> {
+    let Call(_, _, [out, _], _) = call;
+    with_inputs(call, |Inputs { product, names, options, out_dtype, first }| {
+        let (out, outputs) = match given(out) {
+            Some(out) => (out.clone(), Torch::get(out.py())?.operand("out", out)?),
+            None => allocate(out.py(), product.result_shape(), first, out_dtype)?,
+        };
+        if let Some((asked, found)) = out_dtype.zip(outputs.as_slice().first().map(|out| out.dtype))
+            && asked != found
+        {
+            let message = format!("`out_dtype` is {asked}, but `out` is {found}");
+            return Err(PyTypeError::new_err(message));
+        }
+        let plan = product.plan(outputs.try_map(Held::output)?, &options);
+        Ok((out, finish(plan.map_err(|error| names.raise(error))?, first)?))
+    })
+}
+
+/// Refuses bad inputs. It neither reads nor allocates an output.
+#[pyfunction]
+pub fn check(call: Call<'_>) -> PyResult<()> {
+    with_inputs(&call, |_| Ok(()))
 }
 
 /// Runs the call on PyTorch's current stream, and returns its output.
@@ -212,7 +247,7 @@ pub fn multiply<'py>(py: Python<'py>, call: Call<'py>) -> PyResult<Object<'py>> 
 }
 
 /// The fields of `groupmm.torch.Explanation`.
-type Explanation = (&'static str, String, bool, usize, String);
+type Explanation = (&'static str, String, bool, bool, usize, String);
 
 #[pyfunction]
 pub fn explain(call: Call<'_>) -> PyResult<Explanation> {
@@ -222,6 +257,7 @@ pub fn explain(call: Call<'_>) -> PyResult<Explanation> {
         Ok((
             choice.kernel.name.as_str(),
             choice.reason,
+            choice.kernel.is_tuned,
             choice.is_fallback,
             plan.workspace_bytes(),
             report,

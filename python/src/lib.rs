@@ -42,7 +42,7 @@ fn device_named(name: Option<&str>) -> groupmm::Result<Device> {
 #[pymodule]
 mod _native {
     #[pymodule_export]
-    use super::call::{explain, multiply};
+    use super::call::{check, explain, multiply};
     use super::*;
 
     #[pymodule_export]

@@ -131,9 +131,10 @@ impl Torch {
             )));
         };
         if call(&methods.is_neg)?.is_truthy()? {
-            return Err(PyValueError::new_err(format!(
-                "{name} is negated lazily; call `resolve_neg`"
-            )));
+            if name.0 == "out" {
+                return Err(PyValueError::new_err(format!("{name} is a lazily negated view")));
+            }
+            return self.tensor(name, &object.call_method0("resolve_neg")?);
         }
         let dtype = self.dtype(name, &object.getattr(intern!(py, "dtype"))?)?;
         let read = || {

@@ -1,88 +1,47 @@
 import pytest
-import reference
 import torch
+from forms import FORMS, SIZES, as_list, assert_same_gradients, leaves_and_twins, wgrad_loop
 from reference import assert_exact, ends, integers
 from torch.autograd import forward_ad
+from torch.multiprocessing.reductions import StorageWeakRef
 
-from groupmm.torch import grouped_mm, grouped_wgrad, list_mm
-
-SIZES = [5, 0, 19]  # of 30 rows
-
-
-def wgrad_loop(x, dy):
-    return reference.depth(x.flatten(0, -2).T, dy.flatten(0, -2), SIZES)
-
-
-def lists_loop(a0, a1, b0, b1, bias0, bias1):
-    return [2 * a0 @ b0 + bias0, 2 * a1 @ b1.flatten(0, 1) + bias1]
-
-
-# The shapes of the leaves, our call given `offs`, and the f64 loop.
-FORMS = {
-    "rows": (
-        [(30, 16), (3, 8, 16), (3, 8)],
-        lambda offs, x, w, bias: grouped_mm(x, w.mT, offs, bias=bias, alpha=2),
-        lambda x, w, bias: reference.rows(x, w.mT, SIZES, bias, 2),
-    ),
-    "rows of any rank": (
-        [(5, 6, 16), (3, 16, 8), (3, 8)],
-        lambda offs, x, w, bias: grouped_mm(x.transpose(0, 1), w, sizes=SIZES, bias=bias),
-        lambda x, w, bias: reference.rows(x.transpose(0, 1), w, SIZES, bias),
-    ),
-    "rows with lists": (
-        [(30, 16), *[(8, 16)] * 3, *[(8,)] * 3],
-        lambda offs, x, *rest: grouped_mm(x, [w.T for w in rest[:3]], offs, bias=rest[3:]),
-        lambda x, *rest: reference.rows(x, [w.T for w in rest[:3]], SIZES, rest[3:]),
-    ),
-    "columns": (
-        [(3, 8, 16), (16, 30), (3, 8)],
-        lambda offs, w, x, bias: grouped_mm(w, x, offs, bias=bias),
-        lambda w, x, bias: reference.rows(x.T, w.mT, SIZES, bias).T,
-    ),
-    "depth": (
-        [(30, 16), (30, 8), (3, 8)],
-        lambda offs, x, dy, bias: grouped_mm(x.T, dy, offs, bias=bias),
-        lambda x, dy, bias: wgrad_loop(x, dy) + bias[:, None],
-    ),
-    "wgrad": ([(5, 6, 16), (2, 15, 8)], lambda offs, x, dy: grouped_wgrad(x, dy, offs), wgrad_loop),
-    "batched": (
-        [(3, 7, 16), (3, 16, 8), (3, 8)],
-        lambda offs, a, b, bias: grouped_mm(a, b, bias=bias),
-        lambda a, b, bias: a @ b + bias[:, None],
-    ),
-    "list": (
-        [(2, 8, 16), (0, 6), (16, 8), (2, 3, 5), (8,), (5,)],
-        lambda offs, *leaves: list_mm(leaves[:2], leaves[2:4], bias=leaves[4:], alpha=2),
-        lists_loop,
-    ),
-    "list with a stacked bias": (
-        [(4, 16), (16, 8), (2, 8)],
-        lambda offs, a, b, bias: list_mm([a, a[:2]], [b, b], bias=bias),
-        lambda a, b, bias: [a @ b + bias[0], a[:2] @ b + bias[1]],
-    ),
-}
+from groupmm import _native
+from groupmm.torch import grouped_mm
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
 @pytest.mark.parametrize("frozen", [None, 0, 1])
 @pytest.mark.parametrize("form", FORMS)
 def test_gradients_match_a_loop(device, form, frozen, dtype):
-    shapes, ours, loop = FORMS[form]
-    leaves = [
-        integers(*shape, device=device, dtype=dtype, grad=i != frozen)
-        for i, shape in enumerate(shapes)
-    ]
-    twins = [leaf.detach().double().requires_grad_() for leaf in leaves]
-    found, expected = ours(ends(SIZES, device), *leaves), loop(*twins)
-    found, expected = (each if isinstance(each, list) else [each] for each in (found, expected))
-    upstream = [integers(*y.shape, device=device, dtype=dtype) for y in found]
-    torch.autograd.backward(found, upstream)
-    torch.autograd.backward(expected, [dy.double() for dy in upstream])
-    for y, twin in zip(found, expected, strict=True):
-        assert_exact(y, twin)
-    for leaf, twin in zip(leaves, twins, strict=True):
-        if leaf.requires_grad:
-            assert_exact(leaf.grad, twin.grad)
+    _, ours, loop = FORMS[form]
+    leaves, twins = leaves_and_twins(form, device, dtype, frozen)
+    assert_same_gradients(ours(ends(SIZES, device), *leaves), loop(*twins), leaves, twins)
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_gradients_of_gradients_match_a_loop(device, form):
+    def first_order(results, inputs):
+        squares = sum(y.square().sum() for y in as_list(results))
+        return list(torch.autograd.grad(squares, inputs, create_graph=True))
+
+    _, ours, loop = FORMS[form]
+    leaves, twins = leaves_and_twins(form, device, torch.float32)
+    found = first_order(ours(ends(SIZES, device), *leaves), leaves)
+    assert_same_gradients(found, first_order(loop(*twins), twins), leaves, twins)
+
+
+def test_gradients_are_laid_out_as_their_weights(device):
+    x, w = integers(30, 16, device=device), integers(3, 8, 16, device=device, grad=True)
+    for weights in w.mT, [entry.T for entry in w.unbind()]:
+        first = weights if isinstance(weights, torch.Tensor) else weights[0]
+        [grad] = torch.autograd.grad(grouped_mm(x, weights, sizes=SIZES).sum(), first)
+        assert grad.stride() == first.stride()
+
+
+def test_no_groups_give_zero_gradients(device):
+    x = integers(30, 16, device=device, grad=True)
+    grouped_mm(x, [], sizes=[]).sum().backward()
+    assert_exact(x.grad, torch.zeros_like(x))
 
 
 def test_no_tokens_give_zero_gradients(device):
@@ -134,6 +93,19 @@ def test_frozen_weights_save_no_activations(device):
     assert saved == [w.shape]
 
 
+def test_activations_are_freed_before_their_gradient_is_made(device, monkeypatch):
+    x, w = integers(30, 16, device=device, grad=True), integers(3, 16, 8, device=device, grad=True)
+    rows, native, alive = -x, _native.multiply, []
+    y, storage = grouped_mm(rows, w, sizes=SIZES), StorageWeakRef(rows.untyped_storage())
+    del rows
+    monkeypatch.setattr(
+        _native, "multiply", lambda c: alive.append(not storage.expired()) or native(c)
+    )
+    y.sum().backward(retain_graph=True)
+    y.sum().backward()
+    assert alive == [True, True, True, False]
+
+
 def test_out_is_not_differentiable(device):
     x, w = integers(30, 16, device=device, grad=True), integers(3, 16, 8, device=device)
     out = x.new_empty(30, 8)
@@ -148,8 +120,8 @@ def test_out_is_not_differentiable(device):
 
 def test_derivatives_that_are_not_supported_raise(device):
     x, w = integers(30, 16, device=device, grad=True), integers(3, 16, 8, device=device)
-    with pytest.raises(NotImplementedError, match="double backward"):
-        torch.autograd.grad(grouped_mm(x, w, sizes=SIZES).sum(), x, create_graph=True)
+    with pytest.raises(NotImplementedError, match=r"torch\.func"):
+        torch.func.grad(lambda x: grouped_mm(x, w, sizes=SIZES).sum())(x)
     with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
         grouped_mm(x.detach(), forward_ad.make_dual(w, w), sizes=SIZES)
 

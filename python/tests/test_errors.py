@@ -90,7 +90,7 @@ REFUSALS = [
     ),
     (ValueError, r"2\^20", lambda x, w, o: grouped_mm(x, [w[0]] * (2**20 + 1), sizes=SIZES)),
     (ValueError, r"2\^30", lambda x, w, o: grouped_mm(x[:1].expand(2**30 + 1, -1), w, sizes=SIZES)),
-    (ValueError, "negated", lambda x, w, o: grouped_mm(torch._neg_view(x), w, sizes=SIZES, out=o)),
+    (ValueError, "negated", lambda x, w, o: grouped_mm(x, w, sizes=SIZES, out=torch._neg_view(o))),
     (
         TypeError,
         "`mat_b` is f16, but it must match `mat_a`",

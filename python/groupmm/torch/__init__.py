@@ -1,7 +1,8 @@
 """Grouped products of PyTorch tensors, on the CPU or a GPU, with gradients.
 
 Each group gets `alpha * a @ b + bias`, summed in f32 and rounded once. Work goes on PyTorch's
-current stream without waiting for it, so a CUDA graph can capture any call.
+current stream without waiting for it, so a CUDA graph can capture any call, and `torch.compile`
+traces it. Under autocast the factors are cast as those of `torch.mm` are.
 
 All functions take these keyword options:
 
@@ -24,6 +25,7 @@ import torch
 from torch import Tensor
 
 from .. import _native
+from ._autocast import cast as _cast
 from ._call import listed as _listed
 from ._dispatch import run as _run
 
@@ -124,6 +126,7 @@ class Explanation:
 
     kernel: str
     reason: str
+    is_tuned: bool
     is_fallback: bool
     workspace_bytes: int
     report: str
@@ -152,5 +155,5 @@ def explain(
     """Which kernel `grouped_mm` would run for these arguments. Nothing is written."""
     settings = alpha, accumulate, keep_tail, batch_invariant, allow_tf32, max_sms, rows_hint
     operands = mat_a, mat_b, offs, sizes, bias
-    fields = _native.explain(_listed("grouped_mm", operands, (out, out_dtype), settings))
-    return Explanation(*fields)
+    call = _listed("grouped_mm", operands, (out, out_dtype), settings)
+    return Explanation(*_native.explain(_cast(call)))

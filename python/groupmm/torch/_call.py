@@ -1,6 +1,7 @@
 """A call as the native module takes it: plain tuples, which cost the host least."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from typing import Any, Literal, TypeAlias
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 Operand: TypeAlias = Tensor | list[Tensor]
 Cuts: TypeAlias = Tensor | Sequence[int] | None
 Form: TypeAlias = Literal["grouped_mm", "grouped_wgrad", "list_mm", "column_sums"]
+Kind: TypeAlias = Literal["rows", "columns", "depth", "wgrad", "batched", "list", "column_sums"]
 
 # a, b, offs, sizes, bias
 Operands: TypeAlias = tuple[Operand, Operand, Cuts, Cuts, Operand | None]
@@ -21,12 +23,6 @@ Call: TypeAlias = tuple[Form, Operands, Output, Settings]
 _SEQUENCES = (list, tuple, torch.nn.ParameterList)
 
 
-def tensors_of(operand: Operand | None) -> list[Tensor]:
-    if isinstance(operand, list):
-        return operand
-    return [] if operand is None else [operand]
-
-
 def listed(
     form: Form, operands: tuple[Any, ...], output: tuple[Any, Any], settings: Settings
 ) -> Call:
@@ -34,3 +30,45 @@ def listed(
     (a, b, offs, sizes, bias), (out, out_dtype) = operands, output
     a, b, bias, out = (list(x) if isinstance(x, _SEQUENCES) else x for x in (a, b, bias, out))
     return form, (a, b, offs, sizes, bias), (out, out_dtype), settings
+
+
+def tensors_of(operand: Operand | None) -> list[Tensor]:
+    if isinstance(operand, list):
+        return operand
+    return [] if operand is None else [operand]
+
+
+def mapped(convert: Callable[[Tensor], Any], operand: Any) -> Any:
+    """Converts a tensor, or each in a list. Anything else is left for the native module to name."""
+    if isinstance(operand, list):
+        return [convert(entry) if isinstance(entry, Tensor) else entry for entry in operand]
+    return convert(operand) if isinstance(operand, Tensor) else operand
+
+
+def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
+    """Rows x last dimension."""
+    return math.prod(shape[:-1]), shape[-1]
+
+
+def as_matrix(tensor: Tensor) -> Tensor:
+    return tensor if tensor.dim() == 2 else tensor.reshape(matrix_shape(tensor.shape))
+
+
+def transposed(operand: Operand) -> Operand:
+    if isinstance(operand, Tensor):
+        return operand.mT
+    return [as_matrix(entry).t() for entry in operand]
+
+
+def kind_of(call: Call) -> Kind:
+    """What the core takes a valid call for, which may depend on its ranks."""
+    form, (a, b, offs, sizes, _), _, _ = call
+    if form == "column_sums":
+        return form
+    if form == "grouped_wgrad":
+        return "wgrad"
+    if offs is None and sizes is None:
+        return "list" if form == "list_mm" else "batched"
+    if sizes is not None or isinstance(b, list) or b.dim() != 2:
+        return "rows"
+    return "depth" if isinstance(a, Tensor) and a.dim() == 2 else "columns"
