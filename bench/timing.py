@@ -1,5 +1,6 @@
 """The timing method: check, capture, then replay all candidates in turn on a cold cache."""
 
+import functools
 import random
 import statistics
 import time
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor
 
 WARM_UP_ROUNDS = 3
+EAGER_STEPS = 5
 FLUSH_BYTES = 256 << 20  # more than any GPU's last cache
 
 # The relative error in the Frobenius norm that one rounding to 16 bits stays well under.
@@ -25,19 +27,20 @@ class Candidate:
     expected: Callable[[], Tensor] | None
 
 
+def check_close(name: str, found: Tensor, expected: Tensor) -> None:
+    expected = expected.flatten().float()
+    error = ((found.flatten().float() - expected).norm() / expected.norm()).item()
+    if not error < TOLERANCE:
+        raise AssertionError(f"{name} is wrong: its relative error is {error}")
+
+
 def check(name: str, candidate: Candidate) -> None:
     found = candidate.run()
     if candidate.expected is None:
         return
-    expected = candidate.expected().flatten().float()
-    found = (
-        torch.cat([part.flatten() for part in found])
-        if isinstance(found, list)
-        else found.flatten()
-    )
-    error = ((found.float() - expected).norm() / expected.norm()).item()
-    if not error < TOLERANCE:
-        raise AssertionError(f"{name} is wrong: its relative error is {error}")
+    if isinstance(found, list):
+        found = torch.cat([part.flatten() for part in found])
+    check_close(name, found, candidate.expected())
 
 
 def gpu_microseconds(candidates: dict[str, Candidate], rounds: int) -> dict[str, float]:
@@ -70,6 +73,18 @@ def gpu_microseconds(candidates: dict[str, Candidate], rounds: int) -> dict[str,
         family = name.partition("/")[0]
         best[family] = min(median, best.get(family, median))
     return best
+
+
+def eager_microseconds(steps: dict[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
+    """The median time for a step in a run of eager ones, until the GPU has finished them."""
+
+    def run(step: Callable[[], Any]) -> None:
+        for _ in range(EAGER_STEPS):
+            step()
+        torch.cuda.synchronize()
+
+    runs = {name: Candidate(functools.partial(run, step), None) for name, step in steps.items()}
+    return {name: us / EAGER_STEPS for name, us in wall_microseconds(runs, rounds).items()}
 
 
 def wall_microseconds(

@@ -4,8 +4,8 @@ source ci/machine.sh
 
 # Every cell, in the order in which they start.
 # shellcheck disable=SC2034
-cells=(hip-gfx90a hip-gfx942 hip-gfx950 hip-compiled hip-loading emulator cuda-compiled cpu lint
-  cuda-gpu hip-gpu hip-mutants)
+cells=(hip-gfx90a hip-gfx942 hip-gfx950 hip-compiled hip-loading emulator cuda-compiled cpu c-api
+  lint cuda-gpu hip-gpu hip-mutants)
 
 # Prints why this machine, unless told to, does not run a cell.
 reason_to_skip() {
@@ -19,11 +19,11 @@ reason_to_skip() {
 
 cell_lint() {
   cargo fmt --all --check
-  git ls-files -z -- '*.cu' '*.cuh' '*.hip' '*.[ch]' | xargs -0 clang-format --dry-run --Werror
+  git ls-files -z -- '*.cpp' '*.cu' '*.cuh' '*.hip' '*.[ch]' | xargs -0 clang-format --dry-run --Werror
   ruff format --check
   ruff check
   mypy
-  shellcheck --external-sources --source-path=ci .ci/run ci/*.sh
+  shellcheck --external-sources --source-path=ci .ci/run ci/*.sh capi/*.sh capi/*/*.sh
   from_conda_forge actionlint=1.7
   target/conda/actionlint/bin/actionlint
   HIP_PATH=$(hip_headers) cargo clippy --locked --workspace --all-targets --all-features -- -D warnings
@@ -40,6 +40,11 @@ cell_cpu() {
     cargo test --locked --test abi -- --ignored
   cargo run --locked --example moe
   pytest --quiet
+}
+
+cell_c-api() {
+  capi/tests/run.sh cpu
+  HIP_PATH=$(hip_headers) ci/with-emulator.sh gfx942 capi/tests/run.sh hip
 }
 
 cell_cuda-compiled() {
@@ -80,6 +85,7 @@ on_gpu() {
   export GROUPMM_BACKEND=$1
   groupmm check
   pytest --quiet
+  HIP_PATH=$(hip_headers) capi/tests/run.sh "$1"
 }
 
 cell_cuda-gpu() { on_gpu cuda; }

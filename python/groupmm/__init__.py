@@ -92,8 +92,8 @@ def _load_hip_runtime_of_pytorch() -> None:
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name == "torch":
-        return importlib.import_module(".torch", __name__)
+    if name in ("compat", "distributed", "torch", "transformers"):
+        return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 
 

@@ -4,6 +4,8 @@ import emulated_rocm
 import pytest
 import torch
 
+from groupmm import _native
+
 GPU_BACKENDS = ("cuda", "cutlass", "ck", "hip", "rocm")
 
 
@@ -36,3 +38,26 @@ def device(request):
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)
+
+
+class Launches:
+    def __init__(self, is_grouped):
+        self.is_grouped, self.products = is_grouped, []
+
+    def assert_passes(self, passes, groups):
+        assert len(self.products) == passes * (1 if self.is_grouped else groups)
+
+
+@pytest.fixture(params=["1", "0"], ids=["grouped", "looped"])
+def te_launches(request, monkeypatch):
+    """Runs a test in both modes of the Transformer Engine layer, and records its products."""
+    monkeypatch.setenv("NVTE_USE_CUTLASS_GROUPED_GEMM", request.param)
+    launches, native = Launches(request.param == "1"), _native.multiply
+
+    def multiply(call):
+        if call[0] != "column_sums":
+            launches.products.append(call)
+        return native(call)
+
+    monkeypatch.setattr(_native, "multiply", multiply)
+    return launches

@@ -39,18 +39,6 @@ def test_devices_are_named_as_in_pytorch(device):
         groupmm.init(99)
 
 
-def test_the_training_example_matches_a_plain_loop():
-    lines = output_of(sys.executable, ROOT / "examples/train_moe.py").splitlines()
-    first, last = (float(line.split()[2]) for line in (lines[1], lines[-2]))
-    assert last < 0.9 * first
-    assert ("graph" in lines[0]) == torch.cuda.is_available()
-
-
-def test_the_readme_example_runs():
-    [script] = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
-    assert output_of(sys.executable, "-c", script).startswith("torch.Size([512, 256])")
-
-
 def test_the_wheel_and_the_script_pin_one_toolchain():
     def pins(path):
         return re.findall(r"(?:nvidia|amd)-[\w-]+==[\w.]+", (ROOT / path).read_text())

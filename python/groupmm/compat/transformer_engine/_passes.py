@@ -1,0 +1,176 @@
+"""The forward and backward passes of `GroupedLinear`, each of them one grouped launch."""
+
+from __future__ import annotations
+
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...torch._call import Cuts, Operand, mapped, tensors_of, transposed
+from ...torch._gradients import dense
+from .._errors import renaming
+from ._launch import launch
+
+
+class Request(NamedTuple):
+    """A call's arguments. Weights and biases are each a list, or one stack."""
+
+    weights: Operand
+    biases: Operand | None
+    m_splits: Cuts
+    out: Tensor | None
+    dgrad_out: Tensor | None
+    fuses_accumulation: bool
+    is_first_microbatch: bool
+    # Where the parameters' gradients wait for `backward_dw`, if they do.
+    delayed: deque[Callable[[], None]] | None
+
+
+def _cast(weights: Operand, x: Tensor, is_autocast: bool) -> Any:
+    return mapped(lambda weight: weight.to(x.dtype), weights) if is_autocast else weights
+
+
+def _like(operand: Operand, tensors: Sequence[Tensor]) -> Operand:
+    return list(tensors) if isinstance(operand, list) else tensors[0]
+
+
+def _split_like(operand: Operand, stack: Tensor) -> Sequence[Tensor]:
+    return stack.unbind() if isinstance(operand, list) else [stack]
+
+
+def _gradient_dtype(parameters: Operand, dy: Tensor) -> torch.dtype:
+    return dy.dtype if tensors_of(parameters)[0].dtype == dy.dtype else torch.float32
+
+
+def _main_grad(index: int, weight: Any) -> Tensor:
+    # Megatron's FSDP makes the buffer only when it is asked for.
+    getter = getattr(weight, "get_main_grad", None)
+    main_grad = getter() if getter else getattr(weight, "main_grad", None)
+    if not isinstance(main_grad, Tensor):
+        raise ValueError(f"`fuse_wgrad_accumulation` is set, but weight {index} has no `main_grad`")
+    return main_grad
+
+
+def _accumulate_into_main_grads(request: Request, x: Tensor, dy: Tensor) -> None:
+    weights = tensors_of(request.weights)
+    trained = {i: _main_grad(i, weight) for i, weight in enumerate(weights) if weight.requires_grad}
+    overwritten = [
+        main_grad
+        for i, main_grad in trained.items()
+        if request.is_first_microbatch or getattr(weights[i], "overwrite_main_grad", False)
+    ]
+    accumulate = len(overwritten) < len(trained)
+    if accumulate and overwritten:
+        torch._foreach_zero_(overwritten)
+    # A frozen weight among trained ones has no buffer, so its gradient is thrown away.
+    some = next(iter(trained.values()))
+    outputs = [trained[i] if i in trained else torch.empty_like(some) for i in range(len(weights))]
+    out = _like(request.weights, outputs)
+    with torch.no_grad(), renaming(out="main_grad"):
+        launch("grouped_wgrad", dy, x, sizes=request.m_splits, out=out, accumulate=accumulate)
+
+
+def _placeholders(weights: list[Tensor]) -> list[Tensor | None]:
+    """Megatron reduces a `main_grad` in a hook, which fires only if autograd gets a gradient."""
+    found: list[Tensor | None] = [None] * len(weights)
+    unread = None
+    for index, weight in enumerate(weights):
+        if weight.requires_grad and hasattr(weight, "grad_added_to_main_grad"):
+            weight.grad_added_to_main_grad = True
+            if getattr(weight, "zero_out_wgrad", False):
+                found[index] = torch.zeros_like(weight)
+            else:
+                # Autograd keeps an alias as it is, and would copy a tensor that it got twice.
+                unread = torch.empty_like(weight) if unread is None else unread
+                found[index] = unread.detach()
+    return found
+
+
+def _parameter_gradients(request: Request, x: Tensor | None, dy: Tensor) -> list[Tensor | None]:
+    """For the weights and then the biases. `x` is None if no weight is trained."""
+    weights, biases, sizes = request.weights, request.biases, request.m_splits
+    found: list[Tensor | None] = [None] * len(tensors_of(weights))
+    if x is not None and request.fuses_accumulation:
+        _accumulate_into_main_grads(request, x, dy)
+    elif x is not None:
+        dtype = _gradient_dtype(weights, dy)
+        stack = launch("grouped_wgrad", dy, x, sizes=sizes, out_dtype=dtype)
+        found = list(_split_like(weights, stack))
+    if biases is not None and any(bias.requires_grad for bias in tensors_of(biases)):
+        stack = launch("column_sums", dy, [], sizes=sizes, out_dtype=_gradient_dtype(biases, dy))
+        return found + list(_split_like(biases, stack))
+    return found + [None] * len(tensors_of(biases))
+
+
+def _delay(request: Request, x: Tensor | None, dy: Tensor) -> Callable[[], None]:
+    """What `backward_dw` will do. The caller may reuse its `m_splits` before then."""
+    request = request._replace(m_splits=mapped(Tensor.clone, request.m_splits))
+    x, dy = mapped(Tensor.detach, x), dy.detach()
+    versions = [(tensor, tensor._version) for tensor in (x, dy) if tensor is not None]
+
+    def finish() -> None:
+        if any(tensor._version != version for tensor, version in versions):
+            raise RuntimeError(
+                "an input or an output's gradient was modified in place before `backward_dw`"
+            )
+        parameters = tensors_of(request.weights) + tensors_of(request.biases)
+        for parameter, grad in zip(parameters, _parameter_gradients(request, x, dy), strict=True):
+            if grad is None or not parameter.requires_grad:
+                continue
+            if parameter.grad is None:
+                parameter.grad = grad.to(parameter.dtype)
+            else:
+                parameter.grad.add_(grad)
+
+    return finish
+
+
+class Linear(torch.autograd.Function):
+    """Takes `x` [T, K], the request, and then its weights and biases for autograd to see."""
+
+    @staticmethod
+    def forward(
+        ctx: Any, x: Tensor, request: Request, is_autocast: bool, *parameters: Tensor
+    ) -> Tensor:
+        weights, biases, sizes = request.weights, request.biases, request.m_splits
+        if is_autocast:
+            biases = mapped(lambda bias: bias if bias.dtype == x.dtype else bias.float(), biases)
+        with renaming(mat_a="inp", mat_b="weight", sizes="m_splits"):
+            factor = transposed(_cast(weights, x, is_autocast))
+            y: Tensor = launch("grouped_mm", x, factor, sizes=sizes, bias=biases, out=request.out)
+
+        is_saved = isinstance(sizes, Tensor)
+        ctx.save_for_backward(
+            sizes if is_saved else None,
+            x if any(weight.requires_grad for weight in tensors_of(weights)) else None,
+            *(tensors_of(weights) if x.requires_grad else ()),
+        )
+        ctx.request = request._replace(m_splits=None if is_saved else sizes, out=None)
+        ctx.is_autocast = is_autocast
+        # The caller's buffer stays out of the graph, so that it can be used again.
+        return y if request.out is None else y.detach()
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        saved_sizes, x, *saved_weights = ctx.saved_tensors
+        request, dy, dx = ctx.request, dense(dy), None
+        if saved_sizes is not None:
+            request = request._replace(m_splits=saved_sizes)
+        if saved_weights:
+            factor = _cast(_like(request.weights, saved_weights), dy, ctx.is_autocast)
+            with renaming(out="dgrad_out"):
+                dx = launch("grouped_mm", dy, factor, sizes=request.m_splits, out=request.dgrad_out)
+
+        weights = tensors_of(request.weights)
+        parameters = weights + tensors_of(request.biases)
+        found: list[Tensor | None] = [None] * len(parameters)
+        if request.delayed is None:
+            found = _parameter_gradients(request, x, dy)
+        elif any(parameter.requires_grad for parameter in parameters):
+            request.delayed.append(_delay(request, x, dy))
+        if request.fuses_accumulation:
+            found[: len(weights)] = _placeholders(weights)
+        return dx, None, None, *found

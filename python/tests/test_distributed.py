@@ -1,0 +1,86 @@
+"""Several gloo ranks against one. Each test runs this file as their program."""
+
+import subprocess
+import sys
+
+import pytest
+import torch
+from torch import distributed
+from torch.nn import functional
+
+from groupmm.distributed import ExpertParallel
+
+EXPERTS, HIDDEN, INNER, TOP_K = 8, 16, 24, 2
+
+
+def batches(ranks):
+    """For each: every rank's count of tokens, and then all tokens, ids, weights and gradients."""
+    for name in "zeros", "even", "last rank receives none", "first rank has none", "dropped":
+        counts = [0 if name == "first rank has none" and r == 0 else 5 + r for r in range(ranks)]
+        x, dy = torch.randn(2, sum(counts), HIDDEN)
+        ids, weights = torch.randint(EXPERTS, (len(x), TOP_K)), torch.rand(len(x), TOP_K)
+        if name == "zeros":
+            x, ids = torch.zeros_like(x), torch.arange(TOP_K).expand_as(ids)
+        elif name == "last rank receives none":
+            ids %= EXPERTS - EXPERTS // ranks
+        elif name == "dropped":
+            ids = 2 * ids - 3
+        yield counts, x, ids, weights, dy
+
+
+def loop(w_in, w_out, x, ids, weights):
+    result = 0
+    for expert in range(EXPERTS):
+        gate, up = (x @ w_in[expert]).chunk(2, 1)
+        share = (weights * (ids == expert)).sum(1, keepdim=True)
+        result = result + share * ((functional.silu(gate) * up) @ w_out[expert])
+    return result
+
+
+def step(call, parameters, x, ids, weights, dy):
+    x, weights = x.clone().requires_grad_(len(x) > 0), weights.clone().requires_grad_()
+    y = call(x, ids, weights)
+    inputs = [weights, *parameters] + ([x] if len(x) else [])
+    y.backward(dy)
+    grads = [tensor.grad for tensor in inputs]
+    for parameter in parameters:
+        parameter.grad = None
+    return [y, grads[3] if len(x) else x, *grads[:3]]
+
+
+def run_rank():
+    distributed.init_process_group("gloo")
+    rank, ranks = distributed.get_rank(), distributed.get_world_size()
+    alone, _ = distributed.new_subgroups(1)
+    torch.manual_seed(0)
+    whole = ExpertParallel(EXPERTS, HIDDEN, INNER, group=alone)
+    torch.manual_seed(0)
+    part = ExpertParallel(EXPERTS, HIDDEN, INNER)
+    everything = [whole.w_in, whole.w_out]
+
+    for counts, *batch in batches(ranks):
+        expected = step(whole, everything, *batch)
+        looped = step(lambda *inputs: loop(*everything, *inputs), everything, *batch)
+        torch.testing.assert_close(expected, looped)
+        found = step(part, [part.w_in, part.w_out], *(x.split(counts)[rank] for x in batch))
+        shares = [x.split(counts)[rank] for x in expected[:3]]
+        torch.testing.assert_close(found, shares + [x.chunk(ranks)[rank] for x in expected[3:]])
+
+    with pytest.raises(ValueError, match=f"multiple of the {ranks} ranks"):
+        ExpertParallel(3, HIDDEN, INNER)
+    with pytest.raises(ValueError, match=r"`expert_ids` has shape \[2\]"):
+        part(torch.ones(2, HIDDEN), torch.ones(2).long(), torch.ones(2))
+    print(f"rank {rank} matches\n", end="")
+    distributed.destroy_process_group()
+
+
+@pytest.mark.parametrize("ranks", [2, 4])
+def test_ranks_match_one_rank(ranks):
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
+    command = [*torchrun, "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", __file__]
+    output = subprocess.check_output(command, text=True, timeout=300)
+    assert output.count("matches") == ranks
+
+
+if __name__ == "__main__":
+    run_rank()

@@ -1,0 +1,205 @@
+"""The experts implementation against `eager`, in whole models and in single modules."""
+
+import copy
+
+import pytest
+import torch
+import transformers
+from torch import nn
+from torch.nn import functional
+from transformers.integrations.moe import use_experts_implementation
+
+import groupmm
+
+SHARED = {
+    "vocab_size": 64,
+    "hidden_size": 32,
+    "intermediate_size": 48,
+    "num_attention_heads": 2,
+    "num_key_value_heads": 2,
+    "num_experts_per_tok": 2,
+    "initializer_range": 0.2,
+    "eos_token_id": None,
+}
+MODELS = {
+    "Mixtral": {"num_local_experts": 8},
+    "Qwen3Moe": {"num_experts": 8, "moe_intermediate_size": 24},
+    "Olmoe": {"num_experts": 8},
+    "GptOss": {"num_local_experts": 8, "head_dim": 16, "swiglu_limit": 1.0},
+}
+E, H, INNER = 4, 16, 24
+
+
+@pytest.fixture(autouse=True)
+def _registered():
+    groupmm.transformers.register()
+
+
+def assert_close(found, expected, roundings):
+    """Each rounding moves a tensor by at most half of `eps` of its norm. Two paths double that."""
+    assert found.keys() == expected.keys()
+    for name, wanted in expected.items():
+        bound = roundings * torch.finfo(found[name].dtype).eps * wanted.double().norm()
+        assert (found[name].double() - wanted.double()).norm() <= bound, name
+
+
+def tiny_model(name, device, dtype):
+    # In 16 bits, one layer's rounding can send a token to another expert of the next.
+    layers = {"num_hidden_layers": 2 if dtype == torch.float32 else 1}
+    config = getattr(transformers, f"{name}Config")(**SHARED, **MODELS[name], **layers)
+    model = transformers.AutoModelForCausalLM.from_config(config, experts_implementation="groupmm")
+    for key, parameter in model.named_parameters():
+        if key.endswith("_bias"):
+            nn.init.normal_(parameter, std=0.2)
+    return model.to(device, dtype)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize("name", MODELS)
+def test_models_match_eager(device, name, dtype):
+    def logits_and_gradients(implementation):
+        model.set_experts_implementation(implementation)
+        model.zero_grad()
+        output = model(tokens, labels=tokens)
+        output.loss.backward()
+        return {"logits": output.logits} | {key: p.grad for key, p in model.named_parameters()}
+
+    model, tokens = tiny_model(name, device, dtype), torch.randint(64, (2, 24), device=device)
+    found, expected = logits_and_gradients("groupmm"), logits_and_gradients("eager")
+    assert_close(found, expected, roundings=16)
+
+
+def test_generation_matches_eager(device):
+    model, prompt = tiny_model("Qwen3Moe", device, torch.float32), torch.tensor([[1, 2, 3]])
+    found = model.generate(prompt.to(device), max_new_tokens=4, do_sample=False)
+    model.set_experts_implementation("eager")
+    assert torch.equal(found, model.generate(prompt.to(device), max_new_tokens=4, do_sample=False))
+
+
+def make_experts(device, **flags):
+    """Its own `forward` is a loop over slots, written from the meaning of the flags."""
+
+    @use_experts_implementation(**flags)
+    class Experts(nn.Module):
+        def __init__(self, config):
+            super().__init__()
+            self.num_experts, self.act_fn = E, functional.silu
+            self.first = "gate_up_proj" if flags.get("has_gate", True) else "up_proj"
+            width = INNER * (1 + flags.get("has_gate", True))
+            for name, shape in (self.first, (width, H)), ("down_proj", (H, INNER)):
+                stored = shape[::-1] if flags.get("is_transposed") else shape
+                setattr(self, name, nn.Parameter(torch.randn(E, *stored) / 4))
+                setattr(self, f"{name}_bias", nn.Parameter(torch.randn(E, shape[0])))
+            self.scales = nn.Parameter(torch.randn(E, H))
+
+        def _apply_gate(self, h):
+            gate, up = h.chunk(2, -1) if self.is_concatenated else (h[..., ::2], h[..., 1::2])
+            return torch.cos(gate) + up  # no known gate, and not zero at zero
+
+        def _apply_post_expert_norm(self, y, expert_ids):
+            return y / y.norm(dim=-1, keepdim=True) * self.scales[expert_ids] + 1
+
+        def linear(self, name, expert, x):
+            weight, bias = getattr(self, name)[expert], getattr(self, f"{name}_bias")[expert]
+            y = x @ (weight if self.is_transposed else weight.T)
+            return y + bias if self.has_bias else y
+
+        def forward(self, states, ids, weights):
+            result = torch.zeros_like(states)
+            for token, slot in (ids < E).nonzero().tolist():
+                expert = ids[token, slot]
+                h = self.linear(self.first, expert, states[token])
+                h = self._apply_gate(h) if self.has_gate else self.act_fn(h)
+                y = self.linear("down_proj", expert, h)
+                y = self._apply_post_expert_norm(y, expert) if self.has_post_expert_norm else y
+                result[token] += weights[token, slot] * y
+            return result
+
+    return Experts(transformers.PretrainedConfig(experts_implementation="groupmm")).to(device)
+
+
+def result_and_gradients(module, states, ids, weights, call=None):
+    module.zero_grad()
+    states, weights = (x.detach().requires_grad_() for x in (states, weights))
+    result = (module if call is None else call)(states, ids, weights)
+    result.float().sin().sum().backward()
+    grads = {key: p.grad for key, p in module.named_parameters() if p.grad is not None}
+    return {"result": result, "states": states.grad, "weights": weights.grad} | grads
+
+
+def eager_twin(module):
+    twin = copy.deepcopy(module).double()
+    twin.config._experts_implementation = "eager"
+    return twin
+
+
+def routed(tokens, device, experts=E):
+    ids = torch.randint(experts, (tokens, 3), device=device)
+    return torch.randn(tokens, H, device=device), ids, torch.rand(tokens, 3, device=device)
+
+
+@pytest.mark.parametrize("is_expert_parallel", [False, True])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        {},
+        {"has_gate": False, "has_bias": True},
+        {"is_transposed": True, "is_concatenated": False, "has_bias": True},
+        {"has_post_expert_norm": True},
+    ],
+    ids=str,
+)
+def test_flags_and_unknown_gates(device, flags, is_expert_parallel):
+    module = make_experts(device, **flags)
+    module._is_expert_parallel = is_expert_parallel
+    states, ids, weights = routed(20, device, E + 2 * is_expert_parallel)
+    found = result_and_gradients(module, states, ids, weights.masked_fill(ids >= E, torch.nan))
+    expected = result_and_gradients(eager_twin(module), states.double(), ids, weights.double())
+    assert_close(found, expected, roundings=16)
+    assert not found["weights"][ids >= E].any()
+
+
+@pytest.mark.parametrize("tokens", [0, 5])
+def test_a_rank_with_no_local_slots_gets_zero_gradients(device, tokens):
+    states, ids, weights = routed(tokens, device)
+    found = result_and_gradients(make_experts(device, has_bias=True), states, ids + E, weights)
+    assert {"gate_up_proj", "down_proj_bias"} < found.keys()
+    assert not any(tensor.any() for tensor in found.values())
+
+
+def test_f32_weights_are_not_rounded_before_the_sum(device):
+    module = make_experts(device).bfloat16()
+    states, _, _ = routed(9, device)
+    ids = torch.zeros(9, 2, dtype=torch.int64, device=device)
+    # Rounded to bf16 these would cancel.
+    weights = torch.tensor([1 + 2**-10, -1], device=device).expand(9, 2)
+    found = module(states.bfloat16(), ids, weights)
+    assert torch.equal(found * 2**10, module(states.bfloat16(), ids[:, :1], -weights[:, 1:]))
+
+
+def test_activations_are_cast_and_autocast_is_followed(device):
+    module, (states, ids, weights) = make_experts(device), routed(20, device)
+    with torch.autocast(device, torch.bfloat16):
+        found = module(states, ids, weights)
+    assert found.dtype == torch.float32
+    assert torch.equal(found, module.bfloat16()(states, ids, weights))
+
+
+def test_it_compiles_whole(device):
+    torch.compiler.reset()
+    module = make_experts(device, has_bias=True)
+    compiled = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
+    for tokens in 20, 0:
+        inputs = routed(tokens, device, E + 1)
+        found = result_and_gradients(module, *inputs, call=compiled)
+        assert_close(found, result_and_gradients(module, *inputs), roundings=1)
+
+
+def test_a_graph_replays_it_with_new_routing(gpu):
+    module, inputs, graph = make_experts(gpu), routed(20, gpu), torch.cuda.CUDAGraph()
+    with torch.no_grad():
+        with torch.cuda.graph(graph):
+            found = module(*inputs)
+        inputs[1].random_(E)
+        graph.replay()
+        assert torch.equal(found, module(*inputs))
