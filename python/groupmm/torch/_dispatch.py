@@ -52,7 +52,7 @@ torch.library.register_autograd(
     "groupmm::multiply", _operator_gradients, setup_context=_save_operator
 )
 # `Function.apply` wraps this for `torch.func`, which costs a tenth of a call.
-_apply: Any = super(torch.autograd.Function, _Product).apply  # type: ignore[misc]
+_apply: Any = super(torch.autograd.Function, _Product).apply
 
 
 def _differentiable(call: Call, *inputs: Tensor) -> Any:
