@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, distributed, nn
+from torch._compile import _disable_dynamo
 from torch.nn import functional
 
 from .torch import grouped_mm
@@ -75,6 +76,8 @@ class ExpertParallel(nn.Module):
             for weight in self.w_in[index], self.w_out[index]:
                 nn.init.normal_(weight, std=weight.shape[0] ** -0.5, generator=generator)
 
+    # Its counts change at every step, and PyTorch 2.11 compiles the exchange's gradient wrongly.
+    @_disable_dynamo
     def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         """Each token's weighted sum over its k experts: [T, hidden], [T, k] and [T, k] give one
         [T, hidden]. An id that is negative or too large drops its slot.

@@ -62,9 +62,11 @@ def run_rank():
         expected = step(whole, everything, *batch)
         looped = step(lambda *inputs: loop(*everything, *inputs), everything, *batch)
         torch.testing.assert_close(expected, looped)
-        found = step(part, [part.w_in, part.w_out], *(x.split(counts)[rank] for x in batch))
         shares = [x.split(counts)[rank] for x in expected[:3]]
-        torch.testing.assert_close(found, shares + [x.chunk(ranks)[rank] for x in expected[3:]])
+        shares += [x.chunk(ranks)[rank] for x in expected[3:]]
+        for call in part, torch.compile(lambda *inputs: part(*inputs), backend="aot_eager"):
+            found = step(call, [part.w_in, part.w_out], *(x.split(counts)[rank] for x in batch))
+            torch.testing.assert_close(found, shares)
 
     with pytest.raises(ValueError, match=f"multiple of the {ranks} ranks"):
         ExpertParallel(3, HIDDEN, INNER)

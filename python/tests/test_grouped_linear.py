@@ -195,6 +195,26 @@ def test_it_compiles_whole(device):
         assert_matches_loop(layer, x, splits, compiled(x, torch.tensor(splits, device=device)))
 
 
+@pytest.mark.parametrize("delays", [False, True])
+def test_a_compiled_layer_adds_to_slices_of_one_buffer(device, te_launches, delays):
+    torch.compiler.reset()
+    layer = make(device, bias=False, fuse_wgrad_accumulation=True, delay_wgrad_compute=delays)
+    layer.compile()
+    for _ in range(2):
+        buffer = torch.ones(3, N, K, device=device)
+        for weight, main_grad in zip(weights_of(layer), buffer, strict=True):
+            weight.main_grad = main_grad
+        expected, _ = step(layer)
+        layer.backward_dw()
+        assert_exact(buffer, 1 + expected)
+
+
+def test_a_compiled_layer_may_loop(device, te_launches):
+    torch.compiler.reset()
+    layer, x = make(device), integers(30, K, device=device, grad=True)
+    assert_matches_loop(layer, x, SPLITS, torch.compile(layer, backend="aot_eager")(x, SPLITS))
+
+
 def test_a_graph_replays_a_step_with_new_splits(gpu):
     layer = with_main_grads(make(gpu, bias=False, fuse_wgrad_accumulation=True))
     x, dy = integers(30, K, device=gpu, grad=True), integers(30, N, device=gpu)

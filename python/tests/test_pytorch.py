@@ -76,16 +76,29 @@ def test_a_token_count_may_depend_on_data(layer):
     assert_same_gradients(found, reference.rows(*twins, SIZES).sum(0), [x, w], twins)
 
 
-def test_compiled_code_accumulates_into_a_list(device):
+@pytest.mark.parametrize("shares_a_buffer", [False, True])
+def test_compiled_code_accumulates_into_a_list(device, shares_a_buffer):
     x, dy = integers(30, 16, device=device), integers(30, 8, device=device)
-    grads = [torch.ones(16, 8, device=device) for _ in SIZES]
+    old = integers(3, 16, 8, device=device, dtype=torch.float32)
+    grads = list(old.clone()) if shares_a_buffer else [grad.clone() for grad in old]
 
     @torch.compile(fullgraph=True)
     def step(x, dy, offs, grads):
         grouped_wgrad(x, dy, offs, out=grads, accumulate=True)
 
     step(x, dy, ends(SIZES, device), grads)
-    assert_exact(torch.stack(grads), 1 + reference.depth(x.T, dy, SIZES))
+    assert_exact(torch.stack(grads), old + reference.depth(x.T, dy, SIZES))
+
+
+def test_compiled_code_accumulates_into_a_slice_that_it_still_reads(layer):
+    @torch.compile(fullgraph=True)
+    def change(x, w, offs, out):
+        old = out.clone()
+        return grouped_mm(x, w, offs, out=out, accumulate=True) - old
+
+    x, w, offs = (tensor.detach() for tensor in layer)
+    out = integers(2, 30, 8, device=x.device, dtype=torch.float32)[1]
+    assert_exact(change(x, w, offs, out), reference.rows(x, w, SIZES))
 
 
 @pytest.mark.parametrize("form", ["rows", "rows with lists", "columns", "depth", "list"])

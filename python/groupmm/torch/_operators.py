@@ -4,6 +4,7 @@ Every form shares one schema, in which each operand is a list of tensors, and on
 says whether it is really a list.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -61,25 +62,50 @@ def _multiply_into_fake(out: list[Tensor], *arguments: Any) -> None:
     empty_results(to_call(arguments, out))
 
 
-for _name, _schema, _real, _fake in (
-    ("multiply", f"({_ARGUMENTS}) -> Tensor[]", _multiply, _multiply_fake),
-    (
-        "multiply_into",
-        f"(Tensor(a!)[] out, {_ARGUMENTS}) -> ()",
-        _multiply_into,
-        _multiply_into_fake,
-    ),
-):
-    torch.library.define(f"groupmm::{_name}", _schema, tags=[torch.Tag.pt2_compliant_tag])
-    torch.library.impl(f"groupmm::{_name}", "default", _real)
-    torch.library.register_fake(f"groupmm::{_name}", _fake)
+def _copy(tensor: Tensor) -> Tensor:
+    """As an operator, it is a copy that a compiler cannot remove."""
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def _compiled_multiply_into(out: list[Tensor], *arguments: Any) -> None:
+    """Inductor may copy what an operator writes to, as it does for slices of one buffer.
+
+    In PyTorch 2.11 that copy reads the wrong memory unless the tensor begins its storage.
+    """
+    if all(tensor.storage_offset() == 0 for tensor in out):
+        torch.ops.groupmm.multiply_into.default(out, *arguments)
+        return
+    copies = [torch.ops.groupmm.copy.default(tensor) for tensor in out]
+    torch.ops.groupmm.multiply_into.default(copies, *arguments)
+    for tensor, copy in zip(out, copies, strict=True):
+        tensor.copy_(copy)
+
+
+def _define(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
+    torch.library.define(f"groupmm::{name}", schema, tags=[torch.Tag.pt2_compliant_tag])
+    torch.library.impl(f"groupmm::{name}", "default", real)
+    torch.library.register_fake(f"groupmm::{name}", fake)
+
+
+_WRITES = f"(Tensor(a!)[] out, {_ARGUMENTS}) -> ()"
+_define("multiply", f"({_ARGUMENTS}) -> Tensor[]", _multiply, _multiply_fake)
+_define("multiply_into", _WRITES, _multiply_into, _multiply_into_fake)
+_define("copy", "(Tensor tensor) -> Tensor", _copy, _copy)
+# Dynamo cannot read a storage offset, but the compiler's next stage can, and it expands this.
+torch.library.define("groupmm::compiled_multiply_into", _WRITES)
+torch.library.impl(
+    "groupmm::compiled_multiply_into", "CompositeImplicitAutograd", _compiled_multiply_into
+)
 
 
 def multiply(call: Call) -> Any:
     form, (a, *_), (out, _), _ = call
+    operators = torch.ops.groupmm
     if out is not None:
-        torch.ops.groupmm.multiply_into.default(tensors_of(out), *to_arguments(call))
+        is_compiled = torch.compiler.is_compiling()
+        write = operators.compiled_multiply_into if is_compiled else operators.multiply_into
+        write.default(tensors_of(out), *to_arguments(call))
         return out
-    results = torch.ops.groupmm.multiply.default(*to_arguments(call))
+    results = operators.multiply.default(*to_arguments(call))
     is_list = form == "list_mm" or (form == "column_sums" and isinstance(a, list))
     return results if is_list else results[0]

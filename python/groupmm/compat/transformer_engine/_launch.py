@@ -24,6 +24,19 @@ def _is_on(variable: str, default: bool) -> bool:
     return value == "1" if value else default
 
 
+def _is_grouped() -> bool:
+    return _is_on("NVTE_USE_CUTLASS_GROUPED_GEMM", True)
+
+
+def _warns() -> bool:
+    return any([_is_on(variable, False) for variable in _WARNING_SWITCHES])  # noqa: C419, checks both
+
+
+def is_traceable() -> bool:
+    """Whether a launch is nothing but a product, which a compiler can follow."""
+    return _is_grouped() and not _warns()
+
+
 def _max_sms(device: torch.device) -> int | None:
     margin = os.environ.get("NVTE_EXT_MARGIN_SM", "").strip() or "0"
     if not margin.isdecimal():
@@ -103,6 +116,6 @@ def launch(
     call: Call = form, (a, b, None, sizes, bias), (out, out_dtype), settings
     if form == "column_sums":
         return multiply(call)
-    if any([_is_on(variable, False) for variable in _WARNING_SWITCHES]):  # noqa: C419, checks both
+    if _warns():
         _warn_of_fallback(call)
-    return multiply(call) if _is_on("NVTE_USE_CUTLASS_GROUPED_GEMM", True) else _loop(call)
+    return multiply(call) if _is_grouped() else _loop(call)

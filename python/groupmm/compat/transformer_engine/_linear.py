@@ -11,10 +11,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._compile import _disable_dynamo
 
 from ...torch._autocast import compute_dtype
 from ...torch._call import Cuts, Operand, as_matrix, tensors_of
 from .._errors import UnsupportedOptionError
+from ._launch import is_traceable
 from ._passes import Linear, Request
 
 _INIT_STD = 0.023
@@ -205,8 +207,6 @@ class GroupedLinear(nn.Module):
         """
         _refuse_fp8()
         sizes = self._check(inp, m_splits)
-        weights: Operand = self._operand("weight")
-        biases: Operand | None = self._operand("bias") if self.apply_bias else None
         x = as_matrix(inp).to(compute_dtype(inp))
         _check_buffer("out", out, x, self.out_features)
         _check_buffer("dgrad_out", dgrad_out, x, self.in_features)
@@ -214,15 +214,27 @@ class GroupedLinear(nn.Module):
         if self.num_gemms == 0:
             y = x[:, :0] @ x.new_empty(0, self.out_features) if out is None else out
         else:
-            fuses, is_first = self.fuse_wgrad_accumulation, bool(is_first_microbatch)
-            request = Request(
-                weights, biases, sizes, out, dgrad_out, fuses, is_first, self._delayed
-            )
-            is_autocast = x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
-            parameters = tensors_of(weights) + tensors_of(biases)
-            y = Linear.apply(x, request, is_autocast, *parameters)  # type: ignore[no-untyped-call]
+            has_buffers = out is not None or dgrad_out is not None
+            is_pure = not (has_buffers or self.fuse_wgrad_accumulation or self.need_backward_dw())
+            is_hidden = torch.compiler.is_dynamo_compiling() and not (is_pure and is_traceable())
+            multiply = self._multiply_eagerly if is_hidden else self._multiply
+            y = multiply(x, sizes, bool(is_first_microbatch), out, dgrad_out)
         y = y if inp.dim() == 2 else y.view(*inp.shape[:-1], self.out_features)
         return (y, [bias.to(y.dtype) for bias in self._operand("bias")]) if self.return_bias else y
+
+    def _multiply(
+        self, x: Tensor, sizes: Cuts, is_first: bool, out: Tensor | None, dgrad_out: Tensor | None
+    ) -> Any:
+        weights: Operand = self._operand("weight")
+        biases: Operand | None = self._operand("bias") if self.apply_bias else None
+        fuses = self.fuse_wgrad_accumulation
+        request = Request(weights, biases, sizes, out, dgrad_out, fuses, is_first, self._delayed)
+        is_autocast = x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
+        parameters = tensors_of(weights) + tensors_of(biases)
+        return Linear.apply(x, request, is_autocast, *parameters)  # type: ignore[no-untyped-call]
+
+    # A compiled backward pass would fix the buffers and flags that it saw when it was traced.
+    _multiply_eagerly = _disable_dynamo(_multiply)
 
     def _check(self, inp: Tensor, m_splits: Tensor | Sequence[int]) -> Cuts:
         if not isinstance(inp, Tensor):
