@@ -39,7 +39,13 @@ class ExpertLinear(GroupedLinear):
     ) -> None:
         if config.fp8 or config.fp4:
             raise NotImplementedError("groupmm's GroupedLinear has no `fp8` or `fp4`")
+        if config.init_model_with_meta_device:
+            raise NotImplementedError("this adapter has no `init_model_with_meta_device`")
         on_cpu = config.use_cpu_initialization
+        if on_cpu and config.perform_initialization and pg_collection.expt_tp.size() > 1:
+            raise NotImplementedError(
+                "`use_cpu_initialization` would give every tensor-parallel rank the same shard"
+            )
         super().__init__(
             num_gemms,
             input_size,

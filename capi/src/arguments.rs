@@ -112,7 +112,7 @@ unsafe fn operand<T>(
     if operand.tensor.rank != 0 && length != 0 {
         return invalid(format!("`{name}` has both a tensor and a list"));
     }
-    if operand.tensor.rank != 0 || !operand.tensor.data.is_null() {
+    if is_set(&operand.tensor) {
         // SAFETY: the caller's promise.
         return unsafe { tensor(name, &operand.tensor, device, make) }.map(Operand::One);
     }
@@ -135,12 +135,17 @@ unsafe fn groups<'a>(problem: &groupmm_problem, device: Device) -> Result<Option
     let device = if problem.groups_on_host != 0 { Device::cpu() } else { device };
     // SAFETY: the caller's promise.
     let read = |name, values| unsafe { tensor(name, values, device, raw::tensor) };
-    match (problem.sizes.rank, problem.offs.rank) {
-        (0, 0) => Ok(None),
-        (_, 0) => Ok(Some(Groups::sizes(read("sizes", &problem.sizes)?))),
-        (0, _) => Ok(Some(Groups::offsets(read("offs", &problem.offs)?))),
-        _ => invalid("set `offs` or `sizes`, not both"),
+    match (is_set(&problem.sizes), is_set(&problem.offs)) {
+        (false, false) => Ok(None),
+        (true, false) => Ok(Some(Groups::sizes(read("sizes", &problem.sizes)?))),
+        (false, true) => Ok(Some(Groups::offsets(read("offs", &problem.offs)?))),
+        (true, true) => invalid("set `offs` or `sizes`, not both"),
     }
+}
+
+/// Data without a rank is a mistake to report, not an absent tensor.
+fn is_set(tensor: &groupmm_tensor) -> bool {
+    tensor.rank != 0 || !tensor.data.is_null()
 }
 
 fn is_absent<T>(operand: &Operand<T>) -> bool {

@@ -117,7 +117,7 @@ static void test_refusals(void) {
   REFUSED(p.form = (groupmm_form)99, INVALID_ARGUMENT, "`form` is 99");
   REFUSED(p.form = GROUPMM_BATCHED, INVALID_ARGUMENT, "only the ragged forms");
   REFUSED(p.form = GROUPMM_COLUMN_SUMS, INVALID_ARGUMENT, "takes no `b`");
-  REFUSED((p.form = GROUPMM_LIST, p.sizes.rank = 0), INVALID_ARGUMENT, "needs lists");
+  REFUSED((p.form = GROUPMM_LIST, p.sizes = p.offs), INVALID_ARGUMENT, "needs lists");
   REFUSED(p.device.runtime = (groupmm_runtime)0, INVALID_ARGUMENT, "`device.runtime` is 0");
   REFUSED(p.device.index = -1, INVALID_ARGUMENT, "`device.index` is -1");
   REFUSED(p.device.index = 5, INVALID_ARGUMENT, "device 5");
@@ -139,7 +139,8 @@ static void test_refusals(void) {
   REFUSED(p.bias.list_length = 3, INVALID_ARGUMENT, "`bias.list` is NULL");
   REFUSED(p.bias.list_length = -1, INVALID_ARGUMENT, "`bias.list_length` is -1");
   REFUSED((p.bias.list = &p.sizes, p.bias.list_length = INT64_MAX), INVALID_ARGUMENT, "2^20");
-  REFUSED(p.sizes.rank = 0, INVALID_ARGUMENT, "needs `offs` or `sizes`");
+  REFUSED(p.sizes = p.offs, INVALID_ARGUMENT, "needs `offs` or `sizes`");
+  REFUSED(p.sizes.rank = 0, INVALID_ARGUMENT, "`sizes.rank` is 0");
   REFUSED(p.offs = p.sizes, INVALID_ARGUMENT, "not both");
   REFUSED(p.sizes.data = too_many, INVALID_ARGUMENT, "past the 3");
   REFUSED(p.sizes.data = negative, INVALID_ARGUMENT, "`sizes[1]` is -1");

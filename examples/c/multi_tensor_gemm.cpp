@@ -71,6 +71,7 @@ void multi_tensor_gemm(const TensorHandle* A, const TensorHandle* B, TensorHandl
     sums.device = product.device;
     sums.a = list(summed);
     sums.out = list(biases);
-    require(groupmm_run(&sums, nullptr, scratch.data, scratch.columns, stream));
+    options.accumulate = false;
+    require(groupmm_run(&sums, &options, scratch.data, scratch.columns, stream));
   }
 }

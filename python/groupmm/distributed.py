@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, distributed, nn
@@ -37,7 +37,7 @@ class ExpertParallel(nn.Module):
     `w_in` is [local experts, hidden, 2 * intermediate] with the gate first, and `w_out` is
     [local experts, intermediate, hidden]. Their gradients are sums over the tokens of all ranks, so
     they must not be reduced over `group`. Equally seeded ranks start with the same experts as a
-    single rank would.
+    single rank would. In a state dict their names end in the share, as in `w_in_4_to_7`.
     """
 
     def __init__(
@@ -62,9 +62,19 @@ class ExpertParallel(nn.Module):
         first = distributed.get_rank(group) * share
         self.local_experts = range(first, first + share)
         like = torch.empty(0, device=device, dtype=dtype)
-        self.w_in = nn.Parameter(like.new_empty(share, hidden, 2 * intermediate))
-        self.w_out = nn.Parameter(like.new_empty(share, intermediate, hidden))
+        # A distributed checkpoint takes tensors of one name for copies, and keeps only one of them.
+        self._suffix = f"_{first}_to_{first + share - 1}"
+        for name, shape in ("w_in", (hidden, 2 * intermediate)), ("w_out", (intermediate, hidden)):
+            setattr(self, name + self._suffix, nn.Parameter(like.new_empty(share, *shape)))
         self.reset_parameters()
+
+    @property
+    def w_in(self) -> Tensor:
+        return cast(Tensor, getattr(self, f"w_in{self._suffix}"))
+
+    @property
+    def w_out(self) -> Tensor:
+        return cast(Tensor, getattr(self, f"w_out{self._suffix}"))
 
     def reset_parameters(self) -> None:
         """Normal values with a variance of 1 / fan-in, from a seed for each expert."""

@@ -6,6 +6,7 @@ import sys
 import pytest
 import torch
 from torch import distributed
+from torch.distributed import checkpoint
 from torch.nn import functional
 
 from groupmm.distributed import ExpertParallel
@@ -48,7 +49,7 @@ def step(call, parameters, x, ids, weights, dy):
     return [y, grads[3] if len(x) else x, *grads[:3]]
 
 
-def run_rank():
+def run_rank(folder):
     distributed.init_process_group("gloo")
     rank, ranks = distributed.get_rank(), distributed.get_world_size()
     alone, _ = distributed.new_subgroups(1)
@@ -68,6 +69,12 @@ def run_rank():
             found = step(call, [part.w_in, part.w_out], *(x.split(counts)[rank] for x in batch))
             torch.testing.assert_close(found, shares)
 
+    checkpoint.save(part.state_dict(), checkpoint_id=folder)
+    loaded = ExpertParallel(EXPERTS, HIDDEN, INNER)
+    checkpoint.load(loaded.state_dict(), checkpoint_id=folder)
+    assert torch.equal(loaded.w_in, part.w_in)
+    assert torch.equal(loaded.w_out, part.w_out)
+
     with pytest.raises(ValueError, match=f"multiple of the {ranks} ranks"):
         ExpertParallel(3, HIDDEN, INNER)
     with pytest.raises(ValueError, match=r"`expert_ids` has shape \[2\]"):
@@ -77,12 +84,12 @@ def run_rank():
 
 
 @pytest.mark.parametrize("ranks", [2, 4])
-def test_ranks_match_one_rank(ranks):
+def test_ranks_match_one_rank(ranks, tmp_path):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
     command = [*torchrun, "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", __file__]
-    output = subprocess.check_output(command, text=True, timeout=300)
+    output = subprocess.check_output([*command, tmp_path], text=True, timeout=300)
     assert output.count("matches") == ranks
 
 
 if __name__ == "__main__":
-    run_rank()
+    run_rank(sys.argv[1])

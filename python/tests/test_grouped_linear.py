@@ -262,6 +262,26 @@ def test_initialisation_can_wait_and_use_a_tracker():
 def test_tensor_parallel_shapes(mode, shape, dim):
     weight = GroupedLinear(2, K, N, bias=False, tp_size=4, parallel_mode=mode).weight1
     assert (weight.shape, weight.partition_dim, weight.tensor_model_parallel) == (shape, dim, True)
+    options = {"tp_size": 4, "parallel_mode": mode, "single_grouped_weight": True}
+    assert GroupedLinear(2, K, N, bias=False, **options).weight.partition_dim == 1 + dim
+
+
+def test_a_gradient_can_be_differentiated(device, te_launches):
+    layer, x = make(device), integers(30, K, device=device, grad=True)
+    [dx] = torch.autograd.grad(layer(x, SPLITS).sum(), x, create_graph=True)
+    dx.sum().backward()
+    assert [weight.grad.unique().item() for weight in weights_of(layer)] == SPLITS
+
+
+@pytest.mark.parametrize("option", ["fuse_wgrad_accumulation", "delay_wgrad_compute"])
+def test_a_gradient_that_autograd_does_not_see_cannot(option):
+    layer, x = (
+        with_main_grads(make("cpu", **{option: True})),
+        integers(30, K, device="cpu", grad=True),
+    )
+    with pytest.raises(NotImplementedError, match="`create_graph`"):
+        torch.autograd.grad(layer(x, SPLITS).sum(), x, create_graph=True)
+    assert (main_grads(layer) == 7).all()
 
 
 def test_state_loads_between_separate_and_stacked_parameters():

@@ -245,3 +245,18 @@ def test_the_calls_of_pytorch_give_its_results(device, ranks, by_columns, dtype)
     arguments = {"mat_a": torch._neg_view(a), "mat_b": b, "offs": offs, "bias": None}
     expected = functional.grouped_mm(**arguments, out_dtype=dtype)
     torch.testing.assert_close(grouped_mm(**arguments, out_dtype=dtype), expected, rtol=0, atol=0)
+
+
+@pytest.mark.parametrize("depths", [(16, 24), (24, 16)])
+def test_a_ragged_depth_may_be_longer_in_one_factor(device, depths):
+    shapes = (8, depths[0]), (depths[1], 8)
+    leaves = [integers(*shape, device=device, grad=True) for shape in shapes]
+    a, b = twins = twins_of(*leaves)
+    found = grouped_mm(*leaves, ends([8, 8], device))
+    assert_same_gradients(found, reference.depth(a[:, :16], b[:16], [8, 8]), leaves, twins)
+
+
+def test_a_gradient_that_is_known_to_be_zero(layer):
+    x, w, offs = layer
+    grouped_mm(x, w, offs).sgn().sum().backward()
+    assert not w.grad.any()

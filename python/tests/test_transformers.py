@@ -10,6 +10,7 @@ from torch.nn import functional
 from transformers.integrations.moe import use_experts_implementation
 
 import groupmm
+from groupmm.torch._routing import route
 
 SHARED = {
     "vocab_size": 64,
@@ -167,14 +168,37 @@ def test_a_rank_with_no_local_slots_gets_zero_gradients(device, tokens):
     assert not any(tensor.any() for tensor in found.values())
 
 
-def test_f32_weights_are_not_rounded_before_the_sum(device):
-    module = make_experts(device).bfloat16()
+@pytest.mark.parametrize("compiles", [False, True])
+def test_f32_weights_are_not_rounded_before_the_sum(device, compiles):
+    module = make_experts(device).bfloat16().requires_grad_(False)
+    if compiles:
+        torch.compiler.reset()
+        module.compile()
     states, _, _ = routed(9, device)
     ids = torch.zeros(9, 2, dtype=torch.int64, device=device)
     # Rounded to bf16 these would cancel.
     weights = torch.tensor([1 + 2**-10, -1], device=device).expand(9, 2)
     found = module(states.bfloat16(), ids, weights)
     assert torch.equal(found * 2**10, module(states.bfloat16(), ids[:, :1], -weights[:, 1:]))
+
+
+def test_a_scaled_loss_does_not_overflow_the_router_s_gradient(device):
+    ids, weights = torch.zeros(1, 1, device=device).long(), torch.ones(1, 1, device=device)
+    y = torch.full((1, 8), 100, dtype=torch.float16, device=device)
+    route(ids, E).combine(y, weights.requires_grad_()).backward(torch.full_like(y, 2048))
+    assert weights.grad == 8 * 100 * 2048
+
+
+def test_ids_may_fill_their_type(device):
+    ids = torch.tensor([[255, 0]], dtype=torch.uint8, device=device)
+    assert route(ids, 256).offs.tolist() == [1] * 255 + [2]
+
+
+def test_an_exported_layer_has_its_gradients(device):
+    module, inputs = make_experts(device), routed(20, device)
+    exported = torch.export.export(module, inputs).module()
+    expected = result_and_gradients(module, *inputs)
+    assert_close(result_and_gradients(exported, *inputs), expected, roundings=4)
 
 
 def test_activations_are_cast_and_autocast_is_followed(device):
@@ -189,10 +213,13 @@ def test_it_compiles_whole(device):
     torch.compiler.reset()
     module = make_experts(device, has_bias=True)
     compiled = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
-    for tokens in 20, 0:
-        inputs = routed(tokens, device, E + 1)
-        found = result_and_gradients(module, *inputs, call=compiled)
-        assert_close(found, result_and_gradients(module, *inputs), roundings=1)
+    states, ids, weights = routed(20, device, E + 1)
+    found = result_and_gradients(module, states, ids, weights, call=compiled)
+    expected = result_and_gradients(eager_twin(module), states.double(), ids, weights.double())
+    assert_close(found, expected, roundings=16)
+    idle = result_and_gradients(module, *routed(0, device), call=compiled)
+    assert idle.keys() == found.keys()
+    assert not any(tensor.any() for tensor in idle.values())
 
 
 def test_a_graph_replays_it_with_new_routing(gpu):

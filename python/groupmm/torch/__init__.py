@@ -32,6 +32,14 @@ from ._dispatch import run as _run
 __all__ = ["Explanation", "explain", "grouped_mm", "grouped_wgrad", "list_mm"]
 
 
+def _operands(a: Any, b: Any, offs: Any, sizes: Any, bias: Any) -> tuple[Any, ...]:
+    """As in PyTorch, one factor of a ragged depth may have more of it past the last offset."""
+    are_matrices = isinstance(b, Tensor) and b.ndim == 2 and isinstance(a, Tensor) and a.ndim == 2
+    if are_matrices and offs is not None and a.shape[1] != b.shape[0]:
+        a, b = a[:, : b.shape[0]], b[: a.shape[1]]
+    return a, b, offs, sizes, bias
+
+
 def grouped_mm(
     mat_a: Tensor | Sequence[Tensor],
     mat_b: Tensor | Sequence[Tensor],
@@ -65,7 +73,7 @@ def grouped_mm(
     `w.mT` for weights stored as `nn.Linear` stores them. Rows past the last group are zeros.
     """
     settings = alpha, accumulate, keep_tail, batch_invariant, allow_tf32, max_sms, rows_hint
-    operands = mat_a, mat_b, offs, sizes, bias
+    operands = _operands(mat_a, mat_b, offs, sizes, bias)
     result: Tensor = _run("grouped_mm", operands, (out, out_dtype), settings)
     return result
 
@@ -154,6 +162,6 @@ def explain(
 ) -> Explanation:
     """Which kernel `grouped_mm` would run for these arguments. Nothing is written."""
     settings = alpha, accumulate, keep_tail, batch_invariant, allow_tf32, max_sms, rows_hint
-    operands = mat_a, mat_b, offs, sizes, bias
+    operands = _operands(mat_a, mat_b, offs, sizes, bias)
     call = _listed("grouped_mm", operands, (out, out_dtype), settings)
     return Explanation(*_native.explain(_cast(call)))

@@ -36,6 +36,8 @@ def dense(dy: Tensor) -> Tensor:
     if torch.compiler.is_dynamo_compiling():
         return dy  # its layout is not known yet
     dy = dy if dy.layout == torch.strided else dy.to_dense()
+    if dy._is_zerotensor():  # it has no memory
+        return torch.zeros(dy.shape, dtype=dy.dtype, device=dy.device)
     # A gradient of `sum()` has stride 0, which only the general kernels take.
     return dy.contiguous() if 0 in dy.stride() else dy
 

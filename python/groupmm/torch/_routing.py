@@ -37,6 +37,7 @@ class Routing(NamedTuple):
 
 def route(expert_ids: Tensor, experts: int) -> Routing:
     """`expert_ids` is [T, k]."""
+    expert_ids = expert_ids.long()  # a narrow type may not hold `experts`
     is_local = (expert_ids >= 0) & (expert_ids < experts)
     # A radix sort takes time for each byte of its keys.
     keys = torch.where(is_local, expert_ids, experts).flatten().int()
@@ -50,6 +51,13 @@ def route(expert_ids: Tensor, experts: int) -> Routing:
 
 def _weighted_sums(y: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
     """One pass over `y`, with no copy of it in f32."""
+    if torch.compiler.is_compiling():
+        # A compiler fuses this. It would undo the rounding below, and export the `detach`.
+        terms = y[rows].float()
+        sums = (terms if weights is None else terms * weights.unsqueeze(2)).sum(1)
+        # In PyTorch 2.11, a function's result gets no gradient if it aliases an earlier value.
+        return sums.to(y.dtype, copy=True)
+    y, weights = y.detach(), None if weights is None else weights.detach()
     if weights is not None and weights.dtype != y.dtype:
         # The weights must have the rows' type, so each goes in as a rounded part and the rest.
         rounded = weights.to(y.dtype)
@@ -74,14 +82,17 @@ class _Combine(torch.autograd.Function):
     def forward(ctx: Any, y: Tensor, weights: Tensor | None, slots: Tensor, rows: Tensor) -> Tensor:
         trains_weights = weights is not None and weights.requires_grad
         ctx.save_for_backward(y if trains_weights else None, weights, slots, rows)
-        return _weighted_sums(y.detach(), rows, None if weights is None else weights.detach())
+        return _weighted_sums(y, rows, weights)
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
         y, weights, slots, rows = ctx.saved_tensors
         dy, of_weights = _Gather.apply(grad, slots, rows), None  # type: ignore[no-untyped-call]
         if y is not None:
-            of_weights = (dy * y).sum(1, dtype=torch.float32)[rows].to(weights.dtype)
+            # A scaled loss would overflow these products in f16.
+            products = dy.float() * y if y.dtype == torch.float16 else dy * y
+            of_weights = products.sum(1, dtype=torch.float32)[rows].to(weights.dtype)
+            del products
         if weights is not None:
             scales = weights.flatten()[slots].unsqueeze(1)
             dy = (dy * scales).to(dy.dtype) if torch.is_grad_enabled() else dy.mul_(scales)

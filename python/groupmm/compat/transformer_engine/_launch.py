@@ -118,4 +118,5 @@ def launch(
         return multiply(call)
     if _warns():
         _warn_of_fallback(call)
-    return multiply(call) if _is_grouped() else _loop(call)
+    # The loop writes in place, so it cannot serve a backward pass that is itself differentiated.
+    return multiply(call) if _is_grouped() or torch.is_grad_enabled() else _loop(call)

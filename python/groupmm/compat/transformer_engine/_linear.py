@@ -29,8 +29,9 @@ def _share(name: str, features: int, tp_size: int) -> int:
 
 
 def _mark_parallel(parameter: Any, dimension: int) -> None:
+    """`dimension` counts from the end, so that it suits a stack too."""
     parameter.tensor_model_parallel = True
-    parameter.partition_dim, parameter.partition_stride = dimension, 1
+    parameter.partition_dim, parameter.partition_stride = parameter.dim() + dimension, 1
 
 
 def _refuse_fp8() -> None:
@@ -178,11 +179,11 @@ class GroupedLinear(nn.Module):
                 bias.zero_()
 
         for weight in tensors_of(weights):
-            _mark_parallel(weight, 1 if self.parallel_mode == "row" else 0)
+            _mark_parallel(weight, -1 if self.parallel_mode == "row" else -2)
         parameter: Any
         for parameter in biases:
             if self.parallel_mode == "column":
-                _mark_parallel(parameter, 0)
+                _mark_parallel(parameter, -1)
             elif self.parallel_mode == "row":
                 parameter.sequence_parallel = self.sequence_parallel
         for parameter in self.parameters() if self.need_backward_dw() else ():

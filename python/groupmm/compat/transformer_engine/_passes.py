@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...torch._call import Cuts, Operand, mapped, tensors_of, transposed
 from ...torch._gradients import dense
-from .._errors import renaming
+from .._errors import UnsupportedOptionError, renaming
 from ._launch import launch
 
 
@@ -157,6 +157,11 @@ class Linear(torch.autograd.Function):
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
         saved_sizes, x, *saved_weights = ctx.saved_tensors
         request, dy, dx = ctx.request, dense(dy), None
+        if torch.is_grad_enabled() and (request.fuses_accumulation or request.delayed is not None):
+            raise UnsupportedOptionError(
+                "`create_graph` is not supported with `fuse_wgrad_accumulation` or "
+                "`delay_wgrad_compute`, whose gradients autograd does not see"
+            )
         if saved_sizes is not None:
             request = request._replace(m_splits=saved_sizes)
         if saved_weights:
