@@ -1,2 +1,2 @@
 self-hosted-runner:
-  labels: [amd, nvidia]
+  labels: [amd, nvidia, hopper]

@@ -1,10 +1,12 @@
 """The candidates that each experiment times side by side, and the ratios that it reports."""
 
 import itertools
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import stock_cutlass
 import torch
 from peers import mm_loop
 from timing import Candidate
@@ -42,6 +44,16 @@ class Case:
 
     def ours(self) -> Candidate:
         return self.checked(lambda: grouped_mm(self.a, self.b, self.offs))
+
+    def forcing(self, kernel: str, **options: Any) -> Candidate:
+        def run() -> Tensor:
+            os.environ["GROUPMM_KERNEL"] = kernel
+            try:
+                return grouped_mm(self.a, self.b, self.offs, **options)
+            finally:
+                del os.environ["GROUPMM_KERNEL"]
+
+        return self.checked(run)
 
     def pytorch(self) -> Candidate:
         return self.checked(lambda: torch._grouped_mm(self.a, self.b, self.offs))
@@ -83,6 +95,18 @@ def peers(case: Case) -> Candidates:
                 triton_peer.ragged_rows(case.a, case.b, case.spans, config)
             )
     return found | ({"dense": case.dense()} if case.suite == "train" else {})
+
+
+def portable(case: Case) -> Candidates:
+    """The kernels of sm80, sm86, sm89 and sm120, on whichever GPU this is."""
+    found = {
+        "163_kib": case.forcing("sm80_bf16_128x256x64"),
+        "99_kib": case.forcing("sm80_bf16_128x256x32"),
+    }
+    for name, is_large in ("stock_large", True), ("stock_small", False):
+        out = torch.zeros_like(case.reference)
+        found[name] = case.checked(stock_cutlass.product(case.a, case.b, case.spans, out, is_large))
+    return found
 
 
 def against_dense(case: Case) -> Candidates:
@@ -187,6 +211,11 @@ _OVER_PEERS = [("groupmm", peer) for peer in [*PEERS, "best_peer"]]
 
 EXPERIMENTS = {
     "train": Experiment(peers, [*_OVER_PEERS, ("groupmm", "dense")]),
+    "portable": Experiment(
+        portable,
+        list(itertools.product(("163_kib", "99_kib"), ("stock_large", "stock_small"))),
+        rounds=20,
+    ),
     "f16": Experiment(against_dense, [("groupmm", "dense")], dtype=torch.float16),
     "options": Experiment(options, [(name, "dense") for name in ("groupmm", "bias", "list")]),
     "accumulate": Experiment(

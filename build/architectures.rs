@@ -29,7 +29,8 @@ pub const NVIDIA: Vendor = Vendor {
     runtime: "CUDA",
     compiler: "nvcc with a C++ compiler",
     library: "CUTLASS",
-    // Machine code runs on later minor versions, so these cover sm86, sm89, sm103 and sm121 too.
+    // Machine code runs on later minor versions, such as sm86, sm89, sm103 and sm121, and PTX on all
+    // later GPUs.
     all: &[80, 90, 100, 120],
     supported: "architectures from sm80 on, such as `sm80,sm90`",
     is_supported: |number| number >= 80,
@@ -62,10 +63,10 @@ pub const AMD: Vendor = Vendor {
     },
 };
 
-/// Takes `sm90`, `sm_90a`, `90` and `9.0` alike.
+/// Takes `sm90`, `sm_90a`, `sm_100f`, `90` and `9.0` alike.
 fn parse_nvidia(name: &str) -> Option<u32> {
     let digits = name.trim_start_matches("sm").trim_start_matches('_');
-    digits.trim_end_matches('a').replace('.', "").parse().ok()
+    digits.trim_end_matches(['a', 'f']).replace('.', "").parse().ok()
 }
 
 /// Takes `gfx942` and `gfx942:sramecc+:xnack-` alike, since the kernels suit any such features.

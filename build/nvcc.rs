@@ -3,10 +3,11 @@
 use std::path::Path;
 use std::process::Command;
 
-use crate::Result;
 use crate::architectures::Architectures;
 use crate::cuda_toolchain::{Cuda, PACKAGED_NVCC};
 use crate::objects::{Built, EXPORTS, Sources, link};
+use crate::toolchain::Toolchain;
+use crate::{Result, variable};
 
 const COMPILE_FLAGS: [&str; 8] = [
     "-c",
@@ -18,6 +19,8 @@ const COMPILE_FLAGS: [&str; 8] = [
     "-Xptxas=-v,--warn-on-spills,--warning-as-error",
     "-Xfatbin=-compress-all",
 ];
+
+const HOPPER: &str = "cutlass-shim/sm90";
 
 /// `kLaunchRegisters` of cutlass-shim/sm90/gemm.cuh.
 const SM90_REGISTERS: &str = "Used 168 registers";
@@ -36,13 +39,51 @@ fn review_sm90(log: &str) -> Result<()> {
     }
 }
 
-fn gencode(architecture: u32) -> String {
-    let suffix = if architecture == 90 { "a" } else { "" };
-    format!("-gencode=arch=compute_{architecture}{suffix},code=sm_{architecture}{suffix}")
+/// Set by a test build, in which Hopper's collective stands in for Blackwell's.
+const STAND_IN: &str = "GROUPMM_SM100_STAND_IN";
+
+/// Machine code, and PTX for the GPUs that come later.
+fn gencode(target: &str) -> String {
+    format!("-gencode=arch=compute_{target},code=[sm_{target},compute_{target}]")
 }
 
-fn is_hopper_only(source: &Path) -> bool {
-    source.starts_with("cutlass-shim/sm90")
+/// What each part of the shim is compiled for. A part with no flags is left out.
+struct Targets {
+    hopper: Vec<String>,
+    blackwell: Vec<String>,
+    portable: Vec<String>,
+    /// What `kernels.cu` needs to list them.
+    table: Vec<String>,
+}
+
+impl Targets {
+    fn new(toolchain: &Cuda, wanted: &Architectures) -> Result<Self> {
+        let portable = Vec::from_iter(wanted.iter().map(|number| gencode(&number.to_string())));
+        let sm90a =
+            wanted.contains(&90).then(|| "-gencode=arch=compute_90a,code=sm_90a".to_owned());
+        let hopper = Vec::from_iter(sm90a);
+        if variable(STAND_IN).is_some() && !hopper.is_empty() {
+            let defining = |flags: &[String]| [flags, &[format!("-D{STAND_IN}")]].concat();
+            let (blackwell, table) = (defining(&hopper), defining(&portable));
+            return Ok(Self { hopper, blackwell, portable, table });
+        }
+        // Families came with CUDA 12.9, as sm103 did. Before that, the code runs on sm100 alone.
+        let (target, family) = match toolchain.architectures()?.contains(&103) {
+            true => ("100f", 100..=109),
+            false => ("100a", 100..=100),
+        };
+        let blackwell = Vec::from_iter(wanted.range(family).next().map(|_| gencode(target)));
+        Ok(Self { hopper, blackwell, table: portable.clone(), portable })
+    }
+
+    fn of(&self, source: &Path) -> &[String] {
+        match source {
+            _ if source.starts_with(HOPPER) => &self.hopper,
+            _ if source.starts_with("cutlass-shim/sm100") => &self.blackwell,
+            _ if source.ends_with("kernels.cu") => &self.table,
+            _ => &self.portable,
+        }
+    }
 }
 
 pub fn build_shim(toolchain: &Cuda, architectures: &Architectures) -> Result<Built> {
@@ -52,17 +93,15 @@ pub fn build_shim(toolchain: &Cuda, architectures: &Architectures) -> Result<Bui
         command
     };
     let sources = Sources { folder: "cutlass-shim", identity: &toolchain.identity };
+    let targets = Targets::new(toolchain, architectures)?;
     let compile = |source: &Path| {
-        let hopper_only = is_hopper_only(source);
-        let targets = architectures.iter().filter(|&&number| !hopper_only || number == 90);
-        let flags = COMPILE_FLAGS.map(String::from).into_iter().chain(targets.map(|&n| gencode(n)));
+        let flags = [&COMPILE_FLAGS.map(String::from), targets.of(source)].concat();
         let mut command = nvcc();
         command.arg("-isystem").arg(&toolchain.cutlass);
-        let review = |log: &str| if hopper_only { review_sm90(log) } else { Ok(()) };
-        sources.compile(source, command, &Vec::from_iter(flags), review)
+        let review = |log: &str| if source.starts_with(HOPPER) { review_sm90(log) } else { Ok(()) };
+        sources.compile(source, command, &flags, review)
     };
-    let wanted = |source: &Path| architectures.contains(&90) || !is_hopper_only(source);
-    let objects = sources.compile_all(wanted, compile)?;
+    let objects = sources.compile_all(|source| !targets.of(source).is_empty(), compile)?;
 
     let linker = format!("-Xlinker=--no-undefined,--strip-all,--version-script={EXPORTS}");
     let flags = ["-shared", "-cudart=static", "-cudadevrt=none", "--no-device-link", &linker];

@@ -9,6 +9,10 @@ has_nvidia_gpu() {
   nvidia-smi --list-gpus &> /dev/null
 }
 
+has_hopper() {
+  [[ $(nvidia-smi --query-gpu=compute_cap --format=csv,noheader --id=0 2> /dev/null) == 9.0 ]]
+}
+
 # One of gfx90a, gfx942 and gfx950. A desktop's integrated GPU does not count.
 has_amd_gpu() {
   grep -qsxE 'gfx_target_version 90(010|402|500)' /sys/class/kfd/kfd/topology/nodes/*/properties

@@ -5,12 +5,13 @@ source ci/machine.sh
 # Every cell, in the order in which they start.
 # shellcheck disable=SC2034
 cells=(hip-gfx90a hip-gfx942 hip-gfx950 hip-compiled hip-loading emulator cuda-compiled cpu c-api
-  lint cuda-gpu hip-gpu hip-mutants)
+  lint cuda-gpu cuda-stand-ins hip-gpu hip-mutants)
 
 # Prints why this machine, unless told to, does not run a cell.
 reason_to_skip() {
   case $1 in
     cuda-gpu) has_nvidia_gpu || echo "no NVIDIA GPU" ;;
+    cuda-stand-ins) has_hopper || echo "no Hopper GPU" ;;
     hip-gpu) has_amd_gpu || echo "no AMD GPU" ;;
     hip-loading) ! grep -qs libamdhip64 /etc/ld.so.cache || echo "an installed HIP hides the tests' own" ;;
     hip-mutants) echo "slow; name it to run it" ;;
@@ -49,6 +50,9 @@ cell_c-api() {
 
 cell_cuda-compiled() {
   has_kernels sm80 sm90 sm100 sm120
+  cargo test --locked --lib -- --ignored select::tests::nvidia
+  from_conda_forge cuda-cuobjdump=13.0
+  PATH=$PWD/target/conda/cuda-cuobjdump/bin:$PATH ci/cuda-builds.sh inspect
 }
 
 cell_hip-compiled() {
@@ -90,6 +94,10 @@ on_gpu() {
 
 cell_cuda-gpu() { on_gpu cuda; }
 cell_hip-gpu() { on_gpu hip; }
+
+cell_cuda-stand-ins() {
+  ci/cuda-builds.sh run
+}
 
 cell_hip-mutants() {
   ci/mutants.sh

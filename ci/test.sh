@@ -52,6 +52,6 @@ done
 wait
 
 for cell in "${chosen[@]}"; do
-  printf '%-14s %s\n' "$cell" "$(< "$results/$cell")"
+  printf '%-15s %s\n' "$cell" "$(< "$results/$cell")"
 done | tee "$results/summary"
 ! grep --quiet failed "$results/summary"

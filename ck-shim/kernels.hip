@@ -46,7 +46,7 @@ void add_cdna(KernelTable& table, std::string name, unsigned rate) {
     const bool needs_whole_steps = along_depth && !Family::kIsPadded;
     const uint32_t granule =
         needs_whole_steps ? Family::kDepth : Family::kVectorBytes / sizeof(Input);
-    return gmm_factor_rule{layout, granule, Family::kMaxLineStrideBytes};
+    return gmm_operand_rule{layout, granule, Family::kMaxLineStrideBytes};
   };
   kernel.a = rule(Family::kAAlongDepth ? GMM_ROW_MAJOR : GMM_COLUMN_MAJOR, Family::kAAlongDepth);
   kernel.b = rule(Family::kBAlongDepth ? GMM_COLUMN_MAJOR : GMM_ROW_MAJOR, Family::kBAlongDepth);

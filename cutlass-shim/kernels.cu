@@ -5,47 +5,96 @@
 namespace groupmm {
 namespace {
 
-// nvcc lists what this file is built for, as 800 for sm80.
+// The architectures of the devices that can run some code.
+struct Range {
+  unsigned first, last;
+};
+
+// nvcc lists what this file is built for in rising order, as 800 for sm80.
 constexpr unsigned kBuiltArchitectures[] = {__CUDA_ARCH_LIST__};
 
-constexpr bool is_built(unsigned architecture) {
+constexpr bool is_built(Range range) {
   for (const unsigned built : kBuiltArchitectures) {
-    if (built / 10 == architecture) return true;
+    if (range.first <= built / 10 && built / 10 <= range.last) return true;
   }
   return false;
 }
 
-template <class Family>
-void add(KernelTable& table, gmm_kernel kernel, unsigned architecture) {
+constexpr Range kHopper{90, 90};
+#if defined(GROUPMM_SM100_STAND_IN)
+constexpr Range kBlackwell = kHopper;
+#elif CUDART_VERSION >= 12090
+constexpr Range kBlackwell{100, 109};  // sm_100f
+#else
+constexpr Range kBlackwell{100, 100};  // sm_100a
+#endif
+
+void add(KernelTable& table, gmm_kernel kernel, Launcher launcher, Range range, bool has_run) {
   static char names[256][8];
-  std::snprintf(names[architecture], sizeof names[0], "sm%u", architecture);
-  kernel.architecture = names[architecture];
-  kernel.support = architecture == 90 ? GMM_RUN_ON_HARDWARE : GMM_ONLY_COMPILED;
-  // Machine code runs on later minor versions too, up to one that has its own.
-  kernel.first_architecture_id = kernel.last_architecture_id = architecture;
-  while (architecture != 90 && kernel.last_architecture_id % 10 < 9 &&
-         !is_built(kernel.last_architecture_id + 1)) {
-    ++kernel.last_architecture_id;
-  }
+  std::snprintf(names[range.first], sizeof names[0], "sm%u", range.first);
+  kernel.architecture = names[range.first];
+  kernel.first_architecture_id = range.first;
+  kernel.last_architecture_id = range.last;
+  kernel.support = has_run ? GMM_RUN_ON_HARDWARE : GMM_ONLY_COMPILED;
   table.descriptors.push_back(kernel);
-  table.launchers.push_back({Family::launch, Family::preload});
+  table.launchers.push_back(launcher);
+}
+
+// Each architecture has machine code and PTX, which serve later GPUs up to one that has its own.
+template <class Family>
+void add_portable(KernelTable& table, gmm_kernel kernel) {
+  constexpr size_t kCount = std::size(kBuiltArchitectures);
+  for (size_t i = 0; i < kCount; ++i) {
+    const unsigned first = kBuiltArchitectures[i] / 10;
+    const unsigned last = i + 1 < kCount ? kBuiltArchitectures[i + 1] / 10 - 1 : UINT32_MAX;
+    add(table, kernel, {Family::launch, Family::preload}, {first, last}, first == kHopper.first);
+  }
 }
 
 template <class Family>
-void add_portable(KernelTable& table, gmm_kernel kernel) {
-  for (const unsigned built : kBuiltArchitectures) add<Family>(table, kernel, built / 10);
+void add_sm80(KernelTable& table, const char* name, unsigned rate) {
+  using Input = typename Family::Input;
+  gmm_kernel kernel =
+      describe_product<Input>(name, {Family::kRows, Family::kCols, Family::kDepth}, rate);
+  kernel.tuned = kernel.trims_rows = true;
+  kernel.uses_tf32 = std::is_same_v<Input, f32>;
+  kernel.alignment_bytes = 16;
+  kernel.a.max_line_stride_bytes = kernel.b.max_line_stride_bytes = UINT32_MAX;
+  kernel.shared_bytes = Family::kSharedBytes;
+  add_portable<Family>(table, kernel);
 }
 
 template <class Input>
 void add_sm90(KernelTable& table, const char* name, int rows) {
-  if constexpr (is_built(90)) {
+  if constexpr (is_built(kHopper)) {
     using Family = Sm90Gemm<Input>;
     gmm_kernel kernel =
         describe_product<Input>(name, {rows, Family::kTileCols, Family::kTileDepth}, 2048);
     kernel.tuned = kernel.trims_rows = true;
     kernel.alignment_bytes = 16;
     kernel.sms_per_tile = Family::kClusterSize;
-    add<Family>(table, kernel, 90);
+    add(table, kernel, {Family::launch, Family::preload}, kHopper, true);
+  }
+}
+
+template <class Input, Layouts kLayouts, bool kWritesF32, int kSms>
+void add_sm100(KernelTable& table, const char* name) {
+  if constexpr (is_built(kBlackwell)) {
+    using Family = Sm100Gemm<Input, kLayouts, kWritesF32, kSms>;
+    // The rate is NVIDIA's figure, twice Hopper's.
+    gmm_kernel kernel = describe_product<Input>(
+        name, {Family::kTileRows, Family::kTileCols, Family::kTileDepth}, 4096);
+    kernel.tuned = true;
+    kernel.alignment_bytes = 16;
+    kernel.a = {kLayouts == Layouts::cr ? GMM_COLUMN_MAJOR : GMM_ROW_MAJOR, 8};
+    kernel.b = {kLayouts == Layouts::rc ? GMM_COLUMN_MAJOR : GMM_ROW_MAJOR, 8};
+    kernel.d = {GMM_ROW_MAJOR, 8};
+    kernel.outputs = kWritesF32 ? GMM_ONLY_F32 : GMM_ONLY_INPUT_TYPE;
+    kernel.lacks_bias = true;
+    kernel.lacks_accumulate = !kWritesF32;
+    kernel.sms_per_tile = kSms;
+    add(table, kernel, {Family::launch, Family::preload, Family::workspace_bytes}, kBlackwell,
+        false);
   }
 }
 
@@ -60,9 +109,24 @@ void add_general(KernelTable& table, const char* name, unsigned rate) {
 
 }  // namespace
 
+#define ADD_SM80(math, input, rows, cols, depth, stages, rate) \
+  add_sm80<Sm80Gemm<input, rows, cols, depth, stages>>(        \
+      table, "sm80_" #math "_" #rows "x" #cols "x" #depth, rate);
+#define ADD_SM100(type, layouts, writes_f32, sms, tile)                             \
+  add_sm100<type, Layouts::layouts, writes_f32, sms>(                               \
+      table, writes_f32 ? "sm100_" #type "_" #layouts "_" tile "_" #sms "sm_to_f32" \
+                        : "sm100_" #type "_" #layouts "_" tile "_" #sms "sm");
+
 KernelTable list_kernels() {
   KernelTable table;
+#define GROUPMM_SM80(...) ADD_SM80(bf16, bf16, __VA_ARGS__) ADD_SM80(f16, f16, __VA_ARGS__)
+#define GROUPMM_SM80_TF32(...) ADD_SM80(tf32, f32, __VA_ARGS__)
 #define GROUPMM_SM90(type, rows) add_sm90<type>(table, "sm90_" #type "_" #rows "x256x64", rows);
+#define GROUPMM_SM100(layouts, writes_f32)              \
+  ADD_SM100(bf16, layouts, writes_f32, 1, "128x256x64") \
+  ADD_SM100(bf16, layouts, writes_f32, 2, "256x256x64") \
+  ADD_SM100(f16, layouts, writes_f32, 1, "128x256x64")  \
+  ADD_SM100(f16, layouts, writes_f32, 2, "256x256x64")
 #define GROUPMM_GENERAL(math, input, depth, rate) \
   add_general<math, input, depth>(table, "general_" #math "_128x128x" #depth, rate);
 #define GROUPMM_COLUMN_SUMS(type) \

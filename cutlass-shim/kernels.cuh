@@ -1,15 +1,41 @@
 // The kernel families that `kernels.def` names. Each is instantiated in a file of its own.
 #pragma once
 
+#include <algorithm>
+
 #include "families.cuh"
+#include "warp.cuh"
 
 namespace groupmm {
+
+template <class Input_, int kRows_, int kCols_, int kDepth_, int kStages_>
+struct Sm80Gemm {
+  using Input = Input_;
+  static constexpr int kRows = kRows_, kCols = kCols_, kDepth = kDepth_, kStages = kStages_;
+  // A warp has 64 x 64 sums, but a block has a warp for each of an SM's four tensor cores.
+  static constexpr int kThreads = kWarpSize * std::max(4, kRows / 64 * (kCols / 64));
+  // The stages, and the tile source's state.
+  static constexpr int kSharedBytes = kStages * (kRows + kCols) * kDepth * sizeof(Input) + 2304;
+  static void launch(const Job& job);
+  static void preload();
+};
 
 template <class Input>
 struct Sm90Gemm {
   static constexpr int kTileCols = 256, kTileDepth = 64, kClusterSize = 2;
   static void launch(const Job& job);
   static void preload();
+};
+
+// Those of `a` and `b`: r is row-major and c column-major.
+enum class Layouts { rc, rr, cr };
+
+template <class Input, Layouts kLayouts, bool kWritesF32, int kSms>
+struct Sm100Gemm {
+  static constexpr int kTileRows = 128 * kSms, kTileCols = 256, kTileDepth = 64;
+  static void launch(const Job& job);
+  static void preload();
+  static size_t workspace_bytes(const gmm_launch& launch);
 };
 
 template <class Math, class Input, int kTileDepth>

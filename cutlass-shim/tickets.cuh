@@ -27,17 +27,18 @@ struct Tickets {
   }
 
   // Each of these is called by one thread of a worker.
-  __device__ void open() const {
+  __device__ bool try_to_open() const {
     const uint64_t opening_mark = open_mark ^ 2;
     const Atomic mark(counter->mark);
-    for (uint64_t seen; (seen = mark.load(cuda::memory_order_acquire)) != open_mark;) {
-      if (seen != opening_mark &&
-          mark.compare_exchange_strong(seen, opening_mark, cuda::memory_order_relaxed)) {
-        Atomic(counter->drawn).store(0, cuda::memory_order_relaxed);
-        mark.store(open_mark, cuda::memory_order_release);
-        return;
-      }
+    uint64_t seen = mark.load(cuda::memory_order_acquire);
+    if (seen == open_mark) return true;
+    if (seen == opening_mark ||
+        !mark.compare_exchange_strong(seen, opening_mark, cuda::memory_order_relaxed)) {
+      return false;
     }
+    Atomic(counter->drawn).store(0, cuda::memory_order_relaxed);
+    mark.store(open_mark, cuda::memory_order_release);
+    return true;
   }
 
   __device__ int64_t draw() const {

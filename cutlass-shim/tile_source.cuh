@@ -34,12 +34,20 @@ class TileCursor {
 
   // After a tile, it draws a ticket for another, so that a slow or late worker holds nobody up.
   __device__ Tile next(const TileSource& source, int workers) {
-    int64_t ticket = 0;
-    if (lane() == 0) {
-      if (!has_opened_) source.tickets.open();
-      ticket = source.tickets.draw();
+    return redeem(source, workers, draw(source));
+  }
+
+  // The two halves of `next`. Work between them hides the wait for the ticket.
+  __device__ int64_t draw(const TileSource& source) {
+    // The warp spins as one. After a single lane's spin, ptxas would doubt that it has converged,
+    // and use no uniform registers in the rest of the kernel.
+    while (!__any_sync(kAllLanes, has_opened_)) {
+      has_opened_ = lane() == 0 && source.tickets.try_to_open();
     }
-    has_opened_ = true;
+    return lane() == 0 ? source.tickets.draw() : 0;
+  }
+
+  __device__ Tile redeem(const TileSource& source, int workers, int64_t ticket) {
     ticket = of_lane(0, ticket);
     const Tile tile = locate(source, workers + ticket);
     // Every tile is followed by one draw, and the window now knows how many there are.

@@ -13,7 +13,7 @@
 extern "C" {
 #endif
 
-#define GMM_ABI_VERSION 2
+#define GMM_ABI_VERSION 3
 #define GMM_MAX_RANK 32 /* 2^30 rows have at most 30 dimensions longer than 1 */
 #define GMM_WORKSPACE_ALIGNMENT 256
 
@@ -48,13 +48,15 @@ typedef struct gmm_device {
   uint64_t memory_bytes;
 } gmm_device;
 
-/* What a kernel needs of a factor. Its lines are its rows, or its columns if it is column-major.
+typedef enum gmm_outputs { GMM_EITHER_TYPE, GMM_ONLY_INPUT_TYPE, GMM_ONLY_F32 } gmm_outputs;
+
+/* What a kernel needs of an operand. Its lines are its rows, or its columns if it is column-major.
  * Zeros take anything. */
-typedef struct gmm_factor_rule {
+typedef struct gmm_operand_rule {
   gmm_layout layout;
   uint32_t line_granule; /* divides the length of every line, so offsets may not cut lines */
   uint32_t max_line_stride_bytes;
-} gmm_factor_rule;
+} gmm_operand_rule;
 
 /* One kernel as built for one architecture: all that the core needs to choose it. */
 typedef struct gmm_kernel {
@@ -67,7 +69,10 @@ typedef struct gmm_kernel {
   uint32_t tuned;
   uint32_t uses_tf32;
   uint32_t alignment_bytes; /* of `a` and `b`, which must not be GMM_STRIDED; 0 takes anything */
-  gmm_factor_rule a, b;
+  gmm_operand_rule a, b;
+  gmm_operand_rule d; /* if it names a layout, `alignment_bytes` holds for `d` too */
+  gmm_outputs outputs;
+  uint32_t lacks_bias, lacks_accumulate;
   uint32_t tile_m, tile_n, tile_k;
   uint32_t trims_rows;   /* whether a tile with fewer rows takes less time */
   uint32_t shared_bytes; /* of one block; 0 if every device of the architecture has enough */

@@ -78,7 +78,10 @@ gmm_status take_flag(gmm_queue queue, uint32_t* flag, gmm_error* error) {
   return on(queue, error, [&](Stream) { *flag = take_bad_offsets_flag(); });
 }
 
-size_t workspace_bytes(const gmm_launch* launch) { return Setup::workspace_bytes(widened(launch)); }
+size_t workspace_bytes(const gmm_launch* launch) {
+  const auto own = kernel_table().launchers[launch->kernel].workspace_bytes;
+  return (own ? own : Setup::workspace_bytes)(widened(launch));
+}
 
 gmm_status launch(gmm_queue queue, const gmm_launch* given, gmm_error* error) {
   return on(queue, error, [&](Stream stream) {

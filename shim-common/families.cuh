@@ -42,6 +42,8 @@ void preload_copy();
 struct Launcher {
   void (*launch)(const Job&);
   void (*preload)();
+  // Set if it needs more than `Setup` does.
+  size_t (*workspace_bytes)(const gmm_launch&) = nullptr;
 };
 
 // One entry for each row of `kernels.def` and each architecture that it was built for.

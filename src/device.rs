@@ -214,7 +214,9 @@ impl Device {
     /// Whether the kernel may be used. Lack of memory is no verdict, so the next call asks again.
     pub(crate) fn trusts(self, index: usize) -> Result<bool> {
         let (kernel, verdict) = (&self.backend().kernels()[index], &self.0.verdicts[index]);
-        if kernel.support == Support::RunOnHardware {
+        // A later GPU compiles the kernel's PTX for itself, and that has not run.
+        let is_its_own = *kernel.runs_on.start() == self.info().architecture_id;
+        if kernel.support == Support::RunOnHardware && is_its_own {
             return Ok(true);
         }
         if let Some(&passed) = verdict.get() {

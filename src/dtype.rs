@@ -35,6 +35,11 @@ impl DType {
         }
     }
 
+    /// What a product of this type may be written as.
+    pub(crate) fn outputs(self) -> Vec<Self> {
+        if self == Self::F32 { vec![self] } else { vec![self, Self::F32] }
+    }
+
     /// The bytes of `values`, rounded to this floating-point type.
     pub(crate) fn encode(self, values: &[f32]) -> Vec<u8> {
         match self {
@@ -45,7 +50,6 @@ impl DType {
     }
 
     /// The value of one element of this floating-point type, which `bytes` begins with.
-    #[cfg(feature = "cli")]
     pub(crate) fn decode(self, bytes: &[u8]) -> f32 {
         match self {
             Self::Bf16 => bytemuck::pod_read_unaligned::<bf16>(&bytes[..2]).to_f32(),

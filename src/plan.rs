@@ -109,7 +109,7 @@ impl Plan<'_> {
 
     /// The kernel accepts the problem.
     pub(crate) fn with_kernel(problem: Problem, kernel: usize) -> Self {
-        let tables = problem.device.backend().workspace_bytes(&problem);
+        let tables = problem.device.backend().workspace_bytes(kernel, &problem);
         let workspace_bytes = match problem.staging.bytes + tables {
             bytes if bytes == 0 || problem.is_idle => 0,
             bytes => bytes + WORKSPACE_ALIGNMENT - 1,
@@ -159,7 +159,7 @@ impl Plan<'_> {
             _ if self.is_forced => "forced by name".to_owned(),
             Some(refusal) => format!("no tuned kernel can serve it, as {refusal}"),
             None if passed_over.is_empty() => "the only kernel for such work".to_owned(),
-            None => "the fastest that can serve it, by estimate".to_owned(),
+            None => format!("the fastest that can serve it, by {}", select::basis(kernel, problem)),
         };
         let is_fallback = obstacle.is_some() && !self.is_forced;
         Explanation { problem: problem.to_string(), kernel, reason, is_fallback, passed_over }

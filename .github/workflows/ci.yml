@@ -21,7 +21,7 @@ jobs:
       matrix:
         command: [.ci/run, ci/fetch-toolchain.sh hip && ci/mutants.sh]
     steps:
-      - run: apt-get update && apt-get install --yes python3-pip python3-venv unzip
+      - run: apt-get update && apt-get install --yes pkg-config python3-pip python3-venv unzip
       - uses: actions/checkout@v5
       - uses: mamba-org/setup-micromamba@v2
       - run: git config --global --add safe.directory "$GITHUB_WORKSPACE"
@@ -39,6 +39,7 @@ jobs:
       matrix:
         include:
           - { runner: nvidia, cell: cuda-gpu, cuda: all, hip: none }
+          - { runner: hopper, cell: cuda-stand-ins, cuda: all, hip: none }
           - { runner: amd, cell: hip-gpu, cuda: none, hip: all }
     env:
       GROUPMM_CUDA_ARCHS: ${{ matrix.cuda }}

@@ -2,6 +2,8 @@
 
 #include <algorithm>
 
+#include "../small_tensors.h"
+
 namespace groupmm::sm90 {
 namespace {
 
@@ -14,14 +16,6 @@ struct Lines {
   void* data;
   uint64_t width, count, stride_bytes;
 };
-
-// Drivers up to 13.1 set a bit for tensors under 128 KiB that can make the copy engine read past
-// them. CUTLASS clears it in the same way.
-void mend_small_tensor(CUtensorMap& map, uint64_t span_bytes) {
-  if (driver().version <= 13010 && span_bytes < (128 << 10)) {
-    reinterpret_cast<uint64_t*>(&map)[1] &= ~(uint64_t(1) << 21);
-  }
-}
 
 CUtensorMap encode(gmm_dtype dtype, Lines lines, Addressing addressing, uint64_t groups,
                    uint64_t group_bytes) {

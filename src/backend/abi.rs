@@ -2,7 +2,7 @@
 #![allow(non_camel_case_types, dead_code, unsafe_code)]
 #![allow(clippy::undocumented_unsafe_blocks)]
 
-pub const GMM_ABI_VERSION: u32 = 2;
+pub const GMM_ABI_VERSION: u32 = 3;
 pub const GMM_MAX_RANK: u32 = 32;
 pub const GMM_WORKSPACE_ALIGNMENT: u32 = 256;
 pub const GMM_OK: gmm_status = 0;
@@ -62,14 +62,18 @@ impl Default for gmm_device {
         }
     }
 }
+pub const GMM_EITHER_TYPE: gmm_outputs = 0;
+pub const GMM_ONLY_INPUT_TYPE: gmm_outputs = 1;
+pub const GMM_ONLY_F32: gmm_outputs = 2;
+pub type gmm_outputs = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
-pub struct gmm_factor_rule {
+pub struct gmm_operand_rule {
     pub layout: gmm_layout,
     pub line_granule: u32,
     pub max_line_stride_bytes: u32,
 }
-impl Default for gmm_factor_rule {
+impl Default for gmm_operand_rule {
     fn default() -> Self {
         let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -91,8 +95,12 @@ pub struct gmm_kernel {
     pub tuned: u32,
     pub uses_tf32: u32,
     pub alignment_bytes: u32,
-    pub a: gmm_factor_rule,
-    pub b: gmm_factor_rule,
+    pub a: gmm_operand_rule,
+    pub b: gmm_operand_rule,
+    pub d: gmm_operand_rule,
+    pub outputs: gmm_outputs,
+    pub lacks_bias: u32,
+    pub lacks_accumulate: u32,
     pub tile_m: u32,
     pub tile_n: u32,
     pub tile_k: u32,

@@ -28,16 +28,16 @@ impl fmt::Display for Support {
     }
 }
 
-/// What a kernel needs of a factor, whose lines are its rows, or its columns if it is column-major.
+/// What a kernel needs of an operand, whose lines are its rows, or its columns if it is column-major.
 #[derive(Debug, Clone, Copy, Default)]
-pub(crate) struct FactorRule {
+pub(crate) struct OperandRule {
     pub layout: Option<Layout>,
     /// A power of two that divides the length of every line, so offsets may not cut lines.
     pub line_granule: Option<usize>,
     pub max_line_stride_bytes: Option<usize>,
 }
 
-impl FactorRule {
+impl OperandRule {
     /// The shortest line that it takes of at least this length.
     pub fn fit(&self, length: usize) -> usize {
         length.next_multiple_of(self.line_granule.unwrap_or(1))
@@ -54,8 +54,10 @@ pub struct Kernel {
     pub backend: BackendKind,
     /// The architecture that it was built for, such as `sm90` or `gfx942`.
     pub architecture: String,
-    /// The type of its inputs. It writes that type or f32.
+    /// The type of its inputs.
     pub input: DType,
+    /// The types that it can write: that of its inputs, f32, or both.
+    pub outputs: Vec<DType>,
     /// How far it has been proved.
     pub support: Support,
     /// Whether it is a fast path, not a fallback.
@@ -66,7 +68,11 @@ pub struct Kernel {
     /// Of `a` and `b`, which must then be row- or column-major. 0 takes anything.
     pub(crate) alignment_bytes: usize,
     /// For `a` and `b`.
-    pub(crate) factors: [FactorRule; 2],
+    pub(crate) factors: [OperandRule; 2],
+    /// If this names a layout, `alignment_bytes` holds for the output too.
+    pub(crate) output: OperandRule,
+    pub(crate) adds_bias: bool,
+    pub(crate) accumulates: bool,
     pub(crate) tile: Shape,
     /// Whether a tile with fewer rows takes less time.
     pub(crate) trims_rows: bool,

@@ -4,7 +4,7 @@ use super::Kernel;
 use crate::problem::{Layout, Operation};
 use crate::view::{View, dense_strides};
 use crate::{
-    Buffer, DType, Device, Error, Groups, Operand, Options, Plan, Product, Result, Stream, Tensor,
+    Buffer, Device, Error, Groups, Operand, Options, Plan, Product, Result, Stream, Tensor,
 };
 
 /// More than one tile of any kernel, an empty group and a tail.
@@ -81,7 +81,7 @@ pub(crate) struct Bench {
     stream: Stream,
     x: Buffer<u8>,
     other: Buffer<u8>,
-    out: Buffer<f32>,
+    out: Buffer<u8>,
 }
 
 impl Bench {
@@ -90,7 +90,8 @@ impl Bench {
         stream.scratch(1 << 16)?;
         let x = Buffer::allocate(device, ROWS * LONGEST_K * size_of::<f32>())?;
         let other = Buffer::allocate(device, GROUPS * LONGEST_K * N * size_of::<f32>())?;
-        Ok(Self { stream, x, other, out: Buffer::allocate(device, GROUPS * LONGEST_K * N)? })
+        let out = Buffer::allocate(device, GROUPS * LONGEST_K * N * size_of::<f32>())?;
+        Ok(Self { stream, x, other, out })
     }
 
     /// Whether kernel `index` of the device's backend gives the right answer.
@@ -125,11 +126,15 @@ impl Bench {
             }
         };
 
-        let out = Operand::One(view(self.out.address(), DType::F32, &shape)?);
+        let widest = *kernel.outputs.last().expect("a kernel writes something");
+        let out = Operand::One(view(self.out.address(), widest, &shape)?);
         let options = Options { allow_tf32: true, max_sms: Some(SMS), ..Options::default() };
         Plan::with_kernel(product?.into_problem(out, &options)?, index).run(&mut self.stream)?;
-        let expected = question.answer(&x, &other, k, shape.iter().product());
-        Ok(self.stream.read(&self.out, 0, expected.len())? == expected)
+        let expected = widest.encode(&question.answer(&x, &other, k, shape.iter().product()));
+        let found = self.stream.read(&self.out, 0, expected.len())?;
+        let values =
+            |bytes: &[u8]| Vec::from_iter(bytes.chunks(widest.bytes()).map(|x| widest.decode(x)));
+        Ok(values(&found) == values(&expected))
     }
 }
 

@@ -14,7 +14,7 @@ pub(crate) mod shim;
 
 use std::fmt;
 
-pub(crate) use kernel::FactorRule;
+pub(crate) use kernel::OperandRule;
 pub use kernel::{Kernel, Support};
 
 use crate::Result;
@@ -126,7 +126,7 @@ pub(crate) trait Backend: Send + Sync {
     /// Waits for the device, then reads and clears its flag for bad offsets.
     fn take_flag(&self, queue: Queue) -> Result<bool>;
 
-    fn workspace_bytes(&self, problem: &Problem) -> usize;
+    fn workspace_bytes(&self, kernel: usize, problem: &Problem) -> usize;
 
     /// Queues the work and returns without waiting.
     ///

@@ -3,7 +3,7 @@
 
 use std::fmt;
 
-use super::{DeviceInfo, FactorRule, Kernel};
+use super::{DeviceInfo, Kernel, OperandRule};
 use crate::DType;
 use crate::problem::{Form, Layout, Matrices, Operation, Problem, Shape};
 
@@ -21,15 +21,18 @@ pub(crate) enum Refusal {
     Architecture,
     Operation,
     Input(DType),
+    Output(DType),
+    Bias,
+    Accumulate,
     Tf32,
     Sms(usize),
     SharedMemory(usize),
     Strides(&'static str),
-    Alignment { factor: &'static str, has: usize, needs: usize },
-    Layout { factor: &'static str, needs: Layout },
+    Alignment { side: &'static str, has: usize, needs: usize },
+    Layout { side: &'static str, needs: Layout },
     CutLines(&'static str),
-    LineLength { factor: &'static str, needs: usize },
-    LineStride { factor: &'static str, has: usize, most: usize },
+    LineLength { side: &'static str, needs: usize },
+    LineStride { side: &'static str, has: usize, most: usize },
     FailedKnownAnswer,
 }
 
@@ -42,7 +45,7 @@ impl Refusal {
     /// Of several, the least tells a caller best what to change.
     pub fn remoteness(self) -> usize {
         match self {
-            Self::Layout { .. } => usize::MAX,
+            Self::Layout { .. } | Self::SharedMemory(_) => usize::MAX,
             Self::LineLength { needs, .. } => needs,
             _ => 0,
         }
@@ -55,26 +58,29 @@ impl fmt::Display for Refusal {
             Self::Architecture => write!(f, "it is for another architecture"),
             Self::Operation => write!(f, "it is for another operation"),
             Self::Input(dtype) => write!(f, "it takes {dtype} inputs"),
+            Self::Output(dtype) => write!(f, "it does not write {dtype}"),
+            Self::Bias => write!(f, "it adds no bias"),
+            Self::Accumulate => write!(f, "it does not accumulate"),
             Self::Tf32 => write!(f, "it needs `allow_tf32`"),
             Self::Sms(sms) => write!(f, "it needs {sms} SMs"),
-            Self::Strides(factor) => write!(f, "the {factor} is neither row- nor column-major"),
-            Self::Alignment { factor, has, needs } => write!(
+            Self::Strides(side) => write!(f, "the {side} is neither row- nor column-major"),
+            Self::Alignment { side, has, needs } => write!(
                 f,
-                "the {factor}'s address and strides are multiples of {has} bytes, not of {needs}"
+                "the {side}'s address and strides are multiples of {has} bytes, not of {needs}"
             ),
             Self::SharedMemory(bytes) => write!(f, "it needs {bytes} bytes of shared memory"),
-            Self::Layout { factor, needs: Layout::RowMajor } => {
-                write!(f, "the {factor} is not row-major")
+            Self::Layout { side, needs: Layout::RowMajor } => {
+                write!(f, "the {side} is not row-major")
             }
-            Self::Layout { factor, .. } => write!(f, "the {factor} is not column-major"),
-            Self::CutLines(factor) => {
-                write!(f, "the offsets cut the {factor}'s contiguous dimension")
+            Self::Layout { side, .. } => write!(f, "the {side} is not column-major"),
+            Self::CutLines(side) => {
+                write!(f, "the offsets cut the {side}'s contiguous dimension")
             }
-            Self::LineLength { factor, needs } => {
-                write!(f, "the {factor}'s contiguous dimension is not a multiple of {needs}")
+            Self::LineLength { side, needs } => {
+                write!(f, "the {side}'s contiguous dimension is not a multiple of {needs}")
             }
-            Self::LineStride { factor, has, most } => {
-                write!(f, "the {factor} has a stride of {has} bytes, and the most is {most}")
+            Self::LineStride { side, has, most } => {
+                write!(f, "the {side} has a stride of {has} bytes, and the most is {most}")
             }
             Self::FailedKnownAnswer => write!(f, "it failed its known-answer test on this device"),
         }
@@ -89,51 +95,53 @@ fn needs(holds: bool, refusal: Refusal) -> Result<(), Refusal> {
     if holds { Ok(()) } else { Err(refusal) }
 }
 
-struct Factor<'a> {
+/// A factor, or the output.
+struct Side<'a> {
     name: &'static str,
     matrices: &'a Matrices,
     /// The layout in which the offsets would cut its lines.
     cut_layout: Option<Layout>,
 }
 
-impl Factor<'_> {
-    fn both(problem: &Problem) -> [Factor<'_>; 2] {
+impl Side<'_> {
+    fn all(problem: &Problem) -> [Side<'_>; 3] {
         let (a_cut, b_cut) = match problem.geometry.form {
             Form::RaggedRows => (Some(Layout::ColumnMajor), None),
             Form::RaggedDepth => (Some(Layout::RowMajor), Some(Layout::ColumnMajor)),
             Form::Batched | Form::List => (None, None),
         };
         [
-            Factor { name: "left factor", matrices: &problem.a, cut_layout: a_cut },
-            Factor { name: "right factor", matrices: &problem.b, cut_layout: b_cut },
+            Side { name: "left factor", matrices: &problem.a, cut_layout: a_cut },
+            Side { name: "right factor", matrices: &problem.b, cut_layout: b_cut },
+            Side { name: "output", matrices: &problem.d, cut_layout: None },
         ]
     }
 
     fn is_aligned(&self, bytes: usize) -> Result<(), Refusal> {
-        let (factor, has) = (self.name, self.matrices.alignment_bytes);
-        needs(bytes == 0 || self.matrices.layout != Layout::Strided, Refusal::Strides(factor))?;
-        needs(has >= bytes, Refusal::Alignment { factor, has, needs: bytes })
+        let (side, has) = (self.name, self.matrices.alignment_bytes);
+        needs(bytes == 0 || self.matrices.layout != Layout::Strided, Refusal::Strides(side))?;
+        needs(has >= bytes, Refusal::Alignment { side, has, needs: bytes })
     }
 
     /// An empty factor is never read, so it has any layout.
-    fn has_layout(&self, rule: &FactorRule) -> Result<(), Refusal> {
+    fn has_layout(&self, rule: &OperandRule) -> Result<(), Refusal> {
         match rule.layout.filter(|_| self.matrices.line_granule.is_some()) {
             Some(layout) if layout != self.matrices.layout => {
-                Err(Refusal::Layout { factor: self.name, needs: layout })
+                Err(Refusal::Layout { side: self.name, needs: layout })
             }
             _ => Ok(()),
         }
     }
 
-    fn has_lines(&self, rule: &FactorRule) -> Result<(), Refusal> {
-        let (factor, matrices) = (self.name, self.matrices);
+    fn has_lines(&self, rule: &OperandRule) -> Result<(), Refusal> {
+        let (side, matrices) = (self.name, self.matrices);
         if let Some((granule, found)) = rule.line_granule.zip(matrices.line_granule) {
-            needs(self.cut_layout != Some(matrices.layout), Refusal::CutLines(factor))?;
-            needs(found >= granule, Refusal::LineLength { factor, needs: granule })?;
+            needs(self.cut_layout != Some(matrices.layout), Refusal::CutLines(side))?;
+            needs(found >= granule, Refusal::LineLength { side, needs: granule })?;
         }
         let has = matrices.longest_line_stride_bytes;
         let most = rule.max_line_stride_bytes.unwrap_or(usize::MAX);
-        needs(has <= most, Refusal::LineStride { factor, has, most })
+        needs(has <= most, Refusal::LineStride { side, has, most })
     }
 }
 
@@ -150,12 +158,29 @@ pub(crate) fn rate(
     needs(!kernel.uses_tf32 || problem.options.allow_tf32, Refusal::Tf32)?;
     needs(sms >= kernel.sms_per_tile, Refusal::Sms(kernel.sms_per_tile))?;
     needs(kernel.shared_bytes <= device.shared_bytes, Refusal::SharedMemory(kernel.shared_bytes))?;
-    let factors = Factor::both(problem);
-    let ruled = || factors.iter().zip(&kernel.factors);
-    factors.iter().try_for_each(|factor| factor.is_aligned(kernel.alignment_bytes))?;
-    ruled().try_for_each(|(factor, rule)| factor.has_layout(rule))?;
-    ruled().try_for_each(|(factor, rule)| factor.has_lines(rule))?;
+    let sides = Side::all(problem);
+    let output_rule = kernel.output.layout.is_some().then_some(&kernel.output);
+    let ruled = || sides.iter().zip(kernel.factors.iter().chain(output_rule));
+    ruled().try_for_each(|(side, _)| side.is_aligned(kernel.alignment_bytes))?;
+    ruled().try_for_each(|(side, rule)| side.has_layout(rule))?;
+    ruled().try_for_each(|(side, rule)| side.has_lines(rule))?;
+    needs(kernel.outputs.contains(&problem.output), Refusal::Output(problem.output))?;
+    needs(kernel.adds_bias || problem.bias.is_none(), Refusal::Bias)?;
+    needs(kernel.accumulates || !problem.options.accumulate, Refusal::Accumulate)?;
     Ok(estimated_cycles(kernel, problem, sms))
+}
+
+/// What a kernel's estimate rests on, in words.
+pub(crate) fn basis(kernel: &Kernel, problem: &Problem) -> String {
+    let (Shape { m, n, k }, groups) = typical_group(problem);
+    let Shape { m: rows, n: cols, .. } = kernel.tile;
+    let sms = match kernel.sms_per_tile {
+        1 => "one SM".to_owned(),
+        sms => format!("{sms} SMs"),
+    };
+    format!(
+        "an estimate for {groups} groups of {m} x {n} x {k}, in tiles of {rows} x {cols} on {sms} each"
+    )
 }
 
 /// A typical group, and how many of them have work.

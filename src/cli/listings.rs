@@ -51,8 +51,7 @@ pub(super) fn devices() -> Outcome {
 }
 
 fn outputs(kernel: &Kernel) -> Vec<String> {
-    let wider = (kernel.input != DType::F32).then_some(DType::F32);
-    [kernel.input].into_iter().chain(wider).map(|dtype| dtype.to_string()).collect()
+    kernel.outputs.iter().map(DType::to_string).collect()
 }
 
 pub(super) fn kernels() -> Outcome {

@@ -90,7 +90,7 @@ impl Context {
             return Err(Shortfall::Unsupported);
         }
         spec.input = kernel.input;
-        spec.suit(kernel.factors);
+        spec.suit(kernel);
         spec.options.allow_tf32 = kernel.uses_tf32;
         spec.options.kernel = Some(kernel.name.clone());
         Ok(spec)

@@ -2,9 +2,9 @@
 
 use fastrand::Rng;
 
-use crate::backend::FactorRule;
+use crate::backend::OperandRule;
 use crate::problem::Layout;
-use crate::{DType, Options};
+use crate::{DType, Kernel, Options};
 
 /// Which constructor of `Product` it goes through.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -127,13 +127,18 @@ impl Spec {
         self
     }
 
-    /// A kernel for one layout or depth would refuse most problems, so this gives them its own,
-    /// unless the case chose a layout.
-    pub(super) fn suit(&mut self, [a, b]: [FactorRule; 2]) {
+    /// A kernel for one layout, depth or kind of output would refuse most problems, so this gives
+    /// them its own, unless the case chose a layout.
+    pub(super) fn suit(&mut self, kernel: &Kernel) {
+        let [a, b] = kernel.factors;
+        self.f32_output ^= !kernel.outputs.contains(&self.output());
+        self.bias = self.bias.filter(|_| kernel.adds_bias);
+        self.options.accumulate &= kernel.accumulates;
+        self.n = kernel.output.fit(self.n);
         self.k = a.fit(self.k);
         let passes_factors_as_they_are = !matches!(self.call, Call::Columns | Call::Wgrad);
         if passes_factors_as_they_are && (self.a, self.b) == (BY_ROWS, BY_ROWS) {
-            let arrangement = |rule: FactorRule| match rule.layout {
+            let arrangement = |rule: OperandRule| match rule.layout {
                 Some(Layout::ColumnMajor) => BY_COLUMNS,
                 _ => BY_ROWS,
             };

@@ -25,6 +25,7 @@ fn kernel(operation: Operation, input: DType) -> Kernel {
         backend: BackendKind::Cpu,
         architecture: std::env::consts::ARCH.into(),
         input,
+        outputs: input.outputs(),
         support: Support::RunOnHardware,
         is_tuned: false,
         runs_on: 0..=0,
@@ -32,6 +33,9 @@ fn kernel(operation: Operation, input: DType) -> Kernel {
         uses_tf32: false,
         alignment_bytes: 0,
         factors: Default::default(),
+        output: Default::default(),
+        adds_bias: true,
+        accumulates: true,
         tile: tiles::TILE,
         trims_rows: true,
         shared_bytes: 0,
@@ -97,7 +101,7 @@ impl Backend for Cpu {
         Ok(false)
     }
 
-    fn workspace_bytes(&self, _: &Problem) -> usize {
+    fn workspace_bytes(&self, _: usize, _: &Problem) -> usize {
         0
     }
 

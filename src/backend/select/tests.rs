@@ -1,7 +1,11 @@
-//! Kernel choice, with no GPU. NVIDIA's rows mirror `cutlass-shim/kernels.def`.
+//! Kernel choice, with no GPU. The rules are tested on a small table, and each vendor's own in a module.
 
 #[cfg(feature = "cli")]
 mod amd;
+#[cfg(feature = "cli")]
+mod layer;
+#[cfg(feature = "cli")]
+mod nvidia;
 
 use rstest::rstest;
 

@@ -13,7 +13,7 @@ pub(crate) use graph::{Event, Graph};
 
 use super::loader::{self, Runtime};
 use super::{
-    Backend, BackendKind, DeviceInfo, FactorRule, Kernel, Probe, Queue, Support, Unavailable, abi,
+    Backend, BackendKind, DeviceInfo, Kernel, OperandRule, Probe, Queue, Support, Unavailable, abi,
 };
 use crate::problem::{Layout, Operation, Problem, Shape};
 use crate::view::View;
@@ -61,9 +61,9 @@ impl From<Queue> for abi::gmm_queue {
     }
 }
 
-fn read_rule(rule: abi::gmm_factor_rule) -> FactorRule {
+fn read_rule(rule: abi::gmm_operand_rule) -> OperandRule {
     let given = |value: u32| (value > 0).then_some(value as usize);
-    FactorRule {
+    OperandRule {
         layout: match rule.layout {
             abi::GMM_ROW_MAJOR => Some(Layout::RowMajor),
             abi::GMM_COLUMN_MAJOR => Some(Layout::ColumnMajor),
@@ -79,14 +79,20 @@ fn read_rule(rule: abi::gmm_factor_rule) -> FactorRule {
 unsafe fn read_kernel(backend: BackendKind, row: &abi::gmm_kernel) -> Kernel {
     // SAFETY: the caller's promise.
     let string = |text| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned();
+    let input = match row.input {
+        abi::GMM_BF16 => DType::Bf16,
+        abi::GMM_F16 => DType::F16,
+        _ => DType::F32,
+    };
     Kernel {
         name: string(row.name),
         backend,
         architecture: string(row.architecture),
-        input: match row.input {
-            abi::GMM_BF16 => DType::Bf16,
-            abi::GMM_F16 => DType::F16,
-            _ => DType::F32,
+        input,
+        outputs: match row.outputs {
+            abi::GMM_ONLY_INPUT_TYPE => vec![input],
+            abi::GMM_ONLY_F32 => vec![DType::F32],
+            _ => input.outputs(),
         },
         support: match row.support {
             abi::GMM_RUN_ON_HARDWARE => Support::RunOnHardware,
@@ -103,6 +109,9 @@ unsafe fn read_kernel(backend: BackendKind, row: &abi::gmm_kernel) -> Kernel {
         alignment_bytes: row.alignment_bytes as usize,
         tile: Shape { m: row.tile_m as usize, n: row.tile_n as usize, k: row.tile_k as usize },
         factors: [row.a, row.b].map(read_rule),
+        output: read_rule(row.d),
+        adds_bias: row.lacks_bias == 0,
+        accumulates: row.lacks_accumulate == 0,
         trims_rows: row.trims_rows != 0,
         shared_bytes: row.shared_bytes as usize,
         sms_per_tile: row.sms_per_tile as usize,
@@ -220,10 +229,10 @@ impl Backend for Shim {
         unsafe { call!(self, take_flag(queue.into(), &mut flag)) }.map(|()| flag != 0)
     }
 
-    fn workspace_bytes(&self, problem: &Problem) -> usize {
+    fn workspace_bytes(&self, kernel: usize, problem: &Problem) -> usize {
         let Some(entry) = self.table.workspace_bytes else { return 0 };
         // SAFETY: it only reads the launch, whose host tables live through the call.
-        launch::describe(problem, 0, 0, |launch| unsafe { entry(launch) })
+        launch::describe(problem, kernel, 0, |launch| unsafe { entry(launch) })
     }
 
     unsafe fn launch(

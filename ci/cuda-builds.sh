@@ -1,0 +1,50 @@
+#!/usr/bin/env bash
+# Usage: ci/cuda-builds.sh inspect|run
+#
+# Builds for single NVIDIA architectures. `inspect` checks which code each one carries. `run` needs a
+# Hopper GPU, and runs the suite there on as much of the other generations' code as can.
+set -euo pipefail
+cd "$(dirname "$(realpath "$0")")/.."
+export CARGO_TARGET_DIR=$PWD/target/cuda-builds GROUPMM_HIP_ARCHS=none
+groupmm=$CARGO_TARGET_DIR/debug/groupmm
+work=$(mktemp -d)
+trap 'rm -rf "$work"' EXIT
+
+build() {
+  GROUPMM_CUDA_ARCHS=$1 cargo build --quiet --locked --bin groupmm
+}
+
+# Usage: carries ARCHITECTURE MACHINE-CODE PTX FAMILIES. It leaves the shim in $work/shim.so.
+carries() {
+  build "$1"
+  XDG_CACHE_HOME=$work "$groupmm" kernels > "$work/kernels"
+  mv "$work"/groupmm/shims/cutlass-shim-*.so "$work/shim.so"
+  distinct() { grep -oP "$1" | sort -uV | xargs; }
+  diff <(printf '%s\n' "${@:2}") <(
+    cuobjdump --list-elf "$work/shim.so" | distinct '\.\Ksm_\w+'
+    cuobjdump --list-ptx "$work/shim.so" | distinct '\.\Ksm_\w+'
+    distinct '\bsm\d+(?=_)' < "$work/kernels"
+  )
+}
+
+case ${1:-} in
+  inspect)
+    carries sm90 "sm_90 sm_90a" sm_90 "sm80 sm90"
+    carries sm100 "sm_100" "sm_100" "sm80 sm100"
+    cuobjdump --dump-ptx "$work/shim.so" > "$work/ptx"
+    grep --count '^\.target sm_100f' "$work/ptx"
+    for size in 1 2; do grep --count "tcgen05.mma.cta_group::$size" "$work/ptx"; done
+    ;;
+  run)
+    export GROUPMM_BACKEND=cuda
+    build sm80
+    "$groupmm" check
+    GROUPMM_SM100_STAND_IN=1 build sm90
+    "$groupmm" kernels | grep --count sm100_
+    "$groupmm" check
+    ;;
+  *)
+    echo "usage: $0 inspect|run" >&2
+    exit 2
+    ;;
+esac
