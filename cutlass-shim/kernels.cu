@@ -13,12 +13,15 @@ struct Range {
 // nvcc lists what this file is built for in rising order, as 800 for sm80.
 constexpr unsigned kBuiltArchitectures[] = {__CUDA_ARCH_LIST__};
 
-constexpr bool is_built(Range range) {
+// The part of a range in which the portable kernels run too, since every family needs some of them.
+constexpr Range built_part(Range range) {
   for (const unsigned built : kBuiltArchitectures) {
-    if (range.first <= built / 10 && built / 10 <= range.last) return true;
+    if (built / 10 >= range.first) return {built / 10, range.last};
   }
-  return false;
+  return {UINT32_MAX, range.last};
 }
+
+constexpr bool is_built(Range range) { return built_part(range).first <= range.last; }
 
 constexpr Range kHopper{90, 90};
 #if defined(GROUPMM_SM100_STAND_IN)
@@ -93,8 +96,8 @@ void add_sm100(KernelTable& table, const char* name) {
     kernel.lacks_bias = true;
     kernel.lacks_accumulate = !kWritesF32;
     kernel.sms_per_tile = kSms;
-    add(table, kernel, {Family::launch, Family::preload, Family::workspace_bytes}, kBlackwell,
-        false);
+    add(table, kernel, {Family::launch, Family::preload, Family::workspace_bytes},
+        built_part(kBlackwell), false);
   }
 }
 

@@ -223,6 +223,9 @@ impl Device {
             return Ok(passed);
         }
         let mut bench = self.0.bench.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some(&passed) = verdict.get() {
+            return Ok(passed); // another thread ran the test meanwhile
+        }
         let cause = match known_answer::run(self, &mut bench, index) {
             Ok(true) => return Ok(*verdict.get_or_init(|| true)),
             Ok(false) => "its answer was wrong".to_owned(),

@@ -13,7 +13,6 @@ namespace groupmm::sm100 {
 
 inline void check(cutlass::Status status, const char* doing) {
   if (status == cutlass::Status::kSuccess) return;
-  groupmm::check(cudaGetLastError(), doing);
   throw std::runtime_error(std::string(doing) + ": " + cutlass::cutlassGetStatusString(status));
 }
 
@@ -75,6 +74,7 @@ void Sm100Gemm<Input, kLayouts, kWritesF32, kSms>::launch(const Job& job) {
   const sm100::GroupTable table = sm100::fill_table(job, memory);
   if (launch.groups == 0) return;  // its scheduler always reads a first shape
 
+  preload();  // the adapter would lose the cause of a failure, such as lack of memory
   Adapter adapter;
   sm100::check(adapter.initialize(sm100::arguments<Kernel>(launch, table),
                                   memory + sm100::GroupTable::bytes(launch.groups), job.stream),

@@ -4,13 +4,13 @@ use super::Kernel;
 use crate::problem::{Layout, Operation};
 use crate::view::{View, dense_strides};
 use crate::{
-    Buffer, Device, Error, Groups, Operand, Options, Plan, Product, Result, Stream, Tensor,
+    Buffer, DType, Device, Error, Groups, Operand, Options, Plan, Product, Result, Stream, Tensor,
 };
 
 /// More than one tile of any kernel, an empty group and a tail.
 const SIZES: [i32; 3] = [261, 0, 7];
 const GROUPS: usize = SIZES.len();
-const ROWS: usize = 270;
+const ROWS: usize = 272;
 const N: usize = 264;
 /// Three steps of any kernel. The last is partial, if the kernel allows it.
 const SHORTEST_K: usize = 136;
@@ -24,37 +24,47 @@ fn values(len: usize, seed: usize) -> Vec<f32> {
     (0..len).map(|i| ((i * i / 7 + i * seed) % 5) as f32 - 2.0).collect()
 }
 
-/// The work on tokens `x` of `[ROWS, k]` that suits a kernel.
-#[derive(Clone, Copy)]
-enum Question {
+/// Work on tokens `x` of `[ROWS, k]`.
+#[derive(Debug, Clone, Copy, PartialEq)]
+enum Work {
     ColumnSums,
     /// The other factor is `[GROUPS, k, N]`.
     Rows,
-    /// It is stored as `[GROUPS, N, k]`.
-    RowsByTransposed,
     /// It is `[ROWS, N]`.
     WeightGradient,
 }
 
-impl Question {
-    fn of(kernel: &Kernel) -> Self {
-        match kernel.factors.map(|rule| rule.layout) {
-            _ if kernel.operation == Operation::ColumnSums => Self::ColumnSums,
-            [Some(Layout::ColumnMajor), _] => Self::WeightGradient,
-            [_, Some(Layout::ColumnMajor)] => Self::RowsByTransposed,
-            _ => Self::Rows,
-        }
-    }
+/// The work, and the other factor's layout.
+type Question = (Work, Layout);
 
-    /// The other factor's values in the order of its storage.
-    fn stored(self, other: &[f32], k: usize) -> Vec<f32> {
-        let place = |at: usize| match self {
-            Self::RowsByTransposed => (at / (k * N) * k + at % k) * N + at / k % N,
-            _ => at,
-        };
-        (0..other.len()).map(|at| other[place(at)]).collect()
-    }
+const PRODUCTS: [Question; 4] = [
+    (Work::Rows, Layout::RowMajor),
+    (Work::Rows, Layout::ColumnMajor),
+    (Work::WeightGradient, Layout::RowMajor),
+    (Work::WeightGradient, Layout::ColumnMajor),
+];
 
+/// A tuned kernel has code of its own for each pair of layouts that it takes.
+fn questions(kernel: &Kernel) -> Vec<Question> {
+    if kernel.operation == Operation::ColumnSums {
+        return vec![(Work::ColumnSums, Layout::RowMajor)];
+    }
+    let suits = |&(work, other): &Question| {
+        let tokens = if work == Work::Rows { Layout::RowMajor } else { Layout::ColumnMajor };
+        let mut rules = kernel.factors.iter().zip([tokens, other]);
+        rules.all(|(rule, layout)| rule.layout.is_none_or(|needed| needed == layout))
+    };
+    let most = if kernel.is_tuned { PRODUCTS.len() } else { 1 };
+    PRODUCTS.into_iter().filter(suits).take(most).collect()
+}
+
+/// Matrices of `[depth, N]`, each stored by columns.
+fn by_columns(matrices: &[f32], depth: usize) -> Vec<f32> {
+    let cells = || (0..N).flat_map(|col| (0..depth).map(move |row| row * N + col));
+    matrices.chunks_exact(depth * N).flat_map(|matrix| cells().map(|at| matrix[at])).collect()
+}
+
+impl Work {
     fn answer(self, x: &[f32], other: &[f32], k: usize, len: usize) -> Vec<f32> {
         let mut sums = vec![0.0; len];
         let mut add_line = |to: usize, factor: f32, from: usize| {
@@ -66,9 +76,7 @@ impl Question {
         let cells = cells.map(|(row, group, i)| (row, group, i, x[row * k + i]));
         match self {
             Self::ColumnSums => cells.for_each(|(_, g, i, x)| sums[g * k + i] += x),
-            Self::Rows | Self::RowsByTransposed => {
-                cells.for_each(|(row, g, i, x)| add_line(row, x, g * k + i));
-            }
+            Self::Rows => cells.for_each(|(row, g, i, x)| add_line(row, x, g * k + i)),
             Self::WeightGradient => cells.for_each(|(row, g, i, x)| add_line(g * k + i, x, row)),
         }
         sums
@@ -94,14 +102,29 @@ impl Bench {
         Ok(Self { stream, x, other, out })
     }
 
-    /// Whether kernel `index` of the device's backend gives the right answer.
+    /// Whether kernel `index` of the device's backend gives the right answers.
     pub fn passes(&mut self, index: usize) -> Result<bool> {
+        let kernel = &self.stream.device().backend().kernels()[index];
+        for (question, &output) in
+            questions(kernel).into_iter().zip(kernel.outputs.iter().rev().cycle())
+        {
+            if !self.answers(index, question, output)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
+    }
+
+    fn answers(&mut self, index: usize, (work, layout): Question, output: DType) -> Result<bool> {
         let device = self.stream.device();
         let kernel = &device.backend().kernels()[index];
-        let (question, k) = (Question::of(kernel), kernel.factors[0].fit(SHORTEST_K));
+        let k = kernel.factors[0].fit(SHORTEST_K);
+        let (stack, depth): (&[usize], _) =
+            if work == Work::Rows { (&[GROUPS], k) } else { (&[], ROWS) };
         let (x, other) = (values(ROWS * k, 1), values(GROUPS * k * N, 3));
+        let stored = if layout == Layout::RowMajor { &other } else { &by_columns(&other, depth) };
         self.stream.write(&mut self.x, 0, &kernel.input.encode(&x))?;
-        self.stream.write(&mut self.other, 0, &kernel.input.encode(&question.stored(&other, k)))?;
+        self.stream.write(&mut self.other, 0, &kernel.input.encode(stored))?;
         self.stream.fill(&mut self.out, 0xff)?;
 
         let view = |address, dtype, shape: &[usize]| {
@@ -110,30 +133,38 @@ impl Bench {
         let input = |buffer: &Buffer<u8>, shape: &[usize]| {
             view(buffer.address(), kernel.input, shape).map(Tensor::from_view)
         };
-        let (rows, groups) = (input(&self.x, &[ROWS, k])?, Groups::sizes(&SIZES));
-        let (product, shape) = match question {
-            Question::ColumnSums => (Product::column_sums(rows, Some(groups)), vec![GROUPS, k]),
-            Question::Rows => {
-                let weights = input(&self.other, &[GROUPS, k, N])?;
-                (Product::ragged_rows(rows, weights, groups), vec![ROWS, N])
-            }
-            Question::RowsByTransposed => {
-                let weights = input(&self.other, &[GROUPS, N, k])?.transposed();
-                (Product::ragged_rows(rows, weights, groups), vec![ROWS, N])
-            }
-            Question::WeightGradient => {
-                (Product::wgrad(rows, input(&self.other, &[ROWS, N])?, groups), vec![GROUPS, k, N])
-            }
+        let shape = match work {
+            Work::ColumnSums => vec![GROUPS, k],
+            Work::Rows => vec![ROWS, N],
+            Work::WeightGradient => vec![GROUPS, k, N],
         };
+        // Training adds weight gradients to f32, so the second run does.
+        let adds = work == Work::WeightGradient && output == DType::F32 && kernel.accumulates;
+        let runs: &[bool] = if adds { &[false, true] } else { &[false] };
+        for &accumulate in runs {
+            let (rows, groups) = (input(&self.x, &[ROWS, k])?, Groups::sizes(&SIZES));
+            let factor = match layout {
+                Layout::RowMajor => input(&self.other, &[stack, &[depth, N]].concat())?,
+                _ => input(&self.other, &[stack, &[N, depth]].concat())?.transposed(),
+            };
+            let product = match work {
+                Work::ColumnSums => Product::column_sums(rows, Some(groups)),
+                Work::Rows => Product::ragged_rows(rows, factor, groups),
+                Work::WeightGradient => Product::wgrad(rows, factor, groups),
+            };
+            let out = Operand::One(view(self.out.address(), output, &shape)?);
+            let options =
+                Options { accumulate, allow_tf32: true, max_sms: Some(SMS), ..Options::default() };
+            Plan::with_kernel(product?.into_problem(out, &options)?, index)
+                .run(&mut self.stream)?;
+        }
 
-        let widest = *kernel.outputs.last().expect("a kernel writes something");
-        let out = Operand::One(view(self.out.address(), widest, &shape)?);
-        let options = Options { allow_tf32: true, max_sms: Some(SMS), ..Options::default() };
-        Plan::with_kernel(product?.into_problem(out, &options)?, index).run(&mut self.stream)?;
-        let expected = widest.encode(&question.answer(&x, &other, k, shape.iter().product()));
+        let mut sums = work.answer(&x, &other, k, shape.iter().product());
+        sums.iter_mut().for_each(|sum| *sum *= runs.len() as f32);
+        let expected = output.encode(&sums);
         let found = self.stream.read(&self.out, 0, expected.len())?;
         let values =
-            |bytes: &[u8]| Vec::from_iter(bytes.chunks(widest.bytes()).map(|x| widest.decode(x)));
+            |bytes: &[u8]| Vec::from_iter(bytes.chunks(output.bytes()).map(|x| output.decode(x)));
         Ok(values(&found) == values(&expected))
     }
 }
@@ -152,4 +183,24 @@ pub(crate) fn run(device: Device, bench: &mut Option<Bench>, index: usize) -> Re
         None => test(),
     }
     verdict
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_cpu_agrees_with_every_answer() {
+        let mut bench = Bench::new(Device::cpu()).unwrap();
+        let (index, kernel) = Device::cpu().indexed_kernels().next().unwrap();
+        assert_eq!(questions(&Kernel { is_tuned: true, ..kernel.clone() }), PRODUCTS);
+        for question in PRODUCTS {
+            for &output in &kernel.outputs {
+                assert!(
+                    bench.answers(index, question, output).unwrap(),
+                    "{question:?} in {output}"
+                );
+            }
+        }
+    }
 }

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use rstest::rstest;
-use tempfile::TempDir;
+use tempfile::{NamedTempFile, TempDir};
 
 use crate::backend::shim::Shim;
 use crate::backend::{Backend, cutlass};
@@ -129,6 +129,20 @@ fn kernels_that_fail_their_test_are_passed_over(#[values(false, true)] inits: bo
     let forced = Options { kernel: Some("wrong".into()), ..Options::default() };
     let Err(Error::Unsupported(reason)) = multiply(device, &forced) else { panic!() };
     assert!(reason.contains("known-answer"), "{reason}");
+}
+
+#[test]
+fn each_disabled_kernel_gets_one_warning() {
+    let (device, log) = (probe(&[], &["VERSION=13000"]).unwrap()[0], NamedTempFile::new().unwrap());
+    let subscriber = tracing_subscriber::fmt().with_writer(log.reopen().unwrap()).finish();
+    tracing::subscriber::with_default(subscriber, || {
+        (0..2).for_each(|_| assert!(multiply(device, &Options::default()).is_ok()));
+    });
+    let log = fs::read_to_string(log.path()).unwrap();
+    let warnings = Vec::from_iter(log.lines().filter(|line| line.contains("WARN")));
+    let [wrong, failing] = warnings[..] else { panic!("{log}") };
+    assert!(wrong.contains("wrong failed its test") && wrong.ends_with("its answer was wrong"));
+    assert!(failing.contains("failing failed its test") && failing.ends_with("no kernel image"));
 }
 
 #[cfg(feature = "cli")]
