@@ -30,9 +30,8 @@ carries() {
 case ${1:-} in
   inspect)
     carries sm90 "sm_90 sm_90a" sm_90 "sm80 sm90"
-    carries sm100 "sm_100" "sm_100" "sm80 sm100"
+    carries sm100 sm_100 "sm_100 sm_100f" "sm80 sm100"
     cuobjdump --dump-ptx "$work/shim.so" > "$work/ptx"
-    grep --count '^\.target sm_100f' "$work/ptx"
     for size in 1 2; do grep --count "tcgen05.mma.cta_group::$size" "$work/ptx"; done
     ;;
   run)

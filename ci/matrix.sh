@@ -50,6 +50,8 @@ cell_c-api() {
 
 cell_cuda-compiled() {
   has_kernels sm80 sm90 sm100 sm120
+  # Even unpacked, the wheel is under 40 MiB.
+  (($(du --summarize --block-size=1M .venv/lib/*/site-packages/groupmm | cut -f 1) < 40))
   cargo test --locked --lib -- --ignored select::tests::nvidia
   from_conda_forge cuda-cuobjdump=13.0
   PATH=$PWD/target/conda/cuda-cuobjdump/bin:$PATH ci/cuda-builds.sh inspect

@@ -125,7 +125,8 @@ fn listings_describe_every_backend_and_kernel(folder: Folder) {
     for kernel in folder.json(&["kernels"]).as_array().unwrap() {
         let [name, architecture] =
             ["name", "architecture"].map(|key| kernel[key].as_str().unwrap());
-        assert_eq!(kernel["tuned"], name.starts_with(architecture));
+        // The portable kernels are named for sm80, whose instructions they use wherever they run.
+        assert_eq!(kernel["tuned"], name.starts_with(architecture) || name.starts_with("sm80_"));
         let support = match kernel["backend"].as_str().unwrap() {
             "ck" => "run on the interpreter",
             "cutlass" if architecture != "sm90" => "only compiled",
