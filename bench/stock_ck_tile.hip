@@ -37,8 +37,6 @@ __global__ void __launch_bounds__(kThreads, Row::kBlocksPerCu)
 #define GROUPMM_CDNA(layouts, m, n, k, padded, blocks, rate) \
   template __global__ void                                   \
   stock_kernel<CdnaGemm<bf16, Layouts::layouts, m, n, k, padded, blocks>>(Table, int);
-#define GROUPMM_GENERAL(...)
-#define GROUPMM_COLUMN_SUMS(...)
 #include "kernels.def"
 
 }  // namespace groupmm::cdna

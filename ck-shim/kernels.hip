@@ -61,6 +61,11 @@ void add_general(KernelTable& table, std::string name, unsigned rate) {
   add<Family>(table, describe_product<Input>(name.c_str(), tile, rate));
 }
 
+template <class Family>
+void add_short(KernelTable& table, const char* name, unsigned rate, bool is_tuned) {
+  add<Family>(table, Family::describe(name, rate, is_tuned));
+}
+
 }  // namespace
 
 KernelTable list_kernels() {
@@ -69,6 +74,15 @@ KernelTable list_kernels() {
   add_cdna<CdnaGemm<type, Layouts::layouts, m, n, k, padded, blocks>>( \
       table, #type "_" #layouts "_" #m "x" #n "x" #k, rate);
 #define GROUPMM_CDNA(...) GROUPMM_CDNA_FOR(bf16, __VA_ARGS__) GROUPMM_CDNA_FOR(f16, __VA_ARGS__)
+#define ADD_SHORT(kind, is_tuned, type, rows, cols, steps, waves, blocks, rate) \
+  add_short<ShortGroups<type, rows, cols, steps, waves, blocks>>(               \
+      table, kind #type "_short_" #rows "x" #cols, rate, is_tuned);
+#define GROUPMM_SHORT(...)                        \
+  ADD_SHORT("", true, bf16, __VA_ARGS__)          \
+  ADD_SHORT("", true, f16, __VA_ARGS__)           \
+  ADD_SHORT("general_", false, bf16, __VA_ARGS__) \
+  ADD_SHORT("general_", false, f16, __VA_ARGS__)
+#define GROUPMM_SHORT_F32(...) ADD_SHORT("general_", false, f32, __VA_ARGS__)
 #define GROUPMM_GENERAL(type, rate) add_general<type>(table, "general_" #type "_128x128x", rate);
 #define GROUPMM_COLUMN_SUMS(type) \
   add<ColumnSums<type>>(table, ColumnSums<type>::describe("column_sums_" #type));

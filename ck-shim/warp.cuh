@@ -14,6 +14,9 @@ __device__ T of_lane(int source, T value) {
   return __shfl(value, source, kWarpSize);
 }
 
+// Negative if there is none.
+__device__ inline int first_lane_with(bool holds) { return __builtin_ffsll(__ballot(holds)) - 1; }
+
 // The first `distance` lanes keep their own.
 template <class T>
 __device__ T of_earlier_lane(int distance, T value) {

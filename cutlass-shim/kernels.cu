@@ -110,8 +110,16 @@ void add_general(KernelTable& table, const char* name, unsigned rate) {
   add_portable<Family>(table, kernel);
 }
 
+template <class Family>
+void add_short(KernelTable& table, const char* name, unsigned rate, bool is_tuned) {
+  add_portable<Family>(table, Family::describe(name, rate, is_tuned));
+}
+
 }  // namespace
 
+#define ADD_SHORT(kind, is_tuned, type, rows, cols, steps, warps, blocks, rate) \
+  add_short<ShortGroups<type, rows, cols, steps, warps, blocks>>(               \
+      table, kind "_" #type "_short_" #rows "x" #cols, rate, is_tuned);
 #define ADD_SM80(math, input, rows, cols, depth, stages, rate) \
   add_sm80<Sm80Gemm<input, rows, cols, depth, stages>>(        \
       table, "sm80_" #math "_" #rows "x" #cols "x" #depth, rate);
@@ -130,6 +138,12 @@ KernelTable list_kernels() {
   ADD_SM100(bf16, layouts, writes_f32, 2, "256x256x64") \
   ADD_SM100(f16, layouts, writes_f32, 1, "128x256x64")  \
   ADD_SM100(f16, layouts, writes_f32, 2, "256x256x64")
+#define GROUPMM_SHORT(...)                       \
+  ADD_SHORT("sm80", true, bf16, __VA_ARGS__)     \
+  ADD_SHORT("sm80", true, f16, __VA_ARGS__)      \
+  ADD_SHORT("general", false, bf16, __VA_ARGS__) \
+  ADD_SHORT("general", false, f16, __VA_ARGS__)
+#define GROUPMM_SHORT_F32(...) ADD_SHORT("general", false, f32, __VA_ARGS__)
 #define GROUPMM_GENERAL(math, input, depth, rate) \
   add_general<math, input, depth>(table, "general_" #math "_128x128x" #depth, rate);
 #define GROUPMM_COLUMN_SUMS(type) \

@@ -58,18 +58,8 @@ class TileCursor {
 
  private:
   __device__ Tile locate(const TileSource& source, int64_t tile) {
-    const GroupSource& groups = source.groups;
-    unsigned beyond;
-    while (!(beyond = __ballot_sync(kAllLanes, window_.tiles_end > tile))) {
-      if (of_last_lane(window_.index) + 1 >= groups.groups + groups.writes_tail) return Tile{-1};
-      window_.advance(groups, source.tiling);
-    }
-    const auto owner = [&](auto value) { return of_lane(__ffs(beyond) - 1, value); };
-    const Group& mine = window_.group;
-    const Group group{owner(mine.start), owner(mine.lead), owner(mine.m), owner(mine.n),
-                      owner(mine.k)};
-    const int64_t tiles_start = owner(window_.tiles_end) - source.tiling.count(group);
-    return source.tiling.cut(owner(window_.index), group, tile - tiles_start);
+    const TilePlace place = window_.seek(source.groups, source.tiling, tile);
+    return place.index < 0 ? Tile{-1} : source.tiling.cut(place.index, place.group, place.tile);
   }
 
   GroupWindow window_;

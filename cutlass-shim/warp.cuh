@@ -13,6 +13,11 @@ __device__ T of_lane(int source, T value) {
   return __shfl_sync(kAllLanes, value, source);
 }
 
+// Negative if there is none.
+__device__ inline int first_lane_with(bool holds) {
+  return __ffs(__ballot_sync(kAllLanes, holds)) - 1;
+}
+
 // The first `distance` lanes keep their own.
 template <class T>
 __device__ T of_earlier_lane(int distance, T value) {

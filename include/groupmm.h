@@ -10,7 +10,7 @@
  *       groupmm_run(&problem, NULL, workspace, bytes, stream) != GROUPMM_OK)
  *     fprintf(stderr, "%s\n", groupmm_last_error());
  *
- * The two structs that begin with their size may grow at the end. A later library takes the
+ * The structs that begin with their size may grow at the end. A later library takes the
  * earlier sizes too. */
 #ifndef GROUPMM_H
 #define GROUPMM_H
@@ -106,10 +106,50 @@ typedef struct groupmm_options {
   int64_t rows_hint;       /* how many rows a non-empty group usually has, or 0 if unknown */
 } groupmm_options;
 
+/* A [K, N] matrix for each of S adapters. */
+typedef struct groupmm_weights {
+  groupmm_operand matrices; /* a stack or a list, or left as zeros for the pointers below */
+  /* S addresses of type I64. Each matrix begins `offset` elements further on, in the type of `x`.
+   * Only those that some row uses are read, and only within their rank. */
+  groupmm_tensor addresses;
+  int64_t offset, shape[2], strides[2];
+} groupmm_weights;
+
+typedef struct groupmm_slice {
+  groupmm_tensor out;   /* [T, N] */
+  groupmm_weights a, b; /* `b` is only for GROUPMM_LORA */
+} groupmm_slice;
+
+typedef enum groupmm_segment_form {
+  GROUPMM_SHRINK = 1, /* out = scale * x * a, where a rank limits N and the rest is as the tail */
+  GROUPMM_EXPAND = 2, /* the same, where a rank limits K */
+  /* out += scale * x * a * b for each slice, such as Q, K and V, where `a` is [S, K, R] and `b`
+   * [S, R, N]. x * a is rounded to the type of `x`. */
+  GROUPMM_LORA = 3
+} groupmm_segment_form;
+
+/* Rows that choose their weights among adapters. One with a negative id is treated as the tail. */
+typedef struct groupmm_segments {
+  size_t struct_size;
+  groupmm_segment_form form;
+  groupmm_device device;
+  groupmm_tensor x;            /* [T, K] */
+  const groupmm_slice* slices; /* on the host: one, or for GROUPMM_LORA any number */
+  int64_t slice_count;
+  /* Segment i ends at `offs[i]` and uses adapter `ids[i]`, or i without `ids`. Without `offs`,
+   * `ids` has one for each row, in any order. */
+  groupmm_tensor offs, ids;
+  groupmm_tensor ranks, scales; /* for each adapter, or left as zeros; scales are F32 */
+  /* As `groups_on_host`, for those four and for any addresses. */
+  int32_t tables_on_host;
+} groupmm_segments;
+
 /* Each sets the size, and the defaults. */
 #ifdef __cplusplus
 #define GROUPMM_PROBLEM_INIT {sizeof(groupmm_problem), {}, {}, {}, {}, {}, {}, {}, {}, 0}
+#define GROUPMM_SEGMENTS_INIT {sizeof(groupmm_segments), {}, {}, {}, {}, 0, {}, {}, {}, {}, 0}
 #else
+#define GROUPMM_SEGMENTS_INIT {.struct_size = sizeof(groupmm_segments)}
 #define GROUPMM_PROBLEM_INIT {.struct_size = sizeof(groupmm_problem)}
 #endif
 #define GROUPMM_OPTIONS_INIT {sizeof(groupmm_options), 1.0f, 0, 0, 0, 0, 0, 0}
@@ -140,8 +180,16 @@ groupmm_status groupmm_workspace_bytes(const groupmm_problem* problem,
 groupmm_status groupmm_run(const groupmm_problem* problem, const groupmm_options* options,
                            void* workspace, size_t workspace_bytes, void* stream);
 
+/* The same two, for segments. */
+groupmm_status groupmm_segments_workspace_bytes(const groupmm_segments* segments,
+                                                const groupmm_options* options, size_t* bytes);
+groupmm_status groupmm_segments_run(const groupmm_segments* segments,
+                                    const groupmm_options* options, void* workspace,
+                                    size_t workspace_bytes, void* stream);
+
 /* Waits for the device. It returns GROUPMM_BAD_OFFSETS if a call since the last check had sizes or
- * offsets there that were negative, decreasing or past their tensor. */
+ * offsets there that were negative, decreasing or past their tensor, or an id, a rank or an address
+ * that did not fit its weights. */
 groupmm_status groupmm_check_device(groupmm_device device);
 
 #ifdef __cplusplus

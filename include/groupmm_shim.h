@@ -13,7 +13,7 @@
 extern "C" {
 #endif
 
-#define GMM_ABI_VERSION 3
+#define GMM_ABI_VERSION 4
 #define GMM_MAX_RANK 32 /* 2^30 rows have at most 30 dimensions longer than 1 */
 #define GMM_WORKSPACE_ALIGNMENT 256
 
@@ -73,6 +73,7 @@ typedef struct gmm_kernel {
   gmm_operand_rule d; /* if it names a layout, `alignment_bytes` holds for `d` too */
   gmm_outputs outputs;
   uint32_t lacks_bias, lacks_accumulate;
+  uint32_t is_for_segments; /* it takes those and plain ragged rows, and no other form */
   uint32_t tile_m, tile_n, tile_k;
   uint32_t trims_rows;   /* whether a tile with fewer rows takes less time */
   uint32_t shared_bytes; /* of one block; 0 if every device of the architecture has enough */
@@ -106,6 +107,27 @@ typedef struct gmm_offsets {
   uint32_t on_device, is_64_bit, are_sizes;
 } gmm_offsets;
 
+/* Integers or floats, or none if `data` is null. Those on the host are valid and contiguous, and
+ * their integers have 64 bits. Those on the device may hold anything. */
+typedef struct gmm_table {
+  const void* data;
+  int64_t stride;
+  uint32_t on_device, is_64_bit;
+} gmm_table;
+
+/* Ragged rows whose groups choose among `adapters` matrices of `b`. */
+typedef struct gmm_segments {
+  uint32_t adapters;
+  gmm_table ids;              /* for each group; without them, group i has adapter i */
+  gmm_table ranks, scales;    /* for each adapter */
+  uint32_t rank_limits_depth; /* or else the columns */
+  /* There are then no offsets, and `ids` are for each row. Without `grouping`, each row is a group.
+   * With it each adapter is one: it has room for `adapters` + 1 ends and then the rows' order. */
+  uint32_t has_ids_per_row;
+  int32_t* grouping;
+  uint32_t is_grouped; /* whether an earlier launch has filled `grouping` */
+} gmm_segments;
+
 /* A null stream is the device's default stream. */
 typedef struct gmm_queue {
   int32_t device;
@@ -129,6 +151,11 @@ typedef struct gmm_launch {
   uint32_t sms;        /* how many the kernel may occupy */
   uint32_t shares_sms; /* whether that is fewer than the device has */
   void* workspace;     /* dirty, aligned to GMM_WORKSPACE_ALIGNMENT */
+
+  const gmm_segments* segments;
+  gmm_table addresses; /* if set, each adapter's is added to `b.first.data` */
+  /* Further work on the same segments, which differs only in its operands and their n and k. */
+  const struct gmm_launch* next_slice;
 } gmm_launch;
 
 /* An element-wise copy between two device tensors of one shape. */
@@ -155,7 +182,7 @@ typedef struct gmm_shim {
   gmm_status (*device_info)(int32_t device, gmm_device* info, gmm_error*);
   /* Loads the kernels, so that no later call has to. */
   gmm_status (*init)(gmm_queue, gmm_error*);
-  /* Waits for the device, then reads and clears its flag for bad offsets. */
+  /* Waits for the device, then reads and clears its flag for bad offsets, ids or ranks. */
   gmm_status (*take_flag)(gmm_queue, uint32_t* flag, gmm_error*);
 
   size_t (*workspace_bytes)(const gmm_launch*);

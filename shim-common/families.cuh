@@ -36,6 +36,31 @@ struct ColumnSums {
   }
 };
 
+// A warp multiplies `kRows` x `kCols` sums, and loads `kSteps` steps of depth before it waits.
+template <class Input_, int kRows_, int kCols_, int kSteps_, int kWarps_, int kBlocksPerSm_>
+struct ShortGroups {
+  using Input = Input_;
+  static constexpr int kRows = kRows_, kCols = kCols_, kSteps = kSteps_;
+  static constexpr int kWarps = kWarps_, kBlocksPerSm = kBlocksPerSm_;
+  static constexpr int kStepDepth = 64 / sizeof(Input);
+  static void launch(const Job& job);
+  static void preload();
+
+  // Any instance takes any strides, but is fast only with those that a tuned row asks for.
+  static gmm_kernel describe(const char* name, unsigned rate, bool is_tuned) {
+    const gmm_shape tile{kRows, kCols, kSteps * kStepDepth};
+    gmm_kernel kernel = describe_product<Input>(name, tile, is_tuned ? rate : rate / 8);
+    kernel.is_for_segments = kernel.trims_rows = kernel.lacks_bias = true;
+    if (is_tuned) {
+      kernel.tuned = true;
+      kernel.alignment_bytes = 16;
+      kernel.a = {GMM_ROW_MAJOR, 16 / sizeof(Input)};
+      kernel.b = {GMM_STRIDED, 16 / sizeof(Input)};
+    }
+    return kernel;
+  }
+};
+
 void copy_strided(const gmm_strided_copy& copy, Stream stream);
 void preload_copy();
 

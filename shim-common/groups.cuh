@@ -34,6 +34,13 @@ __device__ T scan_warp(T value, Combine combine) {
   return value;
 }
 
+// A tile, as its group and its number within that.
+struct TilePlace {
+  int index;  // negative once the tiles have run out
+  Group group;
+  int64_t tile;
+};
+
 // One lane's part of a window that has a group for each lane. A whole warp calls each method.
 class GroupWindow {
  public:
@@ -61,6 +68,19 @@ class GroupWindow {
     if (!given) group.k = 0;
     const bool written = given ? group.k > 0 || source.writes_empty_sums : source.writes_tail;
     tiles_end = running_sum(tiles_end, written ? tiling.count(group) : 0);
+  }
+
+  // Moves on to the group of `tile`, which is no earlier than the last one sought.
+  __device__ TilePlace seek(const GroupSource& source, const Tiling& tiling, int64_t tile) {
+    int owner;
+    while ((owner = first_lane_with(tiles_end > tile)) < 0) {
+      if (of_last_lane(index) + 1 >= source.groups + source.writes_tail) return {-1};
+      advance(source, tiling);
+    }
+    const auto owned = [&](auto value) { return of_lane(owner, value); };
+    const Group found{owned(group.start), owned(group.lead), owned(group.m), owned(group.n),
+                      owned(group.k)};
+    return {owned(index), found, tile - (owned(tiles_end) - tiling.count(found))};
   }
 
  private:

@@ -54,6 +54,15 @@ void upload(const Job& job, char* to, const std::vector<char>& bytes) {
   }
 }
 
+// How many matrices a list has. Only `b` can be one among segments.
+size_t list_length(const gmm_launch& launch) {
+  return launch.segments ? launch.segments->adapters : launch.groups;
+}
+
+size_t host_bytes(const gmm_table& table, size_t count) {
+  return table.data && !table.on_device ? count * (table.is_64_bit ? 8 : 4) : 0;
+}
+
 unsigned* flag_address() { return static_cast<unsigned*>(find_variable(&saw_bad_offsets)); }
 
 }  // namespace
@@ -61,8 +70,17 @@ unsigned* flag_address() { return static_cast<unsigned*>(find_variable(&saw_bad_
 size_t Setup::workspace_bytes(const gmm_launch& launch) {
   const size_t groups = launch.groups;
   size_t bytes = TileSource::scratch_bytes(launch);
-  for (const gmm_operand* operand : {&launch.a, &launch.b, &launch.d}) {
-    if (operand->list) bytes += padded(groups * kListEntryBytes);
+  for (const gmm_launch* slice = &launch; slice; slice = slice->next_slice) {
+    for (const gmm_operand* operand : {&slice->a, &slice->b, &slice->d}) {
+      if (operand->list) bytes += padded(list_length(launch) * kListEntryBytes);
+    }
+    bytes += padded(host_bytes(slice->addresses, list_length(launch)));
+  }
+  if (const gmm_segments* segments = launch.segments) {
+    bytes +=
+        padded(host_bytes(segments->ids, segments->has_ids_per_row ? launch.shape.m : groups)) +
+        padded(host_bytes(segments->ranks, segments->adapters)) +
+        padded(host_bytes(segments->scales, segments->adapters));
   }
   if (launch.bias.list) bytes += padded(groups * sizeof(gmm_matrix));
   if (launch.shapes) bytes += padded(groups * sizeof(gmm_shape));
@@ -78,7 +96,7 @@ const void* Setup::stage_bytes(const void* table, size_t bytes) {
 }
 
 Operand Setup::operand(const gmm_operand& operand, Ragged ragged) {
-  if (operand.list) return {{}, 0, 0, stage(operand.list, job_.launch.groups)};
+  if (operand.list) return {{}, 0, 0, stage(operand.list, list_length(job_.launch))};
   const int64_t start_stride = ragged == Ragged::kRows   ? operand.first.row_stride
                                : ragged == Ragged::kCols ? operand.first.col_stride
                                                          : 0;
@@ -96,7 +114,18 @@ Output Setup::output(bool with_d) {
           launch.accumulate != 0};
 }
 
+gmm_table Setup::table(const gmm_table& table, size_t count) {
+  const size_t bytes = host_bytes(table, count);
+  return bytes ? gmm_table{stage_bytes(table.data, bytes), 1, true, table.is_64_bit} : table;
+}
+
 TileSource Setup::finish(Tiling tiling) {
+  const GroupSource source = finish_without_tiles();
+  return TileSource::open(job_, source, tiling,
+                          static_cast<char*>(job_.launch.workspace) + staged_.size());
+}
+
+GroupSource Setup::finish_without_tiles() {
   const gmm_launch& launch = job_.launch;
   GroupSource source{};
   source.shape = launch.shape;
@@ -107,18 +136,16 @@ TileSource Setup::finish(Tiling tiling) {
   source.writes_tail = source.ragged_rows && !launch.accumulate && !launch.keep_tail;
   source.writes_empty_sums = !launch.accumulate || launch.has_bias;
   if (launch.shapes) source.shapes = stage(launch.shapes, launch.groups);
-  if (launch.offsets.on_device) {
-    source.saw_bad_offsets = flag_address();
-  } else if (launch.offsets.data) {
+  if (launch.offsets.on_device || launch.segments) source.saw_bad_offsets = flag_address();
+  if (launch.offsets.data && !launch.offsets.on_device) {
     source.offsets.data = stage(static_cast<const int32_t*>(launch.offsets.data), launch.groups);
   }
 
   if (staged_.size() + TileSource::scratch_bytes(launch) > workspace_bytes(launch)) {
     throw std::logic_error("a kernel staged more tables than its workspace holds");
   }
-  char* const workspace = static_cast<char*>(launch.workspace);
-  upload(job_, workspace, staged_);
-  return TileSource::open(job_, source, tiling, workspace + staged_.size());
+  upload(job_, static_cast<char*>(launch.workspace), staged_);
+  return source;
 }
 
 void preload_setup() {

@@ -41,8 +41,12 @@ class Setup {
   // `d` is left out for a kernel that reaches it another way.
   Output output(bool with_d = true);
 
-  // Queues the set-up launches, if there are any. Call it last.
+  // The same table, on the device.
+  gmm_table table(const gmm_table& table, size_t count);
+
+  // Each queues the set-up launches, if there are any. Call one of them, last.
   TileSource finish(Tiling tiling);
+  GroupSource finish_without_tiles();
 
  private:
   const void* stage_bytes(const void* table, size_t bytes);

@@ -181,7 +181,7 @@ impl Device {
         }
         Err(Error::BadOffsets(format!(
             "a call on {self} had sizes or offsets that were negative, decreasing or past their \
-             tensor; they were clamped"
+             tensor, or an id, rank or address that did not fit its weights; they were clamped"
         )))
     }
 

@@ -53,6 +53,6 @@ pub use error::{Error, Result};
 pub use half::{bf16, f16};
 pub use options::Options;
 pub use plan::{Explanation, Plan};
-pub use problem::{Groups, MAX_DIMENSION, MAX_GROUPS, Product};
+pub use problem::{Groups, MAX_DIMENSION, MAX_GROUPS, Product, RankDim, Segments, Weights, lora};
 pub use stream::{Buffer, Stream};
 pub use tensor::{Operand, Storage, Tensor, TensorMut};

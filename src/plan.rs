@@ -4,6 +4,8 @@
 use std::fmt;
 use std::marker::PhantomData;
 
+use smallvec::SmallVec;
+
 use crate::backend::select::{self, Refusal};
 use crate::backend::{Queue, WORKSPACE_ALIGNMENT};
 use crate::error::refuse;
@@ -13,12 +15,19 @@ use crate::{Device, Error, Kernel, Result, Stream, TensorMut, settings};
 /// A call that can no longer be refused. It borrows its tensors, and may run any number of times.
 #[derive(Debug)]
 pub struct Plan<'a> {
+    /// One, or a shrink and then an expand. They have the same device and staged operands.
+    steps: SmallVec<[Step; 1]>,
+    workspace_bytes: usize,
+    tensors: PhantomData<TensorMut<'a>>,
+}
+
+/// One product kernel's work.
+#[derive(Debug)]
+struct Step {
     problem: Problem,
     /// Its place in the backend's list.
     kernel: usize,
     is_forced: bool,
-    workspace_bytes: usize,
-    tensors: PhantomData<TensorMut<'a>>,
 }
 
 /// Which kernel a [`Plan`] runs, and why. Its `Display` is a short report.
@@ -79,8 +88,8 @@ fn best_kernel(problem: &Problem) -> Result<usize> {
     failure.map_or_else(|| chosen.ok_or_else(none), Err)
 }
 
-impl Plan<'_> {
-    pub(crate) fn new(problem: Problem) -> Result<Self> {
+impl Step {
+    fn new(problem: Problem) -> Result<Self> {
         let device = problem.device;
         let named = settings::backend()?;
         if let Some(named) =
@@ -95,47 +104,21 @@ impl Plan<'_> {
         device.usable()?;
         let forced = if problem.is_idle { None } else { forced_kernel(&problem)? };
         let kernel = forced.map_or_else(|| best_kernel(&problem), Ok)?;
-        let plan = Self { is_forced: forced.is_some(), ..Self::with_kernel(problem, kernel) };
+        let step = Self { problem, kernel, is_forced: forced.is_some() };
         settings::log(|| {
             if tracing::enabled!(tracing::Level::INFO) {
-                match plan.explain() {
+                match step.explain() {
                     choice if choice.is_fallback => tracing::info!("fallback: {choice}"),
                     choice => tracing::debug!("{choice}"),
                 }
             }
         });
-        Ok(plan)
+        Ok(step)
     }
 
-    /// The kernel accepts the problem.
-    pub(crate) fn with_kernel(problem: Problem, kernel: usize) -> Self {
-        let tables = problem.device.backend().workspace_bytes(kernel, &problem);
-        let workspace_bytes = match problem.staging.bytes + tables {
-            bytes if bytes == 0 || problem.is_idle => 0,
-            bytes => bytes + WORKSPACE_ALIGNMENT - 1,
-        };
-        Self { problem, kernel, is_forced: false, workspace_bytes, tensors: PhantomData }
-    }
-
-    /// Where its tensors are.
-    pub fn device(&self) -> Device {
-        self.problem.device
-    }
-
-    /// The kernel that serves it.
-    pub fn kernel(&self) -> &'static Kernel {
-        &self.device().backend().kernels()[self.kernel]
-    }
-
-    /// How much scratch memory [`raw::run`](crate::raw::run) needs, at any alignment. It does not
-    /// depend on the offsets' values.
-    pub fn workspace_bytes(&self) -> usize {
-        self.workspace_bytes
-    }
-
-    /// Which kernel serves it, and why.
-    pub fn explain(&self) -> Explanation {
-        let (problem, device, kernel) = (&self.problem, self.device(), self.kernel());
+    fn explain(&self) -> Explanation {
+        let (problem, device) = (&self.problem, self.problem.device);
+        let kernel = &device.backend().kernels()[self.kernel];
         let own_cycles = select::rate(kernel, problem, device.info()).unwrap_or_default();
         let (mut passed_over, mut obstacles) = (Vec::new(), Vec::new());
         for (index, other) in device.indexed_kernels().filter(|(index, _)| *index != self.kernel) {
@@ -164,10 +147,57 @@ impl Plan<'_> {
         let is_fallback = obstacle.is_some() && !self.is_forced;
         Explanation { problem: problem.to_string(), kernel, reason, is_fallback, passed_over }
     }
+}
+
+impl Plan<'_> {
+    pub(crate) fn new(problems: impl IntoIterator<Item = Problem>) -> Result<Self> {
+        problems.into_iter().map(Step::new).collect::<Result<_>>().map(Self::of_steps)
+    }
+
+    /// The kernel accepts the problem.
+    pub(crate) fn with_kernel(problem: Problem, kernel: usize) -> Self {
+        Self::of_steps([Step { problem, kernel, is_forced: false }].into())
+    }
+
+    fn of_steps(steps: SmallVec<[Step; 1]>) -> Self {
+        let needs = |Step { problem, kernel, .. }: &Step| match problem.staging.bytes
+            + problem.device.backend().workspace_bytes(*kernel, problem)
+        {
+            bytes if bytes == 0 || problem.is_idle => 0,
+            bytes => bytes + WORKSPACE_ALIGNMENT - 1,
+        };
+        let workspace_bytes = steps.iter().map(needs).fold(0, usize::max);
+        Self { steps, workspace_bytes, tensors: PhantomData }
+    }
+
+    fn problem(&self) -> &Problem {
+        &self.steps[0].problem
+    }
+
+    /// Where its tensors are.
+    pub fn device(&self) -> Device {
+        self.problem().device
+    }
+
+    /// The kernel that serves it, or the shrink of [`lora`](crate::lora).
+    pub fn kernel(&self) -> &'static Kernel {
+        &self.device().backend().kernels()[self.steps[0].kernel]
+    }
+
+    /// How much scratch memory [`raw::run`](crate::raw::run) needs, at any alignment. It does not
+    /// depend on the offsets' values.
+    pub fn workspace_bytes(&self) -> usize {
+        self.workspace_bytes
+    }
+
+    /// Why it has that kernel.
+    pub fn explain(&self) -> Explanation {
+        self.steps[0].explain()
+    }
 
     /// Queues the call on `stream`, with the stream's scratch memory, and does not wait.
     pub fn run(&mut self, stream: &mut Stream) -> Result<()> {
-        if self.problem.is_idle {
+        if self.problem().is_idle {
             return Ok(());
         }
         stream.serve("the plan", self.device())?;
@@ -181,7 +211,7 @@ impl Plan<'_> {
     /// # Safety
     /// As for [`raw::run`](crate::raw::run), with a workspace of `workspace_bytes`.
     pub(crate) unsafe fn launch(&mut self, queue: Queue, workspace: usize) -> Result<()> {
-        let (problem, backend) = (&self.problem, self.device().backend());
+        let (problem, backend) = (self.problem(), self.device().backend());
         if problem.is_idle {
             return Ok(());
         }
@@ -194,7 +224,9 @@ impl Plan<'_> {
             for operand in staged {
                 backend.copy_strided(queue, &operand.copy_in(workspace), &operand.view)?;
             }
-            backend.launch(queue, self.kernel, problem, workspace)?;
+            for step in &self.steps {
+                backend.launch(queue, step.kernel, &step.problem, workspace)?;
+            }
             for output in staged.iter().filter(|operand| operand.is_output) {
                 backend.copy_strided(queue, &output.view, &output.copy_in(workspace))?;
             }

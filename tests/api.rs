@@ -1,8 +1,8 @@
 //! The safe Rust API, on host slices. Results are the conformance suite's business.
 
 use groupmm::{
-    DType, Device, Error, Groups, Operand, Options, Product, Result, Stream, Tensor, TensorMut,
-    bf16, raw,
+    DType, Device, Error, Groups, Operand, Options, Product, RankDim, Result, Segments, Stream,
+    Tensor, TensorMut, bf16, lora, raw,
 };
 use rstest::rstest;
 
@@ -128,4 +128,22 @@ fn cpu_results_do_not_depend_on_the_number_of_threads() {
         out
     };
     assert!(product(1) == product(5));
+}
+
+#[test]
+fn lora_adds_each_row_s_own_adapter() -> Result<()> {
+    let mut stream = Stream::new(Device::cpu())?;
+    let (x, mut y) = (stream.upload(&[1.0f32, 2.0, 3.0])?, stream.upload(&[0.5f32; 3])?);
+    let (a, b) =
+        (stream.upload(&[1.0f32, 9.0, 2.0, 3.0])?, stream.upload(&[5.0f32, 9.0, 1.0, 1.0])?);
+    let segments = Segments::per_row(&[1, -1, 0]).ranks(&[1, 2]).scales(&[2.0f32, 1.0]);
+    let (x, a, b) =
+        (Tensor::new(&x, &[3, 1])?, Tensor::new(&a, &[2, 1, 2])?, Tensor::new(&b, &[2, 2, 1])?);
+    let slice = (TensorMut::new(&mut y, &[3, 1])?, a.clone().into(), b.into());
+    lora(x.clone(), [slice], &segments, &Options::default())?.run(&mut stream)?;
+    assert_eq!(stream.download(&y)?, [5.5, 0.5, 30.5]);
+
+    let refusal = Product::segments(x, a, &segments, RankDim::K).unwrap_err().to_string();
+    assert_eq!(refusal, "`ranks[1]` is 2, but must be 0 to the 1 rows of `weights`");
+    Ok(())
 }

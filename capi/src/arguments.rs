@@ -18,7 +18,7 @@ const RUNTIMES: [(groupmm_runtime, BackendKind); 3] = [
 /// `raw::tensor` or `raw::tensor_mut`.
 type Maker<T> = unsafe fn(Device, usize, DType, &[usize], &[usize]) -> Result<T>;
 
-fn invalid<T>(message: impl Into<String>) -> Result<T> {
+pub fn invalid<T>(message: impl Into<String>) -> Result<T> {
     Err(Error::InvalidArgument(message.into()))
 }
 
@@ -26,7 +26,7 @@ pub fn null(name: impl Display) -> Error {
     Error::InvalidArgument(format!("`{name}` is NULL"))
 }
 
-fn count(name: impl Display, value: impl Into<i64>) -> Result<usize> {
+pub fn count(name: impl Display, value: impl Into<i64>) -> Result<usize> {
     let value = value.into();
     usize::try_from(value)
         .or_else(|_| invalid(format!("`{name}` is {value}, but cannot be negative")))
@@ -50,8 +50,11 @@ pub fn device_to(device: Device) -> Result<groupmm_device> {
 /// Reads a struct that begins with its size.
 ///
 /// # Safety
-/// `pointer` is readable for a `usize`, and for as many bytes as that holds.
-unsafe fn sized<T>(name: &str, pointer: *const T) -> Result<T> {
+/// `pointer` is null, or readable for a `usize`, and for as many bytes as that holds.
+pub unsafe fn sized<T>(name: &str, pointer: *const T) -> Result<T> {
+    if pointer.is_null() {
+        return Err(null(name));
+    }
     // SAFETY: the caller's promise.
     let (given, known) = (unsafe { pointer.cast::<usize>().read_unaligned() }, size_of::<T>());
     if given != known {
@@ -67,7 +70,7 @@ unsafe fn sized<T>(name: &str, pointer: *const T) -> Result<T> {
 
 /// # Safety
 /// As for `make`, of the memory that `tensor` describes.
-unsafe fn tensor<T>(
+pub unsafe fn tensor<T>(
     name: impl Display,
     tensor: &groupmm_tensor,
     device: Device,
@@ -102,7 +105,7 @@ unsafe fn tensor<T>(
 
 /// # Safety
 /// As for [`tensor`], of each of them. A list that is not null has its length.
-unsafe fn operand<T>(
+pub unsafe fn operand<T>(
     name: &str,
     operand: &groupmm_operand,
     device: Device,
@@ -144,11 +147,11 @@ unsafe fn groups<'a>(problem: &groupmm_problem, device: Device) -> Result<Option
 }
 
 /// Data without a rank is a mistake to report, not an absent tensor.
-fn is_set(tensor: &groupmm_tensor) -> bool {
+pub fn is_set(tensor: &groupmm_tensor) -> bool {
     tensor.rank != 0 || !tensor.data.is_null()
 }
 
-fn is_absent<T>(operand: &Operand<T>) -> bool {
+pub fn is_absent<T>(operand: &Operand<T>) -> bool {
     operand.as_slice().is_empty()
 }
 
@@ -184,9 +187,16 @@ fn product<'a>(
     }
 }
 
-fn options(given: &groupmm_options) -> Result<Options> {
-    let unless_zero = |value| (value != 0).then_some(value);
+/// # Safety
+/// As for [`sized`]. Null means the defaults.
+pub unsafe fn options(given: *const groupmm_options) -> Result<Options> {
     let mut options = Options::default();
+    if given.is_null() {
+        return Ok(options);
+    }
+    // SAFETY: the caller's promise.
+    let given = unsafe { sized("options", given) }?;
+    let unless_zero = |value| (value != 0).then_some(value);
     options.alpha = given.alpha;
     options.accumulate = given.accumulate != 0;
     options.keep_tail = given.keep_tail != 0;
@@ -204,16 +214,9 @@ pub unsafe fn plan<'a>(
     problem: *const groupmm_problem,
     settings: *const groupmm_options,
 ) -> Result<Plan<'a>> {
-    if problem.is_null() {
-        return Err(null("problem"));
-    }
     // SAFETY: the caller's promise covers each call, and no null pointer is read.
     unsafe {
-        let problem = sized("problem", problem)?;
-        let options = match settings.is_null() {
-            true => Options::default(),
-            false => options(&sized("options", settings)?)?,
-        };
+        let (problem, options) = (sized("problem", problem)?, options(settings)?);
         let device = device_from(problem.device)?;
         let input = |name, given| operand(name, given, device, raw::tensor);
         let factors = [input("a", &problem.a)?, input("b", &problem.b)?];

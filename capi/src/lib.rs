@@ -2,6 +2,7 @@
 #![allow(unsafe_code, missing_docs, clippy::missing_safety_doc)]
 
 mod arguments;
+mod segments;
 mod status;
 mod types;
 
@@ -11,7 +12,7 @@ use groupmm::{Device, Result, raw};
 
 use arguments::{device_from, device_to, null, plan};
 use status::guard;
-use types::{groupmm_device, groupmm_options, groupmm_problem, groupmm_status};
+use types::{groupmm_device, groupmm_options, groupmm_problem, groupmm_segments, groupmm_status};
 
 /// Stores the result of `find`, which does not run unless there is a place for it.
 ///
@@ -67,6 +68,33 @@ pub unsafe extern "C" fn groupmm_run(
     let workspace = workspace.expose_provenance();
     // SAFETY: the header asks of the tensors, the workspace and the stream what `raw` does.
     guard(|| unsafe { raw::run(&mut plan(problem, options)?, stream, workspace, workspace_bytes) })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn groupmm_segments_workspace_bytes(
+    given: *const groupmm_segments,
+    options: *const groupmm_options,
+    bytes: *mut usize,
+) -> groupmm_status {
+    // SAFETY: as for `groupmm_workspace_bytes`.
+    guard(|| unsafe {
+        store("bytes", bytes, || Ok(segments::plan(given, options)?.workspace_bytes()))
+    })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn groupmm_segments_run(
+    given: *const groupmm_segments,
+    options: *const groupmm_options,
+    workspace: *mut c_void,
+    workspace_bytes: usize,
+    stream: *mut c_void,
+) -> groupmm_status {
+    let workspace = workspace.expose_provenance();
+    // SAFETY: as for `groupmm_run`.
+    guard(|| unsafe {
+        raw::run(&mut segments::plan(given, options)?, stream, workspace, workspace_bytes)
+    })
 }
 
 #[unsafe(no_mangle)]

@@ -114,3 +114,65 @@ pub struct groupmm_options {
     pub max_sms: i32,
     pub rows_hint: i64,
 }
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct groupmm_weights {
+    pub matrices: groupmm_operand,
+    pub addresses: groupmm_tensor,
+    pub offset: i64,
+    pub shape: [i64; 2usize],
+    pub strides: [i64; 2usize],
+}
+impl Default for groupmm_weights {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct groupmm_slice {
+    pub out: groupmm_tensor,
+    pub a: groupmm_weights,
+    pub b: groupmm_weights,
+}
+impl Default for groupmm_slice {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub const GROUPMM_SHRINK: groupmm_segment_form = 1;
+pub const GROUPMM_EXPAND: groupmm_segment_form = 2;
+pub const GROUPMM_LORA: groupmm_segment_form = 3;
+pub type groupmm_segment_form = ::std::os::raw::c_uint;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct groupmm_segments {
+    pub struct_size: usize,
+    pub form: groupmm_segment_form,
+    pub device: groupmm_device,
+    pub x: groupmm_tensor,
+    pub slices: *const groupmm_slice,
+    pub slice_count: i64,
+    pub offs: groupmm_tensor,
+    pub ids: groupmm_tensor,
+    pub ranks: groupmm_tensor,
+    pub scales: groupmm_tensor,
+    pub tables_on_host: i32,
+}
+impl Default for groupmm_segments {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}

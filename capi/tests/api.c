@@ -164,6 +164,49 @@ static void test_null_pointers(void) {
   GIVES(NULL, 3, 30, 20, 0);
 }
 
+#define SEGMENTS_GIVE(...)                                                        \
+  do {                                                                            \
+    const float expected[] = {__VA_ARGS__};                                       \
+    EXPECT(groupmm_segments_workspace_bytes(&s, NULL, &bytes) == GROUPMM_OK);     \
+    EXPECT(groupmm_segments_run(&s, NULL, workspace, bytes, NULL) == GROUPMM_OK); \
+    EXPECT(bytes <= sizeof workspace && !memcmp(out, expected, sizeof expected)); \
+  } while (0)
+
+static void test_segments(void) {
+  int32_t ids[] = {2, -1, 0};
+  float scales[] = {2, 1, 1}, expands[] = {1, 2, 3};
+  int64_t addresses[] = {(intptr_t)w, 0, (intptr_t)(w + 4)};
+  size_t bytes = 0;
+  groupmm_slice slice = {.out = dense(out, 2, 3, 1, 1), .a.matrices.tensor = dense(w, 3, 3, 2, 1)};
+  groupmm_segments s = GROUPMM_SEGMENTS_INIT;
+  s.form = GROUPMM_SHRINK;
+  s.device.runtime = GROUPMM_CPU;
+  s.x = dense(x, 2, 3, 2, 1);
+  s.slices = &slice;
+  s.slice_count = 1;
+  FAILS(groupmm_segments_run(&s, NULL, NULL, 0, NULL), INVALID_ARGUMENT, "`offs`, `ids` or both");
+  s.ids = (groupmm_tensor){ids, GROUPMM_I32, 1, {3}, {1}};
+  s.scales = dense(scales, 1, 3, 1, 1);
+  SEGMENTS_GIVE(10, 0, 22);
+
+  slice.b.matrices.tensor = dense(expands, 3, 3, 1, 1);
+  FAILS(groupmm_segments_run(&s, NULL, NULL, 0, NULL), INVALID_ARGUMENT, "only GROUPMM_LORA");
+  s.form = GROUPMM_LORA;
+  slice.a = (groupmm_weights){
+      .addresses = {addresses, GROUPMM_I64, 1, {3}, {1}}, .shape = {2, 1}, .strides = {1, 1}};
+  SEGMENTS_GIVE(40, 0, 44);
+
+  ids[1] = 1;
+  FAILS(groupmm_segments_workspace_bytes(&s, NULL, &bytes), INVALID_ARGUMENT, "address is 0x0");
+  s.slice_count = -1;
+  FAILS(groupmm_segments_workspace_bytes(&s, NULL, &bytes), INVALID_ARGUMENT,
+        "`slice_count` is -1");
+  s.slice_count = 1;
+  s.slices = NULL;
+  FAILS(groupmm_segments_workspace_bytes(&s, NULL, &bytes), INVALID_ARGUMENT, "`slices` is NULL");
+  FAILS(groupmm_segments_run(NULL, NULL, NULL, 0, NULL), INVALID_ARGUMENT, "`segments` is NULL");
+}
+
 int main(void) {
   groupmm_device device;
   EXPECT(!strcmp(groupmm_last_error(), ""));
@@ -172,6 +215,7 @@ int main(void) {
   test_forms();
   test_refusals();
   test_null_pointers();
+  test_segments();
   printf("%d failures\n", failures);
   return failures != 0;
 }

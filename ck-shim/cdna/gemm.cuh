@@ -127,8 +127,6 @@ void CdnaGemm<Input, kLayouts, kM, kN, kK, kPadded, kBlocks>::preload() {
 // The file that includes this one names the type.
 #define GROUPMM_CDNA(layouts, m, n, k, padded, blocks, rate) \
   template struct CdnaGemm<GROUPMM_INPUT, Layouts::layouts, m, n, k, padded, blocks>;
-#define GROUPMM_GENERAL(...)
-#define GROUPMM_COLUMN_SUMS(...)
 #include "../kernels.def"
 
 }  // namespace groupmm

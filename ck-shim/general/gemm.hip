@@ -115,9 +115,7 @@ void GeneralGemm<Input>::preload() {
   groupmm::preload(general::gemm_kernel<Input>);
 }
 
-#define GROUPMM_CDNA(...)
 #define GROUPMM_GENERAL(type, rate) template struct GeneralGemm<type>;
-#define GROUPMM_COLUMN_SUMS(...)
 #include "../kernels.def"
 
 }  // namespace groupmm

@@ -127,12 +127,7 @@ void GeneralGemm<Math, Input, kTileDepth>::preload() {
   groupmm::preload(general::gemm_kernel<Math, Input, kTileDepth>);
 }
 
-#define GROUPMM_SM80(...)
-#define GROUPMM_SM80_TF32(...)
-#define GROUPMM_SM90(...)
-#define GROUPMM_SM100(...)
 #define GROUPMM_GENERAL(math, input, depth, rate) template struct GeneralGemm<math, input, depth>;
-#define GROUPMM_COLUMN_SUMS(...)
 #include "../kernels.def"
 
 }  // namespace groupmm

@@ -97,13 +97,8 @@ void Sm100Gemm<Input, kLayouts, kWritesF32, kSms>::preload() {
 }
 
 // The file that includes this one names the type and the number of SMs.
-#define GROUPMM_SM80(...)
-#define GROUPMM_SM80_TF32(...)
-#define GROUPMM_SM90(...)
 #define GROUPMM_SM100(layouts, writes_f32) \
   template struct Sm100Gemm<GROUPMM_INPUT, Layouts::layouts, writes_f32, GROUPMM_SMS>;
-#define GROUPMM_GENERAL(...)
-#define GROUPMM_COLUMN_SUMS(...)
 #include "../kernels.def"
 
 }  // namespace groupmm

@@ -116,10 +116,6 @@ void Sm80Gemm<Input, kRows, kCols, kDepth, kStages>::preload() {
 }
 
 // The file that includes this one says which rows are its own.
-#define GROUPMM_SM90(...)
-#define GROUPMM_SM100(...)
-#define GROUPMM_GENERAL(...)
-#define GROUPMM_COLUMN_SUMS(...)
 #include "../kernels.def"
 
 }  // namespace groupmm

@@ -2,7 +2,7 @@
 #![allow(non_camel_case_types, dead_code, unsafe_code)]
 #![allow(clippy::undocumented_unsafe_blocks)]
 
-pub const GMM_ABI_VERSION: u32 = 3;
+pub const GMM_ABI_VERSION: u32 = 4;
 pub const GMM_MAX_RANK: u32 = 32;
 pub const GMM_WORKSPACE_ALIGNMENT: u32 = 256;
 pub const GMM_OK: gmm_status = 0;
@@ -101,6 +101,7 @@ pub struct gmm_kernel {
     pub outputs: gmm_outputs,
     pub lacks_bias: u32,
     pub lacks_accumulate: u32,
+    pub is_for_segments: u32,
     pub tile_m: u32,
     pub tile_n: u32,
     pub tile_k: u32,
@@ -179,6 +180,44 @@ impl Default for gmm_offsets {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+pub struct gmm_table {
+    pub data: *const ::std::os::raw::c_void,
+    pub stride: i64,
+    pub on_device: u32,
+    pub is_64_bit: u32,
+}
+impl Default for gmm_table {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct gmm_segments {
+    pub adapters: u32,
+    pub ids: gmm_table,
+    pub ranks: gmm_table,
+    pub scales: gmm_table,
+    pub rank_limits_depth: u32,
+    pub has_ids_per_row: u32,
+    pub grouping: *mut i32,
+    pub is_grouped: u32,
+}
+impl Default for gmm_segments {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
 pub struct gmm_queue {
     pub device: i32,
     pub stream: *mut ::std::os::raw::c_void,
@@ -216,6 +255,9 @@ pub struct gmm_launch {
     pub sms: u32,
     pub shares_sms: u32,
     pub workspace: *mut ::std::os::raw::c_void,
+    pub segments: *const gmm_segments,
+    pub addresses: gmm_table,
+    pub next_slice: *const gmm_launch,
 }
 impl Default for gmm_launch {
     fn default() -> Self {

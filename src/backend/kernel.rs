@@ -71,6 +71,8 @@ pub struct Kernel {
     pub(crate) factors: [OperandRule; 2],
     /// If this names a layout, `alignment_bytes` holds for the output too.
     pub(crate) output: OperandRule,
+    pub(crate) takes_segments: bool,
+    pub(crate) only_ragged_rows: bool,
     pub(crate) adds_bias: bool,
     pub(crate) accumulates: bool,
     pub(crate) tile: Shape,

@@ -4,7 +4,8 @@ use super::Kernel;
 use crate::problem::{Layout, Operation};
 use crate::view::{View, dense_strides};
 use crate::{
-    Buffer, DType, Device, Error, Groups, Operand, Options, Plan, Product, Result, Stream, Tensor,
+    Buffer, DType, Device, Error, Groups, Operand, Options, Plan, Product, RankDim, Result,
+    Segments, Stream, Tensor,
 };
 
 /// More than one tile of any kernel, an empty group and a tail.
@@ -24,12 +25,19 @@ fn values(len: usize, seed: usize) -> Vec<f32> {
     (0..len).map(|i| ((i * i / 7 + i * seed) % 5) as f32 - 2.0).collect()
 }
 
+/// Each row's group, up to the tail.
+fn owners() -> impl Iterator<Item = usize> {
+    SIZES.iter().enumerate().flat_map(|(group, &size)| vec![group; size as usize])
+}
+
 /// Work on tokens `x` of `[ROWS, k]`.
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Work {
     ColumnSums,
     /// The other factor is `[GROUPS, k, N]`.
     Rows,
+    /// The same, with an id for each row.
+    Segments,
     /// It is `[ROWS, N]`.
     WeightGradient,
 }
@@ -48,6 +56,9 @@ const PRODUCTS: [Question; 4] = [
 fn questions(kernel: &Kernel) -> Vec<Question> {
     if kernel.operation == Operation::ColumnSums {
         return vec![(Work::ColumnSums, Layout::RowMajor)];
+    }
+    if kernel.only_ragged_rows {
+        return vec![PRODUCTS[0], (Work::Segments, Layout::ColumnMajor)];
     }
     let suits = |&(work, other): &Question| {
         let tokens = if work == Work::Rows { Layout::RowMajor } else { Layout::ColumnMajor };
@@ -71,12 +82,13 @@ impl Work {
             let terms = sums[to * N..][..N].iter_mut().zip(&other[from * N..]);
             terms.for_each(|(sum, value)| *sum += factor * value);
         };
-        let owners = SIZES.iter().enumerate().flat_map(|(group, &size)| vec![group; size as usize]);
-        let cells = owners.enumerate().flat_map(|(row, g)| (0..k).map(move |i| (row, g, i)));
+        let cells = owners().enumerate().flat_map(|(row, g)| (0..k).map(move |i| (row, g, i)));
         let cells = cells.map(|(row, group, i)| (row, group, i, x[row * k + i]));
         match self {
             Self::ColumnSums => cells.for_each(|(_, g, i, x)| sums[g * k + i] += x),
-            Self::Rows => cells.for_each(|(row, g, i, x)| add_line(row, x, g * k + i)),
+            Self::Rows | Self::Segments => {
+                cells.for_each(|(row, g, i, x)| add_line(row, x, g * k + i))
+            }
             Self::WeightGradient => cells.for_each(|(row, g, i, x)| add_line(g * k + i, x, row)),
         }
         sums
@@ -120,7 +132,7 @@ impl Bench {
         let kernel = &device.backend().kernels()[index];
         let k = kernel.factors[0].fit(SHORTEST_K);
         let (stack, depth): (&[usize], _) =
-            if work == Work::Rows { (&[GROUPS], k) } else { (&[], ROWS) };
+            if work == Work::WeightGradient { (&[], ROWS) } else { (&[GROUPS], k) };
         let (x, other) = (values(ROWS * k, 1), values(GROUPS * k * N, 3));
         let stored = if layout == Layout::RowMajor { &other } else { &by_columns(&other, depth) };
         self.stream.write(&mut self.x, 0, &kernel.input.encode(&x))?;
@@ -135,12 +147,14 @@ impl Bench {
         };
         let shape = match work {
             Work::ColumnSums => vec![GROUPS, k],
-            Work::Rows => vec![ROWS, N],
+            Work::Rows | Work::Segments => vec![ROWS, N],
             Work::WeightGradient => vec![GROUPS, k, N],
         };
         // Training adds weight gradients to f32, so the second run does.
         let adds = work == Work::WeightGradient && output == DType::F32 && kernel.accumulates;
         let runs: &[bool] = if adds { &[false, true] } else { &[false] };
+        let ids = owners().map(|group| group as i32).chain(std::iter::repeat(-1));
+        let ids = Vec::from_iter(ids.take(ROWS));
         for &accumulate in runs {
             let (rows, groups) = (input(&self.x, &[ROWS, k])?, Groups::sizes(&SIZES));
             let factor = match layout {
@@ -150,6 +164,9 @@ impl Bench {
             let product = match work {
                 Work::ColumnSums => Product::column_sums(rows, Some(groups)),
                 Work::Rows => Product::ragged_rows(rows, factor, groups),
+                Work::Segments => {
+                    Product::segments(rows, factor, &Segments::per_row(&ids), RankDim::N)
+                }
                 Work::WeightGradient => Product::wgrad(rows, factor, groups),
             };
             let out = Operand::One(view(self.out.address(), output, &shape)?);
@@ -194,7 +211,7 @@ mod tests {
         let mut bench = Bench::new(Device::cpu()).unwrap();
         let (index, kernel) = Device::cpu().indexed_kernels().next().unwrap();
         assert_eq!(questions(&Kernel { is_tuned: true, ..kernel.clone() }), PRODUCTS);
-        for question in PRODUCTS {
+        for question in PRODUCTS.into_iter().chain([(Work::Segments, Layout::ColumnMajor)]) {
             for &output in &kernel.outputs {
                 assert!(
                     bench.answers(index, question, output).unwrap(),

@@ -20,6 +20,7 @@ const INVARIANT_ROWS: usize = 256;
 pub(crate) enum Refusal {
     Architecture,
     Operation,
+    Form,
     Input(DType),
     Output(DType),
     Bias,
@@ -39,7 +40,7 @@ pub(crate) enum Refusal {
 impl Refusal {
     /// Whether the kernel is for other work altogether, and so not worth a mention.
     pub fn is_unrelated(self) -> bool {
-        matches!(self, Self::Architecture | Self::Operation | Self::Input(_))
+        matches!(self, Self::Architecture | Self::Operation | Self::Form | Self::Input(_))
     }
 
     /// Of several, the least tells a caller best what to change.
@@ -57,6 +58,7 @@ impl fmt::Display for Refusal {
         match self {
             Self::Architecture => write!(f, "it is for another architecture"),
             Self::Operation => write!(f, "it is for another operation"),
+            Self::Form => write!(f, "it is for another form"),
             Self::Input(dtype) => write!(f, "it takes {dtype} inputs"),
             Self::Output(dtype) => write!(f, "it does not write {dtype}"),
             Self::Bias => write!(f, "it adds no bias"),
@@ -151,9 +153,15 @@ pub(crate) fn rate(
     problem: &Problem,
     device: &DeviceInfo,
 ) -> Result<f64, Refusal> {
+    problem.slices().map(|slice| rate_slice(kernel, slice, device)).sum()
+}
+
+fn rate_slice(kernel: &Kernel, problem: &Problem, device: &DeviceInfo) -> Result<f64, Refusal> {
     let sms = usable_sms(problem, device);
     needs(kernel.runs_on.contains(&device.architecture_id), Refusal::Architecture)?;
     needs(kernel.operation == problem.geometry.operation, Refusal::Operation)?;
+    needs(kernel.takes_segments || problem.adapters.is_none(), Refusal::Form)?;
+    needs(!kernel.only_ragged_rows || problem.geometry.form == Form::RaggedRows, Refusal::Form)?;
     needs(kernel.input == problem.input, Refusal::Input(kernel.input))?;
     needs(!kernel.uses_tf32 || problem.options.allow_tf32, Refusal::Tf32)?;
     needs(sms >= kernel.sms_per_tile, Refusal::Sms(kernel.sms_per_tile))?;
@@ -189,6 +197,8 @@ fn typical_group(problem: &Problem) -> (Shape, usize) {
     let (shape, groups) = (geometry.shape, geometry.groups.max(1));
     match geometry.form {
         Form::RaggedRows if options.batch_invariant => {
+            // How many segments there are may follow from the rows too.
+            let groups = problem.adapters.as_ref().map_or(groups, |adapters| adapters.count.max(1));
             (Shape { m: INVARIANT_ROWS, ..shape }, groups)
         }
         Form::RaggedRows => {

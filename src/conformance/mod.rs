@@ -9,6 +9,7 @@ mod fixture;
 mod huge;
 mod oracle;
 pub(crate) mod periodic;
+mod segments;
 mod shapes;
 mod spec;
 mod streams;
@@ -157,6 +158,10 @@ pub const CASES: &[Case] = cases! {
         shapes::changing_row_count,
         shapes::batch_invariance,
         shapes::random_problems,
+        segments::random_segments,
+        segments::lora_ranks,
+        segments::identical_lora_bits,
+        segments::invariant_segments,
         streams::new_thread,
         streams::unsynchronised_rounds,
         streams::identical_bits,
@@ -165,6 +170,8 @@ pub const CASES: &[Case] = cases! {
         streams::graphs_share_nothing,
         streams::bad_device_offsets,
         streams::known_answer_under_capture,
+        segments::segments_replay,
+        segments::bad_device_adapters,
         huge::over_4_gib,
         huge::extreme_aspect,
     ],

@@ -1,10 +1,9 @@
 //! Sizes and offsets. Those on the host are checked here; those on a GPU are clamped there.
-#![allow(unsafe_code)]
 
+use super::Table;
 use super::intake::{Intake, check_group_count};
 use crate::error::require;
-use crate::view::{Axis, View};
-use crate::{DType, Error, Result, Tensor};
+use crate::{Result, Tensor};
 
 /// How a ragged dimension is cut into groups: one dimension of `i32` or `i64`, on the host or on
 /// the operands' device. The groups begin at 0 and may end before the dimension does.
@@ -27,19 +26,6 @@ pub(crate) enum Offsets {
         is_64_bit: bool,
         are_sizes: bool,
     },
-}
-
-/// # Safety
-/// The view holds `i32` or `i64` in live host memory, and `index` is within it.
-unsafe fn read(view: &View, index: usize) -> i64 {
-    let address = view.address + index * view.axes[0].stride * view.dtype.bytes();
-    // SAFETY: the caller's promise, and `Intake::record` has checked the alignment.
-    unsafe {
-        match view.dtype {
-            DType::I32 => std::ptr::with_exposed_provenance::<i32>(address).read().into(),
-            _ => std::ptr::with_exposed_provenance::<i64>(address).read(),
-        }
-    }
 }
 
 impl<'a> Groups<'a> {
@@ -66,33 +52,14 @@ impl<'a> Groups<'a> {
         total: usize,
     ) -> Result<(usize, Offsets)> {
         let (name, view, are_sizes) = (self.name(), &self.values.0, self.are_sizes);
-        if !matches!(view.dtype, DType::I32 | DType::I64) {
-            let dtype = view.dtype;
-            return Err(Error::InvalidType(format!("`{name}` is {dtype}, but must be i32 or i64")));
-        }
-        require!(view.axes.len() == 1, "`{name}` has shape {:?}, but must be 1-D", view.shape());
-        let Axis { len: groups, stride } = view.axes[0];
-        check_group_count(name, groups)?;
-        intake.record(name.into(), view)?;
-
-        if !view.device.is_cpu() {
-            let (device, _) = intake.device_and_dtype().expect("the operand was taken first");
-            require!(
-                view.device == device,
-                "`{name}` is on {}, but must be on the host or with `{cut}` on {device}",
-                view.device
-            );
-            let is_64_bit = view.dtype == DType::I64;
-            return Ok((
-                groups,
-                Offsets::Device { address: view.address, stride, is_64_bit, are_sizes },
-            ));
+        let table = intake.table(name, view, cut, |groups| check_group_count(name, groups))?;
+        let groups = view.axes[0].len;
+        if let Table::Device { address, stride, is_64_bit } = table {
+            return Ok((groups, Offsets::Device { address, stride, is_64_bit, are_sizes }));
         }
 
         let (mut ends, mut start) = (Vec::with_capacity(groups), 0i64);
-        for index in 0..groups {
-            // SAFETY: the type and place were checked above, and `self` borrows the memory.
-            let value = unsafe { read(view, index) };
+        for (index, &value) in table.on_host().iter().enumerate() {
             let end = if are_sizes { start.saturating_add(value) } else { value };
             require!(value >= 0, "`{name}[{index}]` is {value}, but cannot be negative");
             require!(

@@ -103,11 +103,16 @@ impl Intake {
         self.first.map(|(_, device, dtype)| (device, dtype))
     }
 
-    /// The checks that sizes and offsets share with every other tensor.
-    pub fn record(&mut self, name: Name, view: &View) -> Result<()> {
+    pub fn check_lengths(name: Name, view: &View) -> Result<()> {
         if let Some(axis) = view.axes.iter().find(|axis| axis.len > MAX_DIMENSION) {
             refuse!("{name} has a dimension of {}; the limit is {MAX_DIMENSION} (2^30)", axis.len);
         }
+        Ok(())
+    }
+
+    /// The checks that tables share with every other tensor.
+    pub fn record(&mut self, name: Name, view: &View) -> Result<()> {
+        Self::check_lengths(name, view)?;
         if !view.is_empty() {
             let (address, dtype) = (view.address, view.dtype);
             require!(address != 0, "{name} has shape {:?}, but a null address", view.shape());
@@ -169,13 +174,19 @@ impl Intake {
         Ok((matrix, (rows, cols.len)))
     }
 
+    /// Returns the offset of so many bytes of the workspace.
+    pub fn reserve(&mut self, bytes: usize) -> usize {
+        let offset = self.staging.bytes;
+        // No allocation has the capped size, so such a call fails for want of memory.
+        let end = offset + bytes.next_multiple_of(WORKSPACE_ALIGNMENT);
+        self.staging.bytes = end.min(isize::MAX as usize / 2 + 1);
+        offset
+    }
+
     fn stage(&mut self, view: &View, rows: usize, cols: usize) -> Matrix {
         let mut view = view.clone();
         view.axes.retain(|axis| axis.len != 1);
-        let offset = self.staging.bytes;
-        let bytes = (rows * cols * view.dtype.bytes()).next_multiple_of(WORKSPACE_ALIGNMENT);
-        // No allocation has the capped size, so such a call fails for want of memory.
-        self.staging.bytes = (offset + bytes).min(isize::MAX as usize / 2 + 1);
+        let offset = self.reserve(rows * cols * view.dtype.bytes());
         self.staging.operands.push(Staged { view, offset, is_output: self.role == Role::Output });
         Matrix { address: offset, is_staged: true, row_stride: cols, col_stride: 1 }
     }

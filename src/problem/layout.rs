@@ -1,5 +1,6 @@
 //! Operands as 2-D matrices, and what a kernel needs to know of their strides.
 
+use super::Table;
 use crate::DType;
 
 /// Alignments beyond this help no kernel.
@@ -37,6 +38,11 @@ pub(crate) enum Placement {
         group_stride: usize,
     },
     List(Vec<Matrix>),
+    /// Each address is added to that of `first`. Their alignment is left to the kernel.
+    Pointers {
+        first: Matrix,
+        addresses: Table<i64>,
+    },
 }
 
 impl Placement {
@@ -47,7 +53,7 @@ impl Placement {
     #[must_use]
     pub fn transposed(mut self) -> Self {
         match &mut self {
-            Self::Strided { first, .. } => first.transpose(),
+            Self::Strided { first, .. } | Self::Pointers { first, .. } => first.transpose(),
             Self::List(matrices) => matrices.iter_mut().for_each(Matrix::transpose),
         }
         self
@@ -95,6 +101,7 @@ impl Matrices {
                 (std::slice::from_ref(first), *group_stride)
             }
             Placement::List(matrices) => (&matrices[..], 0),
+            Placement::Pointers { first, .. } => (std::slice::from_ref(first), 0),
         };
         let bytes = |stride: usize| stride.saturating_mul(dtype.bytes());
         // For each layout, `None` once a matrix does not have it.

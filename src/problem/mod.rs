@@ -4,9 +4,12 @@
 mod groups;
 mod intake;
 mod layout;
+mod lora;
 mod output;
 mod overlap;
 mod product;
+mod segments;
+mod table;
 
 use std::fmt;
 
@@ -14,7 +17,11 @@ pub use groups::Groups;
 pub(crate) use groups::Offsets;
 pub(crate) use intake::Staging;
 pub(crate) use layout::{Layout, Matrices, Matrix, Placement};
+pub use lora::lora;
 pub use product::Product;
+pub(crate) use segments::{Adapters, Run};
+pub use segments::{RankDim, Segments, Weights};
+pub(crate) use table::Table;
 
 use crate::{DType, Device, Options};
 
@@ -79,10 +86,21 @@ pub(crate) struct Problem {
     pub d: Matrices,
     /// One row for each group.
     pub bias: Option<(Placement, DType)>,
+    /// Set for segments, whose `b` has a matrix for each adapter.
+    pub adapters: Option<Adapters>,
+    /// Further work for the same launch, which differs only in its operands and their n and k.
+    pub later_slices: Vec<Problem>,
     pub staging: Staging,
     pub options: Options,
     /// Whether there is neither an element to write nor a device offset to check.
     pub is_idle: bool,
+}
+
+impl Problem {
+    /// Itself, and then its later slices.
+    pub fn slices(&self) -> impl DoubleEndedIterator<Item = &Self> {
+        [self].into_iter().chain(&self.later_slices)
+    }
 }
 
 impl fmt::Display for Problem {
@@ -92,6 +110,7 @@ impl fmt::Display for Problem {
             write!(f, "column sums, ")?;
         }
         match form {
+            _ if self.adapters.is_some() => write!(f, "segments of {m} rows, n = {n}, k = {k}"),
             Form::RaggedRows => write!(f, "{m} ragged rows in {groups} groups, n = {n}, k = {k}"),
             Form::RaggedDepth => write!(f, "ragged depth {k} in {groups} groups, m = {m}, n = {n}"),
             Form::Batched => write!(f, "a batch of {groups}, m = {m}, n = {n}, k = {k}"),

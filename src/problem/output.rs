@@ -1,13 +1,20 @@
 //! Joins a product with its output and options, which makes it a `Problem`.
 
-use super::intake::{Name, Role};
+use super::intake::{Intake, Name, Role};
 use super::product::common_dtype;
-use super::{Form, Layout, Matrices, Offsets, Operation, Placement, Problem, Product, overlap};
+use super::{
+    Form, Geometry, Layout, Matrices, Offsets, Operation, Placement, Problem, Product, overlap,
+};
 use crate::error::{refuse, require};
 use crate::view::View;
 use crate::{DType, Device, Operand, Options, Plan, Result, TensorMut};
 
-fn check_shape(name: Name, view: &View, shape: &[usize]) -> Result<()> {
+pub(super) fn check_options(options: &Options) -> Result<()> {
+    require!(options.max_sms != Some(0), "`max_sms` is 0, but must be at least 1");
+    Ok(())
+}
+
+pub(super) fn check_shape(name: Name, view: &View, shape: &[usize]) -> Result<()> {
     require!(
         view.has_shape(shape),
         "{name} has shape {:?}, but the result is {shape:?}",
@@ -23,7 +30,7 @@ impl<'a> Product<'a> {
         out: impl Into<Operand<TensorMut<'a>>>,
         options: &Options,
     ) -> Result<Plan<'a>> {
-        Plan::new(self.into_problem(out.into().map(|tensor| tensor.0), options)?)
+        Plan::new([self.into_problem(out.into().map(|tensor| tensor.0), options)?])
     }
 
     /// Lets `out` supply the dimensions that an empty list of weights leaves unknown.
@@ -79,7 +86,7 @@ impl<'a> Product<'a> {
     }
 
     pub(crate) fn into_problem(mut self, out: Operand<View>, options: &Options) -> Result<Problem> {
-        require!(options.max_sms != Some(0), "`max_sms` is 0, but must be at least 1");
+        check_options(options)?;
         if self.is_open {
             self.adopt_open_shape(&out);
         }
@@ -90,20 +97,9 @@ impl<'a> Product<'a> {
         let output = common_dtype("out", &out)?.unwrap_or(input);
         overlap::check(&self.intake.regions, inputs, device)?;
 
-        let Self { geometry, a, b, bias, intake, .. } = self;
-        let checks_offsets =
-            matches!(geometry.offsets, Offsets::Device { .. }) && geometry.groups > 0;
-        let is_idle = intake.regions.len() == inputs && !checks_offsets;
-        let is_product = geometry.operation == Operation::Product;
-        let shape = |group| geometry.shape_of(group);
-        let a_extent = |group| if is_product { (shape(group).m, shape(group).k) } else { (0, 0) };
-        let a = Matrices::classify(a, input, a_extent);
-        let b = Matrices::classify(b, input, |group| (shape(group).k, shape(group).n));
-        let d = Matrices::classify(d, output, |group| (shape(group).m, shape(group).n));
-        let (staging, options) = (intake.staging, options.clone());
-        let problem =
-            Problem { device, geometry, input, output, a, b, d, bias, staging, options, is_idle };
-        Ok(problem.with_row_major_output())
+        let Self { geometry, a, b, bias, adapters, intake, .. } = self;
+        let problem = Problem::classify(&intake, inputs, geometry, [a, b, d], output, options);
+        Ok(Problem { bias, adapters, ..problem }.with_row_major_output())
     }
 }
 
@@ -119,6 +115,38 @@ impl Matrices {
 }
 
 impl Problem {
+    /// `intake` has taken the output, after so many `inputs`.
+    pub(super) fn classify(
+        intake: &Intake,
+        inputs: usize,
+        geometry: Geometry,
+        [a, b, d]: [Placement; 3],
+        output: DType,
+        options: &Options,
+    ) -> Self {
+        let (device, input) = intake.device_and_dtype().unwrap_or((Device::cpu(), DType::F32));
+        let checks_offsets =
+            matches!(geometry.offsets, Offsets::Device { .. }) && geometry.groups > 0;
+        let is_product = geometry.operation == Operation::Product;
+        let shape = |group| geometry.shape_of(group);
+        let a_extent = |group| if is_product { (shape(group).m, shape(group).k) } else { (0, 0) };
+        Self {
+            a: Matrices::classify(a, input, a_extent),
+            b: Matrices::classify(b, input, |group| (shape(group).k, shape(group).n)),
+            d: Matrices::classify(d, output, |group| (shape(group).m, shape(group).n)),
+            device,
+            geometry,
+            input,
+            output,
+            bias: None,
+            adapters: None,
+            later_slices: Vec::new(),
+            staging: intake.staging.clone(),
+            options: options.clone(),
+            is_idle: intake.regions.len() == inputs && !checks_offsets,
+        }
+    }
+
     /// Kernels store rows fastest, so this computes the transpose where the form allows it.
     fn with_row_major_output(mut self) -> Self {
         let geometry = &mut self.geometry;

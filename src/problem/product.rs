@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use super::intake::{Extent, Intake, Name, PerGroup, Role};
-use super::{Form, Geometry, Groups, Matrix, Offsets, Operation, Placement, Shape};
+use super::{Adapters, Form, Geometry, Groups, Matrix, Offsets, Operation, Placement, Shape};
 use crate::error::require;
 use crate::view::View;
 use crate::{DType, Error, Operand, Result, Tensor};
@@ -20,6 +20,7 @@ pub struct Product<'a> {
     pub(super) a: Placement,
     pub(super) b: Placement,
     pub(super) bias: Option<(Placement, DType)>,
+    pub(super) adapters: Option<Adapters>,
     pub(super) result: Operand<Vec<usize>>,
     /// Whether the result is the transpose of `d`, as for ragged columns.
     pub(super) is_transposed: bool,
@@ -33,7 +34,7 @@ pub(super) fn views<'a>(operand: impl Into<Operand<Tensor<'a>>>) -> Operand<View
     operand.into().map(|tensor| tensor.0)
 }
 
-fn check_depth(
+pub(super) fn check_depth(
     a: impl Into<Name>,
     a_cols: usize,
     b: impl Into<Name>,
@@ -58,13 +59,13 @@ fn check_matrix(name: &str, view: &View) -> Result<()> {
 }
 
 /// The leading dimensions of `view`, and then `cols`.
-fn with_cols(view: &View, cols: usize) -> Vec<usize> {
+pub(super) fn with_cols(view: &View, cols: usize) -> Vec<usize> {
     let leading = &view.axes[..view.axes.len() - 1];
     leading.iter().map(|axis| axis.len).chain([cols]).collect()
 }
 
 impl Geometry {
-    fn new(form: Form, (groups, offsets): (usize, Offsets), shape: Shape) -> Self {
+    pub(super) fn new(form: Form, (groups, offsets): (usize, Offsets), shape: Shape) -> Self {
         Self { operation: Operation::Product, form, groups, shape, shapes: Vec::new(), offsets }
     }
 
@@ -75,7 +76,7 @@ impl Geometry {
 }
 
 impl<'a> Product<'a> {
-    fn new(
+    pub(super) fn new(
         intake: Intake,
         geometry: Geometry,
         [a, b]: [Placement; 2],
@@ -83,7 +84,8 @@ impl<'a> Product<'a> {
     ) -> Self {
         let (result, inputs) = (result.into(), PhantomData);
         let (is_transposed, is_open) = (false, false);
-        Self { geometry, a, b, bias: None, result, is_transposed, is_open, intake, inputs }
+        let (bias, adapters) = (None, None);
+        Self { geometry, a, b, bias, adapters, result, is_transposed, is_open, intake, inputs }
     }
 
     /// `[..., K]` x `[G, K, N]` -> `[..., N]`: each group of rows meets its own weights.
@@ -273,6 +275,7 @@ impl<'a> Product<'a> {
     /// Adds a row to every row of each group's result: `[G, N]`, or a list of `[N]`, in the inputs'
     /// type or f32.
     pub fn with_bias(mut self, bias: impl Into<Operand<Tensor<'a>>>) -> Result<Self> {
+        require!(self.adapters.is_none(), "segments take no `bias`");
         let bias = views(bias);
         self.intake.role = Role::Bias;
         let (placement, extents) = match &bias {

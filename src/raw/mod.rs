@@ -10,7 +10,7 @@ use std::ffi::c_void;
 use crate::backend::Queue;
 use crate::error::require;
 use crate::view::View;
-use crate::{DType, Device, Plan, Result, Tensor, TensorMut};
+use crate::{DType, Device, Plan, Result, Tensor, TensorMut, Weights};
 
 /// An input at `address` on `device`. Strides count elements.
 ///
@@ -41,6 +41,21 @@ pub unsafe fn tensor_mut<'a>(
     strides: &[usize],
 ) -> Result<TensorMut<'a>> {
     View::new(device, address, dtype, shape, strides).map(TensorMut::from_view)
+}
+
+/// Adapters that are separate allocations. `addresses` holds an `i64` for each, on the host or the
+/// device. Its matrix begins `offset` elements further on, and has the type of the call's `x`.
+///
+/// # Safety
+/// As for [`tensor`], of the part within its rank of each matrix that some row uses, and no output
+/// overlaps one. The other addresses may be anything.
+pub unsafe fn weight_pointers<'a>(
+    addresses: Tensor<'a>,
+    offset: usize,
+    shape: [usize; 2],
+    strides: [usize; 2],
+) -> Weights<'a> {
+    Weights::pointers(addresses, offset, shape, strides)
 }
 
 /// Queues `plan` on a foreign stream, with the caller's scratch memory, which may be dirty. It

@@ -62,10 +62,10 @@ fn the_conformance_suite_passes_and_reaches_every_kernel(#[case] architecture: &
     assert_eq!(passes("auto"), CASES.len());
     let mut kernels = groupmm::kernels();
     kernels.retain(|kernel| kernel.architecture == architecture);
-    assert_eq!(kernels.len(), 26);
+    assert_eq!(kernels.len(), 31);
     for kernel in kernels {
         let passes = passes(&kernel.name);
-        assert!(2 * passes > CASES.len(), "{} ran only {passes} cases", kernel.name);
+        assert!(passes >= 16, "{} ran only {passes} cases", kernel.name);
     }
 }
 

@@ -34,6 +34,8 @@ fn kernel(operation: Operation, input: DType) -> Kernel {
         alignment_bytes: 0,
         factors: Default::default(),
         output: Default::default(),
+        takes_segments: true,
+        only_ragged_rows: false,
         adds_bias: true,
         accumulates: true,
         tile: tiles::TILE,
@@ -114,7 +116,7 @@ impl Backend for Cpu {
             _ => tiles::run::<f32, f32>,
         };
         // SAFETY: the caller's promise, and the types are the problem's.
-        unsafe { run(problem, workspace) }
+        problem.slices().try_for_each(|slice| unsafe { run(slice, workspace) })
     }
 
     unsafe fn copy_strided(&self, _: Queue, to: &View, from: &View) -> Result<()> {

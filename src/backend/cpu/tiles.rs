@@ -9,7 +9,7 @@ use std::sync::OnceLock;
 use rayon::prelude::*;
 
 use super::block::{Block, Float};
-use crate::problem::{Form, Offsets, Operation, Placement, Problem, Shape};
+use crate::problem::{Form, Offsets, Operation, Placement, Problem, Run, Shape};
 use crate::{DType, Error, Result};
 
 /// Tall and wide enough that packing the operands costs a few percent. `k` is how deep 16-bit
@@ -33,6 +33,7 @@ struct Group<'a, In, Out> {
     b: Block<'a, In>,
     d: Block<'a, Out>,
     index: usize,
+    scale: f32,
 }
 
 #[derive(Default)]
@@ -61,6 +62,24 @@ struct Work<'a> {
     is_invariant: bool,
     /// The most rows and columns in a tile.
     tile: [usize; 2],
+    /// Of segments, these take the groups' place: each with the columns that it writes.
+    pieces: Vec<(Run, Range<usize>)>,
+}
+
+/// Zeros are a piece of their own, which has no depth.
+fn pieces(problem: &Problem) -> Vec<(Run, Range<usize>)> {
+    let runs = problem.adapters.iter().flat_map(|adapters| adapters.runs(&problem.geometry));
+    let split = |run: Run| {
+        let zeros = Run { rows: run.rows.clone(), adapter: None, depth: 0, cols: 0 };
+        let zeros = writes_tail(problem).then_some((zeros, run.cols..problem.geometry.shape.n));
+        let cols = 0..run.cols;
+        [(run, cols)].into_iter().chain(zeros)
+    };
+    runs.flat_map(split).filter(|(_, cols)| !cols.is_empty()).collect()
+}
+
+fn writes_tail(Problem { geometry, options, .. }: &Problem) -> bool {
+    geometry.form == Form::RaggedRows && !options.accumulate && !options.keep_tail
 }
 
 impl<'a> Work<'a> {
@@ -75,7 +94,7 @@ impl<'a> Work<'a> {
             ..ENOUGH_TILES => [TILE.m, TILE.n / 2],
             _ => [TILE.m, TILE.n],
         };
-        Self { problem, workspace, is_invariant, tile }
+        Self { problem, workspace, is_invariant, tile, pieces: pieces(problem) }
     }
 
     /// # Safety
@@ -90,6 +109,9 @@ impl<'a> Work<'a> {
             _ if extent.contains(&0) => (Default::default(), 0),
             Placement::Strided { first, group_stride } => (*first, group * group_stride),
             Placement::List(matrices) => (matrices[group], 0),
+            Placement::Pointers { first, addresses } => {
+                (*first, addresses.on_host()[group] as usize / size_of::<T>())
+            }
         };
         let address = matrix.locate(self.workspace) + skipped * size_of::<T>();
         // SAFETY: the caller's promise, and no output overlaps an input.
@@ -100,6 +122,21 @@ impl<'a> Work<'a> {
         let (problem, geometry) = (self.problem, &self.problem.geometry);
         assert!((In::DTYPE, Out::DTYPE) == (problem.input, problem.output));
         let Shape { m, n, k } = geometry.shape_of(index);
+        if let Some(adapters) = &problem.adapters {
+            let (Run { rows, adapter, depth, .. }, cols) = &self.pieces[index];
+            let scale = adapter.and_then(|at| adapters.scales.on_host().get(at)).unwrap_or(&1.0);
+            // SAFETY: the types were checked, and a rank is within the geometry's extents.
+            let (a, b, d) = unsafe {
+                (
+                    self.block(&problem.a.placement, 0, [m, k]),
+                    self.block(&problem.b.placement, adapter.unwrap_or(0), [*depth, cols.len()]),
+                    self.block(&problem.d.placement, 0, [m, n]),
+                )
+            };
+            let (a, d) =
+                (Some(a.part(rows.clone(), 0..*depth)), d.part(rows.clone(), cols.clone()));
+            return Group { a, b, d, index, scale: problem.options.alpha * scale };
+        }
         let k = if index < geometry.groups { k } else { 0 };
         let (mut rows, mut depths) = (0..m, 0..k);
         if let Offsets::Host(ends) = &geometry.offsets {
@@ -117,7 +154,13 @@ impl<'a> Work<'a> {
             )
         };
         let a = a.map(|a| a.part(rows.clone(), depths.clone()));
-        Group { a, b: b.part(depths, 0..n), d: d.part(rows, 0..n), index }
+        Group {
+            a,
+            b: b.part(depths, 0..n),
+            d: d.part(rows, 0..n),
+            index,
+            scale: problem.options.alpha,
+        }
     }
 
     fn load_bias<In: Float>(&self, group: usize, n: usize, cols: Range<usize>, to: &mut Vec<f32>) {
@@ -194,7 +237,7 @@ impl<'a> Work<'a> {
         let (options, depth) = (&self.problem.options, group.b.rows);
         let a = group.a.map(|a| a.part(rows.clone(), 0..depth));
         let (b, d) = (group.b.part(0..depth, cols.clone()), group.d.part(rows, cols.clone()));
-        let is_bare = options.alpha == 1.0 && !options.accumulate && self.problem.bias.is_none();
+        let is_bare = group.scale == 1.0 && !options.accumulate && self.problem.bias.is_none();
         if let (Some(a), Some(b), Some(d)) = (a.and_then(Block::if_f32), b.if_f32(), d.if_f32())
             && is_bare
             && depth > 0
@@ -208,7 +251,7 @@ impl<'a> Work<'a> {
         self.sum(a, b, d.rows, buffers);
         self.load_bias::<In>(group.index, group.d.cols, cols, &mut buffers.bias);
         // An empty sum stays +0 whatever alpha is.
-        let scale = if depth > 0 { options.alpha } else { 0.0 };
+        let scale = if depth > 0 { group.scale } else { 0.0 };
         for (row, sums) in buffers.sums.chunks_exact_mut(d.cols).take(d.rows).enumerate() {
             sums.iter_mut().zip(&buffers.bias).for_each(|(sum, bias)| *sum = scale * *sum + bias);
             // SAFETY: it is the output, no two of whose elements overlap, and tiles are disjoint.
@@ -237,11 +280,11 @@ impl<'a> Work<'a> {
 /// # Safety
 /// The problem's tensors and staged operands are alive, and nothing else writes them meanwhile.
 pub(super) unsafe fn run<In: Float, Out: Float>(problem: &Problem, workspace: usize) -> Result<()> {
-    let (geometry, options) = (&problem.geometry, &problem.options);
-    let writes_tail =
-        geometry.form == Form::RaggedRows && !options.accumulate && !options.keep_tail;
-    let (work, groups) =
-        (Work::new(problem, workspace), geometry.groups + usize::from(writes_tail));
+    let work = Work::new(problem, workspace);
+    let groups = match problem.adapters {
+        Some(_) => work.pieces.len(),
+        None => problem.geometry.groups + usize::from(writes_tail(problem)),
+    };
     let compute =
         || (0..groups).into_par_iter().for_each(|group| work.compute_group::<In, Out>(group));
 

@@ -2,9 +2,12 @@
 
 use std::ptr;
 
+use smallvec::SmallVec;
+
 use super::{abi, pointer};
 use crate::DType;
 use crate::backend::select::usable_sms;
+use crate::problem::{Adapters, RankDim, Table};
 use crate::problem::{Form, Layout, Matrices, Matrix, Offsets, Placement, Problem, Shape};
 use crate::view::View;
 
@@ -41,6 +44,35 @@ fn table<T>(rows: &[T]) -> *const T {
     if rows.is_empty() { ptr::null() } else { rows.as_ptr() }
 }
 
+fn either_side<T>(values: &Table<T>) -> abi::gmm_table {
+    match *values {
+        Table::Absent => abi::gmm_table::default(),
+        Table::Host(ref values) => {
+            let is_64_bit = (size_of::<T>() == 8).into();
+            abi::gmm_table { data: table(values).cast(), stride: 1, on_device: 0, is_64_bit }
+        }
+        Table::Device { address, stride, is_64_bit } => abi::gmm_table {
+            data: pointer(address),
+            stride: stride as i64,
+            on_device: 1,
+            is_64_bit: is_64_bit.into(),
+        },
+    }
+}
+
+fn segments(adapters: &Adapters, workspace: usize) -> abi::gmm_segments {
+    abi::gmm_segments {
+        adapters: adapters.count as u32,
+        ids: either_side(&adapters.ids),
+        ranks: either_side(&adapters.ranks),
+        scales: either_side(&adapters.scales),
+        rank_limits_depth: (adapters.rank_dim == RankDim::K).into(),
+        has_ids_per_row: adapters.has_ids_per_row.into(),
+        grouping: pointer(adapters.grouping.map_or(0, |offset| workspace + offset)).cast(),
+        is_grouped: adapters.is_grouped.into(),
+    }
+}
+
 /// Owns the host tables that a launch points at.
 struct Tables {
     workspace: usize,
@@ -59,6 +91,7 @@ impl Tables {
             Placement::Strided { first, group_stride } => {
                 (operand.first, operand.group_stride) = (matrix(first), *group_stride as i64);
             }
+            Placement::Pointers { first, .. } => operand.first = matrix(first),
             Placement::List(matrices) => {
                 let list: Vec<_> = matrices.iter().map(matrix).collect();
                 operand.list = table(&list);
@@ -94,7 +127,8 @@ pub(super) fn describe<R>(
         None => (abi::gmm_operand::default(), problem.input),
     };
     let sms = usable_sms(problem, device);
-    call(&abi::gmm_launch {
+    let segments = problem.adapters.as_ref().map(|adapters| segments(adapters, workspace));
+    let common = abi::gmm_launch {
         struct_size: size_of::<abi::gmm_launch>() as u32,
         kernel: kernel as u32,
         form: match geometry.form {
@@ -107,11 +141,7 @@ pub(super) fn describe<R>(
         output: dtype(problem.output),
         bias_dtype: dtype(bias_dtype),
         groups: geometry.groups as u32,
-        shape: shape(&geometry.shape),
         shapes: table(&shapes),
-        a: tables.operand(&problem.a),
-        b: tables.operand(&problem.b),
-        d: tables.operand(&problem.d),
         bias,
         offsets: offsets(&geometry.offsets),
         alpha: options.alpha,
@@ -121,7 +151,28 @@ pub(super) fn describe<R>(
         sms: sms as u32,
         shares_sms: (sms < device.sms).into(),
         workspace: pointer(workspace + problem.staging.bytes),
-    })
+        segments: table(segments.as_slice()),
+        ..Default::default()
+    };
+    let of_slice = |slice: &Problem| abi::gmm_launch {
+        shape: shape(&slice.geometry.shape),
+        a: tables.operand(&slice.a),
+        b: tables.operand(&slice.b),
+        d: tables.operand(&slice.d),
+        addresses: match &slice.b.placement {
+            Placement::Pointers { addresses, .. } => either_side(addresses),
+            _ => abi::gmm_table::default(),
+        },
+        ..common
+    };
+    let mut slices: SmallVec<[_; 1]> = problem.slices().map(of_slice).collect();
+    let link = |next, slice: &mut abi::gmm_launch| {
+        slice.next_slice = next;
+        ptr::from_ref(slice)
+    };
+    let (first, later) = slices.split_first_mut().expect("a problem is its own first slice");
+    first.next_slice = later.iter_mut().rfold(ptr::null(), link);
+    call(first)
 }
 
 pub(super) fn describe_copy(to: &View, from: &View) -> abi::gmm_strided_copy {

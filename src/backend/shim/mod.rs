@@ -110,6 +110,8 @@ unsafe fn read_kernel(backend: BackendKind, row: &abi::gmm_kernel) -> Kernel {
         tile: Shape { m: row.tile_m as usize, n: row.tile_n as usize, k: row.tile_k as usize },
         factors: [row.a, row.b].map(read_rule),
         output: read_rule(row.d),
+        takes_segments: row.is_for_segments != 0,
+        only_ragged_rows: row.is_for_segments != 0,
         adds_bias: row.lacks_bias == 0,
         accumulates: row.lacks_accumulate == 0,
         trims_rows: row.trims_rows != 0,

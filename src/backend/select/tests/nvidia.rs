@@ -79,6 +79,12 @@ fn tiles_follow_the_groups_and_the_card(
     assert_eq!(names(Layer::plain(sizes, 4096, 4096), card), expected);
 }
 
+#[rstest]
+#[ignore = "it needs every NVIDIA kernel, which ci/test.sh builds"]
+fn a_narrow_shrink_gets_the_kernel_for_short_groups(#[values(A100, H100, B200)] card: Card) {
+    assert_eq!(names(Layer::plain(&[2; 32], 4096, 16), card)[0], "sm80_bf16_short_16x32");
+}
+
 #[test]
 #[ignore = "it needs every NVIDIA kernel, which ci/test.sh builds"]
 fn what_blackwell_s_kernels_cannot_serve_goes_to_the_portable_ones() {

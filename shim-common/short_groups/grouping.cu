@@ -1,0 +1,52 @@
+// A counting sort of rows by adapter. Their order within one is left to chance, which changes no
+// bit: a row's sums do not depend on its place in a tile.
+#include "launch.cuh"
+#include "segments.cuh"
+
+namespace groupmm::short_groups {
+namespace {
+
+constexpr int kThreads = 1024;
+
+struct Params {
+  Ids ids;
+  int rows;
+  int* grouping;
+  unsigned* saw_bad_value;
+};
+
+// One block. Rows with no adapter come last.
+__global__ void __launch_bounds__(kThreads) grouping_kernel(GROUPMM_IN_PLACE Params params) {
+  const int buckets = params.ids.adapters + 1;
+  int *const ends = params.grouping, *const order = ends + buckets;
+  const auto take_place = [&](int row) {
+    const int id = params.ids.at(row, params.saw_bad_value);
+    return atomicAdd(&ends[id < 0 ? buckets - 1 : id], 1);
+  };
+  admit_next_kernel();
+  await_previous_kernel();
+  for (int i = threadIdx.x; i < buckets; i += kThreads) ends[i] = 0;
+  __syncthreads();
+  for (int row = threadIdx.x; row < params.rows; row += kThreads) take_place(row);
+  __syncthreads();
+  // Counts become starts, which become ends as the places are taken.
+  for (int first = 0, taken = 0; threadIdx.x < kWarpSize && first < buckets; first += kWarpSize) {
+    const int bucket = first + lane(), count = bucket < buckets ? ends[bucket] : 0;
+    const int end = taken + scan_warp(count, [](int a, int b) { return a + b; });
+    if (bucket < buckets) ends[bucket] = end - count;
+    taken = of_last_lane(end);
+  }
+  __syncthreads();
+  for (int row = threadIdx.x; row < params.rows; row += kThreads) order[take_place(row)] = row;
+}
+
+}  // namespace
+
+void group_rows(const Job& job, const Ids& ids, unsigned* saw_bad_value) {
+  const Params params{ids, job.launch.shape.m, job.launch.segments->grouping, saw_bad_value};
+  enqueue(job, grouping_kernel, {1, kThreads}, params);
+}
+
+void preload_grouping() { preload(grouping_kernel); }
+
+}  // namespace groupmm::short_groups

@@ -1,0 +1,92 @@
+//! One-dimensional arguments that may be on the host or the device: offsets, ids, ranks and so on.
+#![allow(unsafe_code)]
+
+use super::intake::Intake;
+use crate::error::require;
+use crate::view::View;
+use crate::{DType, Error, Result};
+
+#[derive(Debug, Clone, Default)]
+pub(crate) enum Table<T> {
+    #[default]
+    Absent,
+    Host(Vec<T>),
+    /// Anything at all. The stride counts elements.
+    Device {
+        address: usize,
+        stride: usize,
+        is_64_bit: bool,
+    },
+}
+
+impl<T> Table<T> {
+    /// Nothing, unless they are on the host.
+    pub fn on_host(&self) -> &[T] {
+        if let Self::Host(values) = self { values } else { &[] }
+    }
+}
+
+pub(crate) trait Entry: Sized {
+    const DTYPES: &[DType];
+
+    /// # Safety
+    /// The address holds a live, aligned `dtype`, which is one of `DTYPES`.
+    unsafe fn read(address: usize, dtype: DType) -> Self;
+}
+
+impl Entry for i64 {
+    const DTYPES: &[DType] = &[DType::I32, DType::I64];
+
+    unsafe fn read(address: usize, dtype: DType) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe {
+            match dtype {
+                DType::I32 => std::ptr::with_exposed_provenance::<i32>(address).read().into(),
+                _ => std::ptr::with_exposed_provenance::<i64>(address).read(),
+            }
+        }
+    }
+}
+
+impl Entry for f32 {
+    const DTYPES: &[DType] = &[DType::F32];
+
+    unsafe fn read(address: usize, _: DType) -> Self {
+        // SAFETY: the caller's promise.
+        unsafe { std::ptr::with_exposed_provenance::<f32>(address).read() }
+    }
+}
+
+impl Intake {
+    /// It is on the host or with `beside`, an operand that has been taken. `check_length` runs
+    /// before any value is read.
+    pub fn table<T: Entry>(
+        &mut self,
+        name: &'static str,
+        view: &View,
+        beside: &str,
+        check_length: impl FnOnce(usize) -> Result<()>,
+    ) -> Result<Table<T>> {
+        let (address, dtype) = (view.address, view.dtype);
+        if !T::DTYPES.contains(&dtype) {
+            let wanted = Vec::from_iter(T::DTYPES.iter().map(DType::to_string)).join(" or ");
+            return Err(Error::InvalidType(format!("`{name}` is {dtype}, but must be {wanted}")));
+        }
+        require!(view.axes.len() == 1, "`{name}` has shape {:?}, but must be 1-D", view.shape());
+        let (len, stride) = (view.axes[0].len, view.axes[0].stride);
+        check_length(len)?;
+        self.record(name.into(), view)?;
+        if view.device.is_cpu() {
+            // SAFETY: the type and alignment were checked, and a view of the host is of live memory.
+            let read = |index| unsafe { T::read(address + index * stride * dtype.bytes(), dtype) };
+            return Ok(Table::Host((0..len).map(read).collect()));
+        }
+        let (device, _) = self.device_and_dtype().expect("the operand was taken first");
+        require!(
+            view.device == device,
+            "`{name}` is on {}, but must be on the host or with `{beside}` on {device}",
+            view.device
+        );
+        Ok(Table::Device { address, stride, is_64_bit: dtype == DType::I64 })
+    }
+}
