@@ -94,7 +94,12 @@ def peers(case: Case) -> Candidates:
             found[f"triton/{config}"] = case.checked(
                 triton_peer.ragged_rows(case.a, case.b, case.spans, config)
             )
-    return found | ({"dense": case.dense()} if case.suite == "train" else {})
+    if case.suite == "train":
+        return found | {"dense": case.dense()}
+    # Two ceilings: a sum of as many bytes as the live weights have, and a launch with no work.
+    live = sum(size > 0 for size in case.sizes) * case.b[0].numel()
+    words, word = (case.b.new_zeros(count, dtype=torch.float32) for count in (live // 2, 1))
+    return found | {"read": Candidate(words.sum, None), "empty": Candidate(word.zero_, None)}
 
 
 def portable(case: Case) -> Candidates:
@@ -224,7 +229,7 @@ EXPERIMENTS = {
     "batches": Experiment(batches, [("batched", "dense"), ("list", "dense")]),
     "unit-stride": Experiment(unit_stride, [("groupmm", "torch")]),
     "f32": Experiment(against_loop, [("groupmm", "loop")], dtype=torch.float32, rounds=3),
-    "decode": Experiment(peers, _OVER_PEERS, suite="decode", ops=["fwd"]),
+    "decode": Experiment(peers, [*_OVER_PEERS, ("groupmm", "read")], suite="decode", ops=["fwd"]),
     "lora": Experiment(peers, _OVER_PEERS, suite="lora", ops=["fwd"]),
     "host": Experiment(
         against_pytorch, [("groupmm", "torch")], suite="lora", ops=["fwd"], clock="host", rounds=15

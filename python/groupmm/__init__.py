@@ -62,8 +62,8 @@ def init(device: TorchDevice | str | int | None = None) -> None:
 def check_device(device: TorchDevice | str | int | None = None) -> None:
     """Wait for the device, and raise ValueError if a call since the last check had bad offsets.
 
-    Sizes and offsets on a GPU cannot be refused without a wait, so bad ones are clamped and set a
-    flag. This reads and clears it. `device` is as for `init`.
+    Sizes, offsets, ids and ranks on a GPU cannot be refused without a wait, so bad ones are clamped
+    and set a flag. This reads and clears it. `device` is as for `init`.
     """
     _native.check_device(_device_name(device))
 

@@ -23,11 +23,11 @@ pub struct Call<'py>(
     [Object<'py>; 7],
 );
 
-fn given<'a, 'py>(object: &'a Object<'py>) -> Option<&'a Object<'py>> {
+pub fn given<'a, 'py>(object: &'a Object<'py>) -> Option<&'a Object<'py>> {
     (!object.is_none()).then_some(object)
 }
 
-fn convert<'py, T: FromPyObjectOwned<'py>>(
+pub fn convert<'py, T: FromPyObjectOwned<'py>>(
     name: &str,
     value: &Object<'py>,
     kind: &str,
@@ -41,10 +41,11 @@ fn convert<'py, T: FromPyObjectOwned<'py>>(
     })
 }
 
-fn options(
+pub fn options(
     torch: &Torch,
     settings: &[Object<'_>; 7],
     first: Option<&Held<'_>>,
+    out: &Object<'_>,
 ) -> PyResult<Options> {
     let [alpha, accumulate, keep_tail, batch_invariant, allow_tf32, max_sms, rows_hint] = settings;
     let mut options = Options::default();
@@ -55,6 +56,9 @@ fn options(
     options.alpha = convert("alpha", alpha, "a number")?;
     options.accumulate = accumulate.is_truthy()?;
     options.keep_tail = keep_tail.is_truthy()?;
+    if out.is_none() && (options.accumulate || options.keep_tail) {
+        return Err(PyValueError::new_err("`accumulate` and `keep_tail` need `out`"));
+    }
     options.batch_invariant = batch_invariant.is_truthy()?;
     options.max_sms = convert("max_sms", max_sms, "a positive integer or None")?;
     options.rows_hint = convert("rows_hint", rows_hint, "a non-negative integer or None")?;
@@ -124,6 +128,58 @@ fn allocate<'py>(
     Ok((result, outputs))
 }
 
+pub fn output_dtype(
+    torch: &Torch,
+    out_dtype: &Object<'_>,
+    first: Option<&Held<'_>>,
+) -> PyResult<Option<DType>> {
+    let out_dtype =
+        given(out_dtype).map(|dtype| torch.dtype(Name("out_dtype", None), dtype)).transpose()?;
+    if let Some((asked, input)) = out_dtype.zip(first.map(|first| first.dtype))
+        && ![input, DType::F32].contains(&asked)
+    {
+        let message = format!("`out_dtype` is {asked}, but must be f32 or the inputs' {input}");
+        return Err(PyTypeError::new_err(message));
+    }
+    Ok(out_dtype)
+}
+
+/// The given `out`, or else a new one.
+pub fn output<'py>(
+    out: &Object<'py>,
+    shape: &Operand<Vec<usize>>,
+    first: Option<&Held<'py>>,
+    out_dtype: Option<DType>,
+) -> PyResult<(Object<'py>, Operand<Held<'py>>)> {
+    let (out, outputs) = match given(out) {
+        Some(out) => (out.clone(), Torch::get(out.py())?.operand("out", out)?),
+        None => allocate(out.py(), shape, first, out_dtype)?,
+    };
+    if let Some((asked, found)) = out_dtype.zip(outputs.as_slice().first().map(|out| out.dtype))
+        && asked != found
+    {
+        let message = format!("`out_dtype` is {asked}, but `out` is {found}");
+        return Err(PyTypeError::new_err(message));
+    }
+    Ok((out, outputs))
+}
+
+/// Runs the plan on PyTorch's current stream for the device of `like`.
+pub fn launch(mut plan: Plan<'_>, like: &Held<'_>) -> PyResult<()> {
+    let py = like.object.py();
+    let torch = Torch::get(py)?;
+    let (stream, bytes) = (torch.current_stream(like)?, plan.workspace_bytes());
+    let scratch = (bytes > 0).then(|| torch.scratch(like, bytes)).transpose()?;
+    let address = |scratch: &Object<'_>| scratch.call_method0(intern!(py, "data_ptr"))?.extract();
+    let workspace = scratch.as_ref().map_or(Ok(0), address)?;
+    // SAFETY: the stream is the device's current one. PyTorch reuses the scratch memory only
+    // later on that stream, or keeps it in the pool of a graph that is being captured.
+    py.detach(|| unsafe {
+        raw::run(&mut plan, std::ptr::with_exposed_provenance_mut(stream), workspace, bytes)
+    })
+    .map_err(raise)
+}
+
 /// What Python calls the factors of a form. The core calls them `a` and `b`.
 #[derive(Clone, Copy)]
 struct FactorNames([&'static str; 2]);
@@ -177,23 +233,13 @@ fn with_inputs<'py, R>(
         _ => None,
     };
     let first = a.as_slice().first().or(b.as_slice().first());
-    let options = options(torch, settings, first)?;
-    let out_dtype =
-        given(out_dtype).map(|dtype| torch.dtype(Name("out_dtype", None), dtype)).transpose()?;
-    if let Some((asked, input)) = out_dtype.zip(first.map(|first| first.dtype))
-        && ![input, DType::F32].contains(&asked)
-    {
-        let message = format!("`out_dtype` is {asked}, but must be f32 or the inputs' {input}");
-        return Err(PyTypeError::new_err(message));
-    }
+    let options = options(torch, settings, first, out)?;
+    let out_dtype = output_dtype(torch, out_dtype, first)?;
 
     let factors = [a.try_map(Held::input)?, b.try_map(Held::input)?];
     let mut product = product(form, factors, groups)?.map_err(raise)?;
     if let Some(bias) = &bias {
         product = product.with_bias(bias.try_map(Held::input)?).map_err(raise)?;
-    }
-    if out.is_none() && (options.accumulate || options.keep_tail) {
-        return Err(PyValueError::new_err("`accumulate` and `keep_tail` need `out`"));
     }
     finish(Inputs { product, names, options, out_dtype, first })
 }
@@ -205,16 +251,7 @@ fn with_plan<'py, R>(
 ) -> PyResult<(Object<'py>, R)> {
     let Call(_, _, [out, _], _) = call;
     with_inputs(call, |Inputs { product, names, options, out_dtype, first }| {
-        let (out, outputs) = match given(out) {
-            Some(out) => (out.clone(), Torch::get(out.py())?.operand("out", out)?),
-            None => allocate(out.py(), product.result_shape(), first, out_dtype)?,
-        };
-        if let Some((asked, found)) = out_dtype.zip(outputs.as_slice().first().map(|out| out.dtype))
-            && asked != found
-        {
-            let message = format!("`out_dtype` is {asked}, but `out` is {found}");
-            return Err(PyTypeError::new_err(message));
-        }
+        let (out, outputs) = output(out, product.result_shape(), first, out_dtype)?;
         let plan = product.plan(outputs.try_map(Held::output)?, &options);
         Ok((out, finish(plan.map_err(|error| names.raise(error))?, first)?))
     })
@@ -228,22 +265,9 @@ pub fn check(call: Call<'_>) -> PyResult<()> {
 
 /// Runs the call on PyTorch's current stream, and returns its output.
 #[pyfunction]
-pub fn multiply<'py>(py: Python<'py>, call: Call<'py>) -> PyResult<Object<'py>> {
-    let launch = |mut plan: Plan<'_>, like: Option<&Held<'py>>| {
-        let (Some(like), torch) = (like, Torch::get(py)?) else { return Ok(()) };
-        let (stream, bytes) = (torch.current_stream(like)?, plan.workspace_bytes());
-        let scratch = (bytes > 0).then(|| torch.scratch(like, bytes)).transpose()?;
-        let address =
-            |scratch: &Object<'_>| scratch.call_method0(intern!(py, "data_ptr"))?.extract();
-        let workspace = scratch.as_ref().map_or(Ok(0), address)?;
-        // SAFETY: the stream is the device's current one. PyTorch reuses the scratch memory only
-        // later on that stream, or keeps it in the pool of a graph that is being captured.
-        py.detach(|| unsafe {
-            raw::run(&mut plan, std::ptr::with_exposed_provenance_mut(stream), workspace, bytes)
-        })
-        .map_err(raise)
-    };
-    with_plan(&call, launch).map(|(out, ())| out)
+pub fn multiply(call: Call<'_>) -> PyResult<Object<'_>> {
+    with_plan(&call, |plan, like| like.map_or(Ok(()), |like| launch(plan, like)))
+        .map(|(out, ())| out)
 }
 
 /// The fields of `groupmm.torch.Explanation`.

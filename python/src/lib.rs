@@ -1,6 +1,7 @@
 //! The private native module of the Python package. It only translates arguments.
 
 mod call;
+mod segments;
 mod tensors;
 
 use std::ffi::OsString;
@@ -43,6 +44,8 @@ fn device_named(name: Option<&str>) -> groupmm::Result<Device> {
 mod _native {
     #[pymodule_export]
     use super::call::{check, explain, multiply};
+    #[pymodule_export]
+    use super::segments::{check_segments, segments};
     use super::*;
 
     #[pymodule_export]

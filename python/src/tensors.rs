@@ -131,7 +131,7 @@ impl Torch {
             )));
         };
         if call(&methods.is_neg)?.is_truthy()? {
-            if name.0 == "out" {
+            if matches!(name.0, "out" | "y") {
                 return Err(PyValueError::new_err(format!("{name} is a lazily negated view")));
             }
             return self.tensor(name, &object.call_method0("resolve_neg")?);

@@ -7,6 +7,7 @@ touch those bytes and no others.
 
 import ctypes
 import os
+import weakref
 
 import torch
 
@@ -17,6 +18,7 @@ IS_AVAILABLE = "GROUPMM_EMULATOR_DEVICES" in os.environ
 hip = ctypes.CDLL("libamdhip64.so.7") if IS_AVAILABLE else None
 _base, _storage_address = torch._C.TensorBase, torch.UntypedStorage.data_ptr
 _calling = None
+_pointed_at = weakref.WeakValueDictionary()
 
 
 def check(status):
@@ -30,6 +32,12 @@ def on_host(tensor):
     return tensor
 
 
+def addresses_of(tensors):
+    """The binding never sees these tensors, so they are registered at each call while they live."""
+    _pointed_at.update({id(tensor): tensor for tensor in tensors})
+    return torch.tensor([tensor.data_ptr() for tensor in tensors], device=tensors[0].device)
+
+
 def _is_cuda(tensor):
     if _calling:
         return tensor.is_cpu and not hasattr(tensor, "stays_on_host")
@@ -39,13 +47,15 @@ def _is_cuda(tensor):
 class Presenter:
     def __init__(self, monkeypatch):
         self.ordinal, self.stream, self.storages = 0, 0, {}
-        for name in "multiply", "explain":
+        for name in "multiply", "explain", "segments":
             monkeypatch.setattr(_native, name, self.presenting(getattr(_native, name)))
 
     def presenting(self, native):
         def call(*arguments):
             global _calling
             _calling = self
+            for tensor in _pointed_at.values():
+                self.register(tensor.untyped_storage())
             try:
                 return native(*arguments)
             finally:

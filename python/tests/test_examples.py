@@ -25,7 +25,8 @@ def test_the_readme():
 
 
 @pytest.mark.parametrize(
-    "page", ["pytorch", "transformer-engine", "megablocks", "transformers", "expert-parallel"]
+    "page",
+    ["pytorch", "transformer-engine", "megablocks", "transformers", "expert-parallel", "punica"],
 )
 def test_the_pages_on_moving(page):
     script = script_in(f"docs/moving/{page}.md")
@@ -33,11 +34,20 @@ def test_the_pages_on_moving(page):
     python("-c", script)
 
 
+def test_the_page_on_serving():
+    python("-c", script_in("docs/serving.md"))
+
+
 def test_training_matches_a_plain_loop():
     lines = python(ROOT / "examples/train_moe.py").splitlines()
     first, last = (float(line.split()[2]) for line in (lines[1], lines[-2]))
     assert last < 0.9 * first
     assert ("graph" in lines[0]) == torch.cuda.is_available()
+
+
+def test_serving_matches_merged_weights():
+    how = "replayed" if torch.cuda.is_available() else "eager"
+    assert python(ROOT / "examples/serve_lora.py").count(f"merged weights, {how}") == 2
 
 
 def test_megatron_matches_its_sequential_experts():

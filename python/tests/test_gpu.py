@@ -85,6 +85,7 @@ def test_tensors_may_be_on_a_device_that_is_not_current(layer):
 
 
 def test_a_warm_call_allocates_only_through_pytorch(layer):
+    """It reads the whole GPU's free memory, so no other process may be using that GPU."""
     grouped_mm(*layer)
     free = torch.cuda.mem_get_info()[0]
     for _ in range(100):

@@ -4,7 +4,7 @@ Each group gets `alpha * a @ b + bias`, summed in f32 and rounded once. Work goe
 current stream without waiting for it, so a CUDA graph can capture any call, and `torch.compile`
 traces it. Under autocast the factors are cast as those of `torch.mm` are.
 
-All functions take these keyword options:
+All functions but `lora` take these keyword options:
 
 - `alpha`: scales the product, but not the bias.
 - `out`: receives the result and is returned. It is not differentiable.
@@ -28,8 +28,19 @@ from .. import _native
 from ._autocast import cast as _cast
 from ._call import listed as _listed
 from ._dispatch import run as _run
+from ._segment_call import WeightPointers
+from ._segments import lora, segment_mm
 
-__all__ = ["Explanation", "explain", "grouped_mm", "grouped_wgrad", "list_mm"]
+__all__ = [
+    "Explanation",
+    "WeightPointers",
+    "explain",
+    "grouped_mm",
+    "grouped_wgrad",
+    "list_mm",
+    "lora",
+    "segment_mm",
+]
 
 
 def _operands(a: Any, b: Any, offs: Any, sizes: Any, bias: Any) -> tuple[Any, ...]:

@@ -17,6 +17,10 @@ from . import _autocast, _gradients, _operators
 from ._call import Call, Form, Settings, listed, tensors_of
 
 _PLAIN = Tensor, torch.nn.Parameter
+OUT_HAS_NO_GRADIENT = (
+    "`out` does not support automatic differentiation, but an argument requires grad; call under "
+    "`torch.no_grad()`, or without `out`"
+)
 
 
 class NotDifferentiableError(ValueError, RuntimeError):
@@ -65,8 +69,12 @@ def _is_watched() -> bool:
     return bool(is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_tracing())
 
 
-def _refuse_tangents(tensors: list[Tensor]) -> None:
-    for tensor in tensors:
+def needs_operator(tensors: list[Tensor]) -> bool:
+    return _is_watched() or tensors[0].is_meta or not {type(x) for x in tensors}.issubset(_PLAIN)
+
+
+def refuse_tangents(tensors: list[Tensor]) -> None:
+    for tensor in tensors if forward_ad._current_level >= 0 else ():
         if forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
             raise NotImplementedError("groupmm has no forward-mode differentiation")
 
@@ -77,20 +85,14 @@ def multiply(call: Call) -> Any:
     factors = tensors_of(a) + tensors_of(b)
     inputs = factors + tensors_of(bias)
     tensors = inputs + tensors_of(out)
-    kinds = {type(tensor) for tensor in tensors}
-    if not factors or not all(issubclass(kind, Tensor) for kind in kinds):
+    if not factors or not all(issubclass(kind, Tensor) for kind in {type(x) for x in tensors}):
         return _native.multiply(call)  # it has nothing to do, or an argument to refuse
-    if forward_ad._current_level >= 0:
-        _refuse_tangents(inputs)
+    refuse_tangents(inputs)
     needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
     if needs_gradient and out is not None:
-        raise NotDifferentiableError(
-            "`out` does not support automatic differentiation, but an argument requires grad; "
-            "call under `torch.no_grad()`, or without `out`"
-        )
+        raise NotDifferentiableError(OUT_HAS_NO_GRADIENT)
 
-    kinds.update(type(cuts) for cuts in (offs, sizes) if isinstance(cuts, Tensor))
-    if _is_watched() or factors[0].is_meta or not kinds.issubset(_PLAIN):
+    if needs_operator(tensors + [cuts for cuts in (offs, sizes) if isinstance(cuts, Tensor)]):
         return _operators.multiply(call)
     if needs_gradient:
         result = _differentiable(call, *inputs)

@@ -5,7 +5,7 @@ says whether it is really a list.
 """
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeAlias
 
 import torch
 from torch import Tensor
@@ -14,11 +14,15 @@ from .. import _native
 from ._call import Call, tensors_of
 from ._shapes import empty_results
 
+_Function: TypeAlias = Callable[..., Any]
+
+SETTINGS = (
+    "float alpha, bool accumulate, bool keep_tail, bool batch_invariant, bool? allow_tf32, "
+    "int? max_sms, SymInt? rows_hint"
+)
 _ARGUMENTS = (
     "Tensor[] a, Tensor[] b, Tensor[] bias, Tensor? offs, Tensor? sizes, SymInt[]? host_offs, "
-    "SymInt[]? host_sizes, str form, int lists, ScalarType? out_dtype, float alpha, "
-    "bool accumulate, bool keep_tail, bool batch_invariant, bool? allow_tf32, int? max_sms, "
-    "SymInt? rows_hint"
+    f"SymInt[]? host_sizes, str form, int lists, ScalarType? out_dtype, {SETTINGS}"
 )
 
 
@@ -53,12 +57,11 @@ def _multiply_fake(*arguments: Any) -> list[Tensor]:
     return empty_results(to_call(arguments, []))
 
 
-def _multiply_into(out: list[Tensor], *arguments: Any) -> None:
+def _real_into(out: list[Tensor], *arguments: Any) -> None:
     _native.multiply(to_call(arguments, out))
-    torch.autograd.graph.increment_version(out)
 
 
-def _multiply_into_fake(out: list[Tensor], *arguments: Any) -> None:
+def _fake_into(out: list[Tensor], *arguments: Any) -> None:
     empty_results(to_call(arguments, out))
 
 
@@ -67,45 +70,51 @@ def _copy(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _compiled_multiply_into(out: list[Tensor], *arguments: Any) -> None:
-    """Inductor may copy what an operator writes to, as it does for slices of one buffer.
-
-    In PyTorch 2.11 that copy reads the wrong memory unless the tensor begins its storage.
-    """
-    if all(tensor.storage_offset() == 0 for tensor in out):
-        torch.ops.groupmm.multiply_into.default(out, *arguments)
-        return
-    copies = [torch.ops.groupmm.copy.default(tensor) for tensor in out]
-    torch.ops.groupmm.multiply_into.default(copies, *arguments)
-    for tensor, copy in zip(out, copies, strict=True):
-        tensor.copy_(copy)
-
-
-def _define(name: str, schema: str, real: Callable[..., Any], fake: Callable[..., Any]) -> None:
+def define(name: str, schema: str, real: _Function, fake: _Function) -> None:
     torch.library.define(f"groupmm::{name}", schema, tags=[torch.Tag.pt2_compliant_tag])
     torch.library.impl(f"groupmm::{name}", "default", real)
     torch.library.register_fake(f"groupmm::{name}", fake)
 
 
-_WRITES = f"(Tensor(a!)[] out, {_ARGUMENTS}) -> ()"
-_define("multiply", f"({_ARGUMENTS}) -> Tensor[]", _multiply, _multiply_fake)
-_define("multiply_into", _WRITES, _multiply_into, _multiply_into_fake)
-_define("copy", "(Tensor tensor) -> Tensor", _copy, _copy)
-# Dynamo cannot read a storage offset, but the compiler's next stage can, and it expands this.
-torch.library.define("groupmm::compiled_multiply_into", _WRITES)
-torch.library.impl(
-    "groupmm::compiled_multiply_into", "CompositeImplicitAutograd", _compiled_multiply_into
-)
+def define_writing(name: str, arguments: str, real: _Function, fake: _Function) -> _Function:
+    """An operator that writes to a list of tensors before its `arguments`. Returns its caller.
+
+    Inductor may copy what an operator writes to, as it does for inputs that share a buffer. In
+    PyTorch 2.11 that copy reads the wrong memory unless the input begins its storage.
+    """
+
+    def write(out: list[Tensor], *rest: Any) -> None:
+        real(out, *rest)
+        torch.autograd.graph.increment_version(out)
+
+    def write_safely(out: list[Tensor], *rest: Any) -> None:
+        if all((x if x._base is None else x._base).storage_offset() == 0 for x in out):
+            plain(out, *rest)
+            return
+        copies = [torch.ops.groupmm.copy.default(tensor) for tensor in out]
+        plain(copies, *rest)
+        for tensor, copy in zip(out, copies, strict=True):
+            tensor.copy_(copy)
+
+    schema = f"(Tensor(a!)[] out, {arguments}) -> ()"
+    define(name, schema, write, fake)
+    # Dynamo cannot read a storage offset, but the compiler's next stage can, and it expands this.
+    torch.library.define(f"groupmm::compiled_{name}", schema)
+    torch.library.impl(f"groupmm::compiled_{name}", "CompositeImplicitAutograd", write_safely)
+    plain, compiled = (getattr(torch.ops.groupmm, x).default for x in (name, f"compiled_{name}"))
+    return lambda *given: (compiled if torch.compiler.is_compiling() else plain)(*given)
+
+
+define("copy", "(Tensor tensor) -> Tensor", _copy, _copy)
+define("multiply", f"({_ARGUMENTS}) -> Tensor[]", _multiply, _multiply_fake)
+_multiply_into = define_writing("multiply_into", _ARGUMENTS, _real_into, _fake_into)
 
 
 def multiply(call: Call) -> Any:
     form, (a, *_), (out, _), _ = call
-    operators = torch.ops.groupmm
     if out is not None:
-        is_compiled = torch.compiler.is_compiling()
-        write = operators.compiled_multiply_into if is_compiled else operators.multiply_into
-        write.default(tensors_of(out), *to_arguments(call))
+        _multiply_into(tensors_of(out), *to_arguments(call))
         return out
-    results = operators.multiply.default(*to_arguments(call))
+    results = torch.ops.groupmm.multiply.default(*to_arguments(call))
     is_list = form == "list_mm" or (form == "column_sums" and isinstance(a, list))
     return results if is_list else results[0]

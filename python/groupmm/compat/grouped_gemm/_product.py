@@ -2,8 +2,8 @@
 
 from torch import Tensor
 
+from ..._errors import renaming
 from ...torch import grouped_mm, grouped_wgrad
-from .._errors import renaming
 
 
 def product(

@@ -8,8 +8,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from ..._errors import UnsupportedOptionError, renaming
 from ...torch._call import as_matrix, matrix_shape
-from .._errors import UnsupportedOptionError, renaming
 from ._launch import DEFAULTS, check, launch
 
 _Arguments = ParamSpec("_Arguments")

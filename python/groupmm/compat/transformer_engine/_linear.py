@@ -13,9 +13,9 @@ import torch
 from torch import Tensor, nn
 from torch._compile import _disable_dynamo
 
+from ..._errors import UnsupportedOptionError
 from ...torch._autocast import compute_dtype
 from ...torch._call import Cuts, Operand, as_matrix, tensors_of
-from .._errors import UnsupportedOptionError
 from ._launch import is_traceable
 from ._passes import Linear, Request
 

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._errors import UnsupportedOptionError, renaming
 from ...torch._call import Cuts, Operand, mapped, tensors_of, transposed
 from ...torch._gradients import dense
-from .._errors import UnsupportedOptionError, renaming
 from ._launch import launch
 
 

@@ -1,0 +1,113 @@
+"""A call on segments as the native module takes it, and as an operator's arguments."""
+
+from collections.abc import Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any, Literal, TypeAlias
+
+import torch
+from torch import Tensor
+
+from ._call import Operand, Output, Settings, tensors_of, transposed
+
+# addresses, offset, shape, strides
+Pointers: TypeAlias = tuple[Tensor, int, Sequence[int], Sequence[int]]
+Weights: TypeAlias = Operand | Pointers
+# offs, ids, ranks, scales
+Tables: TypeAlias = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
+# The kind is "lora", or the dimension that a rank limits. `lora` has two weights for each output.
+SegmentCall: TypeAlias = tuple[
+    Literal["n", "k", "lora"], Tensor, list[Weights], Tables, Output, Settings
+]
+
+# An operator gets six integers for each operand. The first is a list's length, or one of these.
+_STACK, _POINTERS = -1, -2
+
+
+@dataclass(frozen=True)
+class WeightPointers:
+    """Adapters that are separate allocations, each a matrix of `shape` [K, N] in the type of `x`.
+
+    `addresses` holds a 64-bit address for each, on the host or the device. A matrix begins `offset`
+    elements further on, and `strides` count elements too. Nothing checks that the memory is there:
+    the part within its rank of each matrix that a row uses must be, and stay unchanged, until
+    the call and its backward pass have run. No output may overlap it.
+    """
+
+    addresses: Tensor | Sequence[int]
+    shape: tuple[int, int]
+    strides: tuple[int, int]
+    _: KW_ONLY
+    offset: int = 0
+
+    def __post_init__(self) -> None:
+        if len(self.shape) != 2 or len(self.strides) != 2:
+            raise ValueError(
+                f"`shape` is {self.shape} and `strides` {self.strides}, but both must be pairs"
+            )
+
+
+def as_table(name: str, values: Any) -> Any:
+    if values is None or isinstance(values, Tensor):
+        return values
+    try:
+        if any(isinstance(value, Tensor) for value in values):
+            return torch.stack(list(values))  # which keeps their gradients
+        table = torch.tensor(
+            values, dtype=torch.float32 if name == "scales" else None, device="cpu"
+        )
+    except (TypeError, ValueError, RuntimeError) as error:
+        raise TypeError(f"`{name}` must be a tensor or a sequence of numbers: {error}") from None
+    return table if name == "scales" or table.numel() else table.long()
+
+
+def as_weights(given: Any) -> Weights:
+    """The native module names anything that is not weights."""
+    if isinstance(given, WeightPointers):
+        return as_table("addresses", given.addresses), given.offset, given.shape, given.strides
+    return list(given) if isinstance(given, tuple | torch.nn.ParameterList) else given
+
+
+def tensors_in(weights: Weights) -> list[Tensor]:
+    return [weights[0]] if isinstance(weights, tuple) else tensors_of(weights)
+
+
+def shape_of(weights: Weights) -> Sequence[int]:
+    """[S, K, N]"""
+    if isinstance(weights, tuple):
+        return weights[0].shape[0], *weights[2]
+    if isinstance(weights, Tensor):
+        return weights.shape
+    return len(weights), *(weights[0].shape if weights else (0, 0))
+
+
+def turned(weights: Weights) -> Weights:
+    if isinstance(weights, tuple):
+        addresses, offset, shape, strides = weights
+        return addresses, offset, shape[::-1], strides[::-1]
+    return transposed(weights)
+
+
+def to_arguments(call: SegmentCall) -> tuple[Any, ...]:
+    kind, x, operands, tables, (_, out_dtype), settings = call
+    layouts: list[int] = []
+    for weights in operands:
+        if isinstance(weights, tuple):
+            layouts += [_POINTERS, weights[1], *weights[2], *weights[3]]
+        else:
+            layouts += [len(weights) if isinstance(weights, list) else _STACK, 0, 0, 0, 0, 0]
+    tensors = [tensor for weights in operands for tensor in tensors_in(weights)]
+    return x, tensors, *tables, layouts, kind, out_dtype, *settings
+
+
+def to_call(arguments: tuple[Any, ...], outputs: list[Tensor]) -> SegmentCall:
+    x, tensors, offs, ids, ranks, scales, layouts, kind, out_dtype = arguments[:9]
+    rest = iter(tensors)
+    operands: list[Weights] = []
+    for first in range(0, len(layouts), 6):
+        count, offset, *numbers = layouts[first : first + 6]
+        if count == _POINTERS:
+            operands.append((next(rest), offset, numbers[:2], numbers[2:]))
+        else:
+            operands.append(next(rest) if count == _STACK else [next(rest) for _ in range(count)])
+    out = list(outputs) if kind == "lora" else next(iter(outputs), None)
+    return kind, x, operands, (offs, ids, ranks, scales), (out, out_dtype), arguments[9:]
