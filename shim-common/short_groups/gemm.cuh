@@ -44,7 +44,9 @@ __device__ Work<typename Row::Input> look_up(const Params& params, const TilePla
   // The tiles of a column follow each other, so that they find their weights in the cache.
   const int down = ceil_div(place.group.m, Row::kRows), across = place.tile / down;
   const int row = (place.tile - int64_t(across) * down) * Row::kRows;
-  const int start = groups.ragged_rows ? place.group.start : place.index;
+  // Were it a choice between two fields, clang would keep `place` in scratch memory.
+  const int group_start = place.group.start, index = place.index;
+  const int start = groups.ragged_rows ? group_start : index;
   const Rows rows{params.order, start + row, min(Row::kRows, place.group.m - row)};
 
   int which = 0;

@@ -44,7 +44,8 @@ fn every_training_pass_gets_an_unpadded_tuned_kernel(
 #[case::too_few_large_tiles(&[1024], 2048, MI300X, ["rc_128x128x64", "rr_128x128x64", "cr_128x128x32"])]
 // 96 large tiles nearly fill 104 CUs. The weight gradient's 128 would leave a second wave idle.
 #[case::enough_for_a_smaller_card(&[1536], 2048, MI210, ["rc_256x128x64", "rr_128x256x64", "cr_128x128x32"])]
-#[case::short_groups(&[4; 64], 2048, MI300X, ["rc_32x128x64_padded", "rr_32x128x64_padded", "cr_256x128x64"])]
+#[case::a_few_rows(&[4; 64], 2048, MI300X, ["short_32x32", "short_32x32", "cr_256x128x64"])]
+#[case::short_groups(&[28; 64], 2048, MI300X, ["rc_32x128x64_padded", "rr_32x128x64_padded", "cr_256x128x64"])]
 #[case::partial_step(&[4096; 8], 4104, MI300X, ["rc_128x128x64_padded", "rr_128x128x64_padded", "cr_256x128x64"])]
 #[case::odd(&[4096; 8], 4099, MI300X, ["general_bf16_128x128x32"; 3])]
 #[ignore = "it needs every AMD kernel, which ci/test.sh builds"]
