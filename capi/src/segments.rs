@@ -1,6 +1,6 @@
 //! Reads the header's structs for segments.
 
-use groupmm::{Device, Groups, MAX_GROUPS, Plan, Product, RankDim, Result, Segments, Weights, raw};
+use groupmm::{Device, MAX_GROUPS, Plan, Product, RankDim, Result, Segments, Weights, raw};
 
 use crate::arguments::{count, device_from, invalid, is_absent, is_set, null, operand, options};
 use crate::arguments::{sized, tensor};
@@ -47,20 +47,12 @@ unsafe fn tables<'a>(given: &groupmm_segments, device: Device) -> Result<Segment
         // SAFETY: the caller's promise.
         is_set(table).then(|| unsafe { tensor(name, table, device, raw::tensor) }).transpose()
     };
-    let mut segments =
-        match (read("offs", &given.offs)?.map(Groups::offsets), read("ids", &given.ids)?) {
-            (Some(groups), None) => Segments::new(groups),
-            (Some(groups), Some(ids)) => Segments::with_ids(groups, ids),
-            (None, Some(ids)) => Segments::per_row(ids),
-            (None, None) => return invalid("set `offs`, `ids` or both"),
-        };
-    if let Some(ranks) = read("ranks", &given.ranks)? {
-        segments = segments.ranks(ranks);
-    }
-    if let Some(scales) = read("scales", &given.scales)? {
-        segments = segments.scales(scales);
-    }
-    Ok(segments)
+    Segments::from_tables(
+        read("offs", &given.offs)?,
+        read("ids", &given.ids)?,
+        read("ranks", &given.ranks)?,
+        read("scales", &given.scales)?,
+    )
 }
 
 /// # Safety

@@ -1,8 +1,8 @@
 //! `segment_mm` and `lora`, from Python's arguments to their launch.
 #![allow(unsafe_code)]
 
-use groupmm::{Groups, Operand, Plan, Product, RankDim, Segments, Weights, raw};
-use pyo3::exceptions::{PyTypeError, PyValueError};
+use groupmm::{Operand, Plan, Product, RankDim, Segments, Weights, raw};
+use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
 
@@ -61,19 +61,7 @@ impl<'py> HeldWeights<'py> {
 
 fn segments_of<'a>(tables: &'a [Option<Held<'_>>]) -> PyResult<Segments<'a>> {
     let table = |index: usize| tables[index].as_ref().map(Held::input).transpose();
-    let mut segments = match (table(0)?.map(Groups::offsets), table(1)?) {
-        (Some(groups), None) => Segments::new(groups),
-        (Some(groups), Some(ids)) => Segments::with_ids(groups, ids),
-        (None, Some(ids)) => Segments::per_row(ids),
-        (None, None) => return Err(PyValueError::new_err("pass `offs`, `ids` or both")),
-    };
-    if let Some(ranks) = table(2)? {
-        segments = segments.ranks(ranks);
-    }
-    if let Some(scales) = table(3)? {
-        segments = segments.scales(scales);
-    }
-    Ok(segments)
+    Segments::from_tables(table(0)?, table(1)?, table(2)?, table(3)?).map_err(raise)
 }
 
 /// Plans the call and lends the plan, with `x`, to `finish`. Returns the output too.

@@ -68,6 +68,10 @@ FORMS = {
 }
 
 
+def twins_of(*leaves):
+    return [leaf.detach().double().requires_grad_() for leaf in leaves]
+
+
 def leaves_and_twins(form, device, dtype=torch.bfloat16, frozen=None):
     leaves = [
         integers(*shape, device=device, dtype=dtype, grad=i != frozen)

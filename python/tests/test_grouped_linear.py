@@ -6,7 +6,7 @@ import types
 import pytest
 import reference
 import torch
-from forms import assert_same_gradients
+from forms import assert_same_gradients, twins_of
 from reference import assert_exact, integers
 
 from groupmm.compat.transformer_engine import GroupedLinear
@@ -48,7 +48,7 @@ def step(layer, splits=SPLITS, **options):
 
 def assert_matches_loop(layer, x, splits, found):
     leaves = [x, *layer.parameters()]
-    twins = [leaf.detach().double().requires_grad_() for leaf in leaves]
+    twins = twins_of(*leaves)
     named = dict(zip(dict(layer.named_parameters()), twins[1:], strict=True))
     weights, biases = (
         named[kind] if kind in named else [named.get(f"{kind}{i}") for i in range(3)]

@@ -5,7 +5,7 @@ import io
 import pytest
 import reference
 import torch
-from forms import FORMS, SIZES, as_list, assert_same_gradients, leaves_and_twins
+from forms import FORMS, SIZES, as_list, assert_same_gradients, leaves_and_twins, twins_of
 from reference import assert_exact, ends, integers
 from torch.nn import functional
 from torch.testing._internal.two_tensor import TwoTensor
@@ -24,10 +24,6 @@ def _no_earlier_compilations():
 def layer(device):
     x, w = integers(30, 16, device=device, grad=True), integers(3, 16, 8, device=device, grad=True)
     return x, w, ends(SIZES, device)
-
-
-def twins_of(*leaves):
-    return [leaf.detach().double().requires_grad_() for leaf in leaves]
 
 
 class Recorder(TorchDispatchMode):

@@ -3,7 +3,7 @@
 import pytest
 import torch
 from emulated_rocm import addresses_of
-from forms import assert_same_gradients
+from forms import assert_same_gradients, twins_of
 from reference import assert_exact, integers
 
 import groupmm
@@ -38,10 +38,6 @@ def lora_loop(x, a, b, ids, scales=SCALES):
     return loop(loop(x, a, ids, RANKS), b, ids, RANKS, "k", scales)
 
 
-def twins_of(leaves):
-    return [leaf.detach().double().requires_grad_() for leaf in leaves]
-
-
 @pytest.mark.parametrize("is_on_host", [False, True])
 @pytest.mark.parametrize("rank_dim", ["n", "k"])
 @pytest.mark.parametrize("routing", ROUTINGS)
@@ -51,7 +47,7 @@ def test_a_product_and_its_gradients(device, routing, rank_dim, is_on_host):
     x, w = integers(7, 16, device=device, grad=True), integers(3, 16, 24, device=device, grad=True)
     scales = torch.tensor(SCALES, device="cpu" if is_on_host else device, requires_grad=True)
     leaves = [x, w, scales]
-    twins = twins_of(leaves)
+    twins = twins_of(*leaves)
     found = segment_mm(x, w, **tables, rank_dim=rank_dim, scales=scales)
     assert_same_gradients(found, loop(*twins[:2], ids, RANKS, rank_dim, twins[2]), leaves, twins)
 
@@ -60,7 +56,7 @@ def test_a_list_of_weights_and_leading_dimensions(device):
     leaves = [
         integers(*shape, device=device, grad=True) for shape in [(2, 2, 16)] + [(2, 8, 8)] * 3
     ]
-    x, *weights = twins = twins_of(leaves)
+    x, *weights = twins = twins_of(*leaves)
     found = segment_mm(leaves[0], tuple(leaves[1:]), ids=[2, 0, 1, 2])
     expected = loop(x.flatten(0, 1), [w.flatten(0, 1) for w in weights], [2, 0, 1, 2]).view(2, 2, 8)
     assert_same_gradients(found, expected, leaves, twins)
@@ -110,7 +106,7 @@ def test_lora_adds_into_slices(device, routing, compiles):
 def test_lora_trains_many_adapters(device, compiles, is_base_frozen):
     torch.compiler.reset()
     (tables, ids), leaves = ROUTINGS["offs and ids"], qkv_operands(device, grad=True)
-    (qkv, x, *weights), twins = leaves, twins_of(leaves)
+    (qkv, x, *weights), twins = leaves, twins_of(*leaves)
     options = {"fullgraph": True, "backend": "aot_eager"}
     call = torch.compile(add_to_slices, **options) if compiles else add_to_slices
     tables = on(device, **tables, ranks=RANKS, scales=SCALES)

@@ -98,7 +98,7 @@ pub(crate) struct Problem {
 
 impl Problem {
     /// Itself, and then its later slices.
-    pub fn slices(&self) -> impl DoubleEndedIterator<Item = &Self> {
+    pub fn slices(&self) -> impl Iterator<Item = &Self> {
         [self].into_iter().chain(&self.later_slices)
     }
 }

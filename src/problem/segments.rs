@@ -127,6 +127,17 @@ impl<'a> Segments<'a> {
         Self { groups: None, ids: Some(ids.into()), ranks: None, scales: None }
     }
 
+    /// The one of those three that the given tables select, with any ranks and scales.
+    pub fn from_tables(
+        offs: Option<Tensor<'a>>,
+        ids: Option<Tensor<'a>>,
+        ranks: Option<Tensor<'a>>,
+        scales: Option<Tensor<'a>>,
+    ) -> Result<Self> {
+        require!(offs.is_some() || ids.is_some(), "pass `offs`, `ids` or both");
+        Ok(Self { groups: offs.map(Groups::offsets), ids, ranks, scales })
+    }
+
     /// Gives each adapter a rank. What lies past it is never read.
     #[must_use]
     pub fn ranks(self, ranks: impl Into<Tensor<'a>>) -> Self {
@@ -149,16 +160,18 @@ impl<'a> Segments<'a> {
     ) -> Result<(Geometry, Adapters)> {
         let cuts =
             self.groups.as_ref().map(|groups| groups.check(intake, "x", rows)).transpose()?;
-        let (owners, owner) = match (&self.groups, &cuts) {
-            (Some(groups), Some(cuts)) => (cuts.0, format!("segments of `{}`", groups.name())),
-            _ => (rows, "rows of `x`".into()),
+        let owners = cuts.as_ref().map_or(rows, |cuts| cuts.0);
+        let owner = || match &self.groups {
+            Some(groups) => format!("segments of `{}`", groups.name()),
+            None => "rows of `x`".into(),
         };
         require!(
             self.ids.is_some() || owners == count,
             "`{weights}` has {count} adapters, but without `ids` must have one for each of the \
-             {owners} {owner}"
+             {owners} {}",
+            owner()
         );
-        let ids = optional_table(intake, "ids", &self.ids, owners, || owner)?;
+        let ids = optional_table(intake, "ids", &self.ids, owners, owner)?;
         let adapters = || format!("adapters of `{weights}`");
         let ranks = optional_table(intake, "ranks", &self.ranks, count, adapters)?;
         let scales = optional_table(intake, "scales", &self.scales, count, adapters)?;

@@ -6,9 +6,8 @@ use crate::error::require;
 use crate::view::View;
 use crate::{DType, Error, Result};
 
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone)]
 pub(crate) enum Table<T> {
-    #[default]
     Absent,
     Host(Vec<T>),
     /// Anything at all. The stride counts elements.

@@ -102,11 +102,13 @@ def _gradients(ctx: Any, dy: Tensor) -> tuple[Any, ...]:
         if isinstance(weights, tuple):
             raise NotImplementedError("`scales` have no gradient with `WeightPointers`")
         if isinstance(weights, list):
-            weights = torch.stack(mapped(as_matrix, weights)) if weights else sums
-        of_scales = _times(sums, weights).sum((1, 2)).to(scales.device)
+            stack = torch.stack(mapped(as_matrix, weights)) if weights else sums
+        else:
+            stack = weights
+        of_scales = _times(sums, stack).sum((1, 2)).to(scales.device)
     if any(wants_weights):
         scaled = sums if scales is None else _times(sums, scales.to(x.device)[:, None, None])
-        parts = scaled.unbind() if isinstance(call[2][0], list) else [scaled]
+        parts = scaled.unbind() if isinstance(weights, list) else [scaled]
         of_weights = [
             part.to(x.dtype).reshape_as(w) for part, w in zip(parts, tensors, strict=True)
         ]
