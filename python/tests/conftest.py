@@ -8,6 +8,10 @@ from groupmm import _native
 
 GPU_BACKENDS = ("cuda", "cutlass", "ck", "hip", "rocm")
 
+# Inductor's cache outlives a run, and its key leaves out storage offsets and what our operators
+# expand to. With it, a test may run code that was compiled for other inputs or another groupmm.
+os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = "0"
+
 
 @pytest.fixture
 def gpu():

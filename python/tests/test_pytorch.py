@@ -72,18 +72,21 @@ def test_a_token_count_may_depend_on_data(layer):
     assert_same_gradients(found, reference.rows(*twins, SIZES).sum(0), [x, w], twins)
 
 
-@pytest.mark.parametrize("shares_a_buffer", [False, True])
-def test_compiled_code_accumulates_into_a_list(device, shares_a_buffer):
+@pytest.mark.parametrize("first_shares_a_buffer", [False, True])
+def test_compiled_code_accumulates_into_a_list(device, first_shares_a_buffer):
     x, dy = integers(30, 16, device=device), integers(30, 8, device=device)
     old = integers(3, 16, 8, device=device, dtype=torch.float32)
-    grads = list(old.clone()) if shares_a_buffer else [grad.clone() for grad in old]
 
     @torch.compile(fullgraph=True)
     def step(x, dy, offs, grads):
         grouped_wgrad(x, dy, offs, out=grads, accumulate=True)
 
-    step(x, dy, ends(SIZES, device), grads)
-    assert_exact(torch.stack(grads), old + reference.depth(x.T, dy, SIZES))
+    # Dynamo has no guard on storage offsets, so the code for one layout also gets the other.
+    torch.compiler.reset()
+    for shares_a_buffer in (first_shares_a_buffer, not first_shares_a_buffer):
+        grads = list(old.clone()) if shares_a_buffer else [grad.clone() for grad in old]
+        step(x, dy, ends(SIZES, device), grads)
+        assert_exact(torch.stack(grads), old + reference.depth(x.T, dy, SIZES))
 
 
 def test_compiled_code_accumulates_into_a_slice_that_it_still_reads(layer):
