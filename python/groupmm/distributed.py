@@ -6,7 +6,6 @@ from typing import Any, cast
 
 import torch
 from torch import Tensor, distributed, nn
-from torch._compile import _disable_dynamo
 from torch.nn import functional
 
 from .torch import grouped_mm
@@ -87,7 +86,9 @@ class ExpertParallel(nn.Module):
                 nn.init.normal_(weight, std=weight.shape[0] ** -0.5, generator=generator)
 
     # Its counts change at every step, and PyTorch 2.11 compiles the exchange's gradient wrongly.
-    @_disable_dynamo
+    # This form imports Dynamo now. Imported after `init_process_group`, Dynamo keeps the default
+    # group alive for good, and gloo's threads may then abort the process as it exits.
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
     def forward(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> Tensor:
         """Each token's weighted sum over its k experts: [T, hidden], [T, k] and [T, k] give one
         [T, hidden]. An id that is negative or too large drops its slot.

@@ -1,4 +1,4 @@
-"""Several gloo ranks against one. Each test runs this file as their program."""
+"""Several gloo ranks against one. This file is also their program."""
 
 import subprocess
 import sys
@@ -89,6 +89,25 @@ def test_ranks_match_one_rank(ranks, tmp_path):
     command = [*torchrun, "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", __file__]
     output = subprocess.check_output([*command, tmp_path], text=True, timeout=300)
     assert output.count("matches") == ranks
+
+
+def test_training_lets_the_group_end():
+    # A gloo group that outlives the program now and then aborts it at exit.
+    script = """
+import weakref, torch
+from torch import distributed
+from groupmm.distributed import ExpertParallel
+
+distributed.init_process_group("gloo", store=distributed.HashStore(), rank=0, world_size=1)
+group = weakref.ref(distributed.group.WORLD)
+experts = ExpertParallel(2, 8, 8)
+experts(torch.ones(4, 8), torch.zeros(4, 1).long(), torch.ones(4, 1)).sum().backward()
+torch.optim.Adam(experts.parameters()).step()
+assert group() is not None
+distributed.destroy_process_group()
+assert group() is None
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=300)
 
 
 if __name__ == "__main__":
