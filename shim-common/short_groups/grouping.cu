@@ -15,16 +15,13 @@ struct Params {
   unsigned* saw_bad_value;
 };
 
-// One block. Rows with no adapter come last.
-__global__ void __launch_bounds__(kThreads) grouping_kernel(GROUPMM_IN_PLACE Params params) {
-  const int buckets = params.ids.adapters + 1;
-  int *const ends = params.grouping, *const order = ends + buckets;
+// The whole block calls it. It leaves each bucket's end in `ends`. Rows with no adapter come last.
+__device__ __forceinline__ void sort(const Params& params, int buckets, int* ends) {
+  int* const order = params.grouping + buckets;
   const auto take_place = [&](int row) {
     const int id = params.ids.at(row, params.saw_bad_value);
     return atomicAdd(&ends[id < 0 ? buckets - 1 : id], 1);
   };
-  admit_next_kernel();
-  await_previous_kernel();
   for (int i = threadIdx.x; i < buckets; i += kThreads) ends[i] = 0;
   __syncthreads();
   for (int row = threadIdx.x; row < params.rows; row += kThreads) take_place(row);
@@ -38,6 +35,18 @@ __global__ void __launch_bounds__(kThreads) grouping_kernel(GROUPMM_IN_PLACE Par
   }
   __syncthreads();
   for (int row = threadIdx.x; row < params.rows; row += kThreads) order[take_place(row)] = row;
+}
+
+// One block. Rows queue for their counters, so those lie in shared memory if they fit.
+__global__ void __launch_bounds__(kThreads) grouping_kernel(GROUPMM_IN_PLACE Params params) {
+  __shared__ int ends[kThreads];
+  const int buckets = params.ids.adapters + 1;
+  admit_next_kernel();
+  await_previous_kernel();
+  if (buckets > kThreads) return sort(params, buckets, params.grouping);
+  sort(params, buckets, ends);
+  __syncthreads();
+  if (threadIdx.x < buckets) params.grouping[threadIdx.x] = ends[threadIdx.x];
 }
 
 }  // namespace

@@ -3,7 +3,7 @@
 use super::syntax::Syntax;
 use super::transfer::{self, Access, Addressing, Placement, gather, scatter};
 use super::{Decoded, Table, on_memory};
-use crate::machine::{Context, Fault, LANES, Lanes, Wave};
+use crate::machine::{Context, Fault, LANES, Lanes, Wave, active_lanes};
 
 pub fn define(t: &mut Table) {
     transfer::define::<Local>(t, ["ds_read", "ds_write"], |[suffix, _]| suffix);
@@ -12,6 +12,25 @@ pub fn define(t: &mut Table) {
     two_addresses::<4>(t, "2st64_b32", 64);
     two_addresses::<8>(t, "2st64_b64", 64);
     t.add("ds_read_b64_tr_b16", transposing_read);
+    t.add("ds_add_u32", |syntax| atomic_add(syntax, None));
+    t.add("ds_add_rtn_u32", |syntax| {
+        let destination = syntax.vgprs(1)?;
+        atomic_add(syntax, Some(destination))
+    });
+}
+
+fn atomic_add(syntax: &mut Syntax, destination: Option<usize>) -> Decoded {
+    let (local, terms) = (Local::decode(syntax)?, syntax.vgprs(1)?);
+    on_memory(move |wave, context| {
+        let addresses = local.resolve(wave)?.0;
+        for lane in active_lanes(wave.exec()) {
+            let old = context.lds.add(addresses[lane], wave.vgprs[terms][lane])?;
+            if let Some(destination) = destination {
+                wave.vgprs[destination][lane] = old;
+            }
+        }
+        Ok(())
+    })
 }
 
 struct Local {

@@ -84,6 +84,18 @@ impl Lds {
         Ok(())
     }
 
+    /// Returns the old word. It leaves no stamp, so atomics do not race with each other. One that
+    /// races with a plain access shows in the order of waves that has that access first.
+    pub fn add(&mut self, address: u32, term: u32) -> Result<u32, Fault> {
+        let at = self.bounded(address, 4)?;
+        let stamps = [&self.written, &self.read].map(|stamps| stamps[at..at + 4].to_vec());
+        let old = u32::from_le_bytes(self.read(address)?);
+        self.write(address, old.wrapping_add(term).to_le_bytes())?;
+        self.written[at..at + 4].copy_from_slice(&stamps[0]);
+        self.read[at..at + 4].copy_from_slice(&stamps[1]);
+        Ok(old)
+    }
+
     #[inline(always)]
     fn bounded(&self, address: u32, bytes: usize) -> Result<usize, Fault> {
         let address = address as usize;

@@ -104,6 +104,14 @@ fn a_writer_races_with_an_earlier_reader_of_what_it_also_reads() {
 }
 
 #[test]
+fn lds_atomics_race_only_with_plain_accesses() {
+    let add = "ds_write_b32 v1, v0; s_barrier; v_mov_b32 v3, 0; ds_add_rtn_u32 v2, v3, v0";
+    run(128, add).unwrap();
+    assert_fails(run(128, &format!("{add}; ds_read_b32 v2, v3")), "another wave read");
+    assert_fails(run(64, "ds_add_u32 v1, v0"), "unwritten");
+}
+
+#[test]
 fn lds_checks_outlast_many_barriers() {
     let barriers = "ds_write_b32 v1, v0; s_movk_i32 s8, 1000
                     .Lagain: s_barrier; s_sub_u32 s8, s8, 1; s_cbranch_scc0 .Lagain";

@@ -99,6 +99,7 @@ fn memory_instructions_place_their_bytes() {
             "ds_write2st64_b32 v1, v0, v1 offset0:1 offset1:2; ds_read2_b32 v[2:3], v1 offset0:128",
             |lane| 4 * lane,
         ),
+        ("ds_write_b32 v1, v0; ds_add_u32 v1, v1; ds_add_rtn_u32 v2, v1, v0", |lane| 5 * lane),
         ("global_atomic_xor v2, v1, v0, s[4:5] sc0", |_| OLD),
         ("global_load_dword v2, v1, s[4:5]", |lane| OLD ^ lane),
     ]);
