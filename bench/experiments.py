@@ -2,6 +2,7 @@
 
 import itertools
 import os
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -12,7 +13,7 @@ from peers import mm_loop
 from timing import Candidate
 from torch import Tensor
 
-from groupmm.torch import grouped_mm, list_mm
+from groupmm.torch import explain, grouped_mm, list_mm
 
 Candidates = dict[str, Candidate]
 
@@ -100,6 +101,26 @@ def peers(case: Case) -> Candidates:
     live = sum(size > 0 for size in case.sizes) * case.b[0].numel()
     words, word = (case.b.new_zeros(count, dtype=torch.float32) for count in (live // 2, 1))
     return found | {"read": Candidate(words.sum, None), "empty": Candidate(word.zero_, None)}
+
+
+def kernels(case: Case) -> Candidates:
+    """Each tuned kernel that can serve the case, beside the library's choice."""
+    choice = explain(case.a, case.b, case.offs)
+    names = [choice.kernel, *re.findall(r"not ((?:sm|gfx)\w+): estimated", choice.report)]
+    return {"groupmm": case.ours()} | {f"best_kernel/{name}": case.forcing(name) for name in names}
+
+
+def one_long_group(case: Case) -> Candidates:
+    """The same rows, of which the first group takes all but one for each other live group."""
+    sizes = [min(size, 1) for size in case.sizes[1:]]
+    ends = list(itertools.accumulate([sum(case.sizes) - sum(sizes), *sizes]))
+    offs, spans = case.offs.new_tensor(ends), list(itertools.pairwise([0, *ends]))
+    expected = mm_loop(case.a, case.b, spans, torch.empty_like(case.reference))
+    return {
+        "groupmm": Candidate(lambda: grouped_mm(case.a, case.b, offs), lambda: expected),
+        "torch": Candidate(lambda: torch._grouped_mm(case.a, case.b, offs), lambda: expected),
+        "even": case.ours(),
+    }
 
 
 def portable(case: Case) -> Candidates:
@@ -231,6 +252,15 @@ EXPERIMENTS = {
     "f32": Experiment(against_loop, [("groupmm", "loop")], dtype=torch.float32, rounds=3),
     "decode": Experiment(peers, [*_OVER_PEERS, ("groupmm", "read")], suite="decode", ops=["fwd"]),
     "lora": Experiment(peers, _OVER_PEERS, suite="lora", ops=["fwd"]),
+    "skew": Experiment(
+        one_long_group, [("groupmm", "torch"), ("groupmm", "even")], suite="decode", ops=["fwd"]
+    ),
+    **{
+        f"{suite}-kernels": Experiment(
+            kernels, [("groupmm", "best_kernel")], suite, ["fwd"], rounds=9
+        )
+        for suite in ("decode", "lora")
+    },
     "host": Experiment(
         against_pytorch, [("groupmm", "torch")], suite="lora", ops=["fwd"], clock="host", rounds=15
     ),
