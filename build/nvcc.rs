@@ -22,13 +22,20 @@ const COMPILE_FLAGS: [&str; 8] = [
 
 const HOPPER: &str = "cutlass-shim/sm90";
 
+/// That folder, and the serving kernels that only Hopper runs.
+fn is_for_hopper(source: &Path) -> bool {
+    source.to_string_lossy().contains("sm90")
+}
+
 /// `kLaunchRegisters` of cutlass-shim/sm90/gemm.cuh.
 const SM90_REGISTERS: &str = "Used 168 registers";
 
 /// ptxas only remarks on these, but the first halves the speed and the second hangs the kernel.
-fn review_sm90(log: &str) -> Result<()> {
+fn review_sm90(source: &Path, log: &str) -> Result<()> {
     let serialised = |line: &&str| line.contains("wgmma") || line.contains("warpgroup.");
-    let miscounted = |line: &&str| line.contains(" registers,") && !line.contains(SM90_REGISTERS);
+    let miscounted = |line: &&str| {
+        source.starts_with(HOPPER) && line.contains(" registers,") && !line.contains(SM90_REGISTERS)
+    };
     match log.lines().find(|line| serialised(line) || miscounted(line)) {
         Some(line) => Err(format!(
             "this nvcc miscompiles the Hopper kernel; set NVCC to the {PACKAGED_NVCC} that \
@@ -78,7 +85,7 @@ impl Targets {
 
     fn of(&self, source: &Path) -> &[String] {
         match source {
-            _ if source.starts_with(HOPPER) => &self.hopper,
+            _ if is_for_hopper(source) => &self.hopper,
             _ if source.starts_with("cutlass-shim/sm100") => &self.blackwell,
             _ if source.ends_with("kernels.cu") => &self.table,
             _ => &self.portable,
@@ -98,7 +105,8 @@ pub fn build_shim(toolchain: &Cuda, architectures: &Architectures) -> Result<Bui
         let flags = [&COMPILE_FLAGS.map(String::from), targets.of(source)].concat();
         let mut command = nvcc();
         command.arg("-isystem").arg(&toolchain.cutlass);
-        let review = |log: &str| if source.starts_with(HOPPER) { review_sm90(log) } else { Ok(()) };
+        let review =
+            |log: &str| if is_for_hopper(source) { review_sm90(source, log) } else { Ok(()) };
         sources.compile(source, command, &flags, review)
     };
     let objects = sources.compile_all(|source| !targets.of(source).is_empty(), compile)?;

@@ -1,8 +1,9 @@
 #!/usr/bin/env bash
 # Usage: ci/cuda-builds.sh inspect|run
 #
-# Builds for single NVIDIA architectures. `inspect` checks which code each one carries. `run` needs a
-# Hopper GPU, and runs the suite there on as much of the other generations' code as can.
+# Builds for single NVIDIA architectures. `inspect` checks which code each one carries, and the
+# machine code of target/debug/groupmm. `run` needs a Hopper GPU, and runs the suite there on as
+# much of the other generations' code as can.
 set -euo pipefail
 cd "$(dirname "$(realpath "$0")")/.."
 export CARGO_TARGET_DIR=$PWD/target/cuda-builds GROUPMM_HIP_ARCHS=none
@@ -33,6 +34,11 @@ case ${1:-} in
     carries sm100 sm_100 "sm_100 sm_100f" "sm80 sm100"
     cuobjdump --dump-ptx "$work/shim.so" > "$work/ptx"
     for size in 1 2; do grep --count "tcgen05.mma.cta_group::$size" "$work/ptx"; done
+    # An odd register in a descriptor is the miscompile that serving/loaders.cuh steers around.
+    XDG_CACHE_HOME=$work target/debug/groupmm kernels > /dev/null
+    cuobjdump --dump-sass "$work"/groupmm/shims/cutlass-shim-*.so | grep -o 'desc\[UR[0-9]*]' |
+      sort -u > "$work/descriptors"
+    diff "$work/descriptors" <(grep '[02468]]' "$work/descriptors")
     ;;
   run)
     export GROUPMM_BACKEND=cuda

@@ -54,7 +54,9 @@ cell_cuda-compiled() {
   (($(du --summarize --block-size=1M .venv/lib/*/site-packages/groupmm | cut -f 1) < 40))
   cargo test --locked --lib -- --ignored select::tests::nvidia
   from_conda_forge cuda-cuobjdump=13.0
-  PATH=$PWD/target/conda/cuda-cuobjdump/bin:$PATH ci/cuda-builds.sh inspect
+  from_conda_forge cuda-nvdisasm=13.0
+  PATH=$PWD/target/conda/cuda-cuobjdump/bin:$PWD/target/conda/cuda-nvdisasm/bin:$PATH \
+    ci/cuda-builds.sh inspect
 }
 
 cell_hip-compiled() {

@@ -2,6 +2,8 @@
 
 #include <cstdio>
 
+#include "serving/family.cuh"
+
 namespace groupmm {
 namespace {
 
@@ -111,15 +113,62 @@ void add_general(KernelTable& table, const char* name, unsigned rate) {
 }
 
 template <class Family>
-void add_short(KernelTable& table, const char* name, unsigned rate, bool is_tuned) {
-  add_portable<Family>(table, Family::describe(name, rate, is_tuned));
+gmm_kernel describe_serving(const char* name, unsigned rate, bool stores_runs) {
+  gmm_kernel kernel = describe_product<typename Family::Input>(
+      name, {Family::kRows, Family::kCols, Family::kDepth}, rate);
+  kernel.tuned = true;
+  kernel.alignment_bytes = 16;
+  kernel.a = {GMM_ROW_MAJOR, 0, UINT32_MAX};
+  kernel.b = {GMM_STRIDED, 0, UINT32_MAX};
+  if (stores_runs) {
+    kernel.d = {GMM_ROW_MAJOR, 8, UINT32_MAX};
+    kernel.outputs = GMM_ONLY_INPUT_TYPE;
+  }
+  kernel.sms_per_tile = Family::kSplits;
+  kernel.blocks_per_sm = Family::kBlocksPerSm;
+  return kernel;
+}
+
+template <class Family>
+void add_serving(KernelTable& table, const char* name, const char* split_name, unsigned rate) {
+  gmm_kernel kernel =
+      describe_serving<Family>(Family::kSplits > 1 ? split_name : name, rate, Family::kIsWide);
+  kernel.is_for_segments = true;
+  kernel.shared_bytes = Family::kSharedBytes;
+  kernel.sweeps = Family::kIsWide;
+  if constexpr (!Family::kNeedsHopper) {
+    add_portable<Family>(table, kernel);
+  } else if constexpr (is_built(kHopper)) {
+    add(table, kernel, {Family::launch, Family::preload}, kHopper, true);
+  }
+}
+
+template <class Family>
+void add_direct(KernelTable& table, const char* name, unsigned rate) {
+  gmm_kernel kernel = describe_serving<Family>(name, rate, true);
+  kernel.a.line_granule = 8;
+  kernel.lacks_bias = kernel.lacks_accumulate = true;
+  add_portable<Family>(table, kernel);
+}
+
+template <class Family>
+void add_short(KernelTable& table, const char* name, unsigned rate) {
+  add_portable<Family>(table, Family::describe(name, rate, false));
 }
 
 }  // namespace
 
-#define ADD_SHORT(kind, is_tuned, type, rows, cols, steps, warps, blocks, rate) \
-  add_short<ShortGroups<type, rows, cols, steps, warps, blocks>>(               \
-      table, kind "_" #type "_short_" #rows "x" #cols, rate, is_tuned);
+#define ADD_SHORT(type, rows, cols, steps, warps, blocks, rate)   \
+  add_short<ShortGroups<type, rows, cols, steps, warps, blocks>>( \
+      table, "general_" #type "_short_" #rows "x" #cols, rate);
+#define SERVING_NAME(family, type, reach, rows, cols, depth) \
+  family "_" #type "_" #reach "_" #rows "x" #cols "x" #depth
+#define ADD_SERVING(family, type, rate, reach, rows, cols, depth, stages, down, across, deep, \
+                    blocks, splits)                                                           \
+  add_serving<ServingGemm<type, Reach::reach, rows, cols, depth, stages, down, across, deep,  \
+                          blocks, splits>>(                                                   \
+      table, SERVING_NAME(family, type, reach, rows, cols, depth),                            \
+      SERVING_NAME(family, type, reach, rows, cols, depth) "_split" #splits, rate);
 #define ADD_SM80(math, input, rows, cols, depth, stages, rate) \
   add_sm80<Sm80Gemm<input, rows, cols, depth, stages>>(        \
       table, "sm80_" #math "_" #rows "x" #cols "x" #depth, rate);
@@ -138,17 +187,21 @@ KernelTable list_kernels() {
   ADD_SM100(bf16, layouts, writes_f32, 2, "256x256x64") \
   ADD_SM100(f16, layouts, writes_f32, 1, "128x256x64")  \
   ADD_SM100(f16, layouts, writes_f32, 2, "256x256x64")
-#define GROUPMM_SHORT(...)                       \
-  ADD_SHORT("sm80", true, bf16, __VA_ARGS__)     \
-  ADD_SHORT("sm80", true, f16, __VA_ARGS__)      \
-  ADD_SHORT("general", false, bf16, __VA_ARGS__) \
-  ADD_SHORT("general", false, f16, __VA_ARGS__)
-#define GROUPMM_SHORT_F32(...) ADD_SHORT("general", false, f32, __VA_ARGS__)
+#define GROUPMM_SHORT(...) ADD_SHORT(bf16, __VA_ARGS__) ADD_SHORT(f16, __VA_ARGS__)
+#define GROUPMM_SHORT_F32(...) ADD_SHORT(f32, __VA_ARGS__)
 #define GROUPMM_GENERAL(math, input, depth, rate) \
   add_general<math, input, depth>(table, "general_" #math "_128x128x" #depth, rate);
 #define GROUPMM_COLUMN_SUMS(type) \
   add_portable<ColumnSums<type>>(table, ColumnSums<type>::describe("column_sums_" #type));
 #include "kernels.def"
+#define GROUPMM_SERVING_SM80(...) \
+  ADD_SERVING("sm80", bf16, __VA_ARGS__) ADD_SERVING("sm80", f16, __VA_ARGS__)
+#define GROUPMM_SERVING_SM90(...) \
+  ADD_SERVING("sm90", bf16, __VA_ARGS__) ADD_SERVING("sm90", f16, __VA_ARGS__)
+#define GROUPMM_DIRECT(rate, warps, blocks)                                     \
+  add_direct<DirectGemm<bf16, warps, blocks>>(table, "sm80_bf16_direct", rate); \
+  add_direct<DirectGemm<f16, warps, blocks>>(table, "sm80_f16_direct", rate);
+#include "serving/kernels.def"
   return table;
 }
 

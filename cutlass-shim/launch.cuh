@@ -15,7 +15,7 @@ constexpr size_t kSmallUpload = 2048, kMediumUpload = 8192, kLargeUpload = 32640
 // The most that a kernel stages for one matrix of a list.
 constexpr size_t kListEntryBytes = sizeof(CUtensorMap);
 
-// Every kernel of a job calls this before it touches global memory.
+// Every kernel of a job calls this before it touches what the one before it may write or read.
 __device__ inline void await_previous_kernel() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
@@ -39,11 +39,14 @@ __device__ inline void publish_tables() {
 template <class Params>
 void enqueue(Stream stream, void (*kernel)(Params), Grid grid, const Params& params,
              bool starts_early = false) {
-  cudaLaunchAttribute overlap{};
-  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  overlap.val.programmaticStreamSerializationAllowed = 1;
-  const cudaLaunchConfig_t config{grid.blocks, grid.threads, grid.shared_bytes,
-                                  stream,      &overlap,     starts_early};
+  cudaLaunchAttribute attributes[2]{};
+  attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  attributes[0].val.programmaticStreamSerializationAllowed = starts_early;
+  attributes[1].id = cudaLaunchAttributeClusterDimension;
+  attributes[1].val.clusterDim = {grid.cluster, 1, 1};
+  const unsigned used = grid.cluster > 1 ? 2 : starts_early;
+  const cudaLaunchConfig_t config{
+      {grid.blocks, grid.blocks_down}, grid.threads, grid.shared_bytes, stream, attributes, used};
   void* arguments[] = {const_cast<Params*>(&params)};
   check(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), arguments),
         "launching a kernel");

@@ -13,7 +13,7 @@
 extern "C" {
 #endif
 
-#define GMM_ABI_VERSION 4
+#define GMM_ABI_VERSION 5
 #define GMM_MAX_RANK 32 /* 2^30 rows have at most 30 dimensions longer than 1 */
 #define GMM_WORKSPACE_ALIGNMENT 256
 
@@ -54,7 +54,7 @@ typedef enum gmm_outputs { GMM_EITHER_TYPE, GMM_ONLY_INPUT_TYPE, GMM_ONLY_F32 } 
  * Zeros take anything. */
 typedef struct gmm_operand_rule {
   gmm_layout layout;
-  uint32_t line_granule; /* divides the length of every line, so offsets may not cut lines */
+  uint32_t line_granule; /* divides the length of every line, so nothing may cut lines short */
   uint32_t max_line_stride_bytes;
 } gmm_operand_rule;
 
@@ -79,6 +79,10 @@ typedef struct gmm_kernel {
   uint32_t shared_bytes; /* of one block; 0 if every device of the architecture has enough */
   uint32_t sms_per_tile;
   uint32_t macs_per_cycle; /* of one SM: a rough rate, for ranking kernels */
+  /* Set for a serving kernel, which has a block for each tile, or for each of its `sms_per_tile`
+   * parts of the depth: how many an SM holds if it has the shared memory. */
+  uint32_t blocks_per_sm;
+  uint32_t sweeps; /* whether such a block goes on through neighbouring tiles */
 } gmm_kernel;
 
 /* Strides count elements. */

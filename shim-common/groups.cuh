@@ -1,5 +1,5 @@
-// From a launch to its groups. This is the only reader of the caller's offsets, so nothing after
-// it can be led outside a tensor.
+// From a launch to its groups. Bad offsets are mended here, so nothing after it can be led outside
+// a tensor.
 #pragma once
 
 #include "groupmm_shim.h"
@@ -17,6 +17,14 @@ struct GroupSource {
   int groups;
   bool ragged_rows, ragged_depth, writes_tail, writes_empty_sums;
 };
+
+// Of offsets, or of a `gmm_table`.
+template <class Table>
+__device__ int64_t integer_at(const Table& table, int index) {
+  const int64_t at = index * table.stride;
+  return table.is_64_bit ? static_cast<const int64_t*>(table.data)[at]
+                         : static_cast<const int32_t*>(table.data)[at];
+}
 
 template <class T>
 __device__ T of_last_lane(T value) {
@@ -94,11 +102,7 @@ class GroupWindow {
   }
 
   __device__ static int64_t read_offset(const GroupSource& source, int group) {
-    const gmm_offsets& offsets = source.offsets;
-    if (!offsets.data || group >= source.groups) return 0;
-    const int64_t at = group * offsets.stride;
-    return offsets.is_64_bit ? static_cast<const int64_t*>(offsets.data)[at]
-                             : static_cast<const int32_t*>(offsets.data)[at];
+    return source.offsets.data && group < source.groups ? integer_at(source.offsets, group) : 0;
   }
 
   // Places this lane's group and returns its length. Ends are a running maximum up to `total`.

@@ -19,6 +19,8 @@ struct Job {
 struct Grid {
   unsigned blocks, threads;
   size_t shared_bytes = 0;
+  // Only NVIDIA's kernels use these: a second dimension, and the blocks of a cluster.
+  unsigned blocks_down = 1, cluster = 1;
 };
 
 }  // namespace groupmm

@@ -7,12 +7,6 @@
 
 namespace groupmm::short_groups {
 
-__device__ inline int64_t integer_at(const gmm_table& table, int index) {
-  const int64_t at = index * table.stride;
-  return table.is_64_bit ? static_cast<const int64_t*>(table.data)[at]
-                         : static_cast<const int32_t*>(table.data)[at];
-}
-
 // Without ids, segment i has adapter i.
 struct Ids {
   gmm_table table;
@@ -33,7 +27,7 @@ struct Slice {
   gmm_table addresses;
   Output output;
   int n, k;
-  int tiles_end;  // how many columns of tiles there are up to and with this slice
+  unsigned tiles_across;
 };
 
 // What a segment multiplies its rows by. It has no columns if the segment has no adapter.
@@ -77,6 +71,19 @@ struct Rows {
   int first, count;
 
   __device__ int at(int row) const { return order ? order[first + row] : first + row; }
+
+  // Those from `row` on that lie `kStep` apart, or -1 past the tile's.
+  template <int kStep, int kCount>
+  __device__ __forceinline__ void at_every(int row, int (&found)[kCount]) const {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i)
+      found[i] = row + i * kStep < count ? first + row + i * kStep : -1;
+    if (!order) return;
+#pragma unroll
+    for (int& place : found) {
+      if (place >= 0) place = order[place];
+    }
+  }
 };
 
 // Queues a launch that sorts rows by adapter, into `grouping` of `gmm_segments`.

@@ -2,7 +2,7 @@
 #![allow(non_camel_case_types, dead_code, unsafe_code)]
 #![allow(clippy::undocumented_unsafe_blocks)]
 
-pub const GMM_ABI_VERSION: u32 = 4;
+pub const GMM_ABI_VERSION: u32 = 5;
 pub const GMM_MAX_RANK: u32 = 32;
 pub const GMM_WORKSPACE_ALIGNMENT: u32 = 256;
 pub const GMM_OK: gmm_status = 0;
@@ -109,6 +109,8 @@ pub struct gmm_kernel {
     pub shared_bytes: u32,
     pub sms_per_tile: u32,
     pub macs_per_cycle: u32,
+    pub blocks_per_sm: u32,
+    pub sweeps: u32,
 }
 impl Default for gmm_kernel {
     fn default() -> Self {

@@ -32,7 +32,8 @@ impl fmt::Display for Support {
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct OperandRule {
     pub layout: Option<Layout>,
-    /// A power of two that divides the length of every line, so offsets may not cut lines.
+    /// A power of two that divides the length of every line, so neither offsets nor ranks may cut
+    /// an output's lines, nor offsets a factor's.
     pub line_granule: Option<usize>,
     pub max_line_stride_bytes: Option<usize>,
 }
@@ -82,4 +83,14 @@ pub struct Kernel {
     pub(crate) sms_per_tile: usize,
     /// Of one multiprocessor. It only ranks kernels.
     pub(crate) macs_per_cycle: usize,
+    pub(crate) serving: Option<Serving>,
+}
+
+/// A kernel that has a block for each tile, or for each of `sms_per_tile` parts of its depth.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Serving {
+    /// If the multiprocessor has the shared memory for them.
+    pub blocks_per_sm: usize,
+    /// Whether a block goes on through neighbouring tiles.
+    pub sweeps: bool,
 }

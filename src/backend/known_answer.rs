@@ -13,9 +13,9 @@ const SIZES: [i32; 3] = [261, 0, 7];
 const GROUPS: usize = SIZES.len();
 const ROWS: usize = 272;
 const N: usize = 264;
-/// Three steps of any kernel. The last is partial, if the kernel allows it.
+/// A kernel gets three steps or more. The last is partial, if the kernel allows it.
 const SHORTEST_K: usize = 136;
-const LONGEST_K: usize = 192;
+const LONGEST_K: usize = 520;
 
 /// So few that each takes several tiles.
 const SMS: usize = 2;
@@ -30,13 +30,17 @@ fn owners() -> impl Iterator<Item = usize> {
     SIZES.iter().enumerate().flat_map(|(group, &size)| vec![group; size as usize])
 }
 
+fn ranks(k: usize) -> [i32; GROUPS] {
+    [k, k, k - 3].map(|rank| rank as i32)
+}
+
 /// Work on tokens `x` of `[ROWS, k]`.
 #[derive(Debug, Clone, Copy, PartialEq)]
 enum Work {
     ColumnSums,
     /// The other factor is `[GROUPS, k, N]`.
     Rows,
-    /// The same, with an id for each row.
+    /// The same, with an id for each row, and a rank that ends within a vector for the last group.
     Segments,
     /// It is `[ROWS, N]`.
     WeightGradient,
@@ -58,7 +62,8 @@ fn questions(kernel: &Kernel) -> Vec<Question> {
         return vec![(Work::ColumnSums, Layout::RowMajor)];
     }
     if kernel.only_ragged_rows {
-        return vec![PRODUCTS[0], (Work::Segments, Layout::ColumnMajor)];
+        let second = if kernel.takes_segments { Work::Segments } else { Work::Rows };
+        return vec![PRODUCTS[0], (second, Layout::ColumnMajor)];
     }
     let suits = |&(work, other): &Question| {
         let tokens = if work == Work::Rows { Layout::RowMajor } else { Layout::ColumnMajor };
@@ -86,9 +91,9 @@ impl Work {
         let cells = cells.map(|(row, group, i)| (row, group, i, x[row * k + i]));
         match self {
             Self::ColumnSums => cells.for_each(|(_, g, i, x)| sums[g * k + i] += x),
-            Self::Rows | Self::Segments => {
-                cells.for_each(|(row, g, i, x)| add_line(row, x, g * k + i))
-            }
+            Self::Rows | Self::Segments => cells
+                .filter(|&(_, g, i, _)| self == Self::Rows || i < ranks(k)[g] as usize)
+                .for_each(|(row, g, i, x)| add_line(row, x, g * k + i)),
             Self::WeightGradient => cells.for_each(|(row, g, i, x)| add_line(g * k + i, x, row)),
         }
         sums
@@ -130,7 +135,7 @@ impl Bench {
     fn answers(&mut self, index: usize, (work, layout): Question, output: DType) -> Result<bool> {
         let device = self.stream.device();
         let kernel = &device.backend().kernels()[index];
-        let k = kernel.factors[0].fit(SHORTEST_K);
+        let k = kernel.factors[0].fit(SHORTEST_K.max(2 * kernel.tile.k + 8));
         let (stack, depth): (&[usize], _) =
             if work == Work::WeightGradient { (&[], ROWS) } else { (&[GROUPS], k) };
         let (x, other) = (values(ROWS * k, 1), values(GROUPS * k * N, 3));
@@ -154,7 +159,7 @@ impl Bench {
         let adds = work == Work::WeightGradient && output == DType::F32 && kernel.accumulates;
         let runs: &[bool] = if adds { &[false, true] } else { &[false] };
         let ids = owners().map(|group| group as i32).chain(std::iter::repeat(-1));
-        let ids = Vec::from_iter(ids.take(ROWS));
+        let (ids, ranks) = (Vec::from_iter(ids.take(ROWS)), ranks(k));
         for &accumulate in runs {
             let (rows, groups) = (input(&self.x, &[ROWS, k])?, Groups::sizes(&SIZES));
             let factor = match layout {
@@ -164,14 +169,20 @@ impl Bench {
             let product = match work {
                 Work::ColumnSums => Product::column_sums(rows, Some(groups)),
                 Work::Rows => Product::ragged_rows(rows, factor, groups),
-                Work::Segments => {
-                    Product::segments(rows, factor, &Segments::per_row(&ids), RankDim::N)
-                }
+                Work::Segments => Product::segments(
+                    rows,
+                    factor,
+                    &Segments::per_row(&ids).ranks(&ranks),
+                    RankDim::K,
+                ),
                 Work::WeightGradient => Product::wgrad(rows, factor, groups),
             };
             let out = Operand::One(view(self.out.address(), output, &shape)?);
-            let options =
-                Options { accumulate, allow_tf32: true, max_sms: Some(SMS), ..Options::default() };
+            // The direct kernel has other code for a grid with a block for each tile.
+            let is_limited =
+                kernel.takes_segments || kernel.serving.is_none() || layout == Layout::RowMajor;
+            let max_sms = is_limited.then_some(SMS.max(kernel.sms_per_tile));
+            let options = Options { accumulate, allow_tf32: true, max_sms, ..Options::default() };
             Plan::with_kernel(product?.into_problem(out, &options)?, index)
                 .run(&mut self.stream)?;
         }

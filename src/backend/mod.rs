@@ -14,8 +14,8 @@ pub(crate) mod shim;
 
 use std::fmt;
 
-pub(crate) use kernel::OperandRule;
 pub use kernel::{Kernel, Support};
+pub(crate) use kernel::{OperandRule, Serving};
 
 use crate::Result;
 use crate::problem::Problem;

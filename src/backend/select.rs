@@ -1,19 +1,14 @@
 //! Choosing a kernel: filter, cost, minimum. It is a pure function of the problem and the device's
 //! description, and never reads offsets, so one call always gets one kernel.
 
+mod estimate;
+
 use std::fmt;
 
+use self::estimate::{typical_group, weights_layout};
 use super::{DeviceInfo, Kernel, OperandRule};
 use crate::DType;
-use crate::problem::{Form, Layout, Matrices, Operation, Problem, Shape};
-
-/// A tile's loads cost as much as this many more rows would, and its epilogue as this much depth.
-/// On an H100, tiles of 128 and 64 rows take 0.62 and 0.45 of the time of one of 256.
-const ROW_OVERHEAD: f64 = 88.0;
-const DEPTH_OVERHEAD: f64 = 128.0;
-
-/// What `batch_invariant` assumes of each group, so that the row count cannot change the kernel.
-const INVARIANT_ROWS: usize = 256;
+use crate::problem::{Adapters, Form, Layout, Matrices, Problem, RankDim, Shape, Table};
 
 /// Why a kernel cannot serve a problem.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -76,7 +71,7 @@ impl fmt::Display for Refusal {
             }
             Self::Layout { side, .. } => write!(f, "the {side} is not column-major"),
             Self::CutLines(side) => {
-                write!(f, "the offsets cut the {side}'s contiguous dimension")
+                write!(f, "offsets or ranks cut the {side}'s contiguous dimension")
             }
             Self::LineLength { side, needs } => {
                 write!(f, "the {side}'s contiguous dimension is not a multiple of {needs}")
@@ -101,7 +96,7 @@ fn needs(holds: bool, refusal: Refusal) -> Result<(), Refusal> {
 struct Side<'a> {
     name: &'static str,
     matrices: &'a Matrices,
-    /// The layout in which the offsets would cut its lines.
+    /// The layout in which offsets or ranks would cut its lines.
     cut_layout: Option<Layout>,
 }
 
@@ -112,10 +107,14 @@ impl Side<'_> {
             Form::RaggedDepth => (Some(Layout::RowMajor), Some(Layout::ColumnMajor)),
             Form::Batched | Form::List => (None, None),
         };
+        let limits_cols = |given: &Adapters| {
+            given.rank_dim == RankDim::N && !matches!(given.ranks, Table::Absent)
+        };
+        let d_cut = problem.adapters.as_ref().is_some_and(limits_cols).then_some(Layout::RowMajor);
         [
             Side { name: "left factor", matrices: &problem.a, cut_layout: a_cut },
             Side { name: "right factor", matrices: &problem.b, cut_layout: b_cut },
-            Side { name: "output", matrices: &problem.d, cut_layout: None },
+            Side { name: "output", matrices: &problem.d, cut_layout: d_cut },
         ]
     }
 
@@ -153,10 +152,16 @@ pub(crate) fn rate(
     problem: &Problem,
     device: &DeviceInfo,
 ) -> Result<f64, Refusal> {
-    problem.slices().map(|slice| rate_slice(kernel, slice, device)).sum()
+    problem.slices().try_for_each(|slice| serves(kernel, slice, device))?;
+    if kernel.serving.is_some() {
+        // Its slices are one launch, of the code for one layout.
+        let rule = OperandRule { layout: Some(weights_layout(problem)), ..OperandRule::default() };
+        problem.slices().try_for_each(|slice| Side::all(slice)[1].has_layout(&rule))?;
+    }
+    Ok(estimate::cycles(kernel, problem, device))
 }
 
-fn rate_slice(kernel: &Kernel, problem: &Problem, device: &DeviceInfo) -> Result<f64, Refusal> {
+fn serves(kernel: &Kernel, problem: &Problem, device: &DeviceInfo) -> Result<(), Refusal> {
     let sms = usable_sms(problem, device);
     needs(kernel.runs_on.contains(&device.architecture_id), Refusal::Architecture)?;
     needs(kernel.operation == problem.geometry.operation, Refusal::Operation)?;
@@ -174,8 +179,7 @@ fn rate_slice(kernel: &Kernel, problem: &Problem, device: &DeviceInfo) -> Result
     ruled().try_for_each(|(side, rule)| side.has_lines(rule))?;
     needs(kernel.outputs.contains(&problem.output), Refusal::Output(problem.output))?;
     needs(kernel.adds_bias || problem.bias.is_none(), Refusal::Bias)?;
-    needs(kernel.accumulates || !problem.options.accumulate, Refusal::Accumulate)?;
-    Ok(estimated_cycles(kernel, problem, sms))
+    needs(kernel.accumulates || !problem.options.accumulate, Refusal::Accumulate)
 }
 
 /// What a kernel's estimate rests on, in words.
@@ -189,49 +193,6 @@ pub(crate) fn basis(kernel: &Kernel, problem: &Problem) -> String {
     format!(
         "an estimate for {groups} groups of {m} x {n} x {k}, in tiles of {rows} x {cols} on {sms} each"
     )
-}
-
-/// A typical group, and how many of them have work.
-fn typical_group(problem: &Problem) -> (Shape, usize) {
-    let (geometry, options) = (&problem.geometry, &problem.options);
-    let (shape, groups) = (geometry.shape, geometry.groups.max(1));
-    match geometry.form {
-        Form::RaggedRows if options.batch_invariant => {
-            // How many segments there are may follow from the rows too.
-            let groups = problem.adapters.as_ref().map_or(groups, |adapters| adapters.count.max(1));
-            (Shape { m: INVARIANT_ROWS, ..shape }, groups)
-        }
-        Form::RaggedRows => {
-            let m =
-                options.rows_hint.unwrap_or(0).max(shape.m.div_ceil(groups)).min(shape.m).max(1);
-            (Shape { m, ..shape }, shape.m.div_ceil(m))
-        }
-        Form::RaggedDepth => (Shape { k: shape.k.div_ceil(groups), ..shape }, groups),
-        Form::Batched => (shape, groups),
-        Form::List => {
-            let mean = |side: fn(&Shape) -> usize| {
-                geometry.shapes.iter().map(side).sum::<usize>().div_ceil(groups)
-            };
-            (Shape { m: mean(|s| s.m), n: mean(|s| s.n), k: mean(|s| s.k) }, groups)
-        }
-    }
-}
-
-fn estimated_cycles(kernel: &Kernel, problem: &Problem, sms: usize) -> f64 {
-    if kernel.operation == Operation::ColumnSums {
-        return 0.0;
-    }
-    let (group, groups) = typical_group(problem);
-    let full_tiles = group.m as f64 / kernel.tile.m as f64;
-    // The last tile of an uneven group is half empty, on average.
-    let is_uneven = problem.geometry.form == Form::RaggedRows && groups > 1;
-    let down = if is_uneven { full_tiles + 0.5 } else { full_tiles.ceil() }.max(1.0);
-    let tiles = groups as f64 * down * group.n.div_ceil(kernel.tile.n) as f64;
-    let waves = (tiles / (sms / kernel.sms_per_tile) as f64).ceil();
-    let rows = if kernel.trims_rows { group.m as f64 / down } else { kernel.tile.m as f64 };
-    let tile_macs =
-        (rows + ROW_OVERHEAD) * kernel.tile.n as f64 * (group.k as f64 + DEPTH_OVERHEAD);
-    waves * tile_macs / (kernel.macs_per_cycle * kernel.sms_per_tile) as f64
 }
 
 /// The index of the cheapest kernel that serves the problem and is `trusted`, which may be slow

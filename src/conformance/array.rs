@@ -50,7 +50,9 @@ fn strides(shape: &[usize], Arrangement(order, padding): Arrangement) -> (Vec<us
         strides[axis] = span;
         span *= shape[axis].max(1);
         match padding {
-            Padding::Aligned if depth == 0 => span = span.next_multiple_of(8) + 8,
+            Padding::Aligned | Padding::Shifted if depth == 0 => {
+                span = span.next_multiple_of(8) + 8
+            }
             Padding::Odd if depth == 0 => span = (span + 1) | 1,
             _ => {}
         }
@@ -67,7 +69,7 @@ impl Array {
         arrangement: Arrangement,
     ) -> Result<Self> {
         let (strides, span) = strides(shape, arrangement);
-        let offset = GUARD + usize::from(arrangement.1 == Padding::Odd);
+        let offset = GUARD + usize::from(matches!(arrangement.1, Padding::Odd | Padding::Shifted));
         let values = vec![f32::NAN; offset + span + GUARD];
         let buffer = Buffer::allocate(stream.device(), values.len() * dtype.bytes())?;
         Ok(Self { dtype, shape: shape.into(), strides, offset, values, buffer })

@@ -10,6 +10,7 @@ mod huge;
 mod oracle;
 pub(crate) mod periodic;
 mod segments;
+mod serving;
 mod shapes;
 mod spec;
 mod streams;
@@ -158,8 +159,14 @@ pub const CASES: &[Case] = cases! {
         shapes::changing_row_count,
         shapes::batch_invariance,
         shapes::random_problems,
+        serving::few_rows,
+        serving::long_depths,
+        serving::wide_outputs,
         segments::random_segments,
         segments::lora_ranks,
+        segments::mixed_slices,
+        segments::unaligned_adapters,
+        segments::many_adapters,
         segments::identical_lora_bits,
         segments::invariant_segments,
         streams::new_thread,
@@ -169,6 +176,7 @@ pub const CASES: &[Case] = cases! {
     true => [
         streams::graphs_share_nothing,
         streams::bad_device_offsets,
+        serving::one_bad_offset,
         streams::known_answer_under_capture,
         segments::segments_replay,
         segments::bad_device_adapters,

@@ -10,7 +10,7 @@ use super::{Context, Shortfall, Spec, Verdict, each_accepted, ensure};
 use crate::{Error, Groups, Product, Stream, Tensor};
 
 /// Each spec, once for each of `values`.
-fn across<T: Copy, const N: usize>(
+pub(super) fn across<T: Copy, const N: usize>(
     specs: impl IntoIterator<Item = Spec>,
     values: [T; N],
     change: impl Fn(Spec, T) -> Spec,

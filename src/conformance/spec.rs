@@ -40,6 +40,8 @@ pub(super) enum Padding {
     Aligned,
     /// Neither the tensor nor its lines begin on 4 bytes.
     Odd,
+    /// Aligned strides, from an address that is not.
+    Shifted,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -134,6 +136,7 @@ impl Spec {
         self.f32_output ^= !kernel.outputs.contains(&self.output());
         self.bias = self.bias.filter(|_| kernel.adds_bias);
         self.options.accumulate &= kernel.accumulates;
+        self.options.max_sms = self.options.max_sms.map(|sms| sms.max(kernel.sms_per_tile));
         self.n = kernel.output.fit(self.n);
         self.k = a.fit(self.k);
         let passes_factors_as_they_are = !matches!(self.call, Call::Columns | Call::Wgrad);

@@ -12,7 +12,7 @@ use crate::{DType, Error, Operand, Result, Tensor};
 
 /// Beyond this many rows, or two for each adapter, sorting them by id costs a GPU less than reading
 /// the weights again for each.
-const MOST_UNGROUPED_ROWS: usize = 256;
+const MOST_UNGROUPED_ROWS: usize = 16;
 
 /// Which adapter each row uses. Ids and ranks are `i32` or `i64`, and scales `f32`. Each is one
 /// dimension, on the host or on the operands' device. A negative id means no adapter.

@@ -43,6 +43,7 @@ fn kernel(operation: Operation, input: DType) -> Kernel {
         shared_bytes: 0,
         sms_per_tile: 1,
         macs_per_cycle: 16,
+        serving: None,
     }
 }
 

@@ -13,7 +13,8 @@ pub(crate) use graph::{Event, Graph};
 
 use super::loader::{self, Runtime};
 use super::{
-    Backend, BackendKind, DeviceInfo, Kernel, OperandRule, Probe, Queue, Support, Unavailable, abi,
+    Backend, BackendKind, DeviceInfo, Kernel, OperandRule, Probe, Queue, Serving, Support,
+    Unavailable, abi,
 };
 use crate::problem::{Layout, Operation, Problem, Shape};
 use crate::view::View;
@@ -111,13 +112,18 @@ unsafe fn read_kernel(backend: BackendKind, row: &abi::gmm_kernel) -> Kernel {
         factors: [row.a, row.b].map(read_rule),
         output: read_rule(row.d),
         takes_segments: row.is_for_segments != 0,
-        only_ragged_rows: row.is_for_segments != 0,
+        // No serving kernel takes another form.
+        only_ragged_rows: row.is_for_segments != 0 || row.blocks_per_sm > 0,
         adds_bias: row.lacks_bias == 0,
         accumulates: row.lacks_accumulate == 0,
         trims_rows: row.trims_rows != 0,
         shared_bytes: row.shared_bytes as usize,
         sms_per_tile: row.sms_per_tile as usize,
         macs_per_cycle: row.macs_per_cycle as usize,
+        serving: (row.blocks_per_sm > 0).then_some(Serving {
+            blocks_per_sm: row.blocks_per_sm as usize,
+            sweeps: row.sweeps != 0,
+        }),
     }
 }
 

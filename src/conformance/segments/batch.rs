@@ -52,6 +52,8 @@ pub struct Batch {
     pub storage: Storage,
     /// Of `x`, the weights and the outputs.
     pub arrangements: [Arrangement; 3],
+    /// Of the first slice's weights, if that differs.
+    pub first_weights: Option<Arrangement>,
     pub tables_on_device: bool,
     pub is_64_bit: bool,
     pub input: DType,
@@ -76,6 +78,7 @@ impl Batch {
             slices: slices.into(),
             storage: Storage::Stack,
             arrangements: [BY_ROWS; 3],
+            first_weights: None,
             tables_on_device: true,
             is_64_bit: false,
             input: DType::Bf16,

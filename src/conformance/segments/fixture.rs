@@ -5,6 +5,7 @@ use fastrand::Rng;
 
 use super::batch::{Batch, Call, Ids, Storage, Values};
 use crate::conformance::array::{Array, Places};
+use crate::conformance::spec::Arrangement;
 use crate::conformance::{Verdict, ensure};
 use crate::view::View;
 use crate::{Buffer, DType, Device, Groups, Plan, Product, Result, Segments, Stream};
@@ -48,14 +49,20 @@ struct Factor {
 }
 
 impl Factor {
-    fn new(stream: &Stream, home: Device, batch: &Batch, [k, n]: [usize; 2]) -> Result<Self> {
+    fn new(
+        stream: &Stream,
+        home: Device,
+        batch: &Batch,
+        [k, n]: [usize; 2],
+        arrangement: Arrangement,
+    ) -> Result<Self> {
         let shapes = match batch.storage {
             Storage::Stack => vec![vec![batch.adapters, k, n]],
             Storage::List => vec![vec![k, n]; batch.adapters],
             // One more tells the strides, even when there is no adapter.
             Storage::Pointers => vec![vec![2, k, n]; batch.adapters + 1],
         };
-        let array = |shape: &Vec<_>| Array::new(stream, batch.input, shape, batch.arrangements[1]);
+        let array = |shape: &Vec<_>| Array::new(stream, batch.input, shape, arrangement);
         let arrays = shapes.iter().map(array).collect::<Result<_>>()?;
         let addresses = Table::new(home, DType::I64, batch.adapters)?;
         Ok(Self { storage: batch.storage, arrays, addresses })
@@ -106,12 +113,13 @@ impl Fixture {
         let home = if batch.tables_on_device { stream.device() } else { Device::cpu() };
         let (rows, segments) = (batch.row_ids().len(), batch.segments.len());
         let x = Array::new(stream, batch.input, &[rows, batch.k], batch.arrangements[0])?;
-        let slice = |&slice: &[usize; 2]| {
+        let slice = |(index, &slice): (usize, &[usize; 2])| {
             let y = Array::new(stream, batch.output(), &[rows, slice[1]], batch.arrangements[2])?;
-            let factor = |shape| Factor::new(stream, home, &batch, shape);
+            let own = batch.first_weights.filter(|_| index == 0).unwrap_or(batch.arrangements[1]);
+            let factor = |shape| Factor::new(stream, home, &batch, shape, own);
             Ok((y, batch.weight_shapes(slice).into_iter().map(factor).collect::<Result<_>>()?))
         };
-        let slices = batch.slices.iter().map(slice).collect::<Result<_>>()?;
+        let slices = batch.slices.iter().enumerate().map(slice).collect::<Result<_>>()?;
         let integer = if batch.is_64_bit { DType::I64 } else { DType::I32 };
         let tables = [
             Table::new(home, integer, segments)?,

@@ -7,11 +7,11 @@ use std::sync::atomic::Ordering;
 
 use self::batch::{Batch, Call, Ids, Storage, Values};
 use self::fixture::Fixture;
-use super::spec::{BY_COLUMNS, BY_ROWS};
+use super::spec::{Arrangement, BY_COLUMNS, BY_ROWS, Order, Padding};
 use super::{Context, Shortfall, Verdict, each_accepted, ensure};
 use crate::backend::shim::Graph;
 use crate::problem::Operation;
-use crate::{DType, Error, RankDim, Stream};
+use crate::{DType, Error, Options, RankDim, Stream};
 
 const SHRINK: Call = Call::Product(RankDim::N);
 const EXPAND: Call = Call::Product(RankDim::K);
@@ -29,6 +29,8 @@ fn each(
                 return Err(Shortfall::Unsupported);
             }
             (batch.input, batch.options.kernel) = (kernel.input, Some(kernel.name.clone()));
+            batch.f32_output &= kernel.outputs.contains(&DType::F32);
+            batch.options.max_sms = batch.options.max_sms.map(|sms| sms.max(kernel.sms_per_tile));
         }
         let fixture = Fixture::new(&stream, batch)?;
         context.checked.fetch_add(1, Ordering::Relaxed);
@@ -64,6 +66,46 @@ pub fn lora_ranks(context: &Context) -> Verdict {
     let mixed =
         Batch { ranks, ..Batch::new(Call::Lora, &[1, 2, 40, 3, 1, 5], 264, &[[512, 72]; 3]) };
     each(context, [ones, one_row, mixed].into_iter().chain(alone).flat_map(both_layouts), verify)
+}
+
+/// The first slice's weights may be stored the other way, or be empty and so have no layout.
+pub fn mixed_slices(context: &Context) -> Verdict {
+    let batches = [[16, 24], [0, 24], [16, 0]].into_iter().flat_map(|first| {
+        let batch = Batch::new(Call::Lora, &[3, 18], 40, &[first, [16, 32]]);
+        [BY_ROWS, BY_COLUMNS].map(|own| Batch { first_weights: Some(own), ..batch.clone() })
+    });
+    each(context, batches.flat_map(both_layouts), verify)
+}
+
+/// Only the device sees that such an address, or a rank, ends within a vector.
+pub fn unaligned_adapters(context: &Context) -> Verdict {
+    let mut batches = Vec::new();
+    for (call, k, n) in [(SHRINK, 520, 24), (EXPAND, 24, context.scaled(1160, 264))] {
+        for order in [Order::RowMajor, Order::ColumnMajor] {
+            for padding in [Padding::Aligned, Padding::Shifted] {
+                batches.push(Batch {
+                    ids: Ids::PerRow,
+                    ranks: Some(vec![3, 24, 12]),
+                    storage: Storage::Pointers,
+                    arrangements: [BY_ROWS, Arrangement(order, padding), BY_ROWS],
+                    options: Options { max_sms: Some(2), ..Options::default() },
+                    ..Batch::new(call, &[2, 19, 5], k, &[[0, n]])
+                });
+            }
+        }
+    }
+    each(context, batches, verify)
+}
+
+/// Rows are sorted with counters in shared memory, unless there are too many adapters for that.
+pub fn many_adapters(context: &Context) -> Verdict {
+    let batch = |adapters: usize| Batch {
+        ids: Ids::PerRow,
+        adapters,
+        segments: vec![(120, adapters as i64 - 1), (9, 0), (20, -1), (150, 700)],
+        ..Batch::new(Call::Lora, &[], 8, &[[8, 8]])
+    };
+    each(context, [1023, 1024].map(batch), verify)
 }
 
 pub fn identical_lora_bits(context: &Context) -> Verdict {

@@ -52,6 +52,7 @@ fn every_training_pass_gets_the_card_s_own_family(
         for problem in (Layer { input, has_lists, ..layer }).passes() {
             let kernel = chosen(&problem, card);
             assert!(kernel.name.starts_with(&format!("{family}_{input}")), "{kernel:?}: {problem}");
+            assert!(kernel.serving.is_none(), "{kernel:?}: {problem}");
             assert_eq!(kernel.architecture, built_for);
             assert_eq!(kernel.support == Support::RunOnHardware, family == "sm90");
         }
@@ -63,7 +64,7 @@ fn every_training_pass_gets_the_card_s_own_family(
 #[case::a10(A10, &[4096; 8], ["sm80_bf16_128x256x32"; 3])]
 #[case::l40s(L40S, &[4096; 8], ["sm80_bf16_128x256x32"; 3])]
 #[case::rtx_5090(RTX_5090, &[4096; 8], ["sm80_bf16_128x256x32"; 3])]
-#[case::short_groups(A100, &[4; 8], ["sm80_bf16_64x128x64", "sm80_bf16_64x128x64", "sm80_bf16_128x256x64"])]
+#[case::short_groups(A100, &[4; 8], ["sm80_bf16_deep_16x32x256", "sm80_bf16_deep_16x64x128", "sm80_bf16_128x256x64"])]
 #[case::pairs_for_long_groups(B200, &[4096; 8], [
     "sm100_bf16_rc_256x256x64_2sm", "sm100_bf16_rr_256x256x64_2sm", "sm100_bf16_cr_256x256x64_2sm",
 ])]
@@ -80,9 +81,23 @@ fn tiles_follow_the_groups_and_the_card(
 }
 
 #[rstest]
+#[case::a_narrow_shrink_is_split(H100, &[2; 32], 4096, 16, "sm90_bf16_deep_16x16x256_split8")]
+#[case::but_only_on_hopper(A100, &[2; 32], 4096, 16, "sm80_bf16_deep_16x32x256")]
+#[case::a_long_shrink(H100, &[256; 16], 6144, 128, "sm90_bf16_deep_64x128x64_split3")]
+#[case::a_small_expand(H100, &[2; 32], 16, 4096, "sm80_bf16_direct")]
+#[case::a_long_expand(H100, &[256; 16], 128, 6144, "sm90_bf16_wide_64x128x64")]
+#[case::a_long_expand_on_ampere(A100, &[256; 16], 128, 6144, "sm80_bf16_wide_64x128x64")]
+#[case::eight_experts_fill_the_chip(H100, &[1; 8], 2048, 1536, "sm80_bf16_deep_16x32x256")]
+#[case::taller_tiles_for_more_rows(H100, &[32; 128], 768, 2048, "sm90_bf16_deep_64x64x128")]
 #[ignore = "it needs every NVIDIA kernel, which ci/test.sh builds"]
-fn a_narrow_shrink_gets_the_kernel_for_short_groups(#[values(A100, H100, B200)] card: Card) {
-    assert_eq!(names(Layer::plain(&[2; 32], 4096, 16), card)[0], "sm80_bf16_short_16x32");
+fn short_groups_get_a_serving_kernel(
+    #[case] card: Card,
+    #[case] sizes: &[i64],
+    #[case] k: usize,
+    #[case] n: usize,
+    #[case] expected: &str,
+) {
+    assert_eq!(names(Layer::plain(sizes, k, n), card)[0], expected);
 }
 
 #[test]

@@ -1,0 +1,42 @@
+// The blocks that share a tile's depth. Only Hopper's kernels have more than one.
+#pragma once
+
+#include "runtime.h"
+
+namespace groupmm::serving {
+
+template <int kBlocks>
+struct Cluster {
+  __device__ static unsigned rank() { return blockIdx.x % kBlocks; }
+
+  // A barrier that orders shared memory alone. The usual one waits for all global stores too.
+  __device__ static void synchronize() {
+    if constexpr (kBlocks == 1) {
+      __syncthreads();
+    } else {
+      __syncwarp();
+      asm volatile(
+          "fence.release.sync_restrict::shared::cta.cluster;\n"
+          "barrier.cluster.arrive.relaxed.aligned;\n"
+          "barrier.cluster.wait.aligned;" ::
+              : "memory");
+    }
+  }
+
+  // What another block has in the place of this one's `shared`.
+  __device__ static float4 of_block(int rank, const float4& shared) {
+    if constexpr (kBlocks == 1) {
+      return shared;
+    } else {
+      float4 value;
+      asm volatile(
+          "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %4, %5;\n"
+          "  ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [remote]; }"
+          : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
+          : "r"(uint32_t(__cvta_generic_to_shared(&shared))), "r"(rank));
+      return value;
+    }
+  }
+};
+
+}  // namespace groupmm::serving

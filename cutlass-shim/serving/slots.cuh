@@ -1,0 +1,88 @@
+// Finding a tile with no scan, when there are few groups and their ends are given.
+//
+// A lone warp takes about eight cycles for each instruction, so a scan would be much of a short
+// kernel's time. Here a group's first strip has a slot that follows from its own start. Some slots
+// stay empty, and each thread can tell by itself whether the block's slot is its group's.
+#pragma once
+
+#include "lines.cuh"
+#include "short_groups/work.cuh"
+
+namespace groupmm::serving {
+
+struct Slots {
+  static constexpr int kMostGroups = 512;
+
+  const char* ends;  // null if they must be scanned
+  unsigned stride_bytes;
+  bool are_64_bit;
+  // A group's first slot is its start if there are so few rows, and otherwise its number plus the
+  // whole strips before it. Either way there are `most_strips`.
+  unsigned per_group, start_shift;
+
+  static Slots plan(const Job& job, const GroupSource& groups) {
+    const gmm_offsets& offsets = groups.offsets;
+    const int64_t stride_bytes = offsets.stride * (offsets.is_64_bit ? 8 : 4);
+    if (!groups.ragged_rows || offsets.are_sizes || groups.groups < 1 ||
+        groups.groups > kMostGroups || uint64_t(stride_bytes) > UINT32_MAX) {
+      return {};
+    }
+    const bool are_rows = short_groups::most_strips(job) == unsigned(groups.shape.m);
+    return {static_cast<const char*>(offsets.data), unsigned(stride_bytes), offsets.is_64_bit != 0,
+            !are_rows, are_rows ? 0u : __builtin_ctz(job.kernel.tile_m)};
+  }
+
+  struct Finding {
+    short_groups::Strip mine;  // if the slot is that of one of this thread's groups
+    bool has_bad_ends;         // among the warp's groups
+  };
+
+  // A whole warp calls it. A thread has `group`, and every `kStride`th after that. The last group's
+  // thread has the tail too, and later threads only read that group again.
+  template <unsigned kRows, int kStride>
+  __device__ __forceinline__ Finding sift(const GroupSource& groups, int group,
+                                          unsigned slot) const {
+    const auto word = [](const char* address) {
+      return *reinterpret_cast<const unsigned*>(address);
+    };
+    const unsigned total = groups.shape.m;
+    const int last = groups.groups - 1;
+    short_groups::Strip mine{-1};
+    bool is_bad = false;
+#pragma unroll 1
+    do {
+      const char* const own = line_at(ends, stride_bytes, min(group, last));
+      const unsigned claimed_start = min(group, last) > 0 ? word(own - stride_bytes) : 0;
+      const unsigned claimed_end = word(own), high_bits = are_64_bit ? word(own + 4) : 0;
+      is_bad |= high_bits != 0 | claimed_start > claimed_end | claimed_end > total;
+
+      const bool is_tail =
+          group == last & groups.writes_tail & slot >= first_of(last + 1, claimed_end);
+      const unsigned start = is_tail ? claimed_end : claimed_start;
+      const unsigned rows = (is_tail ? total : claimed_end) - start;
+      const unsigned index = slot - first_of(group + is_tail, start);
+      if (index < ceil_div(rows, kRows) & group <= last) {
+        mine = {group + is_tail, int(start), int(rows), int(index)};
+      }
+    } while ((group += kStride) <= last);
+    return {mine, __any_sync(kAllLanes, is_bad) != 0};
+  }
+
+  __device__ unsigned first_of(int group, unsigned start) const {
+    return group * per_group + (start >> start_shift);
+  }
+};
+
+// A block for each tile, and so for each of its parts, unless there would be too many.
+template <class Row>
+Grid grid_for(const Job& job, unsigned strips, unsigned tiles_across, bool scans) {
+  // In multiples of the blocks that fit the chip. Each block that scans begins at the first group.
+  constexpr unsigned kWaves = 1024, kWavesOfScans = 4, kMostDown = 65535;
+  const unsigned most =
+      job.resident_blocks(Row::kBlocksPerSm * (scans ? kWavesOfScans : kWaves)) / Row::kSplits;
+  const unsigned across = std::min(tiles_across, most);
+  return {across * Row::kSplits, Row::kThreads, Row::kStagesBytes,
+          std::min({strips, most / across, kMostDown}), Row::kSplits};
+}
+
+}  // namespace groupmm::serving

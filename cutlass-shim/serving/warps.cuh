@@ -1,0 +1,31 @@
+// Which of a tile's sums each thread holds.
+#pragma once
+
+#include "../sm80/warps.cuh"
+
+namespace groupmm::serving {
+
+// The warps take strips of 16 rows in turn, so a short tile shortens the work of all.
+template <class Row>
+struct Warps {
+  static constexpr int kStripRows = 16, kBlockCols = 8;
+  static constexpr int kRowStep = Row::kWarpsDown * kStripRows, kStrips = Row::kRows / kRowStep;
+  static constexpr int kCols = Row::kCols / Row::kWarpsAcross, kBlocks = kCols / kBlockCols;
+  static constexpr int kDepth = Row::kDepth / Row::kWarpsDeep;
+
+  // In each strip and block, a thread has two neighbouring columns of two rows that are 8 apart.
+  using Sums = float[kStrips][kBlocks][2][2];
+
+  const unsigned thread = sm80::thread_index(), warp = thread / kWarpSize;
+  const int lane = thread % kWarpSize;
+  const int first_col = warp % Row::kWarpsAcross * kCols;
+  const int first_row = warp / Row::kWarpsAcross % Row::kWarpsDown * kStripRows;
+  const int part = warp / Row::kWarpsAcross / Row::kWarpsDown % Row::kWarpsDeep;  // of each step
+
+  __device__ int row(int strip, int half) const {
+    return first_row + lane / 4 + strip * kRowStep + half * 8;
+  }
+  __device__ int col(int block) const { return first_col + lane % 4 * 2 + block * kBlockCols; }
+};
+
+}  // namespace groupmm::serving

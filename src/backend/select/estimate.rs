@@ -1,0 +1,172 @@
+//! A rough count of the cycles that a kernel takes. It only ranks kernels.
+//!
+//! The constants are fitted to times on an H100, as docs/performance.md describes.
+
+use super::usable_sms;
+use crate::backend::{DeviceInfo, Kernel, Serving};
+use crate::problem::{Form, Layout, Operation, Problem, Shape};
+
+/// What memory gives each multiprocessor, before any waste. Blackwell's data sheet has twice as much.
+const BYTES_PER_CYCLE: f64 = 17.0;
+const BLACKWELL: std::ops::Range<u32> = 100..110;
+
+mod persistent {
+    /// A tile's loads cost as much as this many more rows would, and its epilogue as this much
+    /// depth. On an H100, tiles of 128 and 64 rows take 0.62 and 0.45 of the time of one of 256.
+    pub const ROW_OVERHEAD: f64 = 88.0;
+    pub const DEPTH_OVERHEAD: f64 = 128.0;
+    /// What comes before the first tile and after the last.
+    pub const START: f64 = 19000.0;
+    /// These put its arithmetic and its traffic on the serving kernels' scale.
+    pub const ARITHMETIC: f64 = 0.74;
+    pub const TRAFFIC: f64 = 1.19;
+}
+
+mod serving {
+    /// Until a block's first MMA, and what a cluster adds to that.
+    pub const START: f64 = 3300.0;
+    pub const CLUSTER: f64 = 3000.0;
+    /// What a block costs the others on its multiprocessor, beside its steps.
+    pub const BLOCK: f64 = 750.0;
+    /// A block with stages that does not sweep adds up this many sums in a cycle.
+    pub const SUMS_PER_CYCLE: f64 = 13.5;
+    /// A lone block's steps take this much longer, since nothing hides its waits.
+    pub const ALONE: f64 = 2.2;
+    /// Without stages, each later step and each later wave waits for memory.
+    pub const UNSTAGED_STEP: f64 = 2000.0;
+    pub const UNSTAGED_WAVE: f64 = 4600.0;
+    /// The part of a block's time for which the chip runs down at the end.
+    pub const DRAIN: f64 = 0.09;
+    /// Each run of weights costs memory as many more bytes.
+    pub const RUN_BYTES: f64 = 27.0;
+    /// A sweep has tiles for this many steps, up to the most, as in `tiles_per_sweep` of the shim.
+    pub const SWEEP_STEPS: usize = 6;
+    pub const MOST_SWEPT: usize = 4;
+}
+
+/// What `batch_invariant` assumes of each group, so that the row count cannot change the kernel.
+const INVARIANT_ROWS: usize = 256;
+
+/// A typical group, and how many of them have work.
+pub(super) fn typical_group(problem: &Problem) -> (Shape, usize) {
+    let (geometry, options) = (&problem.geometry, &problem.options);
+    let (shape, groups) = (geometry.shape, geometry.groups.max(1));
+    match geometry.form {
+        Form::RaggedRows if options.batch_invariant => {
+            // How many segments there are may follow from the rows too.
+            let groups = problem.adapters.as_ref().map_or(groups, |adapters| adapters.count.max(1));
+            (Shape { m: INVARIANT_ROWS, ..shape }, groups)
+        }
+        Form::RaggedRows => {
+            let m =
+                options.rows_hint.unwrap_or(0).max(shape.m.div_ceil(groups)).min(shape.m).max(1);
+            (Shape { m, ..shape }, shape.m.div_ceil(m))
+        }
+        Form::RaggedDepth => (Shape { k: shape.k.div_ceil(groups), ..shape }, groups),
+        Form::Batched => (shape, groups),
+        Form::List => {
+            let mean = |side: fn(&Shape) -> usize| {
+                geometry.shapes.iter().map(side).sum::<usize>().div_ceil(groups)
+            };
+            (Shape { m: mean(|s| s.m), n: mean(|s| s.n), k: mean(|s| s.k) }, groups)
+        }
+    }
+}
+
+pub(super) fn cycles(kernel: &Kernel, problem: &Problem, device: &DeviceInfo) -> f64 {
+    if kernel.operation == Operation::ColumnSums {
+        return 0.0;
+    }
+    let sms = usable_sms(problem, device);
+    let rate =
+        BYTES_PER_CYCLE * if BLACKWELL.contains(&device.architecture_id) { 2.0 } else { 1.0 };
+    let traffic = problem.slices().map(bytes).sum::<f64>() / (rate * device.sms as f64);
+    match kernel.serving {
+        Some(blocks) => serving_cycles(kernel, blocks, problem, device, traffic),
+        None => {
+            let arithmetic: f64 =
+                problem.slices().map(|slice| tile_cycles(kernel, slice, sms)).sum();
+            let limits = [persistent::ARITHMETIC * arithmetic, persistent::TRAFFIC * traffic];
+            persistent::START + overlapped(limits)
+        }
+    }
+}
+
+/// The longest of limits that run side by side, and a little more if another comes near it.
+fn overlapped<const N: usize>(limits: [f64; N]) -> f64 {
+    limits.iter().map(|cycles| cycles.powi(4)).sum::<f64>().sqrt().sqrt()
+}
+
+/// An empty slice counts as row-major, so it must not decide.
+pub(super) fn weights_layout(problem: &Problem) -> Layout {
+    let by_columns = problem.slices().any(|slice| slice.b.layout == Layout::ColumnMajor);
+    if by_columns { Layout::ColumnMajor } else { Layout::RowMajor }
+}
+
+/// Each operand once.
+fn bytes(problem: &Problem) -> f64 {
+    let (Shape { m, n, k }, groups) = typical_group(problem);
+    let [m, n, k] = [m, n, k].map(|length| length as f64);
+    (groups * problem.input.bytes()) as f64 * (m * k + k * n + m * n)
+}
+
+/// How many tiles a typical group is tall, and how many all of them have.
+fn tiles(kernel: &Kernel, problem: &Problem) -> (f64, f64) {
+    let (group, groups) = typical_group(problem);
+    let full_tiles = group.m as f64 / kernel.tile.m as f64;
+    // The last tile of an uneven group is half empty, on average.
+    let is_uneven = problem.geometry.form == Form::RaggedRows && groups > 1;
+    let down = if is_uneven { full_tiles + 0.5 } else { full_tiles.ceil() }.max(1.0);
+    (down, groups as f64 * down * group.n.div_ceil(kernel.tile.n) as f64)
+}
+
+fn tile_cycles(kernel: &Kernel, problem: &Problem, sms: usize) -> f64 {
+    use persistent::{DEPTH_OVERHEAD, ROW_OVERHEAD};
+    let ((group, _), (down, tiles)) = (typical_group(problem), tiles(kernel, problem));
+    let waves = (tiles / (sms / kernel.sms_per_tile) as f64).ceil();
+    let rows = if kernel.trims_rows { group.m as f64 / down } else { kernel.tile.m as f64 };
+    let tile_macs =
+        (rows + ROW_OVERHEAD) * kernel.tile.n as f64 * (group.k as f64 + DEPTH_OVERHEAD);
+    waves * tile_macs / (kernel.macs_per_cycle * kernel.sms_per_tile) as f64
+}
+
+/// Three things limit it: the busiest multiprocessor, blocks that wait for a place, and memory. All
+/// slices are one launch.
+fn serving_cycles(
+    kernel: &Kernel,
+    Serving { blocks_per_sm, sweeps }: Serving,
+    problem: &Problem,
+    device: &DeviceInfo,
+    traffic: f64,
+) -> f64 {
+    use serving::*;
+    let (tile, splits) = (kernel.tile, kernel.sms_per_tile);
+    let sms = usable_sms(problem, device) as f64;
+    let blocks = splits as f64 * problem.slices().map(|slice| tiles(kernel, slice).1).sum::<f64>();
+    let fitting = device.shared_bytes.checked_div(kernel.shared_bytes).unwrap_or(usize::MAX);
+    let (per_sm, resident) = ((blocks / sms).ceil(), blocks_per_sm.min(fitting) as f64);
+    let waves = (per_sm / resident).ceil().max(1.0);
+
+    let depth = problem.slices().map(|slice| slice.geometry.shape.k).fold(1, usize::max);
+    let steps = depth.div_ceil(tile.k * splits);
+    let most_swept = if sweeps { SWEEP_STEPS.div_ceil(steps).min(MOST_SWEPT) } else { 1 };
+    let swept = (blocks / (sms * resident)).floor().clamp(1.0, most_swept as f64);
+    let stepping = (steps * tile.m * tile.n * tile.k) as f64 / kernel.macs_per_cycle as f64;
+    let start = START + if splits > 1 { CLUSTER } else { 0.0 };
+    let (summing, stalling, restarting) = match kernel.shared_bytes {
+        0 => (0.0, (steps - 1) as f64 * UNSTAGED_STEP, UNSTAGED_WAVE),
+        _ if sweeps => (0.0, 0.0, start / swept),
+        _ => ((tile.m * tile.n) as f64 / SUMS_PER_CYCLE, 0.0, start),
+    };
+
+    // What a step reads of each line of the weights, unless that is all of it.
+    let (run, line) = match weights_layout(problem) {
+        Layout::ColumnMajor => (tile.k, depth),
+        _ => (tile.n, problem.geometry.shape.n),
+    };
+    let waste = if run < line { RUN_BYTES / (run * problem.input.bytes()) as f64 } else { 0.0 };
+
+    let busy = per_sm * (stepping + summing + BLOCK / swept);
+    let waiting = (waves - 1.0) * restarting + waves * (ALONE * stepping + summing + stalling);
+    start + DRAIN * stepping + overlapped([busy, waiting, traffic * (1.0 + waste)])
+}
