@@ -36,7 +36,7 @@ case ${1:-} in
     for size in 1 2; do grep --count "tcgen05.mma.cta_group::$size" "$work/ptx"; done
     # An odd register in a descriptor is the miscompile that serving/loaders.cuh steers around.
     XDG_CACHE_HOME=$work target/debug/groupmm kernels > /dev/null
-    cuobjdump --dump-sass "$work"/groupmm/shims/cutlass-shim-*.so | grep -o 'desc\[UR[0-9]*]' |
+    cuobjdump --dump-sass "$work"/groupmm/shims/cutlass-shim-*.so | grep -o '\bdesc\[UR[0-9]*]' |
       sort -u > "$work/descriptors"
     diff "$work/descriptors" <(grep '[02468]]' "$work/descriptors")
     ;;

@@ -6,9 +6,15 @@ use super::usable_sms;
 use crate::backend::{DeviceInfo, Kernel, Serving};
 use crate::problem::{Form, Layout, Operation, Problem, Shape};
 
-/// What memory gives each multiprocessor, before any waste. Blackwell's data sheet has twice as much.
-const BYTES_PER_CYCLE: f64 = 17.0;
-const BLACKWELL: std::ops::Range<u32> = 100..110;
+/// What memory gives each multiprocessor, before any waste. The H200 and Blackwell have more, in the
+/// ratio of their data sheets, and only its size tells an H200's memory from an H100's.
+fn bytes_per_cycle(device: &DeviceInfo) -> f64 {
+    match device.architecture_id {
+        90 if device.memory_bytes > Some(128 << 30) => 24.0,
+        100..110 => 34.0,
+        _ => 17.0,
+    }
+}
 
 mod persistent {
     /// A tile's loads cost as much as this many more rows would, and its epilogue as this much
@@ -78,9 +84,8 @@ pub(super) fn cycles(kernel: &Kernel, problem: &Problem, device: &DeviceInfo) ->
         return 0.0;
     }
     let sms = usable_sms(problem, device);
-    let rate =
-        BYTES_PER_CYCLE * if BLACKWELL.contains(&device.architecture_id) { 2.0 } else { 1.0 };
-    let traffic = problem.slices().map(bytes).sum::<f64>() / (rate * device.sms as f64);
+    let bandwidth = bytes_per_cycle(device) * device.sms as f64;
+    let traffic = problem.slices().map(bytes).sum::<f64>() / bandwidth;
     match kernel.serving {
         Some(blocks) => serving_cycles(kernel, blocks, problem, device, traffic),
         None => {

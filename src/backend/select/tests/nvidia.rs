@@ -4,7 +4,7 @@ use rstest::rstest;
 
 use super::layer::{Card, Layer, described, for_each_training_layer};
 use crate::backend::select::{Refusal, basis, choose, rate};
-use crate::backend::{Backend, Kernel, cutlass};
+use crate::backend::{Backend, DeviceInfo, Kernel, cutlass};
 use crate::problem::Problem;
 use crate::{DType, Support};
 
@@ -98,6 +98,15 @@ fn short_groups_get_a_serving_kernel(
     #[case] expected: &str,
 ) {
     assert_eq!(names(Layer::plain(sizes, k, n), card)[0], expected);
+}
+
+#[test]
+#[ignore = "it needs every NVIDIA kernel, which ci/test.sh builds"]
+fn an_h200_s_faster_memory_makes_a_block_s_own_work_count() {
+    let h200 = DeviceInfo { memory_bytes: Some(140 << 30), ..described(H100) };
+    let [forward, ..] = Layer::plain(&[32; 128], 768, 2048).passes();
+    let index = choose(kernels(), &forward, &h200, |_| true).unwrap();
+    assert_eq!(kernels()[index].name, "sm90_bf16_wide_64x128x64");
 }
 
 #[test]
