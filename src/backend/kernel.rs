@@ -86,6 +86,13 @@ pub struct Kernel {
     pub(crate) serving: Option<Serving>,
 }
 
+impl Kernel {
+    /// Raises a limit on multiprocessors to as many as share a tile.
+    pub(crate) fn fit_sms(&self, limit: Option<usize>) -> Option<usize> {
+        limit.map(|sms| sms.max(self.sms_per_tile))
+    }
+}
+
 /// A kernel that has a block for each tile, or for each of `sms_per_tile` parts of its depth.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Serving {

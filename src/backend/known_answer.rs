@@ -181,7 +181,7 @@ impl Bench {
             // The direct kernel has other code for a grid with a block for each tile.
             let is_limited =
                 kernel.takes_segments || kernel.serving.is_none() || layout == Layout::RowMajor;
-            let max_sms = is_limited.then_some(SMS.max(kernel.sms_per_tile));
+            let max_sms = kernel.fit_sms(is_limited.then_some(SMS));
             let options = Options { accumulate, allow_tf32: true, max_sms, ..Options::default() };
             Plan::with_kernel(product?.into_problem(out, &options)?, index)
                 .run(&mut self.stream)?;

@@ -136,7 +136,7 @@ impl Spec {
         self.f32_output ^= !kernel.outputs.contains(&self.output());
         self.bias = self.bias.filter(|_| kernel.adds_bias);
         self.options.accumulate &= kernel.accumulates;
-        self.options.max_sms = self.options.max_sms.map(|sms| sms.max(kernel.sms_per_tile));
+        self.options.max_sms = kernel.fit_sms(self.options.max_sms);
         self.n = kernel.output.fit(self.n);
         self.k = a.fit(self.k);
         let passes_factors_as_they_are = !matches!(self.call, Call::Columns | Call::Wgrad);

@@ -30,7 +30,7 @@ fn each(
             }
             (batch.input, batch.options.kernel) = (kernel.input, Some(kernel.name.clone()));
             batch.f32_output &= kernel.outputs.contains(&DType::F32);
-            batch.options.max_sms = batch.options.max_sms.map(|sms| sms.max(kernel.sms_per_tile));
+            batch.options.max_sms = kernel.fit_sms(batch.options.max_sms);
         }
         let fixture = Fixture::new(&stream, batch)?;
         context.checked.fetch_add(1, Ordering::Relaxed);
