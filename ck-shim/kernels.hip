@@ -17,8 +17,7 @@ const char* keep(std::string text) {
 }
 
 // A tuned kernel's name gains its architecture.
-template <class Family>
-void add_for(unsigned built, KernelTable& table, gmm_kernel kernel) {
+void add_for(unsigned built, KernelTable& table, gmm_kernel kernel, Launcher launcher) {
   char architecture[16];
   std::snprintf(architecture, sizeof architecture, "gfx%x", built);
   kernel.name = keep((kernel.tuned ? architecture + std::string("_") : "") + kernel.name);
@@ -26,12 +25,17 @@ void add_for(unsigned built, KernelTable& table, gmm_kernel kernel) {
   kernel.first_architecture_id = kernel.last_architecture_id = built;
   kernel.support = GMM_INTERPRETED;
   table.descriptors.push_back(kernel);
-  table.launchers.push_back({Family::launch, Family::preload});
+  table.launchers.push_back(launcher);
+}
+
+void add(KernelTable& table, const Listing& listing) {
+  for (const unsigned built : kBuiltArchitectures)
+    add_for(built, table, listing.kernel, listing.launcher);
 }
 
 template <class Family>
 void add(KernelTable& table, const gmm_kernel& kernel) {
-  for (const unsigned built : kBuiltArchitectures) add_for<Family>(built, table, kernel);
+  add(table, {kernel, {Family::launch, Family::preload}});
 }
 
 template <class Input>
@@ -72,8 +76,8 @@ void add_cdna_fp8(KernelTable& table, const char* shape, unsigned rate) {
   const gmm_kernel fnuz = describe_cdna<Family, e4m3_fnuz>(shape, rate);
   const gmm_kernel ocp = describe_cdna<Family, e4m3>(shape, rate);
   for (const unsigned built : kBuiltArchitectures) {
-    if (built == 0x942) add_for<Family>(built, table, fnuz);
-    if (built == 0x950) add_for<Family>(built, table, ocp);
+    if (built == 0x942) add_for(built, table, fnuz, {Family::launch, Family::preload});
+    if (built == 0x950) add_for(built, table, ocp, {Family::launch, Family::preload});
   }
 }
 
@@ -114,9 +118,9 @@ KernelTable list_kernels() {
 #define GROUPMM_GENERAL(type, rate) add_general<type>(table, rate);
 #define GROUPMM_SPARSE(type, rate) \
   add<GeneralSparse<type>>(table, describe_sparse<type>("general_" #type "_sparse_128", 128, rate));
-#define GROUPMM_COLUMN_SUMS(type) \
-  add<ColumnSums<type>>(table, ColumnSums<type>::describe("column_sums_" #type));
-#define GROUPMM_PASSES(type) add<Passes<type>>(table, Passes<type>::describe("passes_" #type));
+#define GROUPMM_FAMILY(list)   \
+  std::vector<Listing> list(); \
+  for (const Listing& listing : list()) add(table, listing);
 #include "kernels.def"
   return table;
 }

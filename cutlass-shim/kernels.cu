@@ -46,14 +46,18 @@ void add(KernelTable& table, gmm_kernel kernel, Launcher launcher, Range range, 
 }
 
 // Each architecture has machine code and PTX, which serve later GPUs up to one that has its own.
-template <class Family>
-void add_portable(KernelTable& table, gmm_kernel kernel) {
+void add_portable(KernelTable& table, const Listing& listing) {
   constexpr size_t kCount = std::size(kBuiltArchitectures);
   for (size_t i = 0; i < kCount; ++i) {
     const unsigned first = kBuiltArchitectures[i] / 10;
     const unsigned last = i + 1 < kCount ? kBuiltArchitectures[i + 1] / 10 - 1 : UINT32_MAX;
-    add(table, kernel, {Family::launch, Family::preload}, {first, last}, first == kHopper.first);
+    add(table, listing.kernel, listing.launcher, {first, last}, first == kHopper.first);
   }
+}
+
+template <class Family>
+void add_portable(KernelTable& table, const gmm_kernel& kernel) {
+  add_portable(table, {kernel, {Family::launch, Family::preload}});
 }
 
 template <class Family>
@@ -70,18 +74,6 @@ void add_sm80(KernelTable& table, const char* name, unsigned rate) {
 }
 
 template <class Input>
-gmm_kernel describe_sm90(const char* name, int rows) {
-  using Geometry = Sm90Gemm<Input>;
-  constexpr int kPer16Bits = 2 / sizeof(Input);
-  const gmm_shape tile{rows, Geometry::kTileCols, Geometry::kTileDepth * kPer16Bits};
-  gmm_kernel kernel = describe_product<Input>(name, tile, 2048 * kPer16Bits);
-  kernel.tuned = kernel.trims_rows = true;
-  kernel.alignment_bytes = 16;
-  kernel.sms_per_tile = Geometry::kClusterSize;
-  return kernel;
-}
-
-template <class Input>
 gmm_kernel describe_activated(const char* name, int rows) {
   gmm_kernel kernel = describe_sm90<Input>(name, rows);
   kernel.operation = GMM_ACTIVATED_PRODUCT;
@@ -89,13 +81,6 @@ gmm_kernel describe_activated(const char* name, int rows) {
   kernel.d = {GMM_ROW_MAJOR, 8};
   kernel.outputs = GMM_ONLY_INPUT_TYPE;
   kernel.lacks_accumulate = true;
-  return kernel;
-}
-
-gmm_kernel describe_fp8(const char* name, int rows) {
-  gmm_kernel kernel = describe_sm90<e4m3>(name, rows);
-  kernel.a = {GMM_ROW_MAJOR};
-  kernel.b = {GMM_COLUMN_MAJOR};
   return kernel;
 }
 
@@ -226,8 +211,11 @@ KernelTable list_kernels() {
 #define GROUPMM_SM90_ACTIVATED(type, rows) \
   add_hopper<Sm90Activated<type>>(         \
       table, describe_activated<type>("sm90_" #type "_activated_" #rows "x256x64", rows));
-#define GROUPMM_SM90_FP8(rows) \
-  add_hopper<Sm90Fp8>(table, describe_fp8("sm90_e4m3_" #rows "x256x128", rows));
+#define GROUPMM_SM90_FAMILY(list)                                                              \
+  if constexpr (is_built(kHopper)) {                                                           \
+    std::vector<Listing> list();                                                               \
+    for (const auto& [kernel, launcher] : list()) add(table, kernel, launcher, kHopper, true); \
+  }
 #define GROUPMM_SM90_SPARSE(cols)                                \
   add_sm90_sparse<bf16>(table, "sm90_bf16_sparse_" #cols, cols); \
   add_sm90_sparse<f16>(table, "sm90_f16_sparse_" #cols, cols);
@@ -243,10 +231,9 @@ KernelTable list_kernels() {
   add_general_sparse<math, input>(table, "general_" #math "_sparse_128", rate);
 #define GROUPMM_GENERAL_FP8(input, name, depth, rate) \
   add_general<bf16, input, depth>(table, "general_" name "_as_bf16_128x128x" #depth, rate);
-#define GROUPMM_COLUMN_SUMS(type) \
-  add_portable<ColumnSums<type>>(table, ColumnSums<type>::describe("column_sums_" #type));
-#define GROUPMM_PASSES(type) \
-  add_portable<Passes<type>>(table, Passes<type>::describe("passes_" #type));
+#define GROUPMM_FAMILY(list)   \
+  std::vector<Listing> list(); \
+  for (const Listing& listing : list()) add_portable(table, listing);
 #include "kernels.def"
 #define GROUPMM_SERVING_SM80(...) \
   ADD_SERVING("sm80", bf16, __VA_ARGS__) ADD_SERVING("sm80", f16, __VA_ARGS__)

@@ -13,7 +13,9 @@ struct Sm80Gemm {
   using Input = Input_;
   static constexpr int kRows = kRows_, kCols = kCols_, kDepth = kDepth_, kStages = kStages_;
   // A warp has 64 x 64 sums, but a block has a warp for each of an SM's four tensor cores.
-  static constexpr int kThreads = kWarpSize * std::max(4, kRows / 64 * (kCols / 64));
+  static constexpr int kWarps = std::max(4, kRows / 64 * (kCols / 64));
+  static constexpr int kWarpsDown = kRows / 64, kWarpsAcross = kWarps / kWarpsDown, kWarpsDeep = 1;
+  static constexpr int kThreads = kWarps * kWarpSize;
   // The stages, and the tile source's state.
   static constexpr int kSharedBytes = kStages * (kRows + kCols) * kDepth * sizeof(Input) + 2304;
   static void launch(const Job& job);
@@ -27,14 +29,21 @@ struct Sm90Gemm {
   static void preload();
 };
 
+template <class Input>
+gmm_kernel describe_sm90(const char* name, int rows) {
+  using Geometry = Sm90Gemm<Input>;
+  constexpr int kPer16Bits = 2 / sizeof(Input);
+  const gmm_shape tile{rows, Geometry::kTileCols, Geometry::kTileDepth * kPer16Bits};
+  gmm_kernel kernel = describe_product<Input>(name, tile, 2048 * kPer16Bits);
+  kernel.tuned = kernel.trims_rows = true;
+  kernel.alignment_bytes = 16;
+  kernel.sms_per_tile = Geometry::kClusterSize;
+  return kernel;
+}
+
 // The same tiles, with an activation or its derivative in the epilogue.
 template <class Input>
 struct Sm90Activated {
-  static void launch(const Job& job);
-  static void preload();
-};
-
-struct Sm90Fp8 {
   static void launch(const Job& job);
   static void preload();
 };

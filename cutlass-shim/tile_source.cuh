@@ -31,9 +31,15 @@ class TileCursor {
  public:
   // Worker i of `workers` takes tile i first.
   __device__ Tile first(const TileSource& source, int worker) {
+    open(source, worker, 0);
+    return locate(source, worker);
+  }
+
+  // The same as a ticket, so that one call of `redeem` can serve all tiles.
+  __device__ int64_t open(const TileSource& source, int worker, int workers) {
     window_.open(source.groups);
     has_opened_ = false;
-    return locate(source, worker);
+    return worker - workers;
   }
 
   // After a tile, it draws a ticket for another, so that a slow or late worker holds nobody up.

@@ -24,4 +24,12 @@ __device__ T of_earlier_lane(int distance, T value) {
   return __shfl_up_sync(kAllLanes, value, distance);
 }
 
+// Hidden from the compiler, which would otherwise work out all that follows from it once, and hold
+// that in registers throughout the kernel.
+__device__ __forceinline__ unsigned thread_index() {
+  unsigned index;
+  asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
+  return index;
+}
+
 }  // namespace groupmm

@@ -5,7 +5,7 @@
 namespace groupmm {
 namespace {
 
-constexpr int kCols = ColumnSums<float>::kTileCols;
+constexpr int kCols = 64;
 constexpr int kRowLanes = 8, kLoadsInFlight = 16;
 constexpr int kThreads = kCols * kRowLanes, kBlocksPerSm = 2;
 
@@ -55,10 +55,8 @@ __global__ void __launch_bounds__(kThreads, kBlocksPerSm)
   });
 }
 
-}  // namespace
-
 template <class Input>
-void ColumnSums<Input>::launch(const Job& job) {
+void launch(const Job& job) {
   Setup setup(job);
   SumParams params{};
   params.rows = setup.operand(job.launch.b, raggedness(job.launch.form).b);
@@ -68,12 +66,17 @@ void ColumnSums<Input>::launch(const Job& job) {
 }
 
 template <class Input>
-void ColumnSums<Input>::preload() {
-  groupmm::preload(column_sums_kernel<Input>);
+Listing list(const char* name) {
+  gmm_kernel kernel = describe_product<Input>(name, {1, kCols, 1}, 1);
+  kernel.operation = GMM_COLUMN_SUMS;
+  return {kernel, {launch<Input>, [] { preload(column_sums_kernel<Input>); }}};
 }
 
-template struct ColumnSums<bf16>;
-template struct ColumnSums<f16>;
-template struct ColumnSums<f32>;
+}  // namespace
+
+std::vector<Listing> list_column_sums() {
+  return {list<bf16>("column_sums_bf16"), list<f16>("column_sums_f16"),
+          list<f32>("column_sums_f32")};
+}
 
 }  // namespace groupmm

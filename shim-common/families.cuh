@@ -17,7 +17,8 @@ constexpr gmm_dtype kDtypeOf = std::is_same_v<T, bf16>        ? GMM_BF16
 
 template <class Input>
 gmm_kernel describe_product(const char* name, gmm_shape tile, unsigned macs_per_cycle) {
-  gmm_kernel kernel{name};
+  gmm_kernel kernel{};
+  kernel.name = name;
   kernel.operation = GMM_PRODUCT;
   kernel.input = kDtypeOf<Input>;
   kernel.tile_m = tile.m;
@@ -35,32 +36,6 @@ gmm_kernel describe_sparse(const char* name, int cols, unsigned macs_per_cycle) 
   kernel.operation = GMM_SPARSE_PRODUCT;
   return kernel;
 }
-
-template <class Input>
-struct ColumnSums {
-  static constexpr int kTileCols = 64;
-  static void launch(const Job& job);
-  static void preload();
-
-  static gmm_kernel describe(const char* name) {
-    gmm_kernel kernel = describe_product<Input>(name, {1, kTileCols, 1}, 1);
-    kernel.operation = GMM_COLUMN_SUMS;
-    return kernel;
-  }
-};
-
-// All kinds of `gmm_pass`.
-template <class Input>
-struct Passes {
-  static void launch(const Job& job);
-  static void preload();
-
-  static gmm_kernel describe(const char* name) {
-    gmm_kernel kernel = describe_product<Input>(name, {1, 1, 1}, 1);
-    kernel.operation = GMM_PASS;
-    return kernel;
-  }
-};
 
 // A warp multiplies `kRows` x `kCols` sums, and loads `kSteps` steps of depth before it waits.
 template <class Input_, int kRows_, int kCols_, int kSteps_, int kWarps_, int kBlocksPerSm_>
@@ -94,6 +69,12 @@ struct Launcher {
   void (*launch)(const Job&);
   void (*preload)();
   size_t (*workspace_bytes)(const gmm_launch&) = Setup::workspace_bytes;
+};
+
+// What the file of a `GROUPMM_FAMILY` row gives for each of its kernels.
+struct Listing {
+  gmm_kernel kernel;
+  Launcher launcher;
 };
 
 // One entry for each row of `kernels.def` and each architecture that it was built for.

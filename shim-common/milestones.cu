@@ -9,7 +9,8 @@
 namespace groupmm {
 namespace {
 
-constexpr size_t kMostGroupsWithout = 2048;
+// Reading so many takes about as long as these launches.
+constexpr size_t kMostGroupsWithout = 512;
 constexpr unsigned kMostSpans = 128;
 
 enum Round { kClaimedEnds, kEnds, kTiles, kMilestones };

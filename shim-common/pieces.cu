@@ -34,7 +34,7 @@ __global__ void __launch_bounds__(kWarpSize) cut_kernel(GROUPMM_IN_PLACE CutPara
     if (group >= source.groups) continue;
     // A group's pieces are about equally long, so that none holds the others up.
     const int even = ceil_div(max(length, 1), max(ceil_div(length, params.depth), 1));
-    const int depth = ceil_div(even, GMM_PIECE_GRANULE) * GMM_PIECE_GRANULE;
+    const int depth = round_up(even, GMM_PIECE_GRANULE);
     const int first = group + start / params.depth;
     const int end =
         group + 1 < source.groups ? group + 1 + (start + length) / params.depth : params.slots;
@@ -106,11 +106,11 @@ struct Plan {
   Plan(const gmm_launch& launch, const Launcher& product) : pieces(launch), bytes(0) {
     const auto take = [&](size_t size) {
       const uintptr_t address = reinterpret_cast<uintptr_t>(launch.workspace) + bytes;
-      bytes += ceil_div<size_t>(size, GMM_WORKSPACE_ALIGNMENT) * GMM_WORKSPACE_ALIGNMENT;
+      bytes += round_up<size_t>(size, GMM_WORKSPACE_ALIGNMENT);
       return reinterpret_cast<void*>(address);
     };
     constexpr int kVector = 8;  // so that every kernel can store whole ones
-    const int64_t line = ceil_div(launch.shape.n, kVector) * kVector, area = launch.shape.m * line;
+    const int64_t line = round_up(launch.shape.n, kVector), area = launch.shape.m * line;
     pieces.groups = launch.groups + launch.shape.k / launch.piece_depth;
     take(Setup::workspace_bytes(launch));
     ends = static_cast<int*>(take(pieces.groups * sizeof(int)));

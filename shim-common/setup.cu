@@ -14,7 +14,7 @@ __device__ unsigned saw_bad_offsets;
 // Tensor maps need this alignment, so every table gets it.
 constexpr size_t kTableAlignment = 128;
 
-constexpr size_t padded(size_t bytes) { return ceil_div(bytes, kTableAlignment) * kTableAlignment; }
+constexpr size_t padded(size_t bytes) { return round_up(bytes, kTableAlignment); }
 
 template <size_t kBytes>
 struct Upload {

@@ -12,6 +12,11 @@ __host__ __device__ constexpr T ceil_div(T value, T step) {
   return (value + step - 1) / step;
 }
 
+template <class T>
+__host__ __device__ constexpr T round_up(T value, T step) {
+  return ceil_div(value, step) * step;
+}
+
 struct alignas(16) Tile {
   int group;  // negative once the work has run out
   // The group's start, moved back by `lead` elements to align it. Ragged coordinates count from

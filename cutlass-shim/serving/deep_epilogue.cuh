@@ -4,7 +4,7 @@
 #include "cluster.cuh"
 #include "runs.cuh"
 #include "short_groups/work.cuh"
-#include "warps.cuh"
+#include "stage.cuh"
 
 namespace groupmm::serving {
 

@@ -6,7 +6,7 @@
 #include "lines.cuh"
 #include "short_groups/segments.cuh"
 #include "short_mma.cuh"
-#include "slab.cuh"
+#include "stage.cuh"
 
 namespace groupmm::serving {
 
@@ -18,7 +18,7 @@ template <class Slab, int kThreads, class Find>
 __device__ __forceinline__ void load_carefully(uint32_t slab, int length, Find find) {
   constexpr int kAcross = Slab::kLineLength / Slab::kChunk;
 #pragma unroll 1
-  for (unsigned i = sm80::thread_index(); i < Slab::kLines * kAcross; i += kThreads) {
+  for (unsigned i = thread_index(); i < Slab::kLines * kAcross; i += kThreads) {
     const int line = i / kAcross, element = i % kAcross * Slab::kChunk;
     const auto* const start = reinterpret_cast<const uint16_t*>(find(line));
     const int count = start ? max(0, min(length - element, Slab::kChunk)) : 0;

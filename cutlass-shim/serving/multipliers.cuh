@@ -10,8 +10,7 @@
 #include <utility>
 
 #include "../sm80/pipeline.cuh"
-#include "slab.cuh"
-#include "warps.cuh"
+#include "stage.cuh"
 
 namespace groupmm::serving {
 

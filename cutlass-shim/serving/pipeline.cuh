@@ -5,7 +5,7 @@
 #include "loaders.cuh"
 #include "multipliers.cuh"
 #include "short_groups/work.cuh"
-#include "warps.cuh"
+#include "stage.cuh"
 
 namespace groupmm::serving {
 

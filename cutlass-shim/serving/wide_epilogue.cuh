@@ -6,7 +6,7 @@
 #include "lines.cuh"
 #include "runs.cuh"
 #include "short_groups/work.cuh"
-#include "warps.cuh"
+#include "stage.cuh"
 
 namespace groupmm::serving {
 

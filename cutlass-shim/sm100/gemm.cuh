@@ -50,7 +50,7 @@ void mend(const Copy& copy) {
 
 inline size_t table_offset(const gmm_launch& launch) {
   constexpr size_t kAlignment = GMM_WORKSPACE_ALIGNMENT;
-  return ceil_div(Setup::workspace_bytes(launch), kAlignment) * kAlignment;
+  return round_up(Setup::workspace_bytes(launch), kAlignment);
 }
 
 }  // namespace groupmm::sm100

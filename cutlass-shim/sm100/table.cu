@@ -75,7 +75,7 @@ T* take(char*& memory, size_t count) {
 
 size_t GroupTable::bytes(size_t groups) {
   const size_t entry = sizeof *shapes + 3 * (sizeof *a.data + sizeof *a.line_strides);
-  return ceil_div<size_t>(groups * entry, GMM_WORKSPACE_ALIGNMENT) * GMM_WORKSPACE_ALIGNMENT;
+  return round_up<size_t>(groups * entry, GMM_WORKSPACE_ALIGNMENT);
 }
 
 GroupTable fill_table(const Job& job, char* memory) {

@@ -10,7 +10,8 @@
 
 namespace groupmm::sm80 {
 
-// `kExtent` rows of `a` or columns of `b`, by `kDepth`. Its lines run as they do in global memory.
+// `kExtent` rows of `a` or columns of `b`, by `kDepth`. Its lines run as they do in global memory,
+// in panels of up to 128 bytes, which both ldmatrix and wgmma can read.
 template <class Input_, int kExtent_, int kDepth_, bool kAlongDepth_>
 struct Slab {
   using Input = Input_;
@@ -20,14 +21,17 @@ struct Slab {
   static constexpr int kLines = kAlongDepth ? kExtent : kDepth;
   static constexpr int kLineLength = kAlongDepth ? kDepth : kExtent;
   static constexpr int kLineBytes = kLineLength * sizeof(Input), kBytes = kLines * kLineBytes;
+  static constexpr unsigned kPanelWidth = std::min(128, kLineBytes);
+  static constexpr int kPanelBytes = kLines * kPanelWidth;
   // ldmatrix transposes only 16-bit elements.
   static constexpr bool kIsReadByWords = !kAlongDepth && sizeof(Input) == 4;
-  static_assert(kLineBytes == 64 || kLineBytes % 128 == 0);
 
   // Each line's chunks are permuted, so that the lines of one read fall in different banks.
-  __host__ __device__ static constexpr uint32_t in_line(int line, int element) {
-    const int twist = kLineBytes == 64 ? line / 2 % 4 : kIsReadByWords ? line % 4 * 2 : line % 8;
-    return line * kLineBytes + (element * sizeof(Input) ^ twist * kChunkBytes);
+  __host__ __device__ static constexpr uint32_t in_line(unsigned line, unsigned element) {
+    const unsigned byte = element * sizeof(Input);
+    const unsigned chunks = kIsReadByWords ? 2 * line : line * kPanelWidth / 128;
+    const unsigned twist = chunks * kChunkBytes % kPanelWidth;
+    return byte / kPanelWidth * kPanelBytes + line * kPanelWidth + (byte % kPanelWidth ^ twist);
   }
 
   __host__ __device__ static constexpr uint32_t at(int place, int depth) {
@@ -37,7 +41,7 @@ struct Slab {
   // The offset of a sum of coordinates that share no bits. Only three bits of `constant` need an
   // instruction, and the rest becomes an immediate, so a few registers address a whole slab.
   __device__ static uint32_t join(uint32_t variable, uint32_t constant) {
-    constexpr uint32_t kTwisted = 7 * kChunkBytes;
+    constexpr uint32_t kTwisted = kPanelWidth - kChunkBytes;
     return (variable ^ (constant & kTwisted)) + (constant & ~kTwisted);
   }
 };

@@ -1,4 +1,5 @@
-// The epilogue of one consumer warpgroup: scales, adds the bias, rounds once and stores.
+// The consumers' epilogue for a result that they store themselves: one in f32, one that is added
+// to, or one that no tensor map can describe.
 #pragma once
 
 #include "params.cuh"
@@ -9,66 +10,42 @@ namespace groupmm::sm90 {
 template <class Input>
 class Epilogue {
  public:
-  using Values = Sums;
-
   __device__ Epilogue(const Params& params, Shared& shared, int consumer)
-      : params_(params), shared_(shared), consumer_(consumer) {}
+      : params_(params), shared_(shared), consumer_(consumer), affine_(params, consumer) {}
 
-  __device__ bool has_work(const Tile& tile) const { return first_col() < tile.cols; }
+  __device__ __forceinline__ void prepare(const Tile& tile) { affine_.read(tile); }
 
-  __device__ __forceinline__ void prepare(const Tile& tile) {
-    affine_.read(params_.output, tile, first_col());
+  // Nothing is left over from a tile.
+  __device__ void advance() const {}
+  __device__ void catch_up() const {}
+
+  template <int kCount>
+  __device__ __forceinline__ void take(const Tile&, const float (&sums)[kCount]) {
+    affine_.apply(sums, sums_.values);
+    // Left undefined, the rest would stay live through every MMA loop.
+#pragma unroll
+    for (int i = kCount; i < Sums::kCount; ++i) sums_.values[i] = 0;
   }
 
-  __device__ Affine affine() const { return affine_.get(params_.output); }
-
-  __device__ __forceinline__ void store(const Tile& tile, const Sums& sums) {
-    catch_up();
-    const Output& output = params_.output;
+  __device__ __forceinline__ void store(const Tile& tile) {
     d_.move_to(params_.d, tile, tile.row + tile.rows);
-    d_.inner += tile.col + first_col();
+    d_.inner += tile.col + first_col(consumer_);
     d_.outer += tile.row;
-
-    if (params_.d_is_mapped && !output.is_f32 && !output.accumulate) {
-      store_16_bit(uniform(tile.rows), sums);
-      return;
-    }
     if (!params_.d_is_mapped) {
-      store_elements(tile, sums);
-    } else if (output.is_f32) {
-      store_f32(uniform(tile.rows), sums);
+      store_elements(tile, sums_);
+    } else if (params_.output.is_f32) {
+      store_f32(tile.rows, sums_);
     } else {
-      add_16_bit(uniform(tile.rows), sums);
+      add_16_bit(tile.rows, sums_);
     }
-    backlog_ = {};  // so that its registers are free for the paths above
-  }
-
-  // Called in each step of the MMA loop but the last.
-  __device__ __forceinline__ void advance() {
-    if (steps_ == kAllSent) return;
-    ++steps_;
-    if (steps_ == kSendTop) send_top();
-    if (steps_ == kSendBottom) send_bottom();
-    if (steps_ == kAllSent) await_buffers();
+    __syncwarp();
   }
 
   // Shared memory must outlive the copy engine's reads of it.
-  __device__ __forceinline__ void finish() {
-    catch_up();
-    cute::tma_store_wait<0>();
-  }
+  __device__ void finish() const { cute::tma_store_wait<0>(); }
 
  private:
-  using Half = HalfTile<Input>;
-
-  // A 16-bit tile leaves in these steps of the next one, so that the tensor cores wait only while
-  // it is rounded. The copy engine needs three steps to read both buffers.
-  static constexpr int kSendTop = 1, kSendBottom = 4, kAllSent = 7;
-
   __device__ bool leads() const { return in_first_warp_ && cute::elect_one_sync(); }
-
-  // Where this warpgroup's columns begin in a tile.
-  __device__ int first_col() const { return block_col() + consumer_ * kBoxSize; }
 
   __device__ void sync() const { cutlass::arch::NamedBarrier::sync(kWarpgroupSize, consumer_); }
 
@@ -105,44 +82,6 @@ class Epilogue {
     cute::SM90_TMA_STORE_4D::copy(d_.map, &buffer, d_.inner, d_.outer + row, d_.wrap, d_.slice);
   }
 
-  __device__ __forceinline__ void await_buffers() {
-    if (leads()) cute::tma_store_wait<0>();
-    sync();
-  }
-
-  __device__ __forceinline__ void send_half(int first, int rows) {
-    cute::tma_store_fence();
-    sync();
-    if (!leads()) return;
-    send_box(shared_.outgoing[consumer_][0], first);
-    if (rows > kBoxSize) send_box(shared_.outgoing[consumer_][1], first + kBoxSize);
-    cute::tma_store_arrive();
-  }
-
-  __device__ __forceinline__ void store_16_bit(int rows, const Sums& sums) {
-    Half top;
-    top.round(sums, 0, rows);
-    if (steps_ < kAllSent) await_buffers();
-    top.write(shared_.outgoing[consumer_]);
-    backlog_.round(sums, Half::kRows, rows);
-    steps_ = 0;
-  }
-
-  __device__ __forceinline__ void send_top() { send_half(0, Half::kRows + backlog_.rows); }
-
-  __device__ __forceinline__ void send_bottom() {
-    if (backlog_.rows <= 0) return;
-    await_buffers();
-    backlog_.write(shared_.outgoing[consumer_]);
-    send_half(Half::kRows, backlog_.rows);
-  }
-
-  // Sends what a tile of few steps has left.
-  __device__ __forceinline__ void catch_up() {
-    if (steps_ < kSendTop) send_top();
-    if (steps_ < kSendBottom) send_bottom();
-  }
-
   __device__ __forceinline__ void add_16_bit(int rows, const Sums& sums) {
 #pragma unroll
     for (int row = 0; row < kMaxRows; row += kBoxSize) {
@@ -153,7 +92,7 @@ class Epilogue {
         for (int i = 0; i < kBoxSize; i += 16) {
           SixteenRows<Input> part;
           part.read(i, buffer);
-          part.template round<true>(sums, row + i);
+          part.template round<true>(sums.values, row + i);
           part.write(i, buffer);
         }
       };
@@ -198,7 +137,7 @@ class Epilogue {
     output.visit<Input>(tile, [&](auto corner) {
 #pragma unroll
       for (int c = 0; c < 2; ++c) {
-        const int col = first_col() + my_col(c);
+        const int col = first_col(consumer_) + my_col(c);
         if (col >= tile.cols) break;
         auto d = corner.from(my_row(0), col);
 #pragma unroll
@@ -218,9 +157,8 @@ class Epilogue {
   const int consumer_;
   const bool in_first_warp_ = uniform(warp_in_group()) == 0;
   int side_ = 0, old_phase_ = 0;
-  PendingAffine<Input> affine_;
-  Half backlog_{};
-  int steps_ = kAllSent;  // since the last 16-bit tile
+  Affine<Input> affine_;
+  Sums sums_;
   Cursor d_;
 };
 

@@ -17,20 +17,6 @@ namespace groupmm::sm90 {
 struct Sums {
   static constexpr int kCount = kBoxSize * kMaxRows / kWarpgroupSize;
   float values[kCount];
-
-  __device__ void set_pair(int index, float first, float second) {
-    values[index] = first;
-    values[index + 1] = second;
-  }
-};
-
-// Alpha, and the bias of this thread's two columns.
-struct Affine {
-  float scale, bias[2];
-
-  __device__ float operator()(float sum, int index) const {
-    return fmaf(scale, sum, bias[index / 2 % 2]);
-  }
 };
 
 // ptxas wants each wgmma to fit the registers that a thread starts with, so with four warpgroups a
@@ -43,37 +29,37 @@ class MmaLoop {
         a_(describe(shared.stages[0].a)),
         b_(describe(&shared.stages[0].b[consumer])) {}
 
-  // Gives the tile's values to the epilogue's `Values`. The epilogue's `advance` is called in each
-  // step but the last, while the tensor cores are busy, and its `affine` turns a sum into a value.
-  template <class Epilogue>
+  template <class Epilogue, class Last>
   __device__ __forceinline__ void multiply(const Tile& tile, Epilogue& epilogue,
-                                           typename Epilogue::Values& sums) {
-    const int depth = uniform(tile.depth);
-    if (depth > 0) {
-      choose_height<kHeightStep, kMaxRows>(uniform(tile.rows), depth, epilogue, sums);
+                                           Last in_last_step) {
+    if (tile.depth > 0) {
+      choose_height<height_step(0), kMaxRows>(tile, epilogue, in_last_step);
       return;
     }
-    const Affine affine = epilogue.affine();
-#pragma unroll
-    for (int i = 0; i < Sums::kCount; i += 2) sums.set_pair(i, affine(0, i), affine(0, i));
+    in_last_step();
+    Sums zeros{};
+    epilogue.take(tile, zeros.values);
   }
 
   __device__ void skip(const Tile& tile) { stages_.skip(ceil_div(tile.depth, kBoxSize)); }
 
  private:
-  // Every height is its own loop. Rows along the unit stride come in whole boxes.
-  static constexpr int kHeightStep = kMajorA == Major::K ? kRowStep : kBoxSize;
+  // Every height is its own loop. Rows along the unit stride come in whole boxes, and a tile of up
+  // to half the rows waits for its loads whatever its height.
+  static constexpr int height_step(int height) {
+    return kMajorA == Major::MN ? kBoxSize : height <= kHalfRows ? 2 * kRowStep : kRowStep;
+  }
 
-  template <int kLow, int kHigh, class Epilogue>
-  __device__ __forceinline__ void choose_height(int rows, int depth, Epilogue& epilogue,
-                                                typename Epilogue::Values& sums) {
-    constexpr int kMiddle = (kLow + kHigh) / 2 / kHeightStep * kHeightStep;
+  template <int kLow, int kHigh, class... Rest>
+  __device__ __forceinline__ void choose_height(const Tile& tile, Rest&... rest) {
+    constexpr int kStep = height_step((kLow + kHigh) / 2),
+                  kMiddle = (kLow + kHigh) / 2 / kStep * kStep;
     if constexpr (kLow == kHigh) {
-      run<kLow>(depth, epilogue, sums);
-    } else if (rows > kMiddle) {
-      choose_height<kMiddle + kHeightStep, kHigh>(rows, depth, epilogue, sums);
+      run<kLow>(tile, rest...);
+    } else if (tile.rows > kMiddle) {
+      choose_height<kMiddle + height_step(kMiddle + 1), kHigh>(tile, rest...);
     } else {
-      choose_height<kLow, kMiddle>(rows, depth, epilogue, sums);
+      choose_height<kLow, kMiddle>(tile, rest...);
     }
   }
 
@@ -84,13 +70,13 @@ class MmaLoop {
     using Shape = cute::Shape<cute::_64, cute::Int<2 * sizeof...(kLive)>, cute::Int<kMmaDepth>>;
     using Atom =
         decltype(cute::GMMA::ss_op_selector<Input, Input, float, Shape, kMajorB, kMajorA>());
-    Atom::fma(b_ + offset<kMajorB>(slice), a_ + offset<kMajorA>(slice) + (kFirst * kLineBytes >> 4),
+    Atom::fma(moved(b_, offset<kMajorB>(slice)),
+              moved(a_, offset<kMajorA>(slice) + (kFirst * kLineBytes >> 4)),
               values[kFirst / 2 + kLive]..., old_sums);
   }
 
-  template <int kHeight, class Epilogue>
-  __device__ __forceinline__ void run(int depth, Epilogue& epilogue,
-                                      typename Epilogue::Values& sums) {
+  template <int kHeight, class Epilogue, class Last>
+  __device__ __forceinline__ void run(const Tile& tile, Epilogue& epilogue, Last in_last_step) {
     constexpr int kTop = kHeight <= kTallestMma ? kHeight : kMaxRows / 2;
     // If heights shared these, ptxas would at times copy one in flight, and serialise every wgmma.
     float values[kHeight / 2];
@@ -100,18 +86,10 @@ class MmaLoop {
         fma<kTop>(slice, values, old_sums, std::make_index_sequence<(kHeight - kTop) / 2>());
       }
     };
-    run_steps(stages_, depth, multiply, [&] { epilogue.advance(); });
+    run_steps(stages_, tile.depth, multiply, [&] { epilogue.advance(); }, in_last_step);
 #pragma unroll
     for (int i = 0; i < kHeight / 2; ++i) cute::warpgroup_fence_operand(values[i]);
-
-    const Affine affine = epilogue.affine();
-#pragma unroll
-    for (int i = 0; i < kHeight / 2; i += 2) {
-      sums.set_pair(i, affine(values[i], i), affine(values[i + 1], i));
-    }
-    // Left undefined, the rest would stay live through every loop.
-#pragma unroll
-    for (int i = kHeight / 2; i < Sums::kCount; i += 2) sums.set_pair(i, 0, 0);
+    epilogue.take(tile, values);
   }
 
   // From the first stage's descriptor to one MMA's slice of the current stage.
@@ -125,20 +103,27 @@ class MmaLoop {
   const uint64_t a_, b_;
 };
 
+// For each tile, the epilogue is told to `prepare`, to `advance` with the tile before in each step
+// but the last, to `catch_up` with it in the last, to `take` the sums, and to `store` them.
 template <class Input, Major kMajorA, Major kMajorB, class Epilogue, int kTallestMma = kMaxRows>
 __device__ __forceinline__ void run_consumer(const Params& params, Shared& shared, int consumer) {
   TileReader tiles(params);
   MmaLoop<Input, kMajorA, kMajorB, kTallestMma> mma(shared, consumer);
   Epilogue epilogue(params, shared, consumer);
-  for (Tile tile; tiles.next(shared, tile);) {
-    if (!uniform(epilogue.has_work(tile))) {
+  Tile tile, next;
+  const auto look_ahead = [&] {
+    epilogue.catch_up();
+    tiles.next(shared, next);
+  };
+  for (look_ahead(); (tile = next).group >= 0;) {
+    if (consumer < live_consumers(params, tile)) {
+      epilogue.prepare(tile);
+      mma.multiply(tile, epilogue, look_ahead);
+      epilogue.store(tile);
+    } else {
       mma.skip(tile);
-      continue;
+      look_ahead();
     }
-    epilogue.prepare(tile);
-    typename Epilogue::Values sums;
-    mma.multiply(tile, epilogue, sums);
-    epilogue.store(tile, sums);
   }
   epilogue.finish();
 }

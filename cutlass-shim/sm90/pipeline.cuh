@@ -27,7 +27,7 @@ constexpr int kConsumerWarps = kConsumers * kWarpgroupSize / kWarpSize;
 constexpr int kThreads = (1 + kConsumers) * kWarpgroupSize;
 
 constexpr int kBoxBytes = kBoxSize * kLineBytes;
-constexpr int kMaxRows = 256, kRowBoxes = kMaxRows / kBoxSize;
+constexpr int kMaxRows = 256, kHalfRows = kMaxRows / 2, kRowBoxes = kMaxRows / kBoxSize;
 constexpr int kBlockCols = kConsumers * kBoxSize;
 constexpr int kMmaDepth = 16, kRowStep = 16;
 constexpr int kStages = 4, kTileSlots = 2;
@@ -53,11 +53,6 @@ struct Stage {
   Box a[kRowBoxes], b[kConsumers];
 };
 
-// What `outgoing` holds for the activator: rows of the whole problem. It ends with none.
-struct HandedRows {
-  int row, rows, col;
-};
-
 struct Shared {
   Stage stages[kStages];
   Box outgoing[kConsumers][2];
@@ -66,11 +61,10 @@ struct Shared {
   FullBarrier untrimmed[kStages];  // stands before `full` when the trimmer runs
   EmptyBarrier empty[kStages];
   FullBarrier tile_posted[kTileSlots];
-  FullBarrier tile_mapped[kTileSlots];  // stands after `tile_posted` when the map fetcher runs
+  FullBarrier tile_mapped[kTileSlots];  // stands after `tile_posted` when there are lists
   EmptyBarrier tile_taken[kTileSlots];  // only the first block's are used
   FullBarrier old_output[kConsumers];
-  EmptyBarrier handed_over, handed_back;
-  HandedRows handed;
+  EmptyBarrier handed_over[kConsumers], handed_back[kConsumers];
 };
 
 // A position in a circular buffer, with the parity that its barriers have on this lap.
@@ -114,6 +108,11 @@ __device__ inline uint64_t describe(const void* boxes, int line_bytes = kLineByt
   return descriptor;
 }
 
+// An address never carries out of a descriptor's low word, so the MMA loop is spared 64-bit sums.
+__device__ inline uint64_t moved(uint64_t descriptor, uint32_t by_16_bytes) {
+  return descriptor >> 32 << 32 | uint32_t(descriptor) + by_16_bytes;
+}
+
 // A consumer warp's place among the stages, which the loaders of `kBlocks` blocks write to.
 template <class Memory, int kBlocks>
 class StageReaderOf {
@@ -153,6 +152,8 @@ __device__ inline int row_boxes(const Tile& tile) { return ceil_div(tile.rows, k
 
 // Where this block's columns begin in the tile.
 __device__ inline int block_col() { return cute::block_rank_in_cluster() * kBlockCols; }
+
+__device__ inline int first_col(int consumer) { return block_col() + consumer * kBoxSize; }
 
 // How many of this block's boxes of `b` hold a column.
 __device__ inline int col_boxes(const Tile& tile) {

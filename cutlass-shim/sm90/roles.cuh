@@ -4,12 +4,11 @@
 #include <cutlass/arch/reg_reconfig.h>
 
 #include "loader.cuh"
-#include "map_fetcher.cuh"
 #include "trimmer.cuh"
 
 namespace groupmm::sm90 {
 
-enum HelperWarp { kLoaderWarp, kSchedulerWarp, kTrimmerWarp, kMapFetcherWarp };
+enum HelperWarp { kLoaderWarp, kSchedulerWarp, kTrimmerWarp, kStorerWarp };
 
 // Each warpgroup's registers for one thread. Some give them up for the consumers' sums, which would
 // wait for ever if the block began with fewer than all need, so the build checks ptxas's count.
@@ -19,8 +18,8 @@ constexpr bool kShareTheFile =
 
 // The role that takes results from the consumers, in a kernel that has one.
 struct Takers {
-  int arrivals = kWarpSize;
-  bool read_tiles = false;  // as one warp
+  int warps;     // which read the tiles too
+  int arrivals;  // with which they hand buffers back
 };
 
 __device__ inline void init_barriers(const Params& params, Takers takers, Shared& shared) {
@@ -29,7 +28,7 @@ __device__ inline void init_barriers(const Params& params, Takers takers, Shared
     shared.untrimmed[i].init(1);
     shared.empty[i].init(kClusterSize * kConsumerWarps);
   }
-  const int tile_readers = kConsumerWarps + 1 + params.trims + takers.read_tiles;
+  const int tile_readers = kConsumerWarps + 1 + params.trims + takers.warps;
   for (int i = 0; i < kTileSlots; ++i) {
     shared.tile_posted[i].init(1);
     shared.tile_mapped[i].init(1);
@@ -37,8 +36,8 @@ __device__ inline void init_barriers(const Params& params, Takers takers, Shared
   }
   for (FullBarrier& barrier : shared.old_output) barrier.init(1);
   // Every thread arrives. One lane could speak for its warp, but racecheck would call that a race.
-  shared.handed_over.init(kConsumers * kWarpgroupSize);
-  shared.handed_back.init(takers.arrivals);
+  for (EmptyBarrier& barrier : shared.handed_over) barrier.init(kWarpgroupSize);
+  for (EmptyBarrier& barrier : shared.handed_back) barrier.init(takers.arrivals);
   cutlass::arch::fence_barrier_init();
 }
 
@@ -51,10 +50,17 @@ __device__ __forceinline__ Memory& block_memory() {
 
 // Every thread begins with this, and ends with `leave_block`.
 template <class Memory = Shared>
-__device__ __forceinline__ Memory& enter_block(const Params& params, Takers takers = {}) {
+__device__ __forceinline__ Memory& enter_block(const Params& params, Takers takers) {
   Memory& shared = block_memory<Memory>();
   if (threadIdx.x == 0) init_barriers(params, takers, shared);
-  cute::cluster_sync();
+  if (threadIdx.x == kWarpgroupSize) {
+    if (const void* offsets = params.tiles.groups.offsets.data) prefetch(offsets);
+    for (const MappedOperand* operand : {&params.a, &params.b, &params.d}) {
+      cute::prefetch_tma_descriptor(&operand->map);
+    }
+  }
+  cute::cluster_arrive_relaxed();  // the barriers have a fence of their own
+  cute::cluster_wait();
   await_previous_kernel();
   return shared;
 }
@@ -67,18 +73,21 @@ __device__ inline void leave_block() {
 
 __device__ inline int my_warpgroup() { return uniform(threadIdx.x / kWarpgroupSize); }
 
-// The first warpgroup.
-template <class Input, Major kMajorA, Major kMajorB>
-__device__ __forceinline__ void run_helpers(const Params& params, Shared& shared) {
+// The hint puts the helpers' code first. Beyond a kernel's first 64 KiB or so, code starts cold,
+// and the first tile took 4 microseconds longer to find and load there.
+__device__ inline bool is_helper(int warpgroup) { return warpgroup < 1; }
+
+template <class Input, Major kMajorA, Major kMajorB, class Storer>
+__device__ __forceinline__ void run_helpers(const Params& params, Shared& shared, Storer storer) {
   const int warp = uniform(threadIdx.x / kWarpSize);
   if (warp == kLoaderWarp) {
     run_loader<Input, kMajorA, kMajorB>(params, shared);
   } else if (warp == kSchedulerWarp) {
-    if (cute::block_rank_in_cluster() == 0) run_scheduler(params, shared);
-  } else if (warp == kTrimmerWarp) {
-    if (!kIsFp8<Input> && params.trims) run_trimmer<kMajorA, kMajorB>(params, shared);
-  } else if (params.has_lists && cute::elect_one_sync()) {
-    run_map_fetcher(params, shared);
+    run_scheduler(params, shared);
+  } else if (warp == kStorerWarp) {
+    storer();
+  } else if (!kIsFp8<Input> && params.trims) {
+    run_trimmer<kMajorA, kMajorB>(params, shared);
   }
 }
 

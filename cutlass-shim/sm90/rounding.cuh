@@ -7,24 +7,41 @@
 
 namespace groupmm::sm90 {
 
-// Alpha, and the bias of this thread's two columns as it was loaded.
+// Alpha, and the bias of this thread's two columns.
 template <class Input>
-class PendingAffine {
+class Affine {
  public:
+  __device__ Affine(const Params& params, int consumer) : params_(params), consumer_(consumer) {}
+
   // Called before the MMA loop, which then hides these reads.
-  __device__ __forceinline__ void read(const Output& output, const Tile& tile, int first_col) {
-    scale_ = output.scale(tile);
-    for (int c = 0; c < 2; ++c) bias_bits_[c] = output.bias_bits(tile, first_col + my_col(c));
+  __device__ __forceinline__ void read(Tile tile) {
+    if (does_nothing()) return;
+    const int first = box_col(params_, tile, consumer_);
+    // Ups lie outside their tile.
+    tile.cols = params_.gates ? params_.tiles.groups.shape.n : tile.col + tile.cols;
+    tile.col = 0;
+    scale_ = params_.output.scale(tile);
+    for (int c = 0; c < 2; ++c) bias_bits_[c] = params_.output.bias_bits(tile, first + my_col(c));
   }
 
-  __device__ Affine get(const Output& output) const {
-    return {scale_,
-            {output.bias_value<Input>(bias_bits_[0]), output.bias_value<Input>(bias_bits_[1])}};
+  // `to` may be `sums`.
+  template <int kCount>
+  __device__ __forceinline__ void apply(const float (&sums)[kCount], float* to) const {
+    const float bias[] = {params_.output.bias_value<Input>(bias_bits_[0]),
+                          params_.output.bias_value<Input>(bias_bits_[1])};
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) to[i] = fmaf(scale_, sums[i], bias[i / 2 % 2]);
+  }
+
+  __device__ bool does_nothing() const {
+    return params_.output.alpha == 1 && params_.output.biased_groups == 0;
   }
 
  private:
-  uint32_t bias_bits_[2];
-  float scale_;
+  const Params& params_;
+  const int consumer_;
+  uint32_t bias_bits_[2]{};
+  float scale_ = 1;
 };
 
 // This thread's part of sixteen rows.
@@ -33,13 +50,13 @@ struct SixteenRows {
   uint32_t pairs[4];
 
   template <bool kAddsOld>
-  __device__ __forceinline__ void round(const Sums& sums, int first) {
+  __device__ __forceinline__ void round(const float* sums, int first) {
 #pragma unroll
     for (int i = 0; i < 4; ++i) {
       float pair[2];
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
-        pair[r] = sums.values[first / 2 + 2 * i + r];
+        pair[r] = sums[first / 2 + 2 * i + r];
         if (kAddsOld) pair[r] += widen(from_bits<Input>(pairs[i] >> 16 * r));
       }
       pairs[i] = narrow_pair<Input>(pair[0], pair[1]);
@@ -62,26 +79,23 @@ struct SixteenRows {
   }
 };
 
-// Shared memory has room for half a tile. The other half waits in registers, rounded, and goes
-// while the next tile is multiplied.
 template <class Input>
 struct HalfTile {
-  static constexpr int kRows = 2 * kBoxSize;
-  SixteenRows<Input> parts[kRows / 16];
-  int rows;
+  SixteenRows<Input> parts[kHalfRows / 16];
 
-  __device__ __forceinline__ void round(const Sums& sums, int first, int tile_rows) {
+  // As many rows from `first` on as there are.
+  template <int kCount>
+  __device__ __forceinline__ void round(const float (&sums)[kCount], int first) {
 #pragma unroll
-    for (int row = 0; row < kRows; row += 16) {
-      parts[row / 16].template round<false>(sums, first + row);
+    for (int row = 0; row < kHalfRows; row += 16) {
+      if (first + row < 2 * kCount) parts[row / 16].template round<false>(sums, first + row);
     }
-    rows = tile_rows - first;
   }
 
-  __device__ __forceinline__ void write(Box (&buffers)[2]) const {
+  __device__ __forceinline__ void write(Box (&buffers)[2], int rows) const {
 #pragma unroll
-    for (int row = 0; row < kRows; row += 16) {
-      parts[row / 16].write(row % kBoxSize, buffers[row / kBoxSize]);
+    for (int row = 0; row < kHalfRows; row += 16) {
+      if (row < rows) parts[row / 16].write(row % kBoxSize, buffers[row / kBoxSize]);
     }
   }
 };

@@ -1,8 +1,7 @@
 // One warp of each cluster claims tiles and posts them to every role in both blocks.
 #pragma once
 
-#include "params.cuh"
-#include "pipeline.cuh"
+#include "map_fetcher.cuh"
 
 namespace groupmm::sm90 {
 
@@ -33,19 +32,32 @@ __device__ inline Tile spread(Tile tile, int block) {
 }
 
 __device__ inline void run_scheduler(const Params& params, Shared& shared) {
+  MapFetcher maps;
+  Ring<kTileSlots> ring;
+  if (cute::block_rank_in_cluster() > 0) {
+    while (params.has_lists && maps.pass_on(params, shared, ring)) ring.advance();
+    return;
+  }
   const TileSource& source = params.tiles;
+  const int worker = blockIdx.x / kClusterSize, workers = gridDim.x / kClusterSize;
   TileCursor cursor;
-  Tile tile = cursor.first(source, blockIdx.x / kClusterSize);
-  for (Ring<kTileSlots> ring;; ring.advance()) {
+  for (int64_t ticket = cursor.open(source, worker, workers);; ring.advance()) {
+    const Tile tile = cursor.redeem(source, workers, ticket);
     if (lane() < kClusterSize) {
       post_tile(shared, ring.slot, params.spreads ? spread(tile, lane()) : tile, lane());
     }
+    if (params.has_lists) maps.pass_on(params, shared, ring);
     if (tile.group < 0) return;
-    // This wait frees the slot for its next lap. It also keeps claims one tile ahead at most,
-    // so that no cluster sits on work that an idle one could do.
+    // This wait frees the slot for its next lap. The loaders end it late in a tile, so that no
+    // cluster sits on work that an idle one could do.
     shared.tile_taken[ring.slot].wait(ring.phase);
-    tile = cursor.next(source, gridDim.x / kClusterSize);
+    ticket = cursor.draw(source);
   }
+}
+
+// How many of this block's consumers have a box of `b`. With gates, both have one or neither has.
+__device__ inline int live_consumers(const Params& params, const Tile& tile) {
+  return params.gates && col_boxes(tile) ? kConsumers : col_boxes(tile);
 }
 
 // The first column of `b` in one of this block's boxes.
@@ -54,20 +66,52 @@ __device__ inline int box_col(const Params& params, const Tile& tile, int box) {
   return params.gates ? col / 2 + box * params.gates : col + box * kBoxSize;
 }
 
-// One warp's view of the posted tiles.
+// A tile in one register: each lane has one of its words.
+struct TileInLanes {
+  static constexpr int kWords = sizeof(Tile) / sizeof(int);
+  int word;
+
+  __device__ bool is_work() const { return uniform(word) >= 0; }
+
+  __device__ Tile gathered() const {
+    int words[kWords];
+#pragma unroll
+    for (int i = 0; i < kWords; ++i) words[i] = of_lane(i, word);
+    Tile tile;
+    memcpy(&tile, words, sizeof tile);
+    return tile;
+  }
+};
+
+// One warp's view of the posted tiles. The whole warp calls it.
 class TileReader {
  public:
   __device__ explicit TileReader(const Params& params) : awaits_maps_(params.has_lists) {}
 
-  // Called by the whole warp. Returns false when the work has run out.
-  __device__ bool next(Shared& shared, Tile& tile) {
+  __device__ TileInLanes next(Shared& shared) {
+    const TileInLanes tile = read(shared);
+    if (tile.is_work() && lane() == 0) give_up_slot(shared);
+    return tile;
+  }
+
+  // The two halves of `next`. One lane calls the second.
+  __device__ TileInLanes read(Shared& shared) {
     (awaits_maps_ ? shared.tile_mapped : shared.tile_posted)[ring_.slot].wait(ring_.phase);
-    tile = shared.tiles[ring_.slot];
-    if (tile.group < 0) return false;
-    __syncwarp();  // every lane has its copy before the slot is given up
-    shared.tile_taken[ring_.slot].arrive(0, lane() == 0);
+    const int* words = reinterpret_cast<const int*>(&shared.tiles[ring_.slot]);
+    const TileInLanes tile{words[lane() % TileInLanes::kWords]};
+    __syncwarp();  // every lane has its word before the slot is given up
     ring_.advance();
-    return true;
+    return tile;
+  }
+
+  __device__ void give_up_slot(Shared& shared) const {
+    shared.tile_taken[(ring_.slot + kTileSlots - 1) % kTileSlots].arrive(0, true);
+  }
+
+  // Returns false when the work has run out.
+  __device__ bool next(Shared& shared, Tile& tile) {
+    tile = next(shared).gathered();
+    return tile.group >= 0;
   }
 
  private:

@@ -7,14 +7,14 @@ namespace groupmm::sm90 {
 
 using cute::GMMA::ScaleOut;
 
-// Calls `multiply` for each slice of a tile's depth, and waits for them. `meanwhile` is called in
-// each step but the last, while the tensor cores are busy.
+// Calls `multiply` for each slice of a tile's depth, and waits for them. While the tensor cores are
+// busy, it calls `meanwhile` in each step but the last, and `in_last_step` in that one.
 //
 // A step begins with one slice, which keeps the tensor cores busy while the step before it
 // finishes and gives its stage back.
-template <class Stages, class Multiply, class Meanwhile>
+template <class Stages, class Multiply, class Meanwhile, class Last>
 __device__ __forceinline__ void run_steps(Stages& stages, int depth, Multiply multiply,
-                                          Meanwhile meanwhile) {
+                                          Meanwhile meanwhile, Last in_last_step) {
   const auto issue = [&](int slice, int count, ScaleOut old_sums) {
     cute::warpgroup_arrive();
 #pragma unroll
@@ -40,6 +40,7 @@ __device__ __forceinline__ void run_steps(Stages& stages, int depth, Multiply mu
   // branch inside a batch makes ptxas serialise every wgmma.
 #pragma unroll 1
   for (int slice = 1; slice * kMmaDepth < left; ++slice) issue(slice, 1, ScaleOut::One);
+  in_last_step();
   cute::warpgroup_wait<0>();
   stages.release(stages.slot());
   stages.advance();

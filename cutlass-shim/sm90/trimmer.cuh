@@ -36,7 +36,7 @@ __device__ __forceinline__ void run_trimmer(const Params& params, Shared& shared
       if (k == 0) zero(0, tile.lead);
       // The consumers stop at the first whole MMA past the end.
       const int left = tile.depth - k;
-      if (left < kBoxSize) zero(left, ceil_div(left, kMmaDepth) * kMmaDepth);
+      if (left < kBoxSize) zero(left, round_up(left, kMmaDepth));
       __syncwarp();
       if (lane() == 0) shared.full[ring.slot].arrive();
     }

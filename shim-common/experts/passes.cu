@@ -163,12 +163,8 @@ __global__ void __launch_bounds__(kThreads) score_kernel(GROUPMM_IN_PLACE Sweep 
   });
 }
 
-}  // namespace
-}  // namespace experts
-
 template <class T>
-void Passes<T>::launch(const Job& job) {
-  using namespace experts;
+void launch(const Job& job) {
   const Sweep sweep(*job.launch.pass);
   const auto run = [&](void (*kernel)(Sweep), int rows, int blocks_across) {
     enqueue(job, kernel, {blocks_for(job, rows, blocks_across), kThreads}, sweep);
@@ -193,8 +189,7 @@ void Passes<T>::launch(const Job& job) {
 }
 
 template <class T>
-void Passes<T>::preload() {
-  using namespace experts;
+void preload_all() {
   for (const auto kernel : {gather_kernel<T>, activate_kernel<T>, differentiate_kernel<T>,
                             combine_kernel<T>, score_kernel<T>}) {
     groupmm::preload(kernel);
@@ -204,8 +199,19 @@ void Passes<T>::preload() {
   Quantizer<T>::preload();
 }
 
-template struct Passes<bf16>;
-template struct Passes<f16>;
-template struct Passes<f32>;
+template <class T>
+Listing list(const char* name) {
+  gmm_kernel kernel = describe_product<T>(name, {1, 1, 1}, 1);
+  kernel.operation = GMM_PASS;
+  return {kernel, {launch<T>, preload_all<T>}};
+}
+
+}  // namespace
+}  // namespace experts
+
+std::vector<Listing> list_passes() {
+  using experts::list;
+  return {list<bf16>("passes_bf16"), list<f16>("passes_f16"), list<f32>("passes_f32")};
+}
 
 }  // namespace groupmm

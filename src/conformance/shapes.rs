@@ -340,8 +340,8 @@ pub fn long_weight_gradients(context: &Context) -> Verdict {
 /// Long runs of empty groups lie between the others, which a search for a tile must leap.
 pub(super) fn random_with_many_groups(seed: u64) -> Spec {
     let rng = &mut Rng::with_seed(!seed);
-    let mut sizes = vec![0; pick(rng, &[2047, 2048, 2049, 2111, 4096, 4160])];
-    let (count, start) = (sizes.len(), rng.usize(..2000));
+    let mut sizes = vec![0; pick(rng, &[511, 512, 513, 575, 2048, 4160])];
+    let (count, start) = (sizes.len(), rng.usize(..sizes.len() - 40));
     for _ in 0..20 {
         let (near, anywhere) = (start + rng.usize(..40), rng.usize(..count));
         sizes[pick(rng, &[0, near, anywhere, anywhere, count - 1])] = pick(rng, &[1, 2, 70]);

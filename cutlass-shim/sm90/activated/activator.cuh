@@ -3,8 +3,7 @@
 // tensor cores wait neither for an exponential nor for the saved rows.
 #pragma once
 
-#include "../params.cuh"
-#include "../pipeline.cuh"
+#include "../handover.cuh"
 #include "experts/activation.cuh"
 
 namespace groupmm::sm90::activated {
@@ -16,26 +15,36 @@ using experts::Run;
 
 static_assert(kBlockCols == GMM_BLOCK, "a block sums one of a row's dots");
 
+// What the consumers have handed over: rows of the whole problem, from a column on.
+struct HandedRows {
+  int row, rows, col;
+};
+
 // All rows are aligned, and as wide as whole runs.
 template <class Input>
 class Activator {
  public:
   __device__ Activator(const Params& params, const gmm_activating& activating, Shared& shared)
-      : activations_(params.output.d.first), activating_(activating), shared_(shared) {}
+      : params_(params),
+        activations_(params.output.d.first),
+        activating_(activating),
+        shared_(shared) {}
 
   __device__ __forceinline__ void run() const {
-    for (int phase = 0;; phase ^= 1) {
-      shared_.handed_over.wait(phase);
-      const HandedRows posted = lane() == 0 ? shared_.handed : HandedRows{};
-      const HandedRows half{uniform(posted.row), uniform(posted.rows), uniform(posted.col)};
-      if (half.rows == 0) return;
+    int phases = 0;  // a bit for each consumer
+    for_each_half(params_, shared_, [&](const Tile& tile, int first_row, int consumers) {
+      const HandedRows half{tile.start + tile.row + first_row,
+                            min(tile.rows - first_row, kHalfRows), tile.col + block_col()};
+      shared_.handed_over[0].wait(phases & 1);
+      if (consumers > 1) shared_.handed_over[1].wait(phases >> 1);
+      phases ^= (1 << consumers) - 1;
       experts::specialize(activating_.activation, [&](const gmm_activation& activation) {
         activating_.is_backward ? differentiate(activation, half) : activate(activation, half);
       });
       // If every thread arrived, ptxas would spill. This shows racecheck the same order.
       cutlass::arch::NamedBarrier::sync(kWarpgroupSize, 0);
-      if (lane() == 0) shared_.handed_back.arrive();
-    }
+      if (lane() < consumers) shared_.handed_back[lane()].arrive();
+    });
   }
 
  private:
@@ -97,7 +106,8 @@ class Activator {
     constexpr int kTeams = kWarpgroupSize / experts::kTeamLanes;
     const int own_col = thread() % experts::kTeamLanes * kRunCols, col = half.col + own_col;
     const int team = thread() / experts::kTeamLanes, width = activating_.width;
-    const HiddenPlace there(activation.gating, width, min(col, width - kRunCols));
+    const int read_col = min(col, width - kRunCols);
+    const HiddenPlace there(activation.gating, width, read_col);
     const auto row_at = [&](int i) { return half.row + min(i, half.rows - 1); };
     // Registers hold only the next row, which hides no more than the cache's latency.
 #pragma unroll 1
@@ -111,7 +121,7 @@ class Activator {
       const int i = first + team;
       const float weight = __ldg(activating_.weight_of_row + row_at(i));
       const auto [gradient, weighted, dot] =
-          experts::differentiate(activation, hidden, handed(i, own_col), weight);
+          experts::differentiate(activation, hidden, handed(i, read_col - half.col), weight);
       hidden = saved(row_at(i + kTeams), there);
       const float sum = experts::team_sum(col < width ? dot : 0);
       if (i >= half.rows || col >= width) continue;
@@ -122,6 +132,7 @@ class Activator {
     }
   }
 
+  const Params& params_;
   const gmm_matrix& activations_;
   const gmm_activating& activating_;
   Shared& shared_;

@@ -6,13 +6,12 @@
 
 #include "../roles.cuh"
 #include "activator.cuh"
-#include "handover.cuh"
 
 namespace groupmm::sm90::activated {
 
 constexpr int kThreads = sm90::kThreads + kWarpgroupSize;
 constexpr int kTallestMma = 192;
-constexpr int kHelperRegisters = 40, kConsumerRegisters = 200, kActivatorRegisters = 72;
+constexpr int kHelperRegisters = 40, kConsumerRegisters = 184, kActivatorRegisters = 104;
 static_assert(
     kShareTheFile<kHelperRegisters, kConsumerRegisters, kConsumerRegisters, kActivatorRegisters>);
 
@@ -26,11 +25,12 @@ __global__ void __cluster_dims__(kClusterSize) __launch_bounds__(kThreads, 1)
     gemm_kernel(const __grid_constant__ Arguments arguments) {
 #ifdef __CUDA_ARCH__  // the host's pass lacks the MMA shapes
   const Params& params = arguments.params;
-  Shared& shared = enter_block(params, {kWarpgroupSize / kWarpSize});
+  constexpr int kActivatorWarps = kWarpgroupSize / kWarpSize;
+  Shared& shared = enter_block(params, {kActivatorWarps, kActivatorWarps});
   const int warpgroup = my_warpgroup();
-  if (warpgroup == 0) {
+  if (is_helper(warpgroup)) {
     cutlass::arch::warpgroup_reg_dealloc<kHelperRegisters>();
-    run_helpers<Input, Major::K, kMajorB>(params, shared);
+    run_helpers<Input, Major::K, kMajorB>(params, shared, [] {});
   } else if (warpgroup <= kConsumers) {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
     run_consumer<Input, Major::K, kMajorB, Handover<Input>, kTallestMma>(params, shared,

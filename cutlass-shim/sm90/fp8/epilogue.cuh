@@ -15,7 +15,7 @@ class Epilogue {
   __device__ __forceinline__ void store(const Tile& tile, int last_slot, TileSums& sums) {
     const Output& output = params_.output;
     const bool scales_columns = !kHasBlocks || output.alpha != 1 || output.biased_groups > 0;
-    shared_.handed_back.wait(phase_);
+    shared_.handed_back[consumer_].wait(phase_);
     phase_ ^= 1;
 #pragma unroll
     for (int index = 0; index < kPieces; ++index) {
@@ -34,7 +34,7 @@ class Epilogue {
         round_into_boxes<bf16>(index, piece, last_slot, sums[index]);
       }
     }
-    shared_.handed_over.arrive();
+    shared_.handed_over[consumer_].arrive();
   }
 
  private:

@@ -21,10 +21,7 @@ __device__ __forceinline__ void run_consumer(const Arguments& arguments, Memory&
   TileReader tiles(arguments.params);
   MmaLoop<kHasBlocks> mma(arguments.scales, shared, consumer);
   Epilogue epilogue(arguments.params, arguments.scales, shared, consumer);
-  for (Tile given; tiles.next(shared, given);) {
-    const Tile tile{uniform(given.group), uniform(given.start), 0,
-                    uniform(given.depth), uniform(given.row),   uniform(given.rows),
-                    uniform(given.col),   uniform(given.cols)};
+  for (Tile tile; tiles.next(shared, tile);) {
     if (block_col() >= tile.cols) {
       mma.skip(tile);
       continue;
@@ -40,16 +37,13 @@ template <bool kHasBlocks>
 __global__ void __cluster_dims__(kClusterSize) __launch_bounds__(kThreads, 1)
     gemm_kernel(const __grid_constant__ Arguments arguments) {
 #ifdef __CUDA_ARCH__  // the host's pass lacks the MMA shapes
-  Memory& shared = enter_block<Memory>(arguments.params, {kWarpSize, true});
+  Memory& shared = enter_block<Memory>(arguments.params, {/*warps=*/1, /*arrivals=*/kWarpSize});
   const int warpgroup = my_warpgroup();
-  if (warpgroup == 0) {
+  if (is_helper(warpgroup)) {
     cutlass::arch::warpgroup_reg_dealloc<kHelperRegisters>();
-    // It never has anything to trim.
-    if (uniform(threadIdx.x / kWarpSize) == kTrimmerWarp) {
+    run_helpers<e4m3, Major::K, Major::K>(arguments.params, shared, [&] {
       Storer(arguments.params, arguments.scales, shared).run();
-    } else {
-      run_helpers<e4m3, Major::K, Major::K>(arguments.params, shared);
-    }
+    });
   } else {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
     run_consumer<kHasBlocks>(arguments, shared, warpgroup - 1);
@@ -58,22 +52,33 @@ __global__ void __cluster_dims__(kClusterSize) __launch_bounds__(kThreads, 1)
 #endif
 }
 
+void launch(const Job& job) {
+  const Arguments arguments{prepare(job, {kBoxSize, kBoxSize, true}), Scales::of(job.launch)};
+  const bool has_blocks = job.launch.scales->scaling == GMM_PER_BLOCK;
+  launch_clusters<Memory>(job, has_blocks ? gemm_kernel<true> : gemm_kernel<false>, kThreads,
+                          arguments);
+}
+
+void preload_both() {
+  preload(gemm_kernel<true>);
+  preload(gemm_kernel<false>);
+}
+
+Listing list(const char* name, int rows) {
+  gmm_kernel kernel = describe_sm90<e4m3>(name, rows);
+  kernel.a.layout = GMM_ROW_MAJOR;
+  kernel.b.layout = GMM_COLUMN_MAJOR;
+  return {kernel, {launch, preload_both}};
+}
+
 }  // namespace
 }  // namespace groupmm::sm90::fp8
 
 namespace groupmm {
 
-void Sm90Fp8::launch(const Job& job) {
-  using namespace sm90;
-  const fp8::Arguments arguments{prepare(job, {kBoxSize, kBoxSize, true}), Scales::of(job.launch)};
-  const bool has_blocks = job.launch.scales->scaling == GMM_PER_BLOCK;
-  const auto kernel = has_blocks ? fp8::gemm_kernel<true> : fp8::gemm_kernel<false>;
-  launch_clusters<fp8::Memory>(job, kernel, kThreads, arguments);
-}
-
-void Sm90Fp8::preload() {
-  groupmm::preload(sm90::fp8::gemm_kernel<true>);
-  groupmm::preload(sm90::fp8::gemm_kernel<false>);
+std::vector<Listing> list_sm90_fp8() {
+  using sm90::fp8::list;
+  return {list("sm90_e4m3_256x256x128", 256), list("sm90_e4m3_128x256x128", 128)};
 }
 
 }  // namespace groupmm

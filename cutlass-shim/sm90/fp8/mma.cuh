@@ -102,10 +102,8 @@ class MmaLoop {
   template <int kCols, size_t... kEach>
   __device__ __forceinline__ void issue(int slot, int a, int b, float (&partial)[kCols / 2],
                                         std::index_sequence<kEach...>) const {
-    // No address carries into a descriptor's upper half.
     const auto slice = [&](int box, int k) {
-      const uint32_t place = slot * (sizeof(Stage) >> 4) + box * (kBoxBytes >> 4) + (k >> 4);
-      return (first_box_ >> 32 << 32) | uint32_t(uint32_t(first_box_) + place);
+      return moved(first_box_, slot * (sizeof(Stage) >> 4) + box * (kBoxBytes >> 4) + (k >> 4));
     };
     using cute::float_e4m3_t;
     using cute::GMMA::ScaleOut;

@@ -26,8 +26,7 @@ struct Seat {
   unsigned lane, warp_row;
 
   __device__ Seat() {
-    unsigned thread;
-    asm volatile("mov.u32 %0, %%tid.x;" : "=r"(thread));
+    const unsigned thread = thread_index();
     lane = thread % kWarpSize;
     warp_row = thread % kWarpgroupSize / kWarpSize * kWarpRows;
   }

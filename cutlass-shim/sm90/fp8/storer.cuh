@@ -61,11 +61,11 @@ class Storer {
                               scales_.bias_at<e4m3>(output, tile, col)};
     }
     cute::tma_store_wait<0>();
-    shared_.handed_back.arrive();
+    for (EmptyBarrier& barrier : shared_.handed_back) barrier.arrive();
   }
 
   __device__ __forceinline__ void send(const Tile& tile) {
-    shared_.handed_over.wait(phase_);
+    for (EmptyBarrier& barrier : shared_.handed_over) barrier.wait(phase_);
     phase_ ^= 1;
     if (!goes_in_boxes(params_, tile)) return;
     if (lane() == 0) {

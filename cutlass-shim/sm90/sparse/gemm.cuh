@@ -37,7 +37,7 @@ class MmaLoop {
           fma(half, slice, values[half], old_sums, std::make_index_sequence<kBlock / 2>());
         }
       };
-      run_steps(stages_, depth, issue, [] {});
+      run_steps(stages_, depth, issue, [] {}, [] {});
     }
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
@@ -57,8 +57,8 @@ class MmaLoop {
     using Atom =
         decltype(cute::GMMA::ss_op_selector<Input, Input, float, Shape, kMajorB, kMajorA>());
     const uint32_t stage = stages_.slot() * (sizeof(typename Shared<kBlock>::Stage) >> 4);
-    Atom::fma(b_ + (stage + (b_slab_.offset(first_col(0, half), slice * kMmaDepth) >> 4)),
-              a_ + (stage + (a_slab_.offset(0, slice * kMmaDepth) >> 4)), values[kAll]...,
+    Atom::fma(moved(b_, stage + (b_slab_.offset(first_col(0, half), slice * kMmaDepth) >> 4)),
+              moved(a_, stage + (a_slab_.offset(0, slice * kMmaDepth) >> 4)), values[kAll]...,
               old_sums);
   }
 
