@@ -6,11 +6,11 @@
 
 namespace groupmm::sm90 {
 
-// The scheduler needs about 3,000 cycles to find a tile, and the shortest step takes 550.
-constexpr int kStepsForClaim = 7;
+// The scheduler needs 3,000 to 5,000 cycles to find a tile, and the shortest step takes 550.
+constexpr int kStepsForClaim = 10;
 
 template <Major kMajor, bool kMulticast>
-__device__ __forceinline__ void load_box(const Cursor& from, int line, int k, void* to,
+__device__ __forceinline__ void load_box(const Cursor& from, int line, int k, Box& to,
                                          FullBarrier& barrier) {
   constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
   const int inner = from.inner + (kMajor == Major::K ? k : line);
@@ -18,53 +18,57 @@ __device__ __forceinline__ void load_box(const Cursor& from, int line, int k, vo
   auto* const arrival = reinterpret_cast<uint64_t*>(&barrier);
   if constexpr (kMulticast) {
     constexpr uint16_t kAllBlocks = (1 << kClusterSize) - 1;
-    cute::SM90_TMA_LOAD_MULTICAST_4D::copy(from.map, arrival, kAllBlocks, kHint, to, inner, outer,
+    cute::SM90_TMA_LOAD_MULTICAST_4D::copy(from.map, arrival, kAllBlocks, kHint, &to, inner, outer,
                                            from.wrap, from.slice);
   } else {
-    cute::SM90_TMA_LOAD_4D::copy(from.map, arrival, kHint, to, inner, outer, from.wrap, from.slice);
+    cute::SM90_TMA_LOAD_4D::copy(from.map, arrival, kHint, &to, inner, outer, from.wrap,
+                                 from.slice);
   }
 }
 
+// A few more instructions in a step slow the whole kernel, so all lanes run the loop. Its values
+// then stay in the uniform registers from which the copy engine takes them.
 template <class Input, Major kMajorA, Major kMajorB>
 __device__ __forceinline__ void run_loader(const Params& params, Shared& shared) {
   constexpr int kStepDepth = kLineBytes / sizeof(Input);
-  constexpr int kRows = rows_per_load(kDtypeOf<Input>, kMajorA == Major::K);
   FullBarrier* const landed = params.trims ? shared.untrimmed : shared.full;
-  const int rank = cute::block_rank_in_cluster();
-  const bool issues = cute::elect_one_sync();
+  const int rank = uniform(cute::block_rank_in_cluster());
   TileReader tiles(params);
   StageRing ring;
   Cursor a, b;
   for (Tile tile; (tile = tiles.read(shared).gathered()).group >= 0;) {
-    if (!issues) continue;
-    const int steps = ceil_div<int>(tile.depth, kStepDepth), claim_at = steps - kStepsForClaim;
-    if (claim_at <= 0) tiles.give_up_slot(shared);
-    if (steps == 0) continue;
     const int length = params.tiles.groups.ragged_depth ? tile.depth : tile.row + tile.rows;
     a.move_to(params.a, tile, length);
     b.move_to(params.b, tile, length);
-    const int a_boxes = ceil_div(tile.rows, kRows), b_boxes = live_consumers(params, tile);
+    const int a_boxes = row_boxes(tile), b_boxes = live_consumers(params, tile);
     const int cols[kConsumers] = {box_col(params, tile, 0), box_col(params, tile, 1)};
 
-    for (int step = 0; step < steps; ++step, ring.advance()) {
-      if (step + 1 == claim_at) tiles.give_up_slot(shared);
-      const int k = step * kStepDepth;
+    const auto load_step = [&](int k) {
       Stage& stage = shared.stages[ring.slot];
       FullBarrier& barrier = landed[ring.slot];
       shared.empty[ring.slot].wait(ring.phase ^ 1);
-      barrier.arrive_and_expect_tx(a_boxes * kRows * kLineBytes + b_boxes * kBoxBytes);
+      ring.advance();
+      if (!cute::elect_one_sync()) return;
+      barrier.arrive_and_expect_tx((a_boxes + b_boxes) * kBoxBytes);
 #pragma unroll
       for (int i = 0; i < kConsumers; ++i) {
-        if (i < b_boxes) load_box<kMajorB, false>(b, cols[i], k, &stage.b[i], barrier);
+        if (i < b_boxes) load_box<kMajorB, false>(b, cols[i], k, stage.b[i], barrier);
       }
       // The blocks take turns with the boxes of `a`, and each sends its own to both.
 #pragma unroll
-      for (int turn = 0; turn < kMaxRows / kRows; turn += kClusterSize) {
-        const int row = (turn + rank) * kRows;
-        char* const to = reinterpret_cast<char*>(stage.a) + row * kLineBytes;
-        if (row < tile.rows) load_box<kMajorA, true>(a, tile.row + row, k, to, barrier);
+      for (int turn = 0; turn < kRowBoxes; turn += kClusterSize) {
+        const int i = turn + rank;
+        if (i < a_boxes) {
+          load_box<kMajorA, true>(a, tile.row + i * kBoxSize, k, stage.a[i], barrier);
+        }
       }
-    }
+    };
+    int k = 0;
+#pragma unroll 1
+    for (; k < tile.depth - kStepsForClaim * kStepDepth; k += kStepDepth) load_step(k);
+    tiles.give_up_slot(shared);
+#pragma unroll 1
+    for (; k < tile.depth; k += kStepDepth) load_step(k);
   }
 }
 

@@ -6,8 +6,7 @@ Params prepare(const Job& job, Stores stores) {
   const gmm_launch& launch = job.launch;
   Setup setup(job);
   Params params{};
-  const int a_lines = rows_per_load(launch.input, launch.a.layout == GMM_ROW_MAJOR);
-  params.a = map_operand(launch, Role::kA, a_lines, setup);
+  params.a = map_operand(launch, Role::kA, kBoxSize, setup);
   params.b = map_operand(launch, Role::kB, kBoxSize, setup);
   const bool has_lead = params.a.addressing == Addressing::kPackedInner ||
                         params.b.addressing == Addressing::kPackedInner;

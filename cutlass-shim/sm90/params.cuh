@@ -17,12 +17,6 @@ struct Params {
   bool d_is_mapped;  // otherwise `output.d` is written element by element
 };
 
-// The copy engine takes as long over rows past a tile's end as over real ones, so where tiles can
-// be shorter than whole boxes, `a` comes in smaller ones.
-__host__ __device__ constexpr int rows_per_load(gmm_dtype input, bool is_row_major) {
-  return input != GMM_E4M3 && is_row_major ? kBoxSize / 2 : kBoxSize;
-}
-
 // How a kernel writes `d`.
 struct Stores {
   int box_lines;                 // 0 if it needs no tensor map

@@ -90,11 +90,11 @@ class TileReader {
 
   __device__ TileInLanes next(Shared& shared) {
     const TileInLanes tile = read(shared);
-    if (tile.is_work() && lane() == 0) give_up_slot(shared);
+    if (tile.is_work()) give_up_slot(shared);
     return tile;
   }
 
-  // The two halves of `next`. One lane calls the second.
+  // The two halves of `next`.
   __device__ TileInLanes read(Shared& shared) {
     (awaits_maps_ ? shared.tile_mapped : shared.tile_posted)[ring_.slot].wait(ring_.phase);
     const int* words = reinterpret_cast<const int*>(&shared.tiles[ring_.slot]);
@@ -105,7 +105,7 @@ class TileReader {
   }
 
   __device__ void give_up_slot(Shared& shared) const {
-    shared.tile_taken[(ring_.slot + kTileSlots - 1) % kTileSlots].arrive(0, true);
+    shared.tile_taken[(ring_.slot + kTileSlots - 1) % kTileSlots].arrive(0, lane() == 0);
   }
 
   // Returns false when the work has run out.

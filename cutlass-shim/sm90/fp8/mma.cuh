@@ -41,12 +41,16 @@ class MmaLoop {
   }
 
  private:
+  static constexpr int kStageUnits = sizeof(Stage) >> 4, kBoxUnits = kBoxBytes >> 4;
+
   // The first step is apart, so that no zeros have to be set before the tensor cores start.
   template <int kFirstCols, int kSecondCols>
   __device__ __forceinline__ void run(const Tile& tile, TileSums& sums) {
     const int first_row = a_box(0, kFirstCols) * kBoxSize;
     StepScales<kHasBlocks> scales(scales_, tile, first_row,
                                   a_box(1, kSecondCols) * kBoxSize - first_row);
+    stage_ = moved(first_box_, stages_.slot() * kStageUnits);
+    own_box_ = moved(stage_, consumer_ * kBoxUnits);
     stages_.await();
     add_step<kFirstCols, kSecondCols, true>(scales, 0, tile.depth, sums);
 #pragma unroll 1
@@ -78,16 +82,27 @@ class MmaLoop {
     return piece * kConsumers + (cols == kBlockCols ? consumer_ : 0);
   }
 
+  // The descriptors move on now. Made from the slot, they would hold up the next step's first MMA.
+  __device__ void advance() {
+    stages_.advance();
+    const uint32_t units = stages_.slot() > 0 ? kStageUnits : (1 - kStages) * kStageUnits;
+    stage_ = moved(stage_, units);
+    own_box_ = moved(own_box_, units);
+  }
+
   // Whatever can is done while the tensor cores are busy, the wait for the next stage too.
   template <int kPiece, int kCols, bool kBegins, bool kEndsStep>
   __device__ __forceinline__ void add_piece(StepScales<kHasBlocks>& scales, int step, int left,
                                             PieceSums& sums) {
-    const int slot = stages_.slot(), b_box = kRowBoxes + (kCols == kBlockCols ? 0 : consumer_);
+    const int slot = stages_.slot();
     const bool goes_on = left > kStepDepth;
     float partial[kCols / 2], factors[2];
-    issue<kCols>(slot, a_box(kPiece, kCols), b_box, partial, std::make_index_sequence<kCols / 2>());
+    constexpr bool kIsWide = kCols == kBlockCols;
+    issue<kCols>(moved(kIsWide ? own_box_ : stage_, kPiece * kConsumers * kBoxUnits),
+                 moved(kIsWide ? stage_ : own_box_, kRowBoxes * kBoxUnits), partial,
+                 std::make_index_sequence<kCols / 2>());
     scales.get(kPiece, step, left, factors);
-    if (kEndsStep) stages_.advance();
+    if (kEndsStep) advance();
     if (kEndsStep && goes_on) stages_.await();
     cute::warpgroup_wait<0>();
 #pragma unroll
@@ -100,11 +115,8 @@ class MmaLoop {
   }
 
   template <int kCols, size_t... kEach>
-  __device__ __forceinline__ void issue(int slot, int a, int b, float (&partial)[kCols / 2],
+  __device__ __forceinline__ void issue(uint64_t a, uint64_t b, float (&partial)[kCols / 2],
                                         std::index_sequence<kEach...>) const {
-    const auto slice = [&](int box, int k) {
-      return moved(first_box_, slot * (sizeof(Stage) >> 4) + box * (kBoxBytes >> 4) + (k >> 4));
-    };
     using cute::float_e4m3_t;
     using cute::GMMA::ScaleOut;
     constexpr int kSliceDepth = 32;
@@ -113,7 +125,7 @@ class MmaLoop {
     cute::warpgroup_arrive();
 #pragma unroll
     for (int k = 0; k < kStepDepth; k += kSliceDepth) {
-      Atom::fma(slice(a, k), slice(b, k), partial[kEach]...,
+      Atom::fma(moved(a, k >> 4), moved(b, k >> 4), partial[kEach]...,
                 k == 0 ? ScaleOut::Zero : ScaleOut::One);
     }
     cute::warpgroup_commit_batch();
@@ -124,6 +136,7 @@ class MmaLoop {
   bool keeps_last_stage_;
   const int consumer_;
   const uint64_t first_box_;
+  uint64_t stage_, own_box_;  // the first box of the current stage, and the consumer's own
 };
 
 }  // namespace groupmm::sm90::fp8
