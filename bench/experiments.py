@@ -255,6 +255,7 @@ EXPERIMENTS = {
     "skew": Experiment(
         one_long_group, [("groupmm", "torch"), ("groupmm", "even")], suite="decode", ops=["fwd"]
     ),
+    "train-kernels": Experiment(kernels, [("groupmm", "best_kernel")], rounds=9),
     **{
         f"{suite}-kernels": Experiment(
             kernels, [("groupmm", "best_kernel")], suite, ["fwd"], rounds=9

@@ -1,4 +1,4 @@
-"""Print workloads for suites `decode` and `lora` that are drawn at random, for `compare.py`."""
+"""Print workloads for suites `train`, `decode` and `lora` that are drawn at random, for `compare.py`."""
 
 import argparse
 import json
@@ -36,6 +36,11 @@ def draw(rng: random.Random, kind: str) -> dict[str, Any]:
         groups = rng.choice([g for g in (8, 16, 32, 64, 128, 256) if g * k * n <= MOST_WEIGHTS])
         rows = rng.choice([1 << bits for bits in range(1, 14) if 1 << bits <= 32 * groups])
         suite, evenness = "decode", rng.choice([2, 8, 30])
+    elif kind == "layer":
+        k, n = rng.choice(EXPERTS)
+        groups = rng.choice([g for g in (8, 16, 32, 64, 128) if g * k * n <= MOST_WEIGHTS])
+        rows = groups * rng.choice([r for r in (256, 512, 1024, 2048) if groups * r <= 1 << 16])
+        suite, evenness = "train", rng.choice([1, 2, 8])
     else:
         hidden, rank = rng.choice(HIDDEN), rng.choice(RANKS)
         k, n = (hidden, rank) if kind == "shrink" else (rank, hidden)
@@ -49,10 +54,10 @@ def draw(rng: random.Random, kind: str) -> dict[str, Any]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--seed", type=int, default=0)
-    parser.add_argument("--each", type=int, default=16, help="of experts, shrinks and expands")
+    parser.add_argument("--each", type=int, default=16, help="of each kind")
     arguments = parser.parse_args()
     rng = random.Random(arguments.seed)
-    kinds = ["experts", "shrink", "expand"]
+    kinds = ["experts", "shrink", "expand", "layer"]
     print(json.dumps([draw(rng, kind) for kind in kinds for _ in range(arguments.each)]))
 
 

@@ -41,17 +41,23 @@ struct Tiling {
   int row_granule;
   // A loader may need the ragged dimension to begin on a multiple of this power of two.
   int start_alignment = 1;
+  // Groups that start here or later have tiles of half the rows, so that workers finish together.
+  int halved_from = INT32_MAX;
 
   // Tiles go down a band of this many tile rows before they go across, so that those in flight
   // cover a near square of the output and share their operands in L2.
   static constexpr int kBandRows = 8;
 
+  __device__ int tiles_down(const Group& group) const {
+    return ceil_div(group.m, rows >> (group.start >= halved_from));
+  }
+
   __device__ int64_t count(const Group& group) const {
-    return int64_t(ceil_div(group.m, rows)) * ceil_div(group.n, cols);
+    return int64_t(tiles_down(group)) * ceil_div(group.n, cols);
   }
 
   __device__ Tile cut(int group_index, const Group& group, int64_t index) const {
-    const int down = ceil_div(group.m, rows), across = ceil_div(group.n, cols);
+    const int down = tiles_down(group), across = ceil_div(group.n, cols);
     const int band = index / (kBandRows * across) * kBandRows;
     const int height = min(kBandRows, down - band), in_band = index - int64_t(band) * across;
     const int tile_row = band + in_band % height, col = in_band / height * cols;

@@ -1,6 +1,22 @@
 #include "params.cuh"
 
+#include <algorithm>
+
 namespace groupmm::sm90 {
+namespace {
+
+// The workers end up to a tile's time apart. Half tiles narrow that, but are slower for each row,
+// so they take only the last quarter of a round, and only if two rounds come before it.
+int first_halved_row(const Job& job) {
+  constexpr int kShortestHalf = 128;  // a shorter tile is hardly quicker
+  const gmm_shape& shape = job.launch.shape;
+  const int rows = job.kernel.tile_m, workers = job.launch.sms / job.kernel.sms_per_tile;
+  const int round_rows = workers * rows / std::max(1, ceil_div<int>(shape.n, job.kernel.tile_n));
+  const bool pays = rows / 2 >= kShortestHalf && shape.m > 2 * round_rows;
+  return pays ? shape.m - round_rows / 4 : INT32_MAX;
+}
+
+}  // namespace
 
 Params prepare(const Job& job, Stores stores) {
   const gmm_launch& launch = job.launch;
@@ -25,6 +41,7 @@ Params prepare(const Job& job, Stores stores) {
   const bool clips_rows = launch.form == GMM_RAGGED_ROWS && !has_lead;
   Tiling tiling{int(job.kernel.tile_m), int(job.kernel.tile_n),
                 clips_rows ? stores.row_granule : kBoxSize};
+  if (clips_rows) tiling.halved_from = first_halved_row(job);
   if (has_lead) tiling.start_alignment = kMapAlignment / bytes_of(launch.input);
   params.tiles = setup.finish(tiling);
   return params;

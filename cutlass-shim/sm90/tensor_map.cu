@@ -13,6 +13,7 @@ constexpr uint64_t kWrapBytes = uint64_t(1) << 34;
 struct Lines {
   void* data;
   uint64_t width, count, stride_bytes;
+  bool are_along_depth;
 };
 
 CUtensorMap encode(gmm_dtype dtype, int box_lines, Lines lines, Addressing addressing,
@@ -24,6 +25,8 @@ CUtensorMap encode(gmm_dtype dtype, int box_lines, Lines lines, Addressing addre
               {lines.stride_bytes, lines.stride_bytes, lines.stride_bytes},
               kLineBytes / bytes_of(dtype),
               box_lines};
+  // What follows is the next step only along the depth. Otherwise another box asks for it anyway.
+  boxes.reads_ahead = lines.are_along_depth;
   uint64_t span_bytes = lines.count * lines.stride_bytes;
   if (addressing == Addressing::kStacked) {
     boxes.lengths[3] = groups;
@@ -54,7 +57,8 @@ CUtensorMap encode_boxes(gmm_dtype dtype, const Boxes& boxes, uint64_t span_byte
   CUtensorMap map{};
   check(driver().encode_tensor_map(&map, type, 4, boxes.data, boxes.lengths, boxes.strides_bytes,
                                    box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                                   CU_TENSOR_MAP_L2_PROMOTION_L2_256B,
+                                   boxes.reads_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                                     : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "encoding a tensor map");
   mend_small_tensor(map, span_bytes);
@@ -81,8 +85,10 @@ MappedOperand map_operand(const gmm_launch& launch, Role role, int box_lines, Se
   const bool row_major = operand.layout == GMM_ROW_MAJOR;
   const auto lines = [&](const gmm_matrix& matrix, const gmm_shape& shape) {
     const uint64_t rows = pick(shape.m, shape.k, shape.m), cols = pick(shape.k, shape.n, shape.n);
-    return row_major ? Lines{matrix.data, cols, rows, matrix.row_stride * element_bytes}
-                     : Lines{matrix.data, rows, cols, matrix.col_stride * element_bytes};
+    return row_major
+               ? Lines{matrix.data, cols, rows, matrix.row_stride * element_bytes, role == Role::kA}
+               : Lines{matrix.data, rows, cols, matrix.col_stride * element_bytes,
+                       role == Role::kB};
   };
 
   MappedOperand mapped{};

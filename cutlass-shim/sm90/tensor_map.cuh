@@ -24,6 +24,7 @@ struct Boxes {
   void* data;
   cuuint64_t lengths[4], strides_bytes[3];  // innermost first, whose stride is one element
   int line_length, lines;
+  bool reads_ahead = true;  // whether L2 also fetches what follows each line of a box
 };
 
 CUtensorMap encode_boxes(gmm_dtype dtype, const Boxes& boxes, uint64_t span_bytes);

@@ -19,14 +19,14 @@ fn bytes_per_cycle(device: &DeviceInfo) -> f64 {
 
 mod persistent {
     /// A tile's loads cost as much as this many more rows would, and its epilogue as this much
-    /// depth. On an H100, tiles of 128 and 64 rows take 0.62 and 0.45 of the time of one of 256.
-    pub const ROW_OVERHEAD: f64 = 88.0;
-    pub const DEPTH_OVERHEAD: f64 = 128.0;
+    /// depth. On an H100, tiles of 128 and 64 rows take 0.6 and 0.5 of the time of one of 256.
+    pub const ROW_OVERHEAD: f64 = 150.0;
+    pub const DEPTH_OVERHEAD: f64 = 160.0;
     /// What comes before the first tile and after the last.
-    pub const START: f64 = 19000.0;
+    pub const START: f64 = 10000.0;
     /// These put its arithmetic and its traffic on the serving kernels' scale.
-    pub const ARITHMETIC: f64 = 0.74;
-    pub const TRAFFIC: f64 = 1.19;
+    pub const ARITHMETIC: f64 = 0.59;
+    pub const TRAFFIC: f64 = 1.23;
     /// What a multiprocessor spends on an activation, and on its derivative, beside its product.
     /// GELU takes twice the instructions.
     pub const ACTIVATION: f64 = 1.2;
