@@ -29,17 +29,15 @@ struct TileSource {
 // Tile numbers only grow, so its window of groups only moves on. A whole warp calls each method.
 class TileCursor {
  public:
-  // Worker i of `workers` takes tile i first.
-  __device__ Tile first(const TileSource& source, int worker) {
-    open(source, worker, 0);
-    return locate(source, worker);
-  }
-
-  // The same as a ticket, so that one call of `redeem` can serve all tiles.
-  __device__ int64_t open(const TileSource& source, int worker, int workers) {
+  __device__ void open(const TileSource& source) {
     window_.open(source.groups);
     has_opened_ = false;
-    return worker - workers;
+  }
+
+  // Worker i of `workers` takes tile i first, which is as if it had ticket i - `workers`.
+  __device__ Tile first(const TileSource& source, int worker) {
+    open(source);
+    return locate(source, worker);
   }
 
   // After a tile, it draws a ticket for another, so that a slow or late worker holds nobody up.
@@ -57,7 +55,7 @@ class TileCursor {
     const Tile tile = locate(source, workers + ticket);
     // Every tile is followed by one draw, and the window now knows how many there are.
     const int64_t tiles = of_last_lane(window_.tiles_end);
-    if (tile.group < 0 && lane() == 0 && ticket == tiles - 1) source.tickets.close();
+    if (tile.group < 0 && lane() == 0 && ticket >= 0 && ticket == tiles - 1) source.tickets.close();
     return tile;
   }
 

@@ -1,4 +1,5 @@
-// Values that pass between the lanes of a warp. All of its lanes take part.
+// Single instructions that many kernels use. All lanes of a warp take part in those that pass
+// values.
 #pragma once
 
 namespace groupmm {
@@ -30,6 +31,10 @@ __device__ __forceinline__ unsigned thread_index() {
   unsigned index;
   asm volatile("mov.u32 %0, %%tid.x;" : "=r"(index));
   return index;
+}
+
+__device__ inline void prefetch_to_l2(const void* address) {
+  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
 }  // namespace groupmm

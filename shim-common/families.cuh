@@ -77,7 +77,7 @@ struct Listing {
   Launcher launcher;
 };
 
-// One entry for each row of `kernels.def` and each architecture that it was built for.
+// One entry for each kernel of `kernels.def` and each architecture that it was built for.
 struct KernelTable {
   std::vector<gmm_kernel> descriptors;
   std::vector<Launcher> launchers;

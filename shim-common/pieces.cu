@@ -7,7 +7,7 @@
 namespace groupmm {
 namespace {
 
-constexpr int kSumThreads = 256, kSumBlocksPerSm = 4, kLoadsInFlight = 32;
+constexpr int kSumThreads = 256, kSumBlocksPerSm = 2, kLoadsInFlight = 32;
 
 // The slots that hold a group's pieces.
 struct Slots {

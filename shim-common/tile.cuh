@@ -37,7 +37,8 @@ struct Group {
 
 struct Tiling {
   int rows, cols;
-  // Tile heights are multiples of this, except at a group's end. It divides `rows`.
+  // Tile heights are multiples of this, except at a group's end. It divides `rows`, or
+  // half of them if any are halved.
   int row_granule;
   // A loader may need the ragged dimension to begin on a multiple of this power of two.
   int start_alignment = 1;

@@ -40,7 +40,7 @@ class WideEpilogue {
     constexpr int kCacheLine = 128 / sizeof(Input), kAcross = Row::kCols / kCacheLine;
     const int row = grid_.thread / kAcross, first = col + grid_.thread % kAcross * kCacheLine;
     if (!output_.accumulate || row >= work_.rows.count || first >= work_.tile.cols) return;
-    asm volatile("prefetch.global.L2 [%0];" ::"l"(&at(work_.rows.at(row), first - first_col_)));
+    prefetch_to_l2(&at(work_.rows.at(row), first - first_col_));
   }
 
   // The first of the runs that the tile at `col` adds to. The tile's product hides the wait.

@@ -1,5 +1,5 @@
 // A list has a tensor map for each group, in the workspace. The scheduler's warp in each block
-// fetches a tile's maps before the other roles see that tile, which is a tile ahead of their use.
+// fetches a tile's maps before the other roles see that tile, which is well ahead of their use.
 #pragma once
 
 #include "params.cuh"

@@ -41,7 +41,10 @@ class MmaLoop {
     epilogue.take(tile, zeros.values);
   }
 
-  __device__ void skip(const Tile& tile) { stages_.skip(ceil_div(tile.depth, kBoxSize)); }
+  template <class Epilogue>
+  __device__ __forceinline__ void skip(const Tile& tile, Epilogue& epilogue) {
+    stages_.skip(ceil_div(tile.depth, kBoxSize), [&] { epilogue.advance(); });
+  }
 
  private:
   // Every height is its own loop. Rows along the unit stride come in whole boxes, and a tile of up
@@ -121,7 +124,7 @@ __device__ __forceinline__ void run_consumer(const Params& params, Shared& share
       mma.multiply(tile, epilogue, look_ahead);
       epilogue.store(tile);
     } else {
-      mma.skip(tile);
+      mma.skip(tile, epilogue);
       look_ahead();
     }
   }

@@ -5,9 +5,9 @@
 namespace groupmm::sm90 {
 namespace {
 
-// The workers end up to a tile's time apart. Half tiles narrow that, but are slower for each row,
-// so they take only the last quarter of a round, and only if two rounds come before it.
-int first_halved_row(const Job& job) {
+// The workers end up to a tile's time apart. Half tiles narrow that but are slower for each row, so
+// only groups that start in the last quarter of a round get them, and only after two rounds.
+int halved_from(const Job& job) {
   constexpr int kShortestHalf = 128;  // a shorter tile is hardly quicker
   const gmm_shape& shape = job.launch.shape;
   const int rows = job.kernel.tile_m, workers = job.launch.sms / job.kernel.sms_per_tile;
@@ -41,7 +41,7 @@ Params prepare(const Job& job, Stores stores) {
   const bool clips_rows = launch.form == GMM_RAGGED_ROWS && !has_lead;
   Tiling tiling{int(job.kernel.tile_m), int(job.kernel.tile_n),
                 clips_rows ? stores.row_granule : kBoxSize};
-  if (clips_rows) tiling.halved_from = first_halved_row(job);
+  if (clips_rows) tiling.halved_from = halved_from(job);
   if (has_lead) tiling.start_alignment = kMapAlignment / bytes_of(launch.input);
   params.tiles = setup.finish(tiling);
   return params;

@@ -85,10 +85,6 @@ using StageRing = Ring<kStages>;
 // Tells the compiler that all lanes agree, so that it may use uniform registers and branches.
 __device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
-__device__ inline void prefetch(const void* address) {
-  asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
-}
-
 __device__ inline int warp_in_group() { return threadIdx.x % kWarpgroupSize / kWarpSize; }
 
 // Where this thread's sums lie, with columns on wgmma's M.
@@ -132,12 +128,14 @@ class StageReaderOf {
   }
 
   // Keeps step with the loader through a tile in which this warpgroup has no column.
-  __device__ void skip(int steps) {
+  template <class Meanwhile>
+  __device__ __forceinline__ void skip(int steps, Meanwhile meanwhile) {
 #pragma unroll 1
     for (; steps > 0; --steps, advance()) {
       await();
       __syncwarp();
       release(slot());
+      meanwhile();
     }
   }
 

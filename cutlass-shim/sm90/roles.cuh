@@ -54,7 +54,8 @@ __device__ __forceinline__ Memory& enter_block(const Params& params, Takers take
   Memory& shared = block_memory<Memory>();
   if (threadIdx.x == 0) init_barriers(params, takers, shared);
   if (threadIdx.x == kWarpgroupSize) {
-    if (const void* offsets = params.tiles.groups.offsets.data) prefetch(offsets);
+    if (const void* offsets = params.tiles.groups.offsets.data) prefetch_to_l2(offsets);
+    // A map that is never used is only zeros, which a prefetch does not interpret.
     for (const MappedOperand* operand : {&params.a, &params.b, &params.d}) {
       cute::prefetch_tma_descriptor(&operand->map);
     }
@@ -73,8 +74,8 @@ __device__ inline void leave_block() {
 
 __device__ inline int my_warpgroup() { return uniform(threadIdx.x / kWarpgroupSize); }
 
-// The hint puts the helpers' code first. Beyond a kernel's first 64 KiB or so, code starts cold,
-// and the first tile took 4 microseconds longer to find and load there.
+// Written so, and not as an equality, nvcc puts the helpers' code first. Beyond a kernel's first
+// 64 KiB or so, the code that finds and loads the first tile took 4 microseconds longer.
 __device__ inline bool is_helper(int warpgroup) { return warpgroup < 1; }
 
 template <class Input, Major kMajorA, Major kMajorB, class Storer>

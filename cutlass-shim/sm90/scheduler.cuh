@@ -41,7 +41,8 @@ __device__ inline void run_scheduler(const Params& params, Shared& shared) {
   const TileSource& source = params.tiles;
   const int worker = blockIdx.x / kClusterSize, workers = gridDim.x / kClusterSize;
   TileCursor cursor;
-  for (int64_t ticket = cursor.open(source, worker, workers);; ring.advance()) {
+  cursor.open(source);
+  for (int64_t ticket = worker - workers;; ring.advance()) {
     const Tile tile = cursor.redeem(source, workers, ticket);
     if (lane() < kClusterSize) {
       post_tile(shared, ring.slot, params.spreads ? spread(tile, lane()) : tile, lane());
@@ -94,6 +95,12 @@ class TileReader {
     return tile;
   }
 
+  // Returns false when the work has run out.
+  __device__ bool next(Shared& shared, Tile& tile) {
+    tile = next(shared).gathered();
+    return tile.group >= 0;
+  }
+
   // The two halves of `next`.
   __device__ TileInLanes read(Shared& shared) {
     (awaits_maps_ ? shared.tile_mapped : shared.tile_posted)[ring_.slot].wait(ring_.phase);
@@ -106,12 +113,6 @@ class TileReader {
 
   __device__ void give_up_slot(Shared& shared) const {
     shared.tile_taken[(ring_.slot + kTileSlots - 1) % kTileSlots].arrive(0, lane() == 0);
-  }
-
-  // Returns false when the work has run out.
-  __device__ bool next(Shared& shared, Tile& tile) {
-    tile = next(shared).gathered();
-    return tile.group >= 0;
   }
 
  private:

@@ -44,7 +44,7 @@ MappedOperand map_operand(const gmm_launch& launch, Role role, int box_lines, Se
 
 bool can_map_output(const gmm_launch& launch);
 
-// The corner of one group's matrix. Used by one thread.
+// The corner of one group's matrix.
 struct Cursor {
   const CUtensorMap* map = nullptr;
   int inner, outer, wrap, slice;

@@ -203,6 +203,14 @@ pub fn few_sms(context: &Context) -> Verdict {
         spec.options.max_sms = Some(sms);
         Spec { n: 328, k: context.scaled(328, 40), tail: 20, as_lists: sms == 2, ..spec }
     });
+    // On Hopper the last groups get shorter tiles, and a deep tile claims the next one midway.
+    let rows = Spec { n: 136, k: 776, tail: 20, ..Spec::new(Call::Rows, &[2300, 200, 0, 30]) };
+    let depth = Spec { n: 520, k: 264, b: BY_COLUMNS, ..Spec::new(Call::Depth, &[701, 0, 777]) };
+    let long = across([rows, depth], [false, true], |mut spec, as_lists| {
+        spec.options.max_sms = Some(8);
+        Spec { as_lists, ..spec }
+    });
+    let specs = specs.into_iter().chain(long.into_iter().filter(|_| context.is_full));
     context.check(across(specs, [false, true], Spec::accumulating))
 }
 

@@ -112,8 +112,9 @@ class Activator {
     // Registers hold only the next row, which hides no more than the cache's latency.
 #pragma unroll 1
     for (int i = team + kTeams; i < half.rows && own_col % (4 * kRunCols) == 0; i += kTeams) {
-      prefetch(place(activating_.hidden, half.row + i, there.cols[0]));
-      if (there.counts[1] > 0) prefetch(place(activating_.hidden, half.row + i, there.cols[1]));
+      prefetch_to_l2(place(activating_.hidden, half.row + i, there.cols[0]));
+      if (there.counts[1] > 0)
+        prefetch_to_l2(place(activating_.hidden, half.row + i, there.cols[1]));
     }
     Hidden<Input> hidden = saved(row_at(team), there);
 #pragma unroll 1

@@ -19,7 +19,9 @@ class MmaLoop {
         consumer_(consumer),
         first_box_(describe(shared.stages[0].a)) {}
 
-  __device__ void skip(const Tile& tile) { stages_.skip(ceil_div(tile.depth, kStepDepth)); }
+  __device__ void skip(const Tile& tile) {
+    stages_.skip(ceil_div(tile.depth, kStepDepth), [] {});
+  }
 
   __device__ int last_slot() const { return (stages_.slot() + kStages - 1) % kStages; }
 

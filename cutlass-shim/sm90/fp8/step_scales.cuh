@@ -79,12 +79,13 @@ class StepScales {
   float of_a_[2 * kPieces] = {}, of_b_ = 0, products_[2 * kPieces] = {};
 };
 
-// Called by a whole warp a tile ahead of the consumers, so that their first reads are short.
+// Called by a whole warp well ahead of the consumers, so that their first reads are short.
 __device__ inline void prefetch_scales(const Scales& scales, const Tile& tile) {
   if (tile.depth == 0 || block_col() >= tile.cols) return;
-  if (scales.given.scaling == GMM_PER_BLOCK) prefetch(first_of_block(scales, tile));
+  if (scales.given.scaling == GMM_PER_BLOCK) prefetch_to_l2(first_of_block(scales, tile));
 #pragma unroll 1
-  for (int row = lane(); row < tile.rows; row += kWarpSize) prefetch(&scales.of_a(tile)(row, 0));
+  for (int row = lane(); row < tile.rows; row += kWarpSize)
+    prefetch_to_l2(&scales.of_a(tile)(row, 0));
 }
 
 }  // namespace groupmm::sm90::fp8

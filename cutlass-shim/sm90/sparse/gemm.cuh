@@ -23,7 +23,9 @@ class MmaLoop {
         b_(b_slab_.describe(shared.stages[0].b) +
            (b_slab_.offset(first_col(consumer, 0), 0) >> 4)) {}
 
-  __device__ void skip(int depth) { stages_.skip(ceil_div(depth, kBoxSize)); }
+  __device__ void skip(int depth) {
+    stages_.skip(ceil_div(depth, kBoxSize), [] {});
+  }
 
   // The sums of so many halves, times `scale`. The rest are zeros.
   template <int kLive>

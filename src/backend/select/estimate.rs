@@ -19,7 +19,7 @@ fn bytes_per_cycle(device: &DeviceInfo) -> f64 {
 
 mod persistent {
     /// A tile's loads cost as much as this many more rows would, and its epilogue as this much
-    /// depth. On an H100, tiles of 128 and 64 rows take 0.6 and 0.5 of the time of one of 256.
+    /// depth.
     pub const ROW_OVERHEAD: f64 = 150.0;
     pub const DEPTH_OVERHEAD: f64 = 160.0;
     /// What comes before the first tile and after the last.

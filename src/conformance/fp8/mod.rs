@@ -121,7 +121,9 @@ pub fn fp8_few_sms(context: &Context) -> Verdict {
         spec
     });
     let crowded = context.is_full.then(|| product(&[5; 450], 136, 32));
-    context.check(scaled(specs.chain(crowded)))
+    let mut long = product(&[2320, 200, 0, 30], 136, 1424); // as in `few_sms`
+    long.options.max_sms = Some(8);
+    context.check(scaled(specs.chain(crowded).chain(context.is_full.then_some(long))))
 }
 
 /// The group's scales are NaN too.

@@ -157,7 +157,8 @@ pub fn moe_few_sms(context: &Context) -> Verdict {
     };
     let crowded = Layer::new(&Vec::from_iter((0..450).map(|e| e % 23)), 8, [72, 40]);
     let layers = [1, 2, 3].map(|sms| layer.clone().on_sms(sms));
-    let layers = layers.into_iter().chain(context.is_full.then_some(crowded));
+    let long = Layer::new(&[2320, 200, 0, 30], 2, [72, 72]).on_sms(8); // as in `few_sms`
+    let layers = layers.into_iter().chain([crowded, long].into_iter().filter(|_| context.is_full));
     each(context, varied(layers, &GATINGS), verify)
 }
 
