@@ -1,4 +1,4 @@
-"""Print workloads for suites `train`, `decode` and `lora` that are drawn at random, for `compare.py`."""
+"""Print workloads of every suite that are drawn at random, for `compare.py`."""
 
 import argparse
 import json

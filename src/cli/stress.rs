@@ -12,13 +12,13 @@ use crate::{Device, settings};
 
 pub(super) fn stress(device: Device, quick: bool, seed: u64, seconds: u32) -> Result<Outcome> {
     ensure!(settings::kernel().is_none(), "--stress chooses its own kernels; unset GROUPMM_KERNEL");
-    let (bar, start, mut tally) = (progress(seconds as usize), Instant::now(), Tally::default());
+    let (bar, start) = (progress(seconds as usize), Instant::now());
     let show = |tally: &Tally| {
         bar.set_position(start.elapsed().as_secs().min(seconds.into()));
         bar.set_message(format!("{} problems", tally.problems()));
     };
     let duration = Duration::from_secs(seconds.into());
-    let verdict = stress::run(device, quick, (seed, duration), &mut tally, show);
+    let (tally, verdict) = stress::run(device, quick, (seed, duration), show);
     let failure = verdict.err().map(|shortfall| match shortfall {
         Shortfall::Failed(what) | Shortfall::Skipped(what) => what,
         Shortfall::Unsupported => "no kernel served a problem".into(),

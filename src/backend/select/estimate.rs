@@ -19,8 +19,9 @@ fn bytes_per_cycle(device: &DeviceInfo) -> f64 {
 
 mod persistent {
     /// A tile's loads cost as much as this many more rows would, and its epilogue as this much
-    /// depth.
-    pub const ROW_OVERHEAD: f64 = 150.0;
+    /// depth. A trimmed tile of a kernel for long groups still has much of a whole one's work.
+    pub const ROW_OVERHEAD: f64 = 88.0;
+    pub const TRIMMED_ROW_OVERHEAD: f64 = 150.0;
     pub const DEPTH_OVERHEAD: f64 = 160.0;
     /// What comes before the first tile and after the last.
     pub const START: f64 = 10000.0;
@@ -189,7 +190,7 @@ fn tiles(kernel: &Kernel, problem: &Problem) -> (f64, f64) {
 }
 
 fn tile_cycles(kernel: &Kernel, problem: &Problem, sms: usize, pieces: Option<Pieces>) -> f64 {
-    use persistent::{DEPTH_OVERHEAD, ROW_OVERHEAD, SUMMED_ROW};
+    use persistent::{DEPTH_OVERHEAD, ROW_OVERHEAD, SUMMED_ROW, TRIMMED_ROW_OVERHEAD};
     let ((group, groups), (down, tiles)) = (typical_group(problem), tiles(kernel, problem));
     let (depth, tiles) = match pieces {
         Some(Pieces { depth, count }) => (depth, tiles / groups as f64 * count as f64),
@@ -199,8 +200,12 @@ fn tile_cycles(kernel: &Kernel, problem: &Problem, sms: usize, pieces: Option<Pi
     if kernel.operation == Operation::ColumnSums {
         return waves * SUMMED_ROW * (depth as f64 + DEPTH_OVERHEAD);
     }
-    let rows = if kernel.trims_rows { group.m as f64 / down } else { kernel.tile.m as f64 };
-    let tile_macs = (rows + ROW_OVERHEAD) * kernel.tile.n as f64 * (depth as f64 + DEPTH_OVERHEAD);
+    let rows = match kernel.trims_rows {
+        true if kernel.takes_segments => group.m as f64 / down + ROW_OVERHEAD,
+        true => group.m as f64 / down + TRIMMED_ROW_OVERHEAD,
+        false => kernel.tile.m as f64 + ROW_OVERHEAD,
+    };
+    let tile_macs = rows * kernel.tile.n as f64 * (depth as f64 + DEPTH_OVERHEAD);
     waves * tile_macs / (kernel.macs_per_cycle * kernel.sms_per_tile) as f64
 }
 

@@ -5,6 +5,7 @@
 
 mod memory;
 mod trial;
+mod watchdog;
 
 use std::collections::BTreeMap;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -20,7 +21,7 @@ use super::{Context, Shortfall, Verdict, ensure};
 use crate::{DType, Device, Error, Options, Stream};
 
 /// What a run has done so far.
-#[derive(Debug, Default)]
+#[derive(Debug, Default, Clone)]
 pub(crate) struct Tally {
     pub rounds: usize,
     pub by_kind: BTreeMap<&'static str, usize>,
@@ -77,16 +78,29 @@ fn on_threads(workers: &mut [Worker], work: impl Fn(&mut Worker) -> Verdict + Sy
     })
 }
 
-/// Runs until a round ends after `duration`, or something fails. The seed gives the same problems
-/// on the same device with as many cores. `report` is called after each round.
+/// Runs until a round ends after `duration`, or something fails or hangs. The seed gives the same
+/// problems on the same device with as many cores. `report` is called after each round.
 pub(crate) fn run(
     device: Device,
     quick: bool,
     (seed, duration): (u64, Duration),
-    tally: &mut Tally,
     report: impl Fn(&Tally),
+) -> (Tally, Verdict) {
+    // A GPU's round takes about a second, but a sanitizer's or the interpreter's may take minutes.
+    let patience = Duration::from_secs(Context::new(device, None, quick).scaled(30, 900));
+    watchdog::watch(patience, report, move |tally, report| {
+        run_rounds(Context::new(device, None, quick), seed, duration, tally, report)
+    })
+}
+
+fn run_rounds(
+    context: Context,
+    seed: u64,
+    duration: Duration,
+    tally: &mut Tally,
+    report: &dyn Fn(&Tally),
 ) -> Verdict {
-    let context = Context::new(device, None, quick);
+    let device = context.device;
     device.init()?;
     let rng = &mut Rng::with_seed(seed);
     let threads = thread::available_parallelism().map_or(2, usize::from).clamp(2, 16);
