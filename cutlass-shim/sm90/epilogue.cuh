@@ -38,7 +38,7 @@ class Epilogue {
     } else {
       add_16_bit(tile.rows, sums_);
     }
-    __syncwarp();
+    __syncwarp();  // without it, ptxas uses no uniform registers in the MMA loop
   }
 
   // Shared memory must outlive the copy engine's reads of it.

@@ -200,12 +200,10 @@ fn tile_cycles(kernel: &Kernel, problem: &Problem, sms: usize, pieces: Option<Pi
     if kernel.operation == Operation::ColumnSums {
         return waves * SUMMED_ROW * (depth as f64 + DEPTH_OVERHEAD);
     }
-    let rows = match kernel.trims_rows {
-        true if kernel.takes_segments => group.m as f64 / down + ROW_OVERHEAD,
-        true => group.m as f64 / down + TRIMMED_ROW_OVERHEAD,
-        false => kernel.tile.m as f64 + ROW_OVERHEAD,
-    };
-    let tile_macs = rows * kernel.tile.n as f64 * (depth as f64 + DEPTH_OVERHEAD);
+    let rows = if kernel.trims_rows { group.m as f64 / down } else { kernel.tile.m as f64 };
+    let trims_long_groups = kernel.trims_rows && !kernel.takes_segments;
+    let overhead = if trims_long_groups { TRIMMED_ROW_OVERHEAD } else { ROW_OVERHEAD };
+    let tile_macs = (rows + overhead) * kernel.tile.n as f64 * (depth as f64 + DEPTH_OVERHEAD);
     waves * tile_macs / (kernel.macs_per_cycle * kernel.sms_per_tile) as f64
 }
 

@@ -86,10 +86,11 @@ pub(crate) fn run(
     (seed, duration): (u64, Duration),
     report: impl Fn(&Tally),
 ) -> (Tally, Verdict) {
+    let context = Context::new(device, None, quick);
     // A GPU's round takes about a second, but a sanitizer's or the interpreter's may take minutes.
-    let patience = Duration::from_secs(Context::new(device, None, quick).scaled(30, 900));
+    let patience = Duration::from_secs(context.scaled(30, 900));
     watchdog::watch(patience, report, move |tally, report| {
-        run_rounds(Context::new(device, None, quick), seed, duration, tally, report)
+        run_rounds(context, seed, duration, tally, report)
     })
 }
 
