@@ -9,8 +9,7 @@ struct Job {
   const gmm_launch& launch;
   const gmm_kernel& kernel;
   Stream stream;
-  // Its groups are pieces of a depth. The next launch adds them up, and reads no empty one.
-  bool is_in_pieces = false;
+  bool skips_empty_sums = false;  // since nothing reads them
 
   // A persistent grid. Two blocks may land on two SMs, so a limited call gets one block for each.
   unsigned resident_blocks(unsigned per_sm) const {

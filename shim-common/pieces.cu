@@ -7,8 +7,7 @@
 namespace groupmm {
 namespace {
 
-constexpr int kSumThreads = 256, kSumBlocksPerSm = 2;
-constexpr int kLoadsInFlight = 36;  // two rounds take a piece from each pair of Hopper's SMs
+constexpr int kSumThreads = 256, kSumBlocksPerSm = 2, kLoadsInFlight = 32;
 
 // The slots that hold a group's pieces.
 struct Slots {
@@ -146,7 +145,7 @@ void launch_in_pieces(const Job& job, const Launcher& product) {
           CutParams{groups, int(launch.piece_depth), int(plan.pieces.groups), plan.ends,
                     plan.of_group});
 
-  product.launch({plan.pieces, job.kernel, job.stream, /*is_in_pieces=*/true});
+  product.launch({plan.pieces, job.kernel, job.stream, /*skips_empty_sums=*/true});
 
   const int64_t elements = int64_t(launch.groups) * launch.shape.m * launch.shape.n;
   const unsigned blocks = std::clamp<int64_t>(ceil_div<int64_t>(elements, kSumThreads), 1,

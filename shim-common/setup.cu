@@ -147,7 +147,7 @@ GroupSource Setup::finish_without_tiles() {
   source.ragged_rows = launch.form == GMM_RAGGED_ROWS;
   source.ragged_depth = launch.form == GMM_RAGGED_DEPTH;
   source.writes_tail = source.ragged_rows && !launch.accumulate && !launch.keep_tail;
-  source.writes_empty_sums = (!launch.accumulate || launch.has_bias) && !job_.is_in_pieces;
+  source.writes_empty_sums = (!launch.accumulate || launch.has_bias) && !job_.skips_empty_sums;
   if (launch.shapes) source.shapes = stage(launch.shapes, launch.groups);
   if (launch.offsets.on_device || launch.segments) source.saw_bad_offsets = bad_offsets_flag();
   if (launch.offsets.data && !launch.offsets.on_device) {

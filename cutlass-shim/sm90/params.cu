@@ -33,8 +33,6 @@ Params prepare(const Job& job, Stores stores) {
                        (has_plain_output(launch) || !stores.maps_only_plain) &&
                        can_map_output(launch) && (!has_lead || params.trims);
   if (params.d_is_mapped) params.d = map_operand(launch, Role::kD, stores.box_lines, setup);
-  // Under a limit on SMs, the next launch would wait on those that are not this call's.
-  params.admits_next = job.is_in_pieces && !launch.shares_sms;
   params.has_lists = params.a.list || params.b.list || params.d.list;
   // A list is staged only once, as maps or as matrices.
   params.output = setup.output(!params.d.list);

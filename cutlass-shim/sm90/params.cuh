@@ -14,7 +14,6 @@ struct Params {
   bool has_lists;    // see map_fetcher.cuh
   bool trims;        // see trimmer.cuh
   bool spreads;      // see scheduler.cuh
-  bool admits_next;  // so that it starts on each SM as that falls idle
   bool d_is_mapped;  // otherwise `output.d` is written element by element
 };
 

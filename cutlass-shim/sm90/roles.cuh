@@ -63,7 +63,6 @@ __device__ __forceinline__ Memory& enter_block(const Params& params, Takers take
   cute::cluster_arrive_relaxed();  // the barriers have a fence of their own
   cute::cluster_wait();
   await_previous_kernel();
-  if (params.admits_next) admit_next_kernel();
   return shared;
 }
 
