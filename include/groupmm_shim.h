@@ -239,7 +239,7 @@ typedef struct gmm_shim {
   gmm_status (*begin_capture)(gmm_queue, gmm_error*);
   gmm_status (*end_capture)(gmm_queue, void** graph, gmm_error*);
   gmm_status (*launch_graph)(gmm_queue, void* graph, gmm_error*);
-  gmm_status (*destroy_graph)(gmm_queue, void* graph, gmm_error*);
+  gmm_status (*destroy_graph)(gmm_queue, void* graph, gmm_error*); /* waits for the device */
   /* Calls `work` with this thread in relaxed capture mode, so that it may allocate and wait. */
   gmm_status (*outside_capture)(gmm_queue, void (*work)(void*), void* argument, gmm_error*);
 

@@ -189,8 +189,11 @@ gmm_status launch_graph(gmm_queue queue, void* graph, gmm_error* error) {
 }
 
 gmm_status destroy_graph(gmm_queue queue, void* graph, gmm_error* error) {
-  return on(queue, error,
-            [&](Stream) { check(GPU(GraphExecDestroy)(GraphExec(graph)), "destroying a graph"); });
+  return on(queue, error, [&](Stream) {
+    // The runtime does not ask for this, but see "Graphs" in docs/nvidia.md.
+    check(GPU(DeviceSynchronize)(), "waiting for a graph");
+    check(GPU(GraphExecDestroy)(GraphExec(graph)), "destroying a graph");
+  });
 }
 
 gmm_status outside_capture(gmm_queue queue, void (*work)(void*), void* argument, gmm_error* error) {

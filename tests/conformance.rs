@@ -2,6 +2,7 @@
 #![cfg(feature = "cli")]
 
 use std::io::Write;
+use std::sync::RwLock;
 
 use groupmm::Device;
 use groupmm::conformance::{CASES, Context, Shortfall, Spec};
@@ -9,9 +10,12 @@ use proptest::prelude::*;
 use proptest::test_runner::{Config, RngSeed, TestRunner};
 use rstest::rstest;
 
-/// One test, since cases that capture graphs or read the device's flag must run alone.
+/// Cases that capture graphs or read the device's flag must run alone.
+static DEVICE: RwLock<()> = RwLock::new(());
+
 #[test]
 fn every_case_with_every_kernel() {
+    let _alone = DEVICE.write();
     let (device, mut failures) = (Device::preferred().unwrap(), Vec::new());
     for case in CASES {
         let reports = case.run(device, false);
@@ -37,6 +41,7 @@ fn every_case_with_every_kernel() {
 #[case::small(40, 400)]
 #[case::several_tiles(600, 12)]
 fn random_problems_shrink(#[case] longest: usize, #[case] cases: u32) {
+    let _shared = DEVICE.read();
     let context = Context::new(Device::preferred().unwrap(), None, true);
     let config = Config {
         cases,

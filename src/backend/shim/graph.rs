@@ -56,7 +56,7 @@ impl Drop for Event {
     }
 }
 
-/// It should outlive its replays: see "Graphs" in docs/nvidia.md.
+/// Dropping it waits for the device, as a buffer's drop does, so no capture may be under way.
 pub(crate) struct Graph(Handle);
 
 // SAFETY: the runtimes let any thread use a graph, one at a time, and it is not `Sync`.
@@ -85,7 +85,7 @@ impl Graph {
 
 impl Drop for Graph {
     fn drop(&mut self) {
-        // SAFETY: nothing else has it, and a running replay would keep its memory.
+        // SAFETY: nothing else has it.
         let _ = unsafe { call!(self.0.shim, destroy_graph(self.0.queue, self.0.object)) };
     }
 }

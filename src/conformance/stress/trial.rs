@@ -91,7 +91,6 @@ pub struct Trial {
     pub is_captured: bool,
     pub has_bad_offsets: bool,
     subject: Box<dyn Subject>,
-    /// Dropped after the subject, whose buffers wait for the device, and so for its replays.
     graph: Option<Graph>,
 }
 
