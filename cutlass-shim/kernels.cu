@@ -162,9 +162,8 @@ void add_where_it_runs(KernelTable& table, const gmm_kernel& kernel) {
 }
 
 template <class Family>
-void add_serving(KernelTable& table, const char* name, const char* split_name, unsigned rate) {
-  gmm_kernel kernel =
-      describe_serving<Family>(Family::kSplits > 1 ? split_name : name, rate, Family::kIsWide);
+void add_serving(KernelTable& table, const char* name, unsigned rate) {
+  gmm_kernel kernel = describe_serving<Family>(name, rate, Family::kIsWide);
   kernel.is_for_segments = true;
   kernel.shared_bytes = Family::kSharedBytes;
   kernel.sweeps = Family::kIsWide;
@@ -172,8 +171,8 @@ void add_serving(KernelTable& table, const char* name, const char* split_name, u
 }
 
 template <class Family>
-void add_direct(KernelTable& table, const char* name, const char* split_name, unsigned rate) {
-  gmm_kernel kernel = describe_serving<Family>(Family::kSplits > 1 ? split_name : name, rate, true);
+void add_direct(KernelTable& table, const char* name, unsigned rate) {
+  gmm_kernel kernel = describe_serving<Family>(name, rate, true);
   kernel.a.line_granule = 8;
   if (!Family::kIsWide) kernel.b.layout = GMM_COLUMN_MAJOR;
   kernel.lacks_bias = kernel.lacks_accumulate = true;
@@ -190,18 +189,17 @@ void add_short(KernelTable& table, const char* name, unsigned rate) {
 #define ADD_SHORT(type, rows, cols, steps, warps, blocks, rate)   \
   add_short<ShortGroups<type, rows, cols, steps, warps, blocks>>( \
       table, "general_" #type "_short_" #rows "x" #cols, rate);
-#define SERVING_NAME(family, type, reach, rows, cols, depth) \
-  family "_" #type "_" #reach "_" #rows "x" #cols "x" #depth
+#define SERVING_NAME(family, type, reach, rows, cols, depth, splits)                        \
+  (splits > 1 ? family "_" #type "_" #reach "_" #rows "x" #cols "x" #depth "_split" #splits \
+              : family "_" #type "_" #reach "_" #rows "x" #cols "x" #depth)
 #define ADD_SERVING(family, type, rate, reach, rows, cols, depth, stages, down, across, deep, \
                     blocks, splits)                                                           \
   add_serving<ServingGemm<type, Reach::reach, rows, cols, depth, stages, down, across, deep,  \
                           blocks, splits>>(                                                   \
-      table, SERVING_NAME(family, type, reach, rows, cols, depth),                            \
-      SERVING_NAME(family, type, reach, rows, cols, depth) "_split" #splits, rate);
+      table, SERVING_NAME(family, type, reach, rows, cols, depth, splits), rate);
 #define ADD_DIRECT(family, type, rate, reach, cols, depth, warps, blocks, splits) \
   add_direct<DirectGemm<type, Reach::reach, cols, depth, warps, blocks, splits>>( \
-      table, SERVING_NAME(family, type, direct, 16, cols, depth),                 \
-      SERVING_NAME(family, type, direct, 16, cols, depth) "_split" #splits, rate);
+      table, SERVING_NAME(family, type, direct, 16, cols, depth, splits), rate);
 #define ADD_SM80(math, input, rows, cols, depth, stages, rate) \
   add_sm80<Sm80Gemm<input, rows, cols, depth, stages>>(        \
       table, "sm80_" #math "_" #rows "x" #cols "x" #depth, rate);

@@ -38,6 +38,9 @@ struct Operand {
   }
 };
 
+// An empty sum stays +0 whatever alpha is.
+__device__ inline float scale_of_sum(float alpha, int terms) { return terms > 0 ? alpha : 0.f; }
+
 struct Output {
   Operand d, bias;
   float alpha;
@@ -46,8 +49,7 @@ struct Output {
 
   __device__ bool has_alpha_or_bias() const { return alpha != 1 || biased_groups > 0; }
 
-  // An empty sum stays +0 whatever alpha is.
-  __device__ float scale(const Tile& tile) const { return tile.depth > 0 ? alpha : 0.f; }
+  __device__ float scale(const Tile& tile) const { return scale_of_sum(alpha, tile.depth); }
 
   // `col` counts from the tile's first column, and may lie past its last. Converting the bits
   // would wait for them, so that is a step of its own.

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "runtime.h"
+#include "warp.cuh"
 
 namespace groupmm::serving {
 
@@ -34,11 +35,9 @@ struct Cluster {
       return shared;
     } else {
       float4 value;
-      asm volatile(
-          "{ .reg .b32 remote; mapa.shared::cluster.u32 remote, %4, %5;\n"
-          "  ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [remote]; }"
-          : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
-          : "r"(uint32_t(__cvta_generic_to_shared(&shared))), "r"(rank));
+      asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
+                   : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
+                   : "r"(address_in_block(rank, &shared)));
       return value;
     }
   }

@@ -51,8 +51,7 @@ class WideEpilogue {
   }
 
   __device__ __forceinline__ void store(int col, Sums& sums, Olds olds) const {
-    // An empty sum stays +0 whatever the scale is.
-    float scale = work_.summed_cols > 0 ? work_.scale : 0;
+    float scale = scale_of_sum(work_.scale, work_.summed_cols);
     if (work_.tile.group < output_.biased_groups) {
       add_bias(col, scale, sums);
       scale = 1;

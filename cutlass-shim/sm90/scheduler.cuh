@@ -6,10 +6,8 @@
 namespace groupmm::sm90 {
 
 __device__ inline void post_tile(Shared& shared, int slot, const Tile& tile, int block) {
-  const auto remote = [&](const void* local) {
-    return cute::set_block_rank(cute::cast_smem_ptr_to_uint(local), block);
-  };
-  const uint32_t to = remote(&shared.tiles[slot]), barrier = remote(&shared.tile_posted[slot]);
+  const uint32_t to = address_in_block(block, &shared.tiles[slot]);
+  const uint32_t barrier = address_in_block(block, &shared.tile_posted[slot]);
   const int4* words = reinterpret_cast<const int4*>(&tile);
   shared.tile_posted[slot].arrive_and_expect_tx(sizeof(Tile), block, true);
 #pragma unroll

@@ -74,7 +74,7 @@ class DeepTiles {
       Barrier::arrive_and_expect_tx(&shared().all_sent, kParts * rows * kPairs * sizeof(float2));
     }
     const float2 sum = receive(row, pair);
-    const float scale = product.scale(depth);
+    const float scale = scale_of_sum(product.alpha, depth);
     const auto result = rounded<Input, 2>({fmaf(scale, sum.x, 0), fmaf(scale, sum.y, 0)});
     if (first_col < product.n)
       run_at<2>(*product.d.at(first_row + row, first_col + 2 * pair)) = result;
@@ -104,13 +104,10 @@ class DeepTiles {
 
   // To the first block's counterpart of `place`.
   __device__ __forceinline__ static void send(const float (&pair)[2], const float2& place) {
-    const auto in_first_block = [](const void* own) {
-      return cute::set_block_rank(cute::cast_smem_ptr_to_uint(own), 0);
-    };
     asm volatile(
         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::
-            "r"(in_first_block(&place)),
-        "f"(pair[0]), "f"(pair[1]), "r"(in_first_block(&shared().all_sent))
+            "r"(address_in_block(0, &place)),
+        "f"(pair[0]), "f"(pair[1]), "r"(address_in_block(0, &shared().all_sent))
         : "memory");
   }
 

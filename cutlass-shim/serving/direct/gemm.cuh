@@ -53,8 +53,14 @@ __global__ void __launch_bounds__(Row::kThreads, blocks_with_registers(Row::kBlo
 
 // A deep kernel takes only column-major weights.
 template <class Row>
-auto kernel_for(bool along_depth) {
-  return along_depth ? gemm_kernel<Row, true> : gemm_kernel<Row, !Row::kIsWide>;
+constexpr bool is_along_depth(gmm_layout weights) {
+  return weights == GMM_COLUMN_MAJOR || !Row::kIsWide;
+}
+
+template <class Row>
+auto kernel_for(gmm_layout weights) {
+  return weights == GMM_COLUMN_MAJOR ? gemm_kernel<Row, is_along_depth<Row>(GMM_COLUMN_MAJOR)>
+                                     : gemm_kernel<Row, is_along_depth<Row>(GMM_ROW_MAJOR)>;
 }
 
 }  // namespace groupmm::serving::direct
@@ -67,7 +73,7 @@ void DirectGemm<Input, kReach, kSizes...>::launch(const Job& job) {
   const gmm_launch& launch = job.launch;
   Setup setup(job);
   const Operand b = setup.operand(launch.b, Ragged::kNone);
-  const bool along_depth = !kIsWide || launch.b.layout == GMM_COLUMN_MAJOR;
+  const bool along_depth = direct::is_along_depth<DirectGemm>(launch.b.layout);
   direct::Params<Input> params{};
   params.product = {direct::Lines<const Input>::of(launch.a.first),
                     direct::Lines<const Input>::of(b.first, along_depth),
@@ -86,13 +92,13 @@ void DirectGemm<Input, kReach, kSizes...>::launch(const Job& job) {
   const unsigned strips = std::max(1u, short_groups::most_strips(job));
   const Grid grid = grid_for<DirectGemm>(job, strips, across, !slots.ends);
   if (grid.blocks == across * kSplits && grid.blocks_down == strips) params.slots = slots;
-  enqueue(job, direct::kernel_for<DirectGemm>(along_depth), grid, params);
+  enqueue(job, direct::kernel_for<DirectGemm>(launch.b.layout), grid, params);
 }
 
 template <class Input, Reach kReach, int... kSizes>
 void DirectGemm<Input, kReach, kSizes...>::preload() {
-  for (const bool along_depth : {false, true}) {
-    groupmm::preload(serving::direct::kernel_for<DirectGemm>(along_depth));
+  for (const gmm_layout weights : {GMM_ROW_MAJOR, GMM_COLUMN_MAJOR}) {
+    groupmm::preload(serving::direct::kernel_for<DirectGemm>(weights));
   }
 }
 

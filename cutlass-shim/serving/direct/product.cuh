@@ -46,9 +46,6 @@ struct Product {
     if (b_list && depth > 0) return Lines<const Input>::of(b_list[group], are_cols);
     return {b.data + group * b_group_stride, b.stride_bytes};
   }
-
-  // An empty sum stays +0 whatever alpha is.
-  __device__ float scale(int depth) const { return depth > 0 ? alpha : 0; }
 };
 
 // A sum does not care how its depth is ordered, so a lane may take a chunk of it: of

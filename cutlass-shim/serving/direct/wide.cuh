@@ -56,7 +56,7 @@ class WideTiles {
 #pragma unroll
       for (int j = 0; j < kChunk; ++j) {
         const float sum = kAlongDepth ? sums[span * 4 + j / 2][half][j % 2] : sums[j][half][span];
-        values[j] = fmaf(product.scale(depth), sum, 0);
+        values[j] = fmaf(scale_of_sum(product.alpha, depth), sum, 0);
       }
       const auto result = rounded<Input>(values);
       auto& run = run_at<kChunk>(product.d.at(row_of(half), own_col)[span * kSpan]);
