@@ -49,6 +49,8 @@ def rust() -> Iterator[str]:
         for found in re.findall(members, inherent, re.S):
             if not (member := text("".join(found))).startswith("impl"):
                 yield f"{name}: {member}"
+        for variant, field in re.findall(r'id="variant.(\w+).field.*?<code>(.*?)</code>', inherent):
+            yield f"{name}: {variant} has {text(field)}"
         for header in map(text, re.findall(r'<h3 class="code-header">(.*?)</h3>', traits, re.S)):
             # Which other automatic traits there are depends on the compiler.
             if not re.search(r"!|\b(Freeze|\w*Unpin|\w*UnwindSafe|StructuralPartialEq)\b", header):

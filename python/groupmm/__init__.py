@@ -19,7 +19,7 @@ from . import _native
 if TYPE_CHECKING:
     from torch import device as TorchDevice
 
-__all__ = ["BackendInfo", "DeviceInfo", "check_device", "devices", "init"]
+__all__ = ["BackendInfo", "DeviceInfo", "__version__", "check_device", "devices", "init"]
 __version__ = _native.VERSION
 
 

@@ -39,6 +39,8 @@ class ExpertParallel(nn.Module):
     single rank would. In a state dict their names end in the share, as in `w_in_4_to_7`.
     """
 
+    local_experts: range
+
     def __init__(
         self,
         experts: int,
