@@ -31,6 +31,7 @@ class TileCursor {
  public:
   __device__ void open(const TileSource& source) {
     window_.open(source.groups);
+    turn_ = -1;
     has_opened_ = false;
   }
 
@@ -61,11 +62,37 @@ class TileCursor {
 
  private:
   __device__ Tile locate(const TileSource& source, int64_t tile) {
-    const TilePlace place = window_.seek(source.groups, source.tiling, tile);
-    return place.index < 0 ? Tile{-1} : source.tiling.cut(place.index, place.group, place.tile);
+    const GroupSource& groups = source.groups;
+    TilePlace place = window_.seek(groups, source.tiling, tile);
+    if (place.index < 0) return {-1};
+    const bool is_in_last_window = (place.index | (kWarpSize - 1)) >= groups.groups - 1;
+    if (groups.ragged_depth && is_in_last_window) place = deepest_first(groups, place);
+    return source.tiling.cut(place.index, place.group, place.tile);
+  }
+
+  // Groups of ragged depth all have the same tiles, so they can take each other's turns. In this
+  // order, no long tile starts when the other workers are nearly done.
+  __device__ TilePlace deepest_first(const GroupSource& groups, const TilePlace& place) {
+    if (__any_sync(kAllLanes, turn_ < 0)) turn_ = rank_by_depth();
+    const bool has_tiles = window_.group.k > 0 || groups.writes_empty_sums;
+    const int due = __popc(__ballot_sync(kAllLanes, has_tiles && window_.index < place.index));
+    return window_.place_in(first_lane_with(turn_ == due), place.tile);
+  }
+
+  // Lanes with no tiles come last. It is too slow to repeat for each shallow tile.
+  __device__ int rank_by_depth() const {
+    const int depth = window_.group.k;
+    int rank = 0;
+#pragma unroll 8
+    for (int other = 0; other < kWarpSize; ++other) {
+      const int theirs = of_lane(other, depth);
+      rank += theirs > depth || (theirs == depth && other < lane());
+    }
+    return rank;
   }
 
   GroupWindow window_;
+  int turn_;  // of this lane's group in the last window; negative until it is needed
   bool has_opened_;
 };
 

@@ -107,10 +107,17 @@ class GroupWindow {
       }
       advance(source, tiling);
     }
-    const auto owned = [&](auto value) { return of_lane(owner, value); };
-    const Group found{owned(group.start), owned(group.lead), owned(group.m), owned(group.n),
-                      owned(group.k)};
-    return {owned(index), found, tile - (owned(tiles_end) - tiling.count(found))};
+    TilePlace place = place_in(owner, tile);
+    place.tile -= of_lane(owner, tiles_end) - tiling.count(place.group);
+    return place;
+  }
+
+  // A tile of the group that lane `owner` has.
+  __device__ TilePlace place_in(int owner, int64_t tile) const {
+    const auto owned = [&](int value) { return of_lane(owner, value); };
+    return {owned(index),
+            {owned(group.start), owned(group.lead), owned(group.m), owned(group.n), owned(group.k)},
+            tile};
   }
 
  private:

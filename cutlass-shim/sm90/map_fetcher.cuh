@@ -16,7 +16,7 @@ class MapFetcher {
     __syncwarp();
     if (lane() == 0) {
       // The tail has no maps of its own, and an empty sum's factors have none that is valid.
-      if (group > last_group_ && group < params.tiles.groups.groups) {
+      if (group >= 0 && group != last_group_ && group < params.tiles.groups.groups) {
         if (depth > 0) {
           fetch(params.a, group);
           fetch(params.b, group);

@@ -140,6 +140,19 @@ def test_tf32_follows_the_option_and_then_pytorch(gpu, monkeypatch):
     assert_exact(grouped_mm(a, b, allow_tf32=False), a)
 
 
+def test_lists_that_reuse_scratch_reach_their_own_tensors(gpu):
+    """Each call's tables lie where the last one's did, and growing groups are taken backwards."""
+    sizes = [64, 128, 192]
+    x, dy = integers(384, 256, device=gpu), integers(384, 256, device=gpu)
+    offs, grads = ends(sizes, gpu), x.new_zeros(50, 3, 256, 256, dtype=torch.float32)
+    lists, graph = [list(layer) for layer in grads], torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for out in lists:
+            grouped_wgrad(x, dy, offs, out=out, accumulate=True, max_sms=2)
+    graph.replay()
+    assert_exact(grads, reference.depth(x.T, dy, sizes).expand_as(grads))
+
+
 def test_repeats_give_identical_bits(gpu):
     x, dy = (torch.randn(1024, width, device=gpu).bfloat16() for width in (768, 2048))
     offs = ends([128] * 8, gpu)
