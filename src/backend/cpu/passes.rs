@@ -1,6 +1,10 @@
-//! The sweeps of an expert layer, a row at a time on rayon's threads.
+//! The sweeps of an expert layer, a row at a time on rayon's threads. They allocate nothing: a row
+//! goes through the stack a block at a time.
+
+use std::ops::Range;
 
 use rayon::prelude::*;
+use smallvec::SmallVec;
 
 use super::activation::{Activated, activate};
 use super::elements::Elements;
@@ -25,9 +29,14 @@ fn each(count: usize, work: impl Fn(usize) + Send + Sync) {
     (0..count).into_par_iter().for_each(work);
 }
 
+/// The columns of each block of a row.
+fn blocks(cols: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..cols).step_by(BLOCK).map(move |first| first..cols.min(first + BLOCK))
+}
+
 /// NaN is larger than any other.
-fn largest_magnitude(values: &[f32]) -> f32 {
-    values.iter().map(|value| value.abs()).max_by(f32::total_cmp).unwrap_or(0.0)
+fn largest_magnitude(values: impl IntoIterator<Item = f32>) -> f32 {
+    values.into_iter().map(f32::abs).max_by(f32::total_cmp).unwrap_or(0.0)
 }
 
 impl Tables {
@@ -50,7 +59,7 @@ impl Tables {
 
 impl Activating {
     /// The columns of `hidden` that have an activation's gate and its up.
-    fn places(&self, col: usize) -> (usize, Option<usize>) {
+    pub(crate) fn places(&self, col: usize) -> (usize, Option<usize>) {
         match self.formula.gating {
             Gating::Ungated => (col, None),
             Gating::Halves => (col, Some(self.width + col)),
@@ -84,23 +93,32 @@ impl Work<'_> {
         }
     }
 
-    fn route(&self, routing: &Routing, ids: Elements, weights: Elements) {
+    fn route(&self, routing: &Routing, ids: Elements, weights: Elements, counts: Elements) {
         let (tables, top_k) = (self.tables(routing), routing.top_k);
         let expert = |slot: usize| {
             let id = usize::try_from(ids.integer(slot / top_k, slot % top_k));
             id.ok().filter(|&id| id < routing.experts)
         };
-        let mut next_rows = vec![0; routing.experts + 1];
-        (0..routing.slots()).filter_map(expert).for_each(|id| next_rows[id + 1] += 1);
-        for bound in 0..=routing.experts {
-            next_rows[bound] += bound.checked_sub(1).map_or(0, |earlier| next_rows[earlier]);
-            tables.bounds.set_integer(bound, 0, next_rows[bound]);
+        let take_next = |id: usize| {
+            let next = counts.integer(id, 0) as i32;
+            counts.set_integer(id, 0, next + 1);
+            next
+        };
+        (0..routing.experts).for_each(|id| counts.set_integer(id, 0, 0));
+        (0..routing.slots()).filter_map(expert).for_each(|id| _ = take_next(id));
+        // Each expert's count becomes its first row.
+        let mut end = 0;
+        tables.bounds.set_integer(0, 0, end);
+        for id in 0..routing.experts {
+            let start = end;
+            end += counts.integer(id, 0) as i32;
+            counts.set_integer(id, 0, start);
+            tables.bounds.set_integer(id + 1, 0, end);
         }
         for slot in 0..routing.slots() {
-            let row = expert(slot).map_or(-1, |id| next_rows[id]);
+            let row = expert(slot).map_or(-1, take_next);
             tables.row_of_slot.set_integer(slot, 0, row);
-            if let Some(id) = expert(slot) {
-                next_rows[id] += 1;
+            if row >= 0 {
                 tables.token_of_row.set_integer(row as usize, 0, (slot / top_k) as i32);
                 tables.weight_of_row.set(row as usize, 0, weights.get(slot / top_k, slot % top_k));
             }
@@ -124,9 +142,9 @@ impl Work<'_> {
         };
         let weight = self.of(Matrix::staged_column(backward.weight_of_row), DType::F32).get(row, 0);
         let hidden_gradient = self.plain(backward.hidden_gradient);
-        for first in (0..cols).step_by(BLOCK) {
+        for (block, cols) in blocks(cols).enumerate() {
             let mut dot = 0.0;
-            for col in first..cols.min(first + BLOCK) {
+            for col in cols {
                 let (Activated { value, by_gate, by_up }, (gate, up)) =
                     (activated(col), activating.places(col));
                 let gradient = activations.get(row, col);
@@ -135,7 +153,7 @@ impl Work<'_> {
                 hidden_gradient.set(row, gate, weight * gradient * by_gate);
                 up.inspect(|&up| hidden_gradient.set(row, up, weight * gradient * by_up));
             }
-            self.of(backward.dots, DType::F32).set(row, first / BLOCK, dot);
+            self.of(backward.dots, DType::F32).set(row, block, dot);
         }
     }
 
@@ -149,13 +167,15 @@ impl Work<'_> {
         }
     }
 
-    fn read(&self, source: &Source, row: usize) -> Vec<f32> {
-        let line = |from, row| (0..self.pass.cols).map(|c| self.plain(from).get(row, c)).collect();
+    fn read(&self, source: &Source, row: usize, cols: Range<usize>) -> SmallVec<[f32; BLOCK]> {
+        let line = |from: Elements, row| cols.clone().map(|col| from.get(row, col)).collect();
         match *source {
-            Source::Rows(from, _) => line(from, row),
-            Source::Tokens(routing, from) => line(from, self.tables(&routing).token(row)),
+            Source::Rows(from, _) => line(self.plain(from), row),
+            Source::Tokens(routing, from) => {
+                line(self.plain(from), self.tables(&routing).token(row))
+            }
             Source::Activations(_, activating) => {
-                let values = (0..self.pass.cols).map(|c| self.activated(&activating, row, c).value);
+                let values = cols.map(|col| self.activated(&activating, row, col).value);
                 values.map(|value| self.pass.dtype.round(value)).collect()
             }
         }
@@ -163,24 +183,29 @@ impl Work<'_> {
 
     fn quantize(&self, from: &Source, to: Typed, scaling: Scaling, scales: Elements) {
         let (rows, largest, to) = (self.count(from), Format::of(to.dtype).largest, self.typed(to));
-        let scale_for = |values: &[f32]| match largest_magnitude(values) / largest {
+        let scale_for = |magnitude: f32| match magnitude / largest {
             tiny if tiny < f32::MIN_POSITIVE => f32::MIN_POSITIVE,
             scale => scale,
         };
+        let largest_in = |row| {
+            let of_block = |cols| largest_magnitude(self.read(from, row, cols));
+            largest_magnitude(blocks(self.pass.cols).map(of_block))
+        };
         if scaling == Scaling::Tensor {
-            let maxima = (0..rows).into_par_iter().map(|r| largest_magnitude(&self.read(from, r)));
-            scales.set(0, 0, scale_for(&maxima.collect::<Vec<_>>()));
+            let most = (0..rows).into_par_iter().map(largest_in).max_by(f32::total_cmp);
+            scales.set(0, 0, scale_for(most.unwrap_or(0.0)));
         }
         each(rows, |row| {
-            let values = self.read(from, row);
-            match scaling {
-                Scaling::Tensor => {}
-                Scaling::Row => scales.set(row, 0, scale_for(&values)),
-                Scaling::Block => (values.chunks(BLOCK).enumerate())
-                    .for_each(|(block, values)| scales.set(row, block, scale_for(values))),
+            if scaling == Scaling::Row {
+                scales.set(row, 0, scale_for(largest_in(row)));
             }
-            for (col, value) in values.into_iter().enumerate() {
-                to.set(row, col, value / scales.get(row, col / BLOCK));
+            for (block, cols) in blocks(self.pass.cols).enumerate() {
+                let values = self.read(from, row, cols.clone());
+                if scaling == Scaling::Block {
+                    scales.set(row, block, scale_for(largest_magnitude(values.iter().copied())));
+                }
+                let scale = scales.get(row, block);
+                cols.zip(values).for_each(|(col, value)| to.set(row, col, value / scale));
             }
         });
     }
@@ -192,8 +217,9 @@ impl Work<'_> {
 pub(super) unsafe fn run(pass: &Pass, workspace: usize) {
     let (work, cols) = (Work { pass, workspace }, pass.cols);
     match pass.sweep {
-        Sweep::Route { routing, ids, weights, .. } => {
-            work.route(&routing, work.typed(ids), work.typed(weights));
+        Sweep::Route { routing, ids, weights, counts } => {
+            let counts = work.of(Matrix::staged_column(counts.offset), DType::I32);
+            work.route(&routing, work.typed(ids), work.typed(weights), counts);
         }
         // SAFETY: the caller's promise.
         Sweep::Index(indexing) => unsafe { super::indexing::run(&indexing, workspace) },
@@ -211,13 +237,16 @@ pub(super) unsafe fn run(pass: &Pass, workspace: usize) {
         Sweep::Combine { routing, from, to, is_weighted } => {
             let (tables, from, to) = (work.tables(&routing), work.plain(from), work.typed(to));
             each(routing.tokens, |token| {
-                let mut sums = vec![0.0; cols];
                 let slots = token * routing.top_k..(token + 1) * routing.top_k;
-                for row in slots.filter_map(|slot| tables.row(slot)) {
-                    let weight = tables.weight_if(is_weighted, row);
-                    (0..cols).for_each(|col| sums[col] += weight * from.get(row, col));
+                for cols in blocks(cols) {
+                    let mut sums = [0.0; BLOCK];
+                    for row in slots.clone().filter_map(|slot| tables.row(slot)) {
+                        let weight = tables.weight_if(is_weighted, row);
+                        let terms = cols.clone().zip(&mut sums);
+                        terms.for_each(|(col, sum)| *sum += weight * from.get(row, col));
+                    }
+                    cols.zip(sums).for_each(|(col, sum)| to.set(token, col, sum));
                 }
-                (0..cols).for_each(|col| to.set(token, col, sums[col]));
             });
         }
         Sweep::Score { routing, activating, ids, dy, bias, to } => {
