@@ -36,6 +36,7 @@ mod device;
 mod dtype;
 mod error;
 mod fp8;
+mod host;
 mod options;
 mod plan;
 mod problem;

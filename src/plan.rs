@@ -211,7 +211,7 @@ impl Step {
 
 impl Plan<'_> {
     pub(crate) fn new(works: impl IntoIterator<Item = Work>, staging: Staging) -> Result<Self> {
-        Ok(Self::of_steps(works.into_iter().map(Step::new).collect::<Result<_>>()?, staging))
+        Self::of_steps(works.into_iter().map(Step::new).collect::<Result<_>>()?, staging)
     }
 
     /// The kernel accepts all of the work.
@@ -219,22 +219,24 @@ impl Plan<'_> {
         works: impl IntoIterator<Item = Work>,
         staging: Staging,
         kernel: usize,
-    ) -> Self {
+    ) -> Result<Self> {
         let steps = works.into_iter().map(|work| Step { work, kernel, is_forced: false });
         Self::of_steps(steps.collect(), staging)
     }
 
-    fn of_steps(steps: SmallVec<[Step; 1]>, staging: Staging) -> Self {
+    fn of_steps(steps: SmallVec<[Step; 1]>, staging: Staging) -> Result<Self> {
         let own_bytes = |Step { work, kernel, .. }: &Step| match work {
             Work::Product(problem) => problem.device.backend().workspace_bytes(*kernel, problem),
-            Work::Pass(_) => 0,
+            Work::Pass(_) => Ok(0),
         };
-        let bytes = staging.bytes + steps.iter().map(own_bytes).fold(0, usize::max);
+        let own =
+            steps.iter().try_fold(0, |most, step| own_bytes(step).map(|own| own.max(most)))?;
+        let bytes = staging.bytes + own;
         let mut plan = Self { steps, staging, workspace_bytes: 0, tensors: PhantomData };
         if bytes > 0 && !plan.is_idle() {
             plan.workspace_bytes = bytes + WORKSPACE_ALIGNMENT - 1;
         }
-        plan
+        Ok(plan)
     }
 
     fn is_idle(&self) -> bool {

@@ -4,7 +4,7 @@
 use std::marker::PhantomData;
 
 use crate::backend::Queue;
-use crate::{Device, Element, Error, Result};
+use crate::{Device, Element, Error, Result, host};
 
 /// Elements in a device's memory. Dropping it waits for any work that may still use it.
 #[derive(Debug)]
@@ -139,12 +139,27 @@ impl Stream {
         at: usize,
         len: usize,
     ) -> Result<Vec<T>> {
-        let (from, mut to) = (self.locate(from, at, len)?, vec![T::zeroed(); len]);
+        let from = self.locate(from, at, len)?;
+        let mut to: Vec<_> = host::collect(std::iter::repeat_n(T::zeroed(), len))?;
         // SAFETY: `locate` checked the source, the vector outlives the wait, and any bits are a `T`.
         unsafe {
             self.copy_and_wait(to.as_mut_ptr().expose_provenance(), from, size_of_val(&*to))
         }?;
         Ok(to)
+    }
+
+    /// As `download`, but it lends a buffer that is on the host already.
+    #[cfg(feature = "cli")]
+    pub(crate) fn lend_or_download<'b, T: Element>(
+        &self,
+        buffer: &'b Buffer<T>,
+    ) -> Result<std::borrow::Cow<'b, [T]>> {
+        if !self.device.is_cpu() {
+            return self.download(buffer).map(Into::into);
+        }
+        let first = std::ptr::with_exposed_provenance(self.locate(buffer, 0, buffer.len)?);
+        // SAFETY: the buffer is aligned and readable host memory, which stays borrowed.
+        Ok(unsafe { std::slice::from_raw_parts(first, buffer.len) }.into())
     }
 
     fn locate<T: Element>(&self, buffer: &Buffer<T>, at: usize, len: usize) -> Result<usize> {

@@ -3,7 +3,7 @@
 use smallvec::SmallVec;
 
 use crate::error::require;
-use crate::{DType, Device, Result};
+use crate::{DType, Device, Result, host};
 
 pub(crate) type Axes = SmallVec<[Axis; 3]>;
 
@@ -50,13 +50,18 @@ impl View {
             let is_wild = (is_empty || len == 1) && stride > u32::MAX as usize;
             Axis { len, stride: if is_wild { 0 } else { stride } }
         };
-        let axes = shape.iter().zip(strides).map(axis).collect();
+        let axes = host::collect(shape.iter().zip(strides).map(axis))?;
         let view = Self { device, address, dtype, axes };
         require!(
             address.saturating_add(view.span_bytes()) <= isize::MAX as usize,
             "shape {shape:?} with strides {strides:?} reaches past the end of the address space"
         );
         Ok(view)
+    }
+
+    /// For an entry of a list, whose axes may be on the heap.
+    pub fn try_clone(&self) -> Result<Self> {
+        Ok(Self { axes: host::collect(self.axes.iter().copied())?, ..*self })
     }
 
     pub fn shape(&self) -> Vec<usize> {

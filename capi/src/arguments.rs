@@ -33,6 +33,16 @@ pub fn count(name: impl Display, value: impl Into<i64>) -> Result<usize> {
         .or_else(|_| invalid(format!("`{name}` is {value}, but cannot be negative")))
 }
 
+/// Reads each entry of a list. `collect` would abort the process for want of memory.
+pub fn list<T>(name: &str, length: usize, entry: impl Fn(usize) -> Result<T>) -> Result<Vec<T>> {
+    let mut entries = Vec::new();
+    entries.try_reserve_exact(length).map_err(|_| {
+        Error::OutOfMemory(format!("the host has no room for the {length} entries of `{name}`"))
+    })?;
+    (0..length).try_for_each(|index| entry(index).map(|entry| entries.push(entry)))?;
+    Ok(entries)
+}
+
 pub fn device_from(groupmm_device { runtime, index }: groupmm_device) -> Result<Device> {
     match RUNTIMES.iter().find(|(known, _)| *known == runtime) {
         Some(&(_, kind)) => Device::new(kind, count("device.index", index)?),
@@ -146,7 +156,7 @@ pub unsafe fn operand<T>(
     let entry = |i| unsafe {
         tensor(format_args!("{name}[{i}]"), &operand.list.add(i).read_unaligned(), device, make)
     };
-    (0..length).map(entry).collect::<Result<_>>().map(Operand::List)
+    list(name, length, entry).map(Operand::List)
 }
 
 /// # Safety

@@ -3,7 +3,7 @@
 use groupmm::{Device, MAX_GROUPS, Plan, Product, RankDim, Result, Segments, Weights, raw};
 
 use crate::arguments::{count, device_from, invalid, is_absent, is_set, null, operand, options};
-use crate::arguments::{optional, sized, tensor};
+use crate::arguments::{list, optional, sized, tensor};
 use crate::types::*;
 
 /// Where a call's matrices are, and its tables.
@@ -98,7 +98,7 @@ pub unsafe fn plan<'a>(
             ))
         };
         let Some(rank_dim) = rank_dim else {
-            let slices = (0..length as usize).map(read).collect::<Result<Vec<_>>>()?;
+            let slices = list("slices", length as usize, read)?;
             return groupmm::lora(x, slices, &segments, &options);
         };
         let (out, a, _) = read(0)?;

@@ -147,7 +147,7 @@ pub(crate) trait Backend: Send + Sync {
     /// Waits for the device, then reads and clears its flag for bad offsets.
     fn take_flag(&self, queue: Queue) -> Result<bool>;
 
-    fn workspace_bytes(&self, kernel: usize, problem: &Problem) -> usize;
+    fn workspace_bytes(&self, kernel: usize, problem: &Problem) -> Result<usize>;
 
     /// Queues the work and returns without waiting.
     ///

@@ -5,6 +5,7 @@ use fastrand::Rng;
 
 use super::oracle::{Expected, relative_slack};
 use super::{Verdict, ensure};
+use crate::host;
 use crate::view::{View, dense_strides};
 use crate::{Buffer, DType, Groups, Options, Plan, Product, Result, Stream, Tensor, TensorMut};
 
@@ -108,8 +109,9 @@ impl<'a> Layer<'a> {
             *end += size;
             Some(*end)
         };
-        let ends: Vec<_> = self.sizes.iter().scan(0, running).collect();
-        let offsets = stream.upload(&Vec::from_iter(ends.iter().map(|&end| end as i64)))?;
+        let ends: Vec<_> = host::collect(self.sizes.iter().scan(0, running))?;
+        let offsets: Vec<_> = host::collect(ends.iter().map(|&end| end as i64))?;
+        let offsets = stream.upload(&offsets)?;
         Ok(LargeProblem { layer: self, pass, ends, offsets, a, b, out })
     }
 }
@@ -137,18 +139,23 @@ impl LargeProblem<'_> {
         product?.plan(TensorMut::from_view(view(&self.out, out)?), options)
     }
 
-    /// The terms of one element of the result's storage.
-    fn products(&self, row: usize, col: usize) -> Vec<f64> {
+    /// Of one element of the result's storage: how many terms it has, their sum, and that of their
+    /// magnitudes.
+    fn sum(&self, row: usize, col: usize) -> (usize, f64, f64) {
         let (Layer { k, n, sizes, .. }, a, b) = (&self.layer, &self.a, &self.b);
         let first_weight = self.ends.partition_point(|&end| end <= row) * n;
+        let add = |(count, sum, size), term: f64| (count + 1, sum + term, size + term.abs());
+        let total = |terms: &mut dyn Iterator<Item = f64>| terms.fold((0, 0.0, 0.0), add);
         match self.pass {
-            Pass::Forward => (0..*k).map(|i| a.at(row, i) * b.at(first_weight + col, i)).collect(),
+            Pass::Forward => {
+                total(&mut (0..*k).map(|i| a.at(row, i) * b.at(first_weight + col, i)))
+            }
             Pass::InputGradient => {
-                (0..*n).map(|i| a.at(row, i) * b.at(first_weight + i, col)).collect()
+                total(&mut (0..*n).map(|i| a.at(row, i) * b.at(first_weight + i, col)))
             }
             Pass::WeightGradient => {
                 let end = self.ends[row / n];
-                (end - sizes[row / n]..end).map(|i| a.at(i, row % n) * b.at(i, col)).collect()
+                total(&mut (end - sizes[row / n]..end).map(|i| a.at(i, row % n) * b.at(i, col)))
             }
         }
     }
@@ -169,17 +176,14 @@ impl LargeProblem<'_> {
                 (row * cols + col) * dtype.bytes(),
                 dtype.bytes(),
             )?);
-            let products = self.products(row, col);
-            let (value, size) =
-                (products.iter().sum(), products.iter().map(|p| p.abs()).sum::<f64>());
-            let slack =
-                if self.layer.is_real { size * relative_slack(products.len(), false) } else { 0.0 };
+            let (count, value, size) = self.sum(row, col);
+            let slack = if self.layer.is_real { size * relative_slack(count, false) } else { 0.0 };
             ensure!(
                 Expected { value, slack }.admits(found, dtype),
                 "{:?}: row {row}, column {col} is {found}, not {value}",
                 self.pass
             );
-            terms += products.len();
+            terms += count;
             if terms > TERMS && sample >= CORNER_SAMPLES {
                 break;
             }

@@ -1,9 +1,13 @@
 //! Sizes and offsets. Those on the host are checked here; those on a GPU are clamped there.
 
-use super::Table;
+use std::sync::Arc;
+
 use super::intake::{Intake, check_group_count};
+use super::table::host_values;
 use crate::error::require;
-use crate::{Result, Tensor};
+use crate::host::TryGrow;
+use crate::view::Axis;
+use crate::{DType, Result, Tensor};
 
 /// How a ragged dimension is cut into groups: one dimension of `i32` or `i64`, on the host or on
 /// the operands' device. The groups begin at 0 and may end before the dimension does.
@@ -18,7 +22,7 @@ pub struct Groups<'a> {
 pub(crate) enum Offsets {
     None,
     /// Valid ends.
-    Host(Vec<i32>),
+    Host(Arc<Vec<i32>>),
     /// Valid ends of type i32, which an earlier step leaves at this offset in the workspace.
     Staged(usize),
     /// Anything at all. The stride counts elements.
@@ -54,14 +58,16 @@ impl<'a> Groups<'a> {
         total: usize,
     ) -> Result<(usize, Offsets)> {
         let (name, view, are_sizes) = (self.name(), &self.values.0, self.are_sizes);
-        let table = intake.table(name, view, cut, |groups| check_group_count(name, groups))?;
-        let groups = view.axes[0].len;
-        if let Table::Device { address, stride, is_64_bit } = table {
+        intake.admit_table::<i64>(name, view, cut, |groups| check_group_count(name, groups))?;
+        let Axis { len: groups, stride } = view.axes[0];
+        if !view.device.is_cpu() {
+            let (address, is_64_bit) = (view.address, view.dtype == DType::I64);
             return Ok((groups, Offsets::Device { address, stride, is_64_bit, are_sizes }));
         }
 
-        let (mut ends, mut start) = (Vec::with_capacity(groups), 0i64);
-        for (index, &value) in table.on_host().iter().enumerate() {
+        let (mut ends, mut start) = (Vec::new(), 0i64);
+        ends.make_room(groups)?;
+        for (index, value) in host_values::<i64>(view).enumerate() {
             let end = if are_sizes { start.saturating_add(value) } else { value };
             require!(value >= 0, "`{name}[{index}]` is {value}, but cannot be negative");
             require!(
@@ -76,6 +82,6 @@ impl<'a> Groups<'a> {
             ends.push(end as i32);
             start = end;
         }
-        Ok((groups, Offsets::Host(ends)))
+        Ok((groups, Offsets::Host(Arc::new(ends))))
     }
 }

@@ -2,9 +2,11 @@
 
 use std::fmt;
 
+use super::layout::MatrixList;
 use super::{MAX_DIMENSION, MAX_GROUPS, Matrix, Placement, overlap};
 use crate::backend::WORKSPACE_ALIGNMENT;
 use crate::error::{refuse, require};
+use crate::host::TryGrow;
 use crate::view::{Axis, View, dense_strides};
 use crate::{DType, Device, Error, Operand, Result};
 
@@ -126,7 +128,7 @@ impl Intake {
                 address % dtype.bytes() == 0,
                 "{name} is at {address:#x}, which is not a multiple of the size of {dtype}"
             );
-            self.regions.push((name, view.clone()));
+            self.regions.try_push((name, view.try_clone()?))?;
         }
         Ok(())
     }
@@ -194,7 +196,7 @@ impl Intake {
         } else if let Some(axis) = merge(leading, rows) {
             direct(axis.stride)
         } else {
-            self.stage(view, rows, cols.len)
+            self.stage(view, rows, cols.len)?
         };
         Ok((matrix, (rows, cols.len)))
     }
@@ -208,12 +210,13 @@ impl Intake {
         offset
     }
 
-    fn stage(&mut self, view: &View, rows: usize, cols: usize) -> Matrix {
-        let mut view = view.clone();
+    fn stage(&mut self, view: &View, rows: usize, cols: usize) -> Result<Matrix> {
+        let mut view = view.try_clone()?;
         view.axes.retain(|axis| axis.len != 1);
         let offset = self.reserve(rows * cols * view.dtype.bytes());
-        self.staging.operands.push(Staged { view, offset, is_output: self.role == Role::Output });
-        Matrix { address: offset, is_staged: true, row_stride: cols, col_stride: 1 }
+        let is_output = self.role == Role::Output;
+        self.staging.operands.try_push(Staged { view, offset, is_output })?;
+        Ok(Matrix { address: offset, is_staged: true, row_stride: cols, col_stride: 1 })
     }
 
     /// Rows x last dimension.
@@ -226,15 +229,20 @@ impl Intake {
     pub fn list(&mut self, name: &'static str, views: &[View]) -> Result<(Placement, Vec<Extent>)> {
         check_group_count(name, views.len())?;
         let earlier = self.regions.len();
-        self.regions.reserve(views.len());
-        let entries =
-            views.iter().enumerate().map(|(i, view)| self.matrix(Name(name, Some(i)), view));
-        let (matrices, extents) = entries.collect::<Result<_>>()?;
+        let (mut matrices, mut extents) = (Vec::new(), Vec::new());
+        self.regions.make_room(views.len())?;
+        matrices.make_room(views.len())?;
+        extents.make_room(views.len())?;
+        for (i, view) in views.iter().enumerate() {
+            let (matrix, extent) = self.matrix(Name(name, Some(i)), view)?;
+            matrices.push(matrix);
+            extents.push(extent);
+        }
         if let Some(joined) = overlap::join_interleaved(&self.regions[earlier..]) {
             self.regions.truncate(earlier);
             self.regions.push((name.into(), joined));
         }
-        Ok((Placement::List(matrices), extents))
+        Ok((Placement::List(MatrixList::new(matrices)), extents))
     }
 
     /// A stack of `rank` dimensions, or a list of equal matrices.

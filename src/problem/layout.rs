@@ -1,5 +1,7 @@
 //! Operands as 2-D matrices, and what a kernel needs to know of their strides.
 
+use std::sync::Arc;
+
 use super::Table;
 use crate::DType;
 
@@ -34,6 +36,31 @@ impl Matrix {
     }
 }
 
+/// A matrix for each group. Its clones, transposed ones too, share one copy.
+#[derive(Debug, Clone)]
+pub(crate) struct MatrixList {
+    matrices: Arc<Vec<Matrix>>,
+    is_transposed: bool,
+}
+
+impl MatrixList {
+    pub fn new(matrices: Vec<Matrix>) -> Self {
+        Self { matrices: Arc::new(matrices), is_transposed: false }
+    }
+
+    pub fn get(&self, group: usize) -> Matrix {
+        let mut matrix = self.matrices[group];
+        if self.is_transposed {
+            matrix.transpose();
+        }
+        matrix
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Matrix> {
+        (0..self.matrices.len()).map(|group| self.get(group))
+    }
+}
+
 /// Where each group's matrix is.
 #[derive(Debug, Clone)]
 pub(crate) enum Placement {
@@ -42,7 +69,7 @@ pub(crate) enum Placement {
         first: Matrix,
         group_stride: usize,
     },
-    List(Vec<Matrix>),
+    List(MatrixList),
     /// Each address is added to that of `first`. Their alignment is left to the kernel.
     Pointers {
         first: Matrix,
@@ -59,7 +86,7 @@ impl Placement {
     pub fn transposed(mut self) -> Self {
         match &mut self {
             Self::Strided { first, .. } | Self::Pointers { first, .. } => first.transpose(),
-            Self::List(matrices) => matrices.iter_mut().for_each(Matrix::transpose),
+            Self::List(list) => list.is_transposed ^= true,
         }
         self
     }
@@ -110,19 +137,18 @@ impl Matrices {
         dtype: DType,
         extent: impl Fn(usize) -> (usize, usize),
     ) -> Self {
-        let (matrices, group_stride) = match &placement {
-            Placement::Strided { first, group_stride } => {
-                (std::slice::from_ref(first), *group_stride)
-            }
-            Placement::List(matrices) => (&matrices[..], 0),
-            Placement::Pointers { first, .. } => (std::slice::from_ref(first), 0),
+        let (first, list, group_stride) = match &placement {
+            Placement::Strided { first, group_stride } => (Some(*first), None, *group_stride),
+            Placement::List(list) => (None, Some(list), 0),
+            Placement::Pointers { first, .. } => (Some(*first), None, 0),
         };
         let bytes = |stride: usize| stride.saturating_mul(dtype.bytes());
         // For each layout, `None` once a matrix does not have it.
         let start = (bytes(group_stride) < STRIDE_LIMIT_BYTES)
             .then(|| Lines { place_bits: bytes(group_stride), ..Lines::default() });
         let (mut row_major, mut column_major) = (start, start);
-        for (group, matrix) in matrices.iter().enumerate() {
+        let matrices = first.into_iter().chain(list.into_iter().flat_map(MatrixList::iter));
+        for (group, matrix) in matrices.enumerate() {
             let (rows, cols) = extent(group);
             if rows == 0 || cols == 0 {
                 continue;

@@ -5,6 +5,7 @@ use super::product::{check_depth, common_dtype, with_cols};
 use super::{Adapters, Geometry, Matrix, Placement, Problem, RankDim, Segments, Shape, Table};
 use super::{Weights, Work, output, overlap};
 use crate::error::require;
+use crate::host::{self, TryGrow};
 use crate::{Operand, Options, Plan, Result, Tensor, TensorMut};
 
 /// The rows of the intermediate begin on multiples of this many elements, for vector loads.
@@ -22,13 +23,14 @@ pub fn lora<'a>(
     options: &Options,
 ) -> Result<Plan<'a>> {
     output::check_options(options)?;
-    let (slices, mut intake) = (Vec::from_iter(slices), Intake::default());
+    let slices: Vec<_> = host::try_collect(slices.into_iter().map(Ok))?;
+    let mut intake = Intake::default();
     require!(!slices.is_empty(), "`y` has no slices, but needs at least one");
     let name = |name, slice| Name(name, (slices.len() > 1).then_some(slice));
     let (rows, (m, k)) = intake.matrix("x", &x.0)?;
     let mut factors = Vec::new();
     for (_, a, b) in &slices {
-        factors.push([a.check(&mut intake, "lora_a")?, b.check(&mut intake, "lora_b")?]);
+        factors.try_push([a.check(&mut intake, "lora_a")?, b.check(&mut intake, "lora_b")?])?;
     }
     let (first, count) = (name("lora_a", 0), factors[0][0].groups);
     let (geometry, adapters) = segments.check(&mut intake, m, ("lora_a", count), RankDim::N)?;
@@ -49,7 +51,7 @@ pub fn lora<'a>(
         let (inner, n) = b.extent.unwrap_or((rank, width));
         check_depth("x", k, a_name, (depth, rank))?;
         check_depth(a_name, rank, b_name, (inner, n))?;
-        output::check_shape(y_name, &y.0, &with_cols(&x.0, n))?;
+        output::check_shape(y_name, &y.0, &with_cols(&x.0, n)?)?;
 
         let shaped = |n, k| Geometry { shape: Shape { m, n, k }, ..geometry.clone() };
         let (shrink, expand) = (shaped(rank, k), shaped(n, rank));
@@ -58,10 +60,11 @@ pub fn lora<'a>(
         let row_stride = rank.next_multiple_of(ROW_ALIGNMENT);
         let address = intake.reserve(m * row_stride * input.bytes());
         let between = Matrix { address, is_staged: true, row_stride, col_stride: 1 };
-        shrinks.push((shrink, [Placement::single(rows), a.placement, Placement::single(between)]));
-        expands.push((expand, [Placement::single(between), b.placement, Placement::single(d)]));
+        let [rows, between, d] = [rows, between, d].map(Placement::single);
+        shrinks.try_push((shrink, [rows, a.placement, between.clone()]))?;
+        expands.try_push((expand, [between, b.placement, d]))?;
     }
-    let outputs = Operand::List(slices.iter().map(|(y, ..)| y.0.clone()).collect());
+    let outputs = Operand::List(host::try_collect(slices.iter().map(|(y, ..)| y.0.try_clone()))?);
     let output = common_dtype("y", &outputs)?.expect("there is a slice");
     overlap::check(&intake.regions, inputs, device)?;
 
@@ -71,10 +74,11 @@ pub fn lora<'a>(
             ..Problem::classify(&intake, inputs, geometry, operands, output, &options)
         });
         let first = problems.next().expect("there is a slice");
-        Work::Product(Problem { later_slices: problems.collect(), ..first })
+        host::collect(problems).map(|later_slices| Work::Product(Problem { later_slices, ..first }))
     };
     let plain = Options { alpha: 1.0, accumulate: false, keep_tail: false, ..options.clone() };
     let adding = Options { accumulate: true, ..options.clone() };
-    let works = [step(shrinks, input, shrinking, plain), step(expands, output, expanding, adding)];
+    let works =
+        [step(shrinks, input, shrinking, plain)?, step(expands, output, expanding, adding)?];
     Plan::new(works, intake.staging)
 }

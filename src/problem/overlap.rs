@@ -5,6 +5,7 @@ use smallvec::SmallVec;
 
 use super::intake::Name;
 use crate::error::{refuse, require};
+use crate::host::{self, TryGrow};
 use crate::view::{Axis, View};
 use crate::{Device, Result};
 
@@ -116,7 +117,7 @@ pub(super) fn check(regions: &[(Name, View)], first_output: usize, device: Devic
 
     // A sweep by address compares only those regions whose spans meet.
     let here = regions.iter().enumerate().filter(|(_, (_, view))| view.device == device);
-    let mut starts: SmallVec<[_; 8]> = here.map(|(i, (_, view))| (view.address, i)).collect();
+    let mut starts: SmallVec<[_; 8]> = host::collect(here.map(|(i, (_, view))| (view.address, i)))?;
     starts.sort_unstable();
     let (mut open_inputs, mut open_outputs) = (Open::new(), Open::new());
     for (start, index) in starts {
@@ -133,7 +134,7 @@ pub(super) fn check(regions: &[(Name, View)], first_output: usize, device: Devic
             refuse!("{output} overlaps {other}; an output needs memory of its own");
         }
         let open = if is_output { &mut open_outputs } else { &mut open_inputs };
-        open.push((start + view.span_bytes(), index));
+        open.try_push((start + view.span_bytes(), index))?;
     }
     Ok(())
 }

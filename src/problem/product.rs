@@ -7,6 +7,7 @@ use super::{
     Adapters, Form, Geometry, Groups, Matrix, Offsets, Operation, Placement, Scales, Shape,
 };
 use crate::error::require;
+use crate::host::{self, TryGrow};
 use crate::view::View;
 use crate::{DType, Error, Operand, Result, Tensor};
 
@@ -62,9 +63,9 @@ pub(super) fn check_matrix(name: &str, view: &View) -> Result<()> {
 }
 
 /// The leading dimensions of `view`, and then `cols`.
-pub(super) fn with_cols(view: &View, cols: usize) -> Vec<usize> {
+pub(super) fn with_cols(view: &View, cols: usize) -> Result<Vec<usize>> {
     let leading = &view.axes[..view.axes.len() - 1];
-    leading.iter().map(|axis| axis.len).chain([cols]).collect()
+    host::collect(leading.iter().map(|axis| axis.len).chain([cols]))
 }
 
 impl Geometry {
@@ -127,7 +128,7 @@ impl<'a> Product<'a> {
         let geometry = Geometry::new(Form::RaggedRows, cuts, Shape { m, n, k });
         let (is_open, factors) =
             (weights.extent.is_none(), [Placement::single(rows), weights.placement]);
-        Ok(Self { is_open, ..Self::new(intake, geometry, factors, with_cols(a, n)) })
+        Ok(Self { is_open, ..Self::new(intake, geometry, factors, with_cols(a, n)?) })
     }
 
     /// `[G, M, K]` x `[K, T]` -> `[M, T]`: the transpose of ragged rows, so a bias is `[G, M]`.
@@ -213,8 +214,8 @@ impl<'a> Product<'a> {
         let (mut shapes, mut result) = (Vec::new(), Vec::new());
         for (i, ((m, k), (depth, n))) in left_extents.into_iter().zip(right_extents).enumerate() {
             check_depth(Name("a", Some(i)), k, Name("b", Some(i)), (depth, n))?;
-            shapes.push(Shape { m, n, k });
-            result.push(with_cols(&a.as_slice()[i], n));
+            shapes.try_push(Shape { m, n, k })?;
+            result.try_push(with_cols(&a.as_slice()[i], n)?)?;
         }
         Ok(Self::new(intake, Geometry::list(shapes), [left, right], result))
     }
@@ -281,8 +282,9 @@ impl<'a> Product<'a> {
             (Operand::List(x), groups) => {
                 require!(groups.is_none(), "`x` is a list, which sizes or offsets cannot cut");
                 let (rows, extents) = intake.list("x", &x)?;
-                let result = Operand::List(extents.iter().map(|extent| vec![extent.1]).collect());
-                (Geometry::list(extents.into_iter().map(shape).collect()), rows, result)
+                let result = host::try_collect(extents.iter().map(|&(_, n)| host::collect([n])))?;
+                let shapes = host::collect(extents.into_iter().map(shape))?;
+                (Geometry::list(shapes), rows, Operand::List(result))
             }
             (stack, None) => {
                 let PerGroup { placement, groups, extent } = intake.per_group("x", &stack, 3)?;
@@ -306,7 +308,7 @@ impl<'a> Product<'a> {
             stack => {
                 let PerGroup { placement, groups, extent } =
                     self.intake.per_group("bias", stack, 2)?;
-                (placement, vec![extent.unwrap_or_default(); groups])
+                (placement, host::collect(std::iter::repeat_n(extent.unwrap_or_default(), groups))?)
             }
         };
         let groups = self.geometry.groups;

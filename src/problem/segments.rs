@@ -235,7 +235,8 @@ impl Adapters {
         let (Placement::Pointers { addresses, .. }, true) = (weights, device.is_cpu()) else {
             return Ok(());
         };
-        for run in self.runs(geometry).into_iter().filter(|run| run.depth > 0 && run.cols > 0) {
+        let runs = (0..=geometry.groups).filter_map(|segment| self.run_from(geometry, segment));
+        for run in runs.filter(|run| run.depth > 0 && run.cols > 0) {
             let adapter = run.adapter.expect("only an adapter has a depth");
             let address = addresses.on_host()[adapter];
             require!(
@@ -246,34 +247,33 @@ impl Adapters {
         Ok(())
     }
 
-    /// Every row is in one, the tail's too, and none is empty.
-    pub fn runs(&self, geometry: &Geometry) -> Vec<Run> {
-        let (Shape { m, n, k }, ids) = (geometry.shape, self.ids.on_host());
-        let segments: Vec<(usize, i64)> = match &geometry.offsets {
-            Offsets::Host(ends) => {
-                let id = |segment| ids.get(segment).copied().unwrap_or(segment as i64);
-                ends.iter().enumerate().map(|(segment, &end)| (end as usize, id(segment))).collect()
-            }
-            _ => (1..).zip(ids.iter().copied()).collect(),
+    /// The run that begins with this segment, if one does. Without offsets each row is a segment,
+    /// and the tail counts as one more. Every row is in one run, and no run is empty.
+    pub fn run_from(&self, geometry: &Geometry, first: usize) -> Option<Run> {
+        let (Shape { m, n, k }, tail) = (geometry.shape, geometry.groups);
+        let end = |segment: usize| match &geometry.offsets {
+            _ if segment == tail => m,
+            Offsets::Host(ends) => ends[segment] as usize,
+            _ => segment + 1,
         };
-        let mut runs = Vec::<Run>::new();
-        for (end, id) in segments.into_iter().chain([(m, -1)]) {
-            let (adapter, start) =
-                (usize::try_from(id).ok(), runs.last().map_or(0, |r| r.rows.end));
-            let rank =
-                adapter.and_then(|at| self.ranks.on_host().get(at)).map(|&rank| rank as usize);
-            let (depth, cols): Extent = match (adapter, self.rank_dim) {
-                (None, _) => (0, 0),
-                (_, RankDim::N) => (k, rank.unwrap_or(n)),
-                (_, RankDim::K) => (rank.unwrap_or(k), n),
-            };
-            match runs.last_mut() {
-                Some(last) if last.adapter == adapter => last.rows.end = end,
-                _ if end > start => runs.push(Run { rows: start..end, adapter, depth, cols }),
-                _ => {}
-            }
+        let start = |segment: usize| segment.checked_sub(1).map_or(0, end);
+        let has_rows = |&segment: &usize| end(segment) > start(segment);
+        let adapter_of = |segment: usize| match self.ids.on_host().get(segment) {
+            Some(&id) => usize::try_from(id).ok(),
+            None => (segment < tail).then_some(segment),
+        };
+        let adapter = adapter_of(first);
+        if !has_rows(&first) || (0..first).rfind(has_rows).map(adapter_of) == Some(adapter) {
+            return None;
         }
-        runs
+        let next = (first..=tail).filter(has_rows).find(|&later| adapter_of(later) != adapter);
+        let rank = adapter.and_then(|at| self.ranks.on_host().get(at)).map(|&rank| rank as usize);
+        let (depth, cols): Extent = match (adapter, self.rank_dim) {
+            (None, _) => (0, 0),
+            (_, RankDim::N) => (k, rank.unwrap_or(n)),
+            (_, RankDim::K) => (rank.unwrap_or(k), n),
+        };
+        Some(Run { rows: start(first)..next.map_or(m, start), adapter, depth, cols })
     }
 }
 
@@ -297,7 +297,7 @@ impl<'a> Product<'a> {
         geometry.shape = Shape { m, n, k };
         adapters.check_weights(&intake, &geometry, ("weights".into(), &placement))?;
         let factors = [Placement::single(rows), placement];
-        let mut product = Self::new(intake, geometry, factors, with_cols(&x.0, n));
+        let mut product = Self::new(intake, geometry, factors, with_cols(&x.0, n)?);
         (product.adapters, product.is_open) = (Some(adapters), extent.is_none());
         Ok(product)
     }

@@ -1,15 +1,18 @@
 //! One-dimensional arguments that may be on the host or the device: offsets, ids, ranks and so on.
 #![allow(unsafe_code)]
 
+use std::sync::Arc;
+
 use super::intake::Intake;
 use crate::error::require;
-use crate::view::View;
-use crate::{DType, Error, Result};
+use crate::view::{Axis, View};
+use crate::{DType, Error, Result, host};
 
 #[derive(Debug, Clone)]
 pub(crate) enum Table<T> {
     Absent,
-    Host(Vec<T>),
+    /// The steps of a plan share one copy.
+    Host(Arc<Vec<T>>),
     /// Anything at all. The stride counts elements.
     Device {
         address: usize,
@@ -57,9 +60,16 @@ impl Entry for f32 {
     }
 }
 
+/// The values of a table that `Intake::admit_table` has taken, or none unless it is on the host.
+pub(super) fn host_values<T: Entry>(view: &View) -> impl ExactSizeIterator<Item = T> {
+    let (&View { address, dtype, .. }, Axis { len, stride }) = (view, view.axes[0]);
+    // SAFETY: the type and alignment were checked, and a view of the host is of live memory.
+    let read = move |index| unsafe { T::read(address + index * stride * dtype.bytes(), dtype) };
+    (0..if view.device.is_cpu() { len } else { 0 }).map(read)
+}
+
 impl Intake {
-    /// It is on the host or with `beside`, an operand that has been taken. `check_length` runs
-    /// before any value is read.
+    /// As `admit_table`, and it copies the values if they are on the host.
     pub fn table<T: Entry>(
         &mut self,
         name: &'static str,
@@ -67,19 +77,32 @@ impl Intake {
         beside: &str,
         check_length: impl FnOnce(usize) -> Result<()>,
     ) -> Result<Table<T>> {
-        let (address, dtype) = (view.address, view.dtype);
+        self.admit_table::<T>(name, view, beside, check_length)?;
+        if view.device.is_cpu() {
+            return Ok(Table::Host(Arc::new(host::collect(host_values(view))?)));
+        }
+        let (address, stride) = (view.address, view.axes[0].stride);
+        Ok(Table::Device { address, stride, is_64_bit: view.dtype == DType::I64 })
+    }
+
+    /// It is on the host or with `beside`, an operand that has been taken. No value is read.
+    pub fn admit_table<T: Entry>(
+        &mut self,
+        name: &'static str,
+        view: &View,
+        beside: &str,
+        check_length: impl FnOnce(usize) -> Result<()>,
+    ) -> Result<()> {
+        let dtype = view.dtype;
         if !T::DTYPES.contains(&dtype) {
             let wanted = Vec::from_iter(T::DTYPES.iter().map(DType::to_string)).join(" or ");
             return Err(Error::InvalidType(format!("`{name}` is {dtype}, but must be {wanted}")));
         }
         require!(view.axes.len() == 1, "`{name}` has shape {:?}, but must be 1-D", view.shape());
-        let (len, stride) = (view.axes[0].len, view.axes[0].stride);
-        check_length(len)?;
+        check_length(view.axes[0].len)?;
         self.record(name.into(), view)?;
         if view.device.is_cpu() {
-            // SAFETY: the type and alignment were checked, and a view of the host is of live memory.
-            let read = |index| unsafe { T::read(address + index * stride * dtype.bytes(), dtype) };
-            return Ok(Table::Host((0..len).map(read).collect()));
+            return Ok(());
         }
         let (device, _) = self.device_and_dtype().expect("the operand was taken first");
         require!(
@@ -87,6 +110,6 @@ impl Intake {
             "`{name}` is on {}, but must be on the host or with `{beside}` on {device}",
             view.device
         );
-        Ok(Table::Device { address, stride, is_64_bit: dtype == DType::I64 })
+        Ok(())
     }
 }

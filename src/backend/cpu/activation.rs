@@ -5,7 +5,7 @@ use std::f32::consts::{FRAC_1_SQRT_2, TAU};
 use crate::problem::{Curve, Formula};
 
 /// An activation, and its slopes along its gate and its up.
-pub(super) struct Activated {
+pub(crate) struct Activated {
     pub value: f32,
     pub by_gate: f32,
     pub by_up: f32,
@@ -32,7 +32,7 @@ fn curve_at(curve: Curve, x: f32) -> (f32, f32) {
     }
 }
 
-pub(super) fn activate(formula: &Formula, gate: f32, up: f32) -> Activated {
+pub(crate) fn activate(formula: &Formula, gate: f32, up: f32) -> Activated {
     let Formula { curve, limit, up_offset, .. } = *formula;
     let (height, slope) = curve_at(curve, if gate > limit { limit } else { gate });
     let factor = up.clamp(-limit, limit) + up_offset;

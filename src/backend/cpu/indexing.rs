@@ -3,12 +3,23 @@
 use super::elements::Elements;
 use crate::problem::{Grid, Indexing, Lines};
 
-/// Where each kind begins once items of these `kinds` are sorted, and then their number.
-fn bounds(count: usize, kinds: impl Iterator<Item = usize>) -> Vec<usize> {
-    let mut bounds = vec![0; count + 1];
-    kinds.for_each(|kind| bounds[kind + 1] += 1);
-    (0..count).for_each(|kind| bounds[kind + 1] += bounds[kind]);
-    bounds
+/// `length_class` gives no more for any layout.
+const CLASSES: usize = 4 * u32::BITS as usize;
+
+/// Leaves where each kind begins once items of these `kinds` are sorted.
+fn find_starts(starts: &mut [i32], kinds: impl Iterator<Item = usize>) {
+    starts.fill(0);
+    kinds.for_each(|kind| starts[kind] += 1);
+    let mut end = 0;
+    for count in starts {
+        (*count, end) = (end, end + *count);
+    }
+}
+
+/// Where the next item of a kind goes.
+fn take_next(next: &mut i32) -> usize {
+    *next += 1;
+    *next as usize - 1
 }
 
 fn put<const N: usize>(table: &mut [i32], start: usize, index: usize, row: [usize; N]) {
@@ -16,27 +27,25 @@ fn put<const N: usize>(table: &mut [i32], start: usize, index: usize, row: [usiz
 }
 
 /// `blocks` gives each one's line and its place in that, in the order in which they are stored.
+/// `ends` is scratch memory, with a place for each line.
 fn fill(
-    table: &mut [i32],
+    (table, ends): (&mut [i32], &mut [i32]),
     (grid, set): (Grid, Lines),
     blocks: impl Iterator<Item = (usize, usize)> + Clone,
 ) {
-    let lines = grid.heads * set.per_head;
-    let starts = bounds(lines, blocks.clone().map(|(line, _)| line));
-    let mut next = starts.clone();
+    find_starts(ends, blocks.clone().map(|(line, _)| line));
     for (block, (line, place)) in blocks.enumerate() {
-        put(table, set.entries, next[line], [place, block]);
-        next[line] += 1;
+        put(table, set.entries, take_next(&mut ends[line]), [place, block]);
     }
 
-    let mut classes = Vec::from_iter(starts.windows(2).map(|ends| length_class(ends[1] - ends[0])));
-    let longest = classes.iter().copied().max().unwrap_or(0);
-    classes.iter_mut().for_each(|class| *class = longest - *class);
-    let (mut next, mut runs) = (bounds(longest + 1, classes.iter().copied()), 0);
-    for (line, class) in classes.into_iter().enumerate() {
-        let (start, end) = (starts[line], starts[line + 1]);
-        put(table, set.by_length, next[class], [line, start, end]);
-        next[class] += 1;
+    let starts = [&0].into_iter().chain(&*ends);
+    let lines = starts.zip(&*ends).map(|(&start, &end)| (start as usize, end as usize));
+    let longest_first = |(start, end): (usize, usize)| CLASSES - 1 - length_class(end - start);
+    let (mut next, mut runs) = ([0; CLASSES], 0);
+    find_starts(&mut next, lines.clone().map(longest_first));
+    for (line, (start, end)) in lines.enumerate() {
+        let place = take_next(&mut next[longest_first((start, end))]);
+        put(table, set.by_length, place, [line, start, end]);
         for first in (start..end).step_by(grid.blocks_per_run()) {
             put(table, set.runs, runs, [line, first, end.min(first + grid.blocks_per_run())]);
             runs += 1;
@@ -56,15 +65,18 @@ fn length_class(length: usize) -> usize {
 /// As for `Backend::sweep`.
 pub(super) unsafe fn run(indexing: &Indexing, workspace: usize) {
     let grid = indexing.grid;
-    // SAFETY: the caller's promise, and validation gave the three their lengths.
-    let (starts, columns, table) = unsafe {
-        let table = std::ptr::with_exposed_provenance_mut(indexing.table.locate(workspace));
-        (
-            Elements::new(indexing.row_starts, workspace),
-            Elements::new(indexing.columns, workspace),
-            std::slice::from_raw_parts_mut(table, grid.table_len()),
-        )
+    let words = |address, len| {
+        // SAFETY: the caller's promise, and validation gave each table its length and its own place.
+        unsafe {
+            std::slice::from_raw_parts_mut(std::ptr::with_exposed_provenance_mut(address), len)
+        }
     };
+    let table = words(indexing.table.locate(workspace), grid.table_len());
+    let row_ends = words(workspace + indexing.mended_starts, grid.heads * grid.rows);
+    let col_ends = words(workspace + indexing.sort.0.bounds, grid.heads * grid.cols);
+    // SAFETY: the caller's promise, and validation gave both their lengths.
+    let [starts, columns] = [indexing.row_starts, indexing.columns]
+        .map(|index| unsafe { Elements::new(index, workspace) });
     // They were valid when they were planned, and are borrowed until now.
     let start = |line| starts.integer(line, 0) as usize;
     let blocks = (0..grid.heads * grid.rows).flat_map(|line| {
@@ -72,6 +84,6 @@ pub(super) unsafe fn run(indexing: &Indexing, workspace: usize) {
     });
     let turned = |(line, col)| (line / grid.rows * grid.cols + col, line % grid.rows);
     let [rows, cols] = grid.lines();
-    fill(table, (grid, rows), blocks.clone());
-    fill(table, (grid, cols), blocks.map(turned));
+    fill((table, row_ends), (grid, rows), blocks.clone());
+    fill((table, col_ends), (grid, cols), blocks.map(turned));
 }

@@ -1,6 +1,6 @@
 //! The CPU backend. Its streams are the calling thread: work is done when a call returns.
 
-mod activation;
+pub(super) mod activation;
 mod block;
 mod elements;
 mod indexing;
@@ -17,6 +17,7 @@ use rayon::{ThreadPool, ThreadPoolBuilder};
 
 use self::block::Float;
 use super::{Backend, BackendKind, DeviceInfo, Kernel, Probe, Queue, Support, Workspace};
+use crate::host::out_of_memory;
 use crate::problem::{Operation, Pass, Problem};
 use crate::view::{Axis, View};
 use crate::{DType, E4m3, E4m3Fnuz, Error, Result};
@@ -88,10 +89,6 @@ fn layout(bytes: usize) -> Result<Layout> {
     Layout::from_size_align(bytes, align_of::<i64>()).map_err(|_| out_of_memory(bytes))
 }
 
-fn out_of_memory(bytes: usize) -> Error {
-    Error::OutOfMemory(format!("the host cannot allocate {bytes} bytes"))
-}
-
 /// Runs `work` in the caller's pool if it is one of rayon's threads, and otherwise in our own.
 ///
 /// A forked child has its parent's pools but none of their threads, and would wait for ever. Nobody
@@ -155,8 +152,8 @@ impl Backend for Cpu {
         Ok(false)
     }
 
-    fn workspace_bytes(&self, _: usize, _: &Problem) -> usize {
-        0
+    fn workspace_bytes(&self, _: usize, _: &Problem) -> Result<usize> {
+        Ok(0)
     }
 
     unsafe fn launch(

@@ -10,7 +10,7 @@ use rayon::prelude::*;
 use super::block::{Block, Float};
 use super::elements::Elements;
 use crate::problem::{
-    BLOCK, Form, Matrix, Offsets, Operation, Placement, Problem, Run, Shape, Typed,
+    Adapters, BLOCK, Form, Matrix, Offsets, Operation, Placement, Problem, Run, Shape, Typed,
 };
 use crate::{DType, Scaling};
 
@@ -66,20 +66,6 @@ struct Work<'a> {
     is_invariant: bool,
     /// The most rows and columns in a tile.
     tile: [usize; 2],
-    /// Of segments, these take the groups' place: each with the columns that it writes.
-    pieces: Vec<(Run, Range<usize>)>,
-}
-
-/// Zeros are a piece of their own, which has no depth.
-fn pieces(problem: &Problem) -> Vec<(Run, Range<usize>)> {
-    let runs = problem.adapters.iter().flat_map(|adapters| adapters.runs(&problem.geometry));
-    let split = |run: Run| {
-        let zeros = Run { rows: run.rows.clone(), adapter: None, depth: 0, cols: 0 };
-        let zeros = writes_tail(problem).then_some((zeros, run.cols..problem.geometry.shape.n));
-        let cols = 0..run.cols;
-        [(run, cols)].into_iter().chain(zeros)
-    };
-    runs.flat_map(split).filter(|(_, cols)| !cols.is_empty()).collect()
 }
 
 fn writes_tail(Problem { geometry, options, .. }: &Problem) -> bool {
@@ -98,7 +84,7 @@ impl<'a> Work<'a> {
             ..ENOUGH_TILES => [TILE.m, TILE.n / 2],
             _ => [TILE.m, TILE.n],
         };
-        Self { problem, workspace, is_invariant, tile, pieces: pieces(problem) }
+        Self { problem, workspace, is_invariant, tile }
     }
 
     /// # Safety
@@ -112,7 +98,7 @@ impl<'a> Work<'a> {
         let (matrix, skipped) = match placement {
             _ if extent.contains(&0) => (Default::default(), 0),
             Placement::Strided { first, group_stride } => (*first, group * group_stride),
-            Placement::List(matrices) => (matrices[group], 0),
+            Placement::List(matrices) => (matrices.get(group), 0),
             Placement::Pointers { first, addresses } => {
                 (*first, addresses.on_host()[group] as usize / size_of::<T>())
             }
@@ -152,26 +138,30 @@ impl<'a> Work<'a> {
         }
     }
 
+    /// Of segments, a run takes a group's place. It writes these columns.
+    fn run_as_group<In: Float, Out: Float>(
+        &self,
+        adapters: &Adapters,
+        Run { rows, adapter, depth, .. }: &Run,
+        cols: Range<usize>,
+    ) -> Group<'a, In, Out> {
+        let (problem, Shape { m, n, k }) = (self.problem, self.problem.geometry.shape);
+        let scale = adapter.and_then(|at| adapters.scales.on_host().get(at)).unwrap_or(&1.0);
+        // SAFETY: `run` checked the types, and a rank is within the geometry's extents.
+        let (a, b, d) = unsafe {
+            (
+                self.block(&problem.a.placement, 0, [m, k]),
+                self.block(&problem.b.placement, adapter.unwrap_or(0), [*depth, cols.len()]),
+                self.block(&problem.d.placement, 0, [m, n]),
+            )
+        };
+        let (a, d) = (Some(a.part(rows.clone(), 0..*depth)), d.part(rows.clone(), cols));
+        Group { a, b, d, index: 0, first_row: rows.start, scale: problem.options.alpha * scale }
+    }
+
     fn group<In: Float, Out: Float>(&self, index: usize) -> Group<'a, In, Out> {
         let (problem, geometry) = (self.problem, &self.problem.geometry);
-        assert!((In::DTYPE, Out::DTYPE) == (problem.input, problem.output));
         let Shape { m, n, k } = geometry.shape_of(index);
-        if let Some(adapters) = &problem.adapters {
-            let (Run { rows, adapter, depth, .. }, cols) = &self.pieces[index];
-            let scale = adapter.and_then(|at| adapters.scales.on_host().get(at)).unwrap_or(&1.0);
-            // SAFETY: the types were checked, and a rank is within the geometry's extents.
-            let (a, b, d) = unsafe {
-                (
-                    self.block(&problem.a.placement, 0, [m, k]),
-                    self.block(&problem.b.placement, adapter.unwrap_or(0), [*depth, cols.len()]),
-                    self.block(&problem.d.placement, 0, [m, n]),
-                )
-            };
-            let (a, d) =
-                (Some(a.part(rows.clone(), 0..*depth)), d.part(rows.clone(), cols.clone()));
-            let scale = problem.options.alpha * scale;
-            return Group { a, b, d, index, first_row: rows.start, scale };
-        }
         let k = if index < geometry.groups { k } else { 0 };
         let (mut rows, mut depths) = (0..m, 0..k);
         if let Some(ends) = self.ends() {
@@ -180,7 +170,7 @@ impl<'a> Work<'a> {
             *ragged = index.checked_sub(1).map_or(0, end)..end(index);
         }
         let has_a = geometry.operation == Operation::Product;
-        // SAFETY: the types were checked, and the extents are the geometry's.
+        // SAFETY: `run` checked the types, and the extents are the geometry's.
         let (a, b, d) = unsafe {
             (
                 has_a.then(|| self.block(&problem.a.placement, index, [m, k])),
@@ -305,8 +295,9 @@ impl<'a> Work<'a> {
         }
     }
 
-    fn compute_group<In: Float, Out: Float>(&self, index: usize) {
-        let (problem, group) = (self.problem, self.group::<In, Out>(index));
+    /// A group holds pointers, so each thread makes its own.
+    fn compute_group<In: Float, Out: Float>(&self, make: impl Fn() -> Group<'a, In, Out> + Sync) {
+        let (problem, group) = (self.problem, make());
         if group.b.rows == 0 && problem.options.accumulate && problem.bias.is_none() {
             return;
         }
@@ -316,20 +307,33 @@ impl<'a> Work<'a> {
         (0..down * across).into_par_iter().for_each(|tile| {
             let ranges = [cut(m, tile_rows, tile % down), cut(n, tile_cols, tile / down)];
             if !ranges.iter().any(Range::is_empty) {
-                let group = self.group::<In, Out>(index);
-                BUFFERS.with_borrow_mut(|buffers| self.compute_tile(group, ranges, buffers));
+                BUFFERS.with_borrow_mut(|buffers| self.compute_tile(make(), ranges, buffers));
             }
         });
+    }
+
+    /// The columns past its rank are zeros, as of a run that has no depth.
+    fn compute_run<In: Float, Out: Float>(&self, adapters: &Adapters, run: Run) {
+        let zeros = Run { rows: run.rows.clone(), adapter: None, depth: 0, cols: 0 };
+        let end = if writes_tail(self.problem) { self.problem.geometry.shape.n } else { run.cols };
+        for (part, cols) in [(&run, 0..run.cols), (&zeros, run.cols..end)] {
+            if !cols.is_empty() {
+                self.compute_group(|| self.run_as_group::<In, Out>(adapters, part, cols.clone()));
+            }
+        }
     }
 }
 
 /// # Safety
 /// The problem's tensors and staged operands are alive, and nothing else writes them meanwhile.
 pub(super) unsafe fn run<In: Float, Out: Float>(problem: &Problem, workspace: usize) {
-    let work = Work::new(problem, workspace);
-    let groups = match problem.adapters {
-        Some(_) => work.pieces.len(),
-        None => problem.geometry.groups + usize::from(writes_tail(problem)),
-    };
-    (0..groups).into_par_iter().for_each(|group| work.compute_group::<In, Out>(group));
+    assert!((In::DTYPE, Out::DTYPE) == (problem.input, problem.output));
+    let (work, geometry) = (Work::new(problem, workspace), &problem.geometry);
+    if let Some(adapters) = &problem.adapters {
+        let segments = (0..geometry.groups + 1).into_par_iter();
+        let runs = segments.filter_map(|segment| adapters.run_from(geometry, segment));
+        return runs.for_each(|run| work.compute_run::<In, Out>(adapters, run));
+    }
+    let groups = (0..geometry.groups + usize::from(writes_tail(problem))).into_par_iter();
+    groups.for_each(|group| work.compute_group(|| work.group::<In, Out>(group)));
 }

@@ -219,7 +219,7 @@ impl Script {
         let (device, dtype, max_sms) = (stream.device(), self.dtype, Some(SMS));
         let pass = |&(cols, sweep)| Work::Pass(Pass { device, dtype, cols, sweep, max_sms });
         let staging = Staging { bytes: self.workspace.len(), ..Staging::default() };
-        let mut plan = Plan::with_kernel(self.sweeps.iter().map(pass), staging, kernel);
+        let mut plan = Plan::with_kernel(self.sweeps.iter().map(pass), staging, kernel)?;
         let start = memory.address().next_multiple_of(WORKSPACE_ALIGNMENT) - memory.address();
         stream.write(memory, start, &self.workspace)?;
         // SAFETY: the passes touch only the workspace, which `write` found to lie in `memory`. That

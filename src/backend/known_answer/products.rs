@@ -205,7 +205,7 @@ impl Bench {
             let options = Options { accumulate, allow_tf32: true, max_sms, ..Options::default() };
             let (mut problem, staging) = product?.into_problem(out, &options)?;
             problem.piece_depth = (work == Work::InPieces).then_some(PIECE_DEPTH);
-            Plan::with_kernel([crate::problem::Work::Product(problem)], staging, index)
+            Plan::with_kernel([crate::problem::Work::Product(problem)], staging, index)?
                 .run(&mut self.stream)?;
         }
 

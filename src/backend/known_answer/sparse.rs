@@ -77,7 +77,7 @@ impl Bench {
         let layout = BlockLayout::at(grid()?, device, self.layout.address());
         let options = Options { max_sms: Some(SMS), ..Options::default() };
         let problem = sparse_problem(views, (mode, &layout, false), &options)?;
-        Plan::with_kernel([Work::Product(problem)], Staging::default(), index)
+        Plan::with_kernel([Work::Product(problem)], Staging::default(), index)?
             .run(&mut self.stream)?;
 
         let expected = answer(mode, &a, &b);

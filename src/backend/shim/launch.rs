@@ -5,11 +5,12 @@ use std::ptr;
 use smallvec::SmallVec;
 
 use super::{abi, experts, pointer, sparse};
-use crate::DType;
 use crate::backend::{DeviceInfo, Workspace};
+use crate::host::TryGrow;
 use crate::problem::{Adapters, RankDim, Table};
 use crate::problem::{Form, Layout, Matrices, Matrix, Offsets, Placement, Problem, Shape};
 use crate::view::View;
+use crate::{DType, Result, host};
 
 pub(super) fn dtype(dtype: DType) -> abi::gmm_dtype {
     match dtype {
@@ -96,7 +97,7 @@ struct Tables {
 }
 
 impl Tables {
-    fn place(&mut self, placement: &Placement) -> abi::gmm_operand {
+    fn place(&mut self, placement: &Placement) -> Result<abi::gmm_operand> {
         let matrix = |given: &Matrix| matrix(given, self.workspace);
         let mut operand = abi::gmm_operand::default();
         match placement {
@@ -105,22 +106,22 @@ impl Tables {
             }
             Placement::Pointers { first, .. } => operand.first = matrix(first),
             Placement::List(matrices) => {
-                let list: Vec<_> = matrices.iter().map(matrix).collect();
+                let list: Vec<_> = host::collect(matrices.iter().map(|it| matrix(&it)))?;
                 operand.list = table(&list);
-                self.lists.push(list);
+                self.lists.try_push(list)?;
             }
         }
-        operand
+        Ok(operand)
     }
 
-    fn operand(&mut self, matrices: &Matrices) -> abi::gmm_operand {
+    fn operand(&mut self, matrices: &Matrices) -> Result<abi::gmm_operand> {
         let layout = match matrices.layout {
             Layout::RowMajor => abi::GMM_ROW_MAJOR,
             Layout::ColumnMajor => abi::GMM_COLUMN_MAJOR,
             Layout::Strided => abi::GMM_STRIDED,
         };
         let alignment_bytes = matrices.alignment_bytes as u32;
-        abi::gmm_operand { layout, alignment_bytes, ..self.place(&matrices.placement) }
+        Ok(abi::gmm_operand { layout, alignment_bytes, ..self.place(&matrices.placement)? })
     }
 }
 
@@ -148,12 +149,12 @@ pub(super) fn describe<R>(
     kernel: usize,
     Workspace { staged: workspace, own }: Workspace,
     call: impl FnOnce(&abi::gmm_launch) -> R,
-) -> R {
+) -> Result<R> {
     let (geometry, options, device) = (&problem.geometry, &problem.options, problem.device.info());
     let mut tables = Tables { workspace, lists: Vec::new() };
-    let shapes: Vec<_> = geometry.shapes.iter().map(shape).collect();
+    let shapes: Vec<_> = host::collect(geometry.shapes.iter().map(shape))?;
     let (bias, bias_dtype) = match &problem.bias {
-        Some((placement, bias_dtype)) => (tables.place(placement), *bias_dtype),
+        Some((placement, bias_dtype)) => (tables.place(placement)?, *bias_dtype),
         None => (abi::gmm_operand::default(), problem.output),
     };
     let scales = problem.scales.map(|scales| experts::scales(&scales, workspace));
@@ -185,25 +186,27 @@ pub(super) fn describe<R>(
         piece_depth: problem.piece_depth.unwrap_or(0) as u32,
         ..blank(kernel, problem.input, options.max_sms, device)
     };
-    let of_slice = |slice: &Problem| abi::gmm_launch {
-        shape: shape(&slice.geometry.shape),
-        a: tables.operand(&slice.a),
-        b: tables.operand(&slice.b),
-        d: tables.operand(&slice.d),
-        addresses: match &slice.b.placement {
-            Placement::Pointers { addresses, .. } => either_side(addresses),
-            _ => abi::gmm_table::default(),
-        },
-        ..common
+    let of_slice = |slice: &Problem| {
+        Ok(abi::gmm_launch {
+            shape: shape(&slice.geometry.shape),
+            a: tables.operand(&slice.a)?,
+            b: tables.operand(&slice.b)?,
+            d: tables.operand(&slice.d)?,
+            addresses: match &slice.b.placement {
+                Placement::Pointers { addresses, .. } => either_side(addresses),
+                _ => abi::gmm_table::default(),
+            },
+            ..common
+        })
     };
-    let mut slices: SmallVec<[_; 1]> = problem.slices().map(of_slice).collect();
+    let mut slices: SmallVec<[_; 1]> = host::try_collect(problem.slices().map(of_slice))?;
     let link = |next, slice: &mut abi::gmm_launch| {
         slice.next_slice = next;
         ptr::from_ref(slice)
     };
     let (first, later) = slices.split_first_mut().expect("a problem is its own first slice");
     first.next_slice = later.iter_mut().rfold(ptr::null(), link);
-    call(first)
+    Ok(call(first))
 }
 
 pub(super) fn describe_copy(to: &View, from: &View) -> abi::gmm_strided_copy {

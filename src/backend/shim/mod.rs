@@ -264,8 +264,8 @@ impl Backend for Shim {
         unsafe { call!(self, take_flag(queue.into(), &mut flag)) }.map(|()| flag != 0)
     }
 
-    fn workspace_bytes(&self, kernel: usize, problem: &Problem) -> usize {
-        let Some(entry) = self.table.workspace_bytes else { return 0 };
+    fn workspace_bytes(&self, kernel: usize, problem: &Problem) -> Result<usize> {
+        let Some(entry) = self.table.workspace_bytes else { return Ok(0) };
         // SAFETY: it only reads the launch, whose host tables live through the call.
         launch::describe(problem, kernel, Workspace::default(), |launch| unsafe { entry(launch) })
     }
@@ -280,7 +280,7 @@ impl Backend for Shim {
         // SAFETY: the caller answers for device memory, and the shim keeps no host pointer.
         launch::describe(problem, kernel, workspace, |launch| unsafe {
             call!(self, launch(queue.into(), launch))
-        })
+        })?
     }
 
     unsafe fn sweep(&self, queue: Queue, kernel: usize, pass: &Pass, staged: usize) -> Result<()> {

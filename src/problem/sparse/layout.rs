@@ -2,8 +2,9 @@
 
 use super::{Grid, Indexing};
 use crate::error::{refuse, require};
+use crate::host::{self, TryGrow};
 use crate::problem::intake::Intake;
-use crate::problem::table::Entry;
+use crate::problem::table::{Entry, host_values};
 use crate::problem::{MAX_DIMENSION, Matrix, Pass, Routing, Sweep, Typed, Work, overlap};
 use crate::view::{Axis, View};
 use crate::{Buffer, DType, Device, Plan, Result, Stream, Tensor};
@@ -36,29 +37,32 @@ impl Indexing {
     }
 }
 
-/// Takes one of the BSR indices, and returns its values too if they are on the host.
+/// Takes one of the BSR indices.
 fn take(
     intake: &mut Intake,
     (name, view): (&'static str, &View),
     (len, reason): (usize, &str),
-) -> Result<(Typed, Vec<i64>)> {
+) -> Result<Typed> {
     intake.admit_among(name.into(), view, i64::DTYPES)?;
     let has_len = |found| {
         require!(found == len, "`{name}` has {found} elements, but needs {len}: {reason}");
         Ok(())
     };
-    let values = intake.table(name, view, name, has_len)?.on_host().to_vec();
+    intake.admit_table::<i64>(name, view, name, has_len)?;
     let matrix =
         Matrix { address: view.address, row_stride: view.axes[0].stride, ..<_>::default() };
-    Ok((Typed { matrix, dtype: view.dtype }, values))
+    Ok(Typed { matrix, dtype: view.dtype })
 }
 
-fn check_starts(starts: &[i64], blocks: usize) -> Result<()> {
-    let (Some(&first), Some(&last)) = (starts.first(), starts.last()) else { return Ok(()) };
-    require!(first == 0, "`row_starts[0]` is {first}, but must be 0");
-    if let Some(i) = starts.windows(2).position(|pair| pair[1] < pair[0]) {
-        let (value, earlier) = (starts[i + 1], starts[i]);
-        refuse!("`row_starts[{}]` is {value}, which is less than the {earlier} before it", i + 1);
+fn check_starts(mut starts: impl Iterator<Item = i64>, blocks: usize) -> Result<()> {
+    let Some(mut last) = starts.next() else { return Ok(()) };
+    require!(last == 0, "`row_starts[0]` is {last}, but must be 0");
+    for (i, value) in (1..).zip(starts) {
+        require!(
+            value >= last,
+            "`row_starts[{i}]` is {value}, which is less than the {last} before it"
+        );
+        last = value;
     }
     require!(
         last == blocks as i64,
@@ -67,22 +71,24 @@ fn check_starts(starts: &[i64], blocks: usize) -> Result<()> {
     Ok(())
 }
 
-/// Returns both indices, with their values if they are on the host. Those are valid.
+/// Takes both indices, and checks their values if they are on the host.
 fn take_bsr(
     intake: &mut Intake,
     grid: Grid,
     [row_starts, columns]: [&View; 2],
-) -> Result<[(Typed, Vec<i64>); 2]> {
+) -> Result<[Typed; 2]> {
     let starts_len =
         (grid.heads * grid.rows + 1, "one for each block row of each head, and the end");
-    let starts = take(intake, ("row_starts", row_starts), starts_len)?;
-    let columns = take(intake, ("columns", columns), (grid.blocks, "one for each block"))?;
-    check_starts(&starts.1, grid.blocks)?;
-    if let Some(i) = columns.1.iter().position(|col| !(0..grid.cols as i64).contains(col)) {
-        let (col, cols) = (columns.1[i], grid.cols);
+    let indices = [
+        take(intake, ("row_starts", row_starts), starts_len)?,
+        take(intake, ("columns", columns), (grid.blocks, "one for each block"))?,
+    ];
+    check_starts(host_values(row_starts), grid.blocks)?;
+    let cols = grid.cols as i64;
+    if let Some((i, col)) = (0..).zip(host_values(columns)).find(|(_, c)| !(0..cols).contains(c)) {
         refuse!("`columns[{i}]` is {col}, but the layout has {cols} block columns");
     }
-    Ok([starts, columns])
+    Ok(indices)
 }
 
 /// The shape of a mask, and its BSR indices.
@@ -97,7 +103,7 @@ fn read_mask(mask: &View, block: usize) -> Result<([usize; 3], Vec<i32>, Vec<i32
     };
     Grid::new(shape, block, 0)?;
     let strides = Vec::from_iter(mask.axes.iter().rev().map(|axis| axis.stride).chain([0]));
-    let (mut starts, mut columns) = (vec![0], Vec::new());
+    let (mut starts, mut columns, most) = (vec![0], Vec::new(), MAX_DIMENSION / block);
     for line in 0..shape[0] * shape[1] {
         let (head, row) = (line / shape[1], line % shape[1]);
         for col in 0..shape[2] {
@@ -106,16 +112,17 @@ fn read_mask(mask: &View, block: usize) -> Result<([usize; 3], Vec<i32>, Vec<i32
             // SAFETY: the type and alignment were checked, and a view of the host is of live memory.
             match unsafe { i64::read(mask.address + index * mask.dtype.bytes(), mask.dtype) } {
                 0 => {}
-                1 => columns.push(col as i32),
+                1 if columns.len() == most => {
+                    refuse!("`mask` has over {most} blocks of {block}, the limit")
+                }
+                1 => columns.try_push(col as i32)?,
                 other => refuse!(
                     "`mask` has {other} at head {head}, row {row}, column {col}, but must hold \
                      only 0 and 1"
                 ),
             }
         }
-        let most = MAX_DIMENSION / block;
-        require!(columns.len() <= most, "`mask` has over {most} blocks of {block}, the limit");
-        starts.push(columns.len() as i32);
+        starts.try_push(columns.len() as i32)?;
     }
     Ok((shape, starts, columns))
 }
@@ -140,9 +147,12 @@ impl BlockLayout {
         let blocks = columns.0.axes.first().map_or(0, |axis| axis.len);
         let grid = Grid::new(shape, block, blocks)?;
         if columns.device().is_cpu() && !stream.device().is_cpu() {
-            let [starts, columns] =
-                take_bsr(&mut Intake::default(), grid, [&row_starts.0, &columns.0])?;
-            let (starts, columns) = (stream.upload(&starts.1)?, stream.upload(&columns.1)?);
+            take_bsr(&mut Intake::default(), grid, [&row_starts.0, &columns.0])?;
+            let upload = |view| {
+                let values = host_values::<i64>(view).map(|value| value as i32);
+                stream.upload(&host::collect::<_, Vec<_>>(values)?)
+            };
+            let (starts, columns) = (upload(&row_starts.0)?, upload(&columns.0)?);
             return Self::from_bsr(stream, (&starts).into(), (&columns).into(), shape, block);
         }
         let memory = stream.zeros(grid.table_len())?;
@@ -173,14 +183,13 @@ impl BlockLayout {
         columns: Tensor<'a>,
     ) -> Result<Plan<'a>> {
         let (mut intake, grid, device) = (Intake::default(), self.grid, self.device());
-        let [(row_starts, _), (columns, _)] =
-            take_bsr(&mut intake, grid, [&row_starts.0, &columns.0])?;
+        let indices = take_bsr(&mut intake, grid, [&row_starts.0, &columns.0])?;
         let inputs = intake.regions.len();
         intake.admit_among("layout".into(), &self.table, &[DType::I32])?;
         overlap::check(&intake.regions, inputs, device)?;
 
         let table = Matrix { address: self.table.address, row_stride: 1, ..Matrix::default() };
-        let sweep = Sweep::Index(Indexing::new(&mut intake, grid, table, [row_starts, columns]));
+        let sweep = Sweep::Index(Indexing::new(&mut intake, grid, table, indices));
         let pass = Pass { device, dtype: DType::F32, cols: 1, sweep, max_sms: None };
         Plan::new([Work::Pass(pass)], intake.staging)
     }

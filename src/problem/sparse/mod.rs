@@ -48,7 +48,7 @@ pub(crate) struct Indexing {
     /// Each is one column.
     pub row_starts: Typed,
     pub columns: Typed,
-    /// The rest is a GPU's scratch memory. It sorts the blocks as tokens, by their `keys`.
+    /// The rest is scratch memory. A GPU sorts the blocks as tokens, by their `keys`.
     pub sort: (Routing, Counts),
     pub keys: usize,
     pub mended_starts: usize,
