@@ -7,12 +7,14 @@ from pathlib import Path
 from typing import Any
 
 import torch
+import workloads
 from experiments import EXPERIMENTS, PEERS, Case, Experiment
 from timing import gpu_microseconds, wall_microseconds
 
 from groupmm.torch import explain
 
 HOST_CALLS = 200
+DTYPES = {torch.bfloat16: "bf16", torch.float16: "f16", torch.float32: "f32"}
 
 
 def measure(experiment: Experiment, workload: dict[str, Any], op: str) -> dict[str, Any]:
@@ -52,15 +54,15 @@ def summary(experiment: Experiment, rows: list[dict[str, Any]]) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("experiments", nargs="+", choices=EXPERIMENTS)
-    parser.add_argument(
-        "--workloads", type=Path, default=Path(__file__).with_name("workloads.json")
-    )
+    parser.add_argument("--workloads", type=Path, default=workloads.DEFAULT)
     parser.add_argument("--only", default="", help="run the workloads whose name contains this")
     parser.add_argument("--json", type=Path, help="write every time to this file too")
     arguments = parser.parse_args()
-    workloads = [
-        w for w in json.loads(arguments.workloads.read_bytes()) if arguments.only in w["name"]
-    ]
+    chosen = {
+        name: workloads.read(arguments.workloads, it.suite, DTYPES[it.dtype], arguments.only)
+        for name, it in EXPERIMENTS.items()
+        if name in arguments.experiments
+    }
 
     on_gpu = arguments.experiments != ["cpu"]
     device = torch.cuda.get_device_name() if on_gpu else f"{torch.get_num_threads()} CPU threads"
@@ -69,7 +71,7 @@ def main() -> None:
     for name in arguments.experiments:
         experiment, rows = EXPERIMENTS[name], results.setdefault(name, [])
         print(f"\n{name}")
-        for workload in (w for w in workloads if w["suite"] == experiment.suite):
+        for workload in chosen[name]:
             for op in experiment.ops:
                 rows.append(measure(experiment, workload, op))
                 times = "  ".join(f"{who} {us:.1f}" for who, us in rows[-1]["us"].items())

@@ -2,12 +2,12 @@
 
 import argparse
 import itertools
-import json
 import statistics
 from pathlib import Path
 from typing import Any
 
 import torch
+import workloads
 from timing import Candidate, check_close, gpu_microseconds
 from torch import Tensor
 
@@ -81,12 +81,11 @@ def layer(tokens: int) -> dict[str, Candidate]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    default = Path(__file__).with_name("workloads.json")
-    parser.add_argument("--workloads", type=Path, default=default)
-    workloads = json.loads(parser.parse_args().workloads.read_bytes())
+    parser.add_argument("--workloads", type=Path, default=workloads.DEFAULT)
+    chosen = workloads.read(parser.parse_args().workloads, "train", "e4m3")
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}; times in microseconds")
     results = []
-    for workload in (w for w in workloads if w["suite"] == "train" and w["k"] % BLOCK == 0):
+    for workload in (w for w in chosen if w["k"] % BLOCK == 0):
         us = gpu_microseconds(candidates(workload), ROUNDS)
         results.append((2e-6 * sum(workload["sizes"]) * workload["k"] * workload["n"], us))
         print(f"  {workload['name']:24}", *(f"{who} {t:.1f}" for who, t in us.items()), sep="  ")

@@ -1,13 +1,12 @@
 """Time `GroupedLinear`, forward and backward, on a GPU. docs/performance.md has the method."""
 
 import argparse
-import json
 import statistics
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import torch
+import workloads
 from timing import Candidate, eager_microseconds, gpu_microseconds
 from torch import Tensor
 
@@ -84,9 +83,8 @@ def time_grouped_linear(workload: dict[str, Any]) -> dict[str, dict[str, float]]
 
 
 def grouped_linear() -> None:
-    workloads = json.loads(Path(__file__).with_name("workloads.json").read_bytes())
     ratios: dict[str, list[float]] = {"graph": [], "eager": []}
-    for workload in (w for w in workloads if w["suite"] == "train"):
+    for workload in workloads.read(workloads.DEFAULT, "train", "bf16"):
         line = f"  {workload['name']:24}"
         for clock, us in time_grouped_linear(workload).items():
             ratios[clock].append(us["loop"] / us["groupmm"])

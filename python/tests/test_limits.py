@@ -14,14 +14,23 @@ from reference import assert_exact, ends, integers
 import groupmm
 from groupmm.torch import grouped_mm, grouped_wgrad
 
-PAST_THE_LIMITS = """
+PRELUDE = """
 import re, resource, pytest, torch
 from groupmm.torch import *
 
 def wide(*shape, dtype=torch.bfloat16):
     return torch.zeros((), dtype=dtype).expand(shape)
 
-G, D, I32, F32, FP8 = 2**20 + 1, 2**30 + 1, torch.int32, torch.float32, torch.float8_e4m3fn
+def leave_room_for(more):
+    with open("/proc/self/status") as status:
+        in_use = int(re.search(r"VmSize:\\s*(\\d+)", status.read())[1]) << 10
+    resource.setrlimit(resource.RLIMIT_AS, (in_use + more,) * 2)
+
+I32, F32, FP8 = torch.int32, torch.float32, torch.float8_e4m3fn
+"""
+
+PAST_THE_LIMITS = """
+G, D = 2**20 + 1, 2**30 + 1
 one, layout = wide(1, dtype=I32), BlockLayout.from_mask(torch.ones(1, 1), 16)
 calls = [
     lambda: grouped_mm(wide(8, 8), wide(G, 8, 8), wide(G, dtype=I32)),
@@ -50,19 +59,39 @@ calls = [
     lambda: BlockLayout.from_mask(wide(1, G, 4096, dtype=I32), 16),
     lambda: BlockLayout.from_mask(wide(1, 4096, G, dtype=I32), 16),
 ]
-with open("/proc/self/status") as status:
-    in_use = int(re.search(r"VmSize:\\s*(\\d+)", status.read())[1]) << 10
-resource.setrlimit(resource.RLIMIT_AS, (in_use + 2**30,) * 2)
+leave_room_for(2**30)
 for index, call in enumerate(calls):
     print("call", index, flush=True)
     with pytest.raises(ValueError, match="limit"):
         call()
 """
 
+SHORT_OF_MEMORY = """
+def segments(rows):
+    x, weights = wide(1, 1).add(2).expand(rows, 1), wide(1, 1, 1).add(3)
+    return segment_mm(x, weights, ids=wide(rows, dtype=I32))
+
+segments(2**20).sum()  # starts all threads
+leave_room_for(2**28)
+assert segments(2**24).min() == 6
+with pytest.raises(MemoryError, match="536870912 bytes"):
+    segments(2**26)
+codes, scales = quantize_fp8(wide(1, 1).add(896).expand(1, 2**26), scaling="row")
+assert scales.item() == 2 and codes[0, -1].item() == 448
+"""
+
+
+def run_apart(script):
+    command = [sys.executable, "-c", PRELUDE + script]
+    subprocess.run(command, cwd=Path(__file__).parent, check=True, timeout=300)
+
 
 def test_inputs_past_a_limit_are_refused_within_one_more_gibibyte():
-    command = [sys.executable, "-c", PAST_THE_LIMITS]
-    subprocess.run(command, cwd=Path(__file__).parent, check=True, timeout=300)
+    run_apart(PAST_THE_LIMITS)
+
+
+def test_a_host_that_is_short_of_memory_gives_the_result_or_an_error():
+    run_apart(SHORT_OF_MEMORY)
 
 
 @pytest.mark.parametrize("place", ["cpu", "cuda"])

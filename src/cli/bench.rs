@@ -1,23 +1,18 @@
 //! `groupmm bench`: this library alone. `bench/compare.py` times it against its peers.
 #![allow(unsafe_code)]
 
-use std::fs;
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, bail, ensure};
-use serde::Deserialize;
+use anyhow::{Context, Result, bail};
 use serde_json::json;
 
+use super::workloads::{self, Workload};
 use super::{Outcome, progress, table};
 use crate::backend::shim::{Event, Graph};
 use crate::conformance::Shortfall;
 use crate::conformance::periodic::{LargeProblem, Layer, Pass};
-use crate::{
-    Buffer, DType, Device, MAX_DIMENSION, MAX_GROUPS, Options, Product, Stream, Tensor, TensorMut,
-};
-
-const BUILT_IN: &[u8] = include_bytes!("../../bench/workloads.json");
+use crate::{Buffer, DType, Device, Options, Product, Stream, Tensor, TensorMut};
 
 const GPU_WARM_UPS: usize = 3;
 const GPU_ROUNDS: usize = 40;
@@ -34,60 +29,9 @@ pub(super) struct Arguments {
     /// Run only this suite. `train` times both gradients as well
     #[arg(long)]
     suite: Option<String>,
-    /// The type of inputs and outputs
-    #[arg(long, default_value = "bf16", value_parser = ["bf16", "f16", "f32"])]
-    dtype: String,
-}
-
-#[derive(Deserialize)]
-struct Workload {
-    name: String,
-    #[serde(default)]
-    suite: String,
-    k: usize,
-    n: usize,
-    sizes: Vec<usize>,
-}
-
-impl Workload {
-    fn rows(&self) -> usize {
-        self.sizes.iter().copied().fold(0, usize::saturating_add)
-    }
-
-    fn passes(&self) -> &'static [(Pass, &'static str)] {
-        let all = &[
-            (Pass::Forward, "fwd"),
-            (Pass::InputGradient, "dgrad"),
-            (Pass::WeightGradient, "wgrad"),
-        ];
-        if self.suite == "train" { all } else { &all[..1] }
-    }
-}
-
-fn read_workloads(arguments: &Arguments) -> Result<Vec<Workload>> {
-    let bytes = arguments.workloads.as_ref().map_or_else(|| Ok(BUILT_IN.into()), fs::read)?;
-    // This honours a byte order mark, of UTF-16 too.
-    let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
-    ensure!(!is_malformed, "it is not UTF-8 text");
-    let mut workloads: Vec<Workload> =
-        serde_json::from_str(&text).context("it is not a JSON list of workloads")?;
-    if let Some(suite) = &arguments.suite {
-        workloads.retain(|workload| workload.suite == *suite);
-        ensure!(!workloads.is_empty(), "it has no suite {suite:?}");
-    }
-    for workload @ Workload { name, k, n, sizes, .. } in &workloads {
-        let longest = workload.rows().max(*k).max(*n);
-        ensure!(
-            longest <= MAX_DIMENSION,
-            "{name:?} has a dimension of {longest}; the limit is 2^30"
-        );
-        ensure!(
-            sizes.len() <= MAX_GROUPS,
-            "{name:?} has {} groups; the limit is 2^20",
-            sizes.len()
-        );
-    }
-    Ok(workloads)
+    /// The type of inputs and outputs: bf16, f16 or f32. By default a workload's "dtype", or bf16
+    #[arg(long, value_parser = workloads::dtype_named)]
+    dtype: Option<DType>,
 }
 
 /// Evicts a GPU's cache by reading, which leaves no dirty lines to write back.
@@ -165,19 +109,18 @@ fn measure(
 }
 
 pub(super) fn bench(arguments: &Arguments) -> Result<Outcome> {
-    let source = arguments
-        .workloads
-        .as_ref()
-        .map_or("the built-in list".into(), |path| path.to_string_lossy());
-    let workloads = read_workloads(arguments).context(source.into_owned())?;
-    let named = DType::FLOATS.into_iter().find(|dtype| dtype.to_string() == arguments.dtype);
-    let (dtype, device) = (named.expect("clap has checked it"), Device::preferred()?);
+    let path = arguments.workloads.as_deref();
+    let source = path.map_or("the built-in list".into(), |path| path.display().to_string());
+    let workloads =
+        workloads::read(path, arguments.suite.as_deref(), arguments.dtype).context(source)?;
+    let (usual, device) = (arguments.dtype.unwrap_or(DType::Bf16), Device::preferred()?);
     let mut stream = Stream::new(device)?;
     let mut flush = (!device.is_cpu()).then(|| Flush::new(device)).transpose()?;
 
     let bar = progress(workloads.iter().map(|workload| workload.passes().len()).sum());
     let (mut rows, mut results) = (Vec::new(), Vec::new());
-    for workload @ Workload { name, suite, k, n, sizes } in &workloads {
+    for workload @ Workload { name, suite, k, n, sizes, dtype } in &workloads {
+        let dtype = dtype.unwrap_or(usual);
         for &(pass, op) in workload.passes() {
             let label = name.escape_debug().to_string();
             bar.set_message(format!("{label} {op}"));
@@ -193,26 +136,28 @@ pub(super) fn bench(arguments: &Arguments) -> Result<Outcome> {
             rows.push([
                 label,
                 op.into(),
+                dtype.to_string(),
                 format!("{us:.1}"),
                 format!("{tflops:.3}"),
                 format!("{gbps:.1}"),
                 kernel.into(),
             ]);
             results.push(json!({
-                "suite": suite, "name": name, "op": op, "kernel": kernel, "checked": true,
-                "us": us, "tflops": tflops, "gbps": gbps,
+                "suite": suite, "name": name, "op": op, "dtype": dtype.to_string(),
+                "kernel": kernel, "checked": true, "us": us, "tflops": tflops, "gbps": gbps,
             }));
             bar.inc(1);
         }
     }
     let method = if device.is_cpu() { "eager calls" } else { "graph replays on a cold cache" };
-    let table = table(["workload", "op", "us", "TFLOP/s", "GB/s", "kernel"], rows);
-    let text = format!(
-        "{device} ({}), {dtype}: checked, then the median of {method}\n{table}",
-        device.name()
-    );
+    let table = table(["workload", "op", "dtype", "us", "TFLOP/s", "GB/s", "kernel"], rows);
+    let text =
+        format!("{device} ({}): checked, then the median of {method}\n{table}", device.name());
+    let mut dtypes = workloads.iter().map(|workload| workload.dtype.unwrap_or(usual));
+    let first = dtypes.next().unwrap_or(usual);
+    let common = dtypes.all(|dtype| dtype == first).then(|| first.to_string());
     let json = json!({
-        "device": device.to_string(), "name": device.name(), "dtype": dtype.to_string(),
+        "device": device.to_string(), "name": device.name(), "dtype": common,
         "method": method, "results": results,
     });
     Ok(Outcome::success(text, json))

@@ -24,7 +24,7 @@ pub(super) struct Arguments {
     #[arg(long, value_name = "SECONDS", conflicts_with = "cases")]
     stress: Option<u32>,
     /// Which random problems those are
-    #[arg(long, requires = "stress", default_value_t = 0)]
+    #[arg(long, requires = "stress", conflicts_with = "cases", default_value_t = 0)]
     seed: u64,
 }
 

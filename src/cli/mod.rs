@@ -5,6 +5,7 @@ mod check;
 mod listings;
 mod run;
 mod stress;
+mod workloads;
 
 use std::ffi::OsString;
 use std::io::{self, Write};
@@ -13,6 +14,8 @@ use clap::{Parser, Subcommand};
 use indicatif::{ProgressBar, ProgressFinish, ProgressStyle};
 
 pub use listings::devices_json;
+
+use crate::host::TryGrow;
 
 /// Grouped GEMM: many matrix products of different sizes in one launch.
 ///
@@ -74,6 +77,15 @@ fn progress(steps: usize) -> ProgressBar {
     ProgressBar::new(steps as u64)
         .with_style(style.expect("it is valid"))
         .with_finish(ProgressFinish::AndClear)
+}
+
+/// Fails unless the host has room for what so much JSON may become. Its parser would abort instead.
+fn ensure_room_to_parse(json_bytes: usize) -> crate::Result<()> {
+    const MOST_GROWTH: usize = 32;
+    let mut room = Vec::<u8>::new();
+    room.make_room(json_bytes.saturating_mul(MOST_GROWTH))?;
+    std::hint::black_box(room);
+    Ok(())
 }
 
 fn execute(arguments: Arguments) -> anyhow::Result<bool> {

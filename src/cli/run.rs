@@ -2,7 +2,6 @@
 
 use std::collections::HashMap;
 use std::fs;
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail, ensure};
@@ -10,11 +9,25 @@ use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use serde_json::json;
 
-use super::Outcome;
+use super::{Outcome, ensure_room_to_parse};
 use crate::view::{View, dense_strides};
 use crate::{Buffer, DType, Device, Groups, Operand, Options, Product, Stream, Tensor, TensorMut};
 
 const NAMES: [&str; 5] = ["a", "b", "offs", "sizes", "bias"];
+
+/// Metadata is free text, but an entry with one of these keys is meant as an argument.
+const OPTIONS: [&str; 10] = [
+    "alpha",
+    "out",
+    "out_dtype",
+    "dtype",
+    "accumulate",
+    "keep_tail",
+    "batch_invariant",
+    "allow_tf32",
+    "max_sms",
+    "kernel",
+];
 
 const TYPES: [(Dtype, DType); 5] = [
     (Dtype::BF16, DType::Bf16),
@@ -52,17 +65,32 @@ impl Stored {
     }
 }
 
+fn parse(bytes: &[u8]) -> Result<SafeTensors<'_>> {
+    const MALFORMED: &str = "it is cut short, or is not in safetensors format";
+    let header_bytes = bytes.first_chunk().map_or(0, |&length| u64::from_le_bytes(length));
+    ensure!(header_bytes <= bytes.len() as u64, MALFORMED);
+    ensure_room_to_parse(header_bytes as usize)?;
+    let (_, header) = SafeTensors::read_metadata(bytes).context(MALFORMED)?;
+    let is_argument = |key: &&String| {
+        NAMES.iter().chain(&OPTIONS).any(|argument| argument.eq_ignore_ascii_case(key.trim()))
+    };
+    if let Some(key) = header.metadata().iter().flat_map(HashMap::keys).find(is_argument) {
+        bail!("its metadata sets {key:?}, but `run` takes only the tensors {}", NAMES.join(", "));
+    }
+    SafeTensors::deserialize(bytes).context(MALFORMED)
+}
+
 /// Sizes and offsets stay on the host, where bad ones are refused.
 fn load(path: &Path, stream: &Stream) -> Result<HashMap<String, Stored>> {
     let bytes = fs::read(path).context("it cannot be read")?;
-    let file = SafeTensors::deserialize(&bytes)
-        .context("it is cut short, or is not in safetensors format")?;
+    let file = parse(&bytes)?;
     let (host, mut tensors) = (Stream::new(Device::cpu())?, HashMap::new());
     for (name, tensor) in file.iter() {
-        if !NAMES.contains(&name) {
-            eprintln!("warning: ignoring tensor {name:?}; the names are {}", NAMES.join(", "));
-            continue;
-        }
+        ensure!(
+            NAMES.contains(&name),
+            "it has a tensor {name:?}, but the names are {}",
+            NAMES.join(", ")
+        );
         let Some(&(_, dtype)) = TYPES.iter().find(|(stored, _)| *stored == tensor.dtype()) else {
             bail!(
                 "`{name}` is {}, but matrices must be BF16, F16 or F32, and offsets I32 or I64",
@@ -104,18 +132,20 @@ fn multiply(
 }
 
 /// Writes beside the target and renames, so that a reader sees the old file or the whole new one.
-fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
+fn replace(path: &Path, out: TensorView) -> Result<()> {
     let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
     let old = fs::metadata(&path).ok();
     ensure!(old.as_ref().is_none_or(fs::Metadata::is_file), "it is not a regular file");
     let folder = path.parent().context("it names no file")?;
     // `File::create_new` gives the permissions of any new file, where a temporary one is private.
-    let mut file = tempfile::Builder::new().make_in(folder, |path| fs::File::create_new(path))?;
-    if let Some(old) = old {
-        file.as_file().set_permissions(old.permissions())?;
-    }
-    file.write_all(bytes)?;
-    file.as_file().sync_all()?;
+    let file = tempfile::Builder::new().make_in(folder, |path| fs::File::create_new(path))?;
+    let permissions = old.map_or_else(|| file.as_file().metadata(), Ok)?.permissions();
+    let file = file.into_temp_path();
+    // This puts a private file in its place.
+    safetensors::serialize_to_file([("out", out)], None, &file)?;
+    let written = fs::File::open(&file)?;
+    written.set_permissions(permissions)?;
+    written.sync_all()?;
     file.persist(path).map_err(|failure| failure.error)?;
     Ok(())
 }
@@ -130,12 +160,12 @@ pub(super) fn run(Arguments { input, output }: &Arguments) -> Result<Outcome> {
         .and_then(|tensors| multiply(&tensors, &mut stream))
         .with_context(|| input.display().to_string())?;
 
-    let (dtype, shape, data) = (out.view.dtype, out.view.shape(), stream.download(&out.buffer)?);
+    let (dtype, shape) = (out.view.dtype, out.view.shape());
+    let data = stream.lend_or_download(&out.buffer)?;
     let (stored, _) =
         TYPES.into_iter().find(|(_, ours)| *ours == dtype).expect("it is the input's");
-    let file =
-        safetensors::serialize([("out", TensorView::new(stored, shape.clone(), &data)?)], None)?;
-    replace(output, &file).with_context(|| format!("cannot write {}", output.display()))?;
+    replace(output, TensorView::new(stored, shape.clone(), &data)?)
+        .with_context(|| format!("cannot write {}", output.display()))?;
 
     let text = format!(
         "wrote `out` ({dtype}, {shape:?}) to {}; kernel {kernel} on {device}",

@@ -11,7 +11,7 @@ use rstest::rstest;
 use safetensors::Dtype;
 use serde_json::{Value, json};
 
-use support::{Entry, Folder, RUN, file, folder};
+use support::{Entry, Folder, RUN, file, file_with, folder};
 
 const A: Entry = ("a", Dtype::F32, &[3, 2], &[1.0, 2.0, 3.0, 4.0, 5.0, 6.0]);
 const B: Entry = ("b", Dtype::F32, &[2, 2, 1], &[1.0, 1.0, 10.0, 0.0]);
@@ -37,7 +37,9 @@ fn run_multiplies(folder: Folder, #[case] entries: &[Entry<'_>], #[case] expecte
 #[case::cut(Some(file(&[A, B, OFFS]).split_last().unwrap().1.into()), "cut short")]
 #[case::pickle(Some(b"PK\x03\x04 and the rest of an archive".into()), "not in safetensors format")]
 #[case::no_b(Some(file(&[A, OFFS])), "no tensor `b`")]
-#[case::misnamed(Some(file(&[A, B, ("offsets", OFFS.1, OFFS.2, OFFS.3)])), "ignoring tensor \"offsets\"")]
+#[case::misnamed(Some(file(&[A, B, ("offsets", OFFS.1, OFFS.2, OFFS.3)])), "a tensor \"offsets\"")]
+#[case::spare(Some(file(&[A, B, OFFS, ("Bias", Dtype::F32, &[2, 1], &[1.0; 2])])), "a tensor \"Bias\"")]
+#[case::option(Some(file_with(&[A, B, OFFS], &[("alpha", "2")])), "its metadata sets \"alpha\"")]
 #[case::both(Some(file(&[A, B, OFFS, SIZES])), "both `offs` and `sizes`")]
 #[case::f64(Some(file(&[("a", Dtype::F64, A.2, A.3), B, OFFS])), "`a` is F64")]
 #[case::depth(Some(file(&[("a", A.1, &[2, 3], A.3), B, SIZES])), "3 columns, but `b` has 2 rows")]
@@ -51,6 +53,43 @@ fn a_bad_input_is_named_and_the_old_output_stays(
     folder.write("out", "old");
     folder.fails(&RUN, &[], cause);
     assert_eq!(folder.read("out"), b"old");
+}
+
+#[rstest]
+fn run_takes_notes_in_the_metadata_and_writes_an_ordinary_file(folder: Folder) {
+    folder.write("in", file_with(&[A, B, OFFS], &[("format", "pt"), ("layer", "3")]));
+    folder.json(&RUN);
+    assert_eq!(folder.result("out"), [3.0, 30.0, 50.0]);
+    let mode = |name| fs::metadata(folder.path(name)).unwrap().permissions().mode();
+    assert_eq!(mode("out"), mode("in"));
+}
+
+/// On the CPU, with so many MiB of data. The kernels that the program carries do not count.
+fn within(mebibytes: usize) -> Folder {
+    let script = format!("ulimit -d {}; exec \"$@\"", mebibytes << 10);
+    let variables = ["GROUPMM_BACKEND=cpu", "RAYON_NUM_THREADS=1", "MALLOC_ARENA_MAX=1"];
+    folder().under(&variables).under(&["sh", "-c", &script, "sh"])
+}
+
+#[test]
+fn run_holds_its_result_once() {
+    let (ones, ends) = ([1.0; 4096], ("offs", Dtype::I32, &[1][..], &[4096.0][..]));
+    let input = file(&[("a", A.1, &[4096, 1], &ones), ("b", B.1, &[1, 1, 4096], &ones), ends]);
+    let [roomy, cramped] = [100, 50].map(within);
+    roomy.write("in", &input);
+    roomy.json(&RUN);
+    assert!(roomy.result("out") == vec![1.0; 1 << 24]);
+    cramped.write("in", &input);
+    cramped.fails(&RUN, &[], "the host cannot allocate 67108864 bytes");
+}
+
+#[test]
+fn json_that_the_host_cannot_hold_is_an_error() {
+    let folder = within(50);
+    folder.write("w.json", WORKLOADS.replace("3, ", &"0,".repeat(1 << 23)));
+    folder.fails(&["bench", "w.json"], &[], "the host cannot allocate");
+    folder.write("in", file(&[("a", A.1, &[1; 1 << 22], &[1.0])]));
+    folder.fails(&RUN, &[], "the host cannot allocate");
 }
 
 #[rstest]
@@ -163,6 +202,7 @@ fn check_counts_each_outcome_apart(folder: Folder) {
     );
     assert!(!folder.run(&arguments, &[("GROUPMM_KERNEL", "nonsense")]).0);
     assert!(!folder.run(&["check", "nonsense"], &[]).0);
+    folder.fails(&["check", "odd_depth", "--seed", "1"], &[], "--seed");
 }
 
 const WORKLOADS: &str =
@@ -181,6 +221,23 @@ fn bench_checks_and_times_each_pass(folder: Folder, #[case] workloads: Vec<u8>) 
 }
 
 #[rstest]
+fn bench_times_a_workload_in_its_own_type(folder: Folder) {
+    let typed = WORKLOADS.replace("\"suite\": \"train\"", "\"dtype\": \"f32\"");
+    folder.write("w.json", &typed);
+    assert_eq!(folder.json(&["bench", "w.json", "--dtype", "f32"])["dtype"], "f32");
+    folder.fails(&["bench", "w.json", "--dtype", "f16"], &[], "f32, but --dtype is f16");
+
+    folder.write("w.json", format!("{},{}", typed.trim_end_matches(']'), &WORKLOADS[1..]));
+    let report = folder.json(&["bench", "w.json"]);
+    assert_eq!(report["dtype"], Value::Null);
+    for (result, dtype) in report["results"].as_array().unwrap().iter().zip(["f32", "bf16"]) {
+        assert!(result["dtype"] == dtype && result["kernel"].as_str().unwrap().contains(dtype));
+    }
+}
+
+#[rstest]
+#[case(&WORKLOADS.replace("suite", "dtype"), "`dtype` is \"train\"")]
+#[case(&WORKLOADS.replace("suite", "layout"), "unknown field `layout`")]
 #[case(&WORKLOADS[..30], "w.json: it is not a JSON list of workloads: EOF")]
 #[case(&WORKLOADS.replace("70", "-1"), "`-1`")]
 #[case(&WORKLOADS.replace("24", "2147483648"), "the limit is 2^30")]

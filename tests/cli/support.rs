@@ -15,6 +15,10 @@ pub type Entry<'a> = (&'static str, Dtype, &'a [usize], &'a [f32]);
 pub const RUN: [&str; 4] = ["run", "in", "-o", "out"];
 
 pub fn file(entries: &[Entry]) -> Vec<u8> {
+    file_with(entries, &[])
+}
+
+pub fn file_with(entries: &[Entry], metadata: &[(&str, &str)]) -> Vec<u8> {
     let encode = |&(_, dtype, _, values): &Entry| -> Vec<u8> {
         let element = |&value: &f32| match dtype {
             Dtype::I32 => (value as i32).to_le_bytes().to_vec(),
@@ -29,7 +33,9 @@ pub fn file(entries: &[Entry]) -> Vec<u8> {
     let view = |(entry, data): (&Entry, _)| {
         (entry.0, TensorView::new(entry.1, entry.2.into(), data).unwrap())
     };
-    safetensors::serialize(entries.iter().zip(data.iter().map(Vec::as_slice)).map(view), None)
+    let metadata = metadata.iter().map(|&(key, value)| (key.into(), value.into()));
+    let metadata = (metadata.len() > 0).then(|| metadata.collect());
+    safetensors::serialize(entries.iter().zip(data.iter().map(Vec::as_slice)).map(view), metadata)
         .unwrap()
 }
 
