@@ -57,7 +57,12 @@ fn cached(
         return Err(format!("{command:?} failed:\n{log}").into());
     }
     review(&log)?;
-    fs::rename(partial, &finished)?;
+    // Another build may have come first, and a linker on any machine may have its file mapped.
+    match tempfile::TempPath::try_from_path(partial)?.persist_noclobber(&finished) {
+        // Some file systems have only a plain rename.
+        Err(failure) if !finished.exists() => failure.path.persist(&finished)?,
+        _ => {}
+    }
     Ok(finished)
 }
 

@@ -33,20 +33,24 @@ impl Runtime {
     }
 }
 
-/// A private file with the image in it, written by rename. Its name holds a hash of its sources.
+/// A private file with the image in it. Its name holds a hash of its sources.
+///
+/// A file that has that name is never replaced, even if it is damaged. Another machine that shares
+/// the folder may have it mapped, and would then fault on the next page that it reads.
 fn cache_file(folder: &Path, name: &str, image: &[u8]) -> io::Result<PathBuf> {
     let path = folder.join(name);
-    if fs::read(&path).is_ok_and(|found| found == image) {
-        return Ok(path);
+    if !path.exists() {
+        fs::create_dir_all(folder)?;
+        let mut file = tempfile::NamedTempFile::new_in(folder)?;
+        file.write_all(image)?;
+        file.as_file().sync_all()?;
+        // Another process may come first, and its file is then as good.
+        _ = file.persist_noclobber(&path);
     }
-    fs::create_dir_all(folder)?;
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
-    file.write_all(image)?;
-    file.persist(&path)?;
-    Ok(path)
+    if fs::read(&path)? == image { Ok(path) } else { Err(io::ErrorKind::InvalidData.into()) }
 }
 
-/// For a machine whose cache folder is read-only, full or mounted `noexec`.
+/// For a machine whose cache folder is read-only, full, mounted `noexec` or has a damaged file.
 #[cfg(target_os = "linux")]
 fn memory_file(name: &str, image: &[u8]) -> io::Result<PathBuf> {
     use std::os::fd::IntoRawFd;

@@ -1,10 +1,11 @@
 //! Loading, probing and the known-answer test, against the fakes in `tests/fakes`.
 
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
-use std::{fs, io};
+use std::sync::Barrier;
+use std::{fs, io, thread};
 
 use rstest::rstest;
 use tempfile::{NamedTempFile, TempDir};
@@ -55,15 +56,36 @@ fn multiply(device: Device, options: &Options) -> crate::Result<(&'static str, V
     Ok((&plan.kernel().name, stream.download(&out)?))
 }
 
+fn inode(path: &Path) -> u64 {
+    fs::metadata(path).unwrap().ino()
+}
+
 #[test]
-fn the_cache_file_is_private_and_a_damaged_one_is_replaced() {
+fn the_cache_file_is_private_and_all_who_race_for_it_get_one_file() {
+    let (cache, image, start) = (TempDir::new().unwrap(), vec![7; 1 << 22], Barrier::new(8));
+    let race = || {
+        start.wait();
+        inode(&super::cache_file(cache.path(), "fake.so", &image).unwrap())
+    };
+    let inodes = thread::scope(|scope| {
+        [(); 8].map(|()| scope.spawn(race)).map(|thread| thread.join().unwrap())
+    });
+    let path = cache.path().join("fake.so");
+    assert_eq!(inodes, [inode(&path); 8]);
+    assert_eq!(fs::read_dir(&cache).unwrap().count(), 1);
+    assert_eq!(fs::metadata(&path).unwrap().mode() & 0o077, 0);
+}
+
+#[rstest]
+#[case::damaged(image(&[])[..100].into())]
+#[case::of_another_build(image(&["DEVICES=2"]))]
+fn a_cache_file_that_differs_is_neither_loaded_nor_replaced(#[case] other: Vec<u8>) {
     let (cache, image) = (TempDir::new().unwrap(), image(&[]));
     let path = cache.path().join("fake.so");
-    fs::write(&path, &image[..100]).unwrap();
+    fs::write(&path, &other).unwrap();
     let shim = Shim::load(BackendKind::Cutlass, Some(cache.path()), "fake.so", &image).unwrap();
-    assert_eq!(shim.kernels()[2].name, "right");
-    assert_eq!(fs::read(&path).unwrap(), image);
-    assert_eq!(fs::metadata(&path).unwrap().permissions().mode() & 0o077, 0);
+    assert_eq!(shim.devices().unwrap().len(), 1);
+    assert!(fs::read(&path).unwrap() == other);
 }
 
 #[test]
