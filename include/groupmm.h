@@ -10,8 +10,9 @@
  *       groupmm_run(&problem, NULL, workspace, bytes, stream) != GROUPMM_OK)
  *     fprintf(stderr, "%s\n", groupmm_last_error());
  *
- * The structs that begin with their size may grow at the end. A later library takes the
- * earlier sizes too. */
+ * The structs that begin with their size may grow at the end. A later library takes the earlier
+ * sizes too, and leaves the fields that they lack as zeros. It refuses a larger size than its own.
+ * A `reserved` field is never read: it fills padding, so that the next field changes the size. */
 #ifndef GROUPMM_H
 #define GROUPMM_H
 
@@ -107,6 +108,7 @@ typedef struct groupmm_problem {
   /* For ragged rows in FP8, or left as zeros. */
   groupmm_tensor scale_a, scale_b;
   groupmm_scaling scaling;
+  int32_t reserved;
 } groupmm_problem;
 
 typedef struct groupmm_options {
@@ -126,7 +128,7 @@ typedef struct groupmm_weights {
   /* S addresses of type I64. Each matrix begins `offset` elements further on, in the type of `x`.
    * Only those that some row uses are read, and only within their rank. */
   groupmm_tensor addresses;
-  int64_t offset, shape[2], strides[2];
+  int64_t offset, shape[2], strides[2]; /* left as zeros without `addresses` */
 } groupmm_weights;
 
 typedef struct groupmm_slice {
@@ -156,6 +158,7 @@ typedef struct groupmm_segments {
   groupmm_tensor ranks, scales; /* for each adapter, or left as zeros; scales are F32 */
   /* As `groups_on_host`, for those four and for any addresses. */
   int32_t tables_on_host;
+  int32_t reserved;
 } groupmm_segments;
 
 /* Makes `out` and `scales` stand for `x`, as the `a` and `scale_a` of an FP8 product. A scale is
@@ -198,7 +201,7 @@ typedef struct groupmm_moe {
   groupmm_pass pass;
   groupmm_device device;
   groupmm_activation activation;
-  float gate_alpha, gate_limit;              /* for GROUPMM_GPT_OSS, whose model has 1.702 and 7 */
+  float gate_alpha, gate_limit;              /* 0, or for GROUPMM_GPT_OSS such as 1.702 and 7 */
   groupmm_tensor x;                          /* [T, H] */
   groupmm_tensor expert_ids, expert_weights; /* [T, top_k]: I32 or I64, and BF16, F16 or F32 */
   groupmm_operand w_in, w_out;               /* [E, H, W] and [E, I, H] */
@@ -256,15 +259,14 @@ typedef struct groupmm_sparse {
   groupmm_layout layout;
   groupmm_tensor a, b, out;
   int32_t is_transposed; /* whether the sparse operand stands for the transpose of each head */
+  int32_t reserved;
 } groupmm_sparse;
 
 /* Each sets the size, and the defaults. */
 #ifdef __cplusplus
-#define GROUPMM_PROBLEM_INIT                                               \
-  {                                                                        \
-    sizeof(groupmm_problem), {}, {}, {}, {}, {}, {}, {}, {}, 0, {}, {}, {} \
-  }
-#define GROUPMM_SEGMENTS_INIT {sizeof(groupmm_segments), {}, {}, {}, {}, 0, {}, {}, {}, {}, 0}
+#define GROUPMM_PROBLEM_INIT \
+  {sizeof(groupmm_problem), {}, {}, {}, {}, {}, {}, {}, {}, 0, {}, {}, {}, 0}
+#define GROUPMM_SEGMENTS_INIT {sizeof(groupmm_segments), {}, {}, {}, {}, 0, {}, {}, {}, {}, 0, 0}
 #define GROUPMM_QUANTIZATION_INIT                    \
   {                                                  \
     sizeof(groupmm_quantization), {}, {}, {}, {}, {} \
@@ -274,7 +276,7 @@ typedef struct groupmm_sparse {
   {sizeof(groupmm_moe), {}, {}, {}, 0, 0, {}, {}, {}, {}, {}, {}, {}, {}, {}, \
    {}, {}, {}, {}, {}, {}, {}, {}, {}}
 #define GROUPMM_INDEXING_INIT {sizeof(groupmm_indexing), {}, {}, {}, {}}
-#define GROUPMM_SPARSE_INIT {sizeof(groupmm_sparse), {}, {}, {}, {}, {}, {}, 0}
+#define GROUPMM_SPARSE_INIT {sizeof(groupmm_sparse), {}, {}, {}, {}, {}, {}, 0, 0}
 /* clang-format on */
 #else
 #define GROUPMM_PROBLEM_INIT {.struct_size = sizeof(groupmm_problem)}

@@ -8,6 +8,7 @@ use groupmm::{
 };
 
 use crate::fp8;
+use crate::sizes::sized;
 use crate::types::*;
 
 const RUNTIMES: [(groupmm_runtime, BackendKind); 3] = [
@@ -56,27 +57,6 @@ pub fn device_to(device: Device) -> Result<groupmm_device> {
     known
         .map(|&(runtime, _)| groupmm_device { runtime, index })
         .ok_or_else(|| Error::Unavailable(format!("the C API cannot name {device}")))
-}
-
-/// Reads a struct that begins with its size. Each has had only one size so far.
-///
-/// # Safety
-/// `pointer` is null, or readable for a `usize`, and for as many bytes as that holds.
-pub unsafe fn sized<T>(name: &str, pointer: *const T) -> Result<T> {
-    if pointer.is_null() {
-        return Err(null(name));
-    }
-    // SAFETY: the caller's promise.
-    let (given, known) = (unsafe { pointer.cast::<usize>().read_unaligned() }, size_of::<T>());
-    if given != known {
-        let remedy = format!("start from GROUPMM_{}_INIT", name.to_uppercase());
-        return invalid(format!(
-            "`{name}->struct_size` is {given}, but this library's is {known}; {remedy}, and use a \
-             library at least as new as the header"
-        ));
-    }
-    // SAFETY: it has the size of a `T`, whose fields take any bits.
-    Ok(unsafe { pointer.read_unaligned() })
 }
 
 /// # Safety

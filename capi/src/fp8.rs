@@ -2,7 +2,8 @@
 
 use groupmm::{Device, Groups, Operand, Plan, Product, Result, Scaling, Tensor, quantize_fp8, raw};
 
-use crate::arguments::{device_from, invalid, is_set, options, sized, tensor};
+use crate::arguments::{device_from, invalid, is_set, options, tensor};
+use crate::sizes::sized;
 use crate::types::*;
 
 fn scaling(given: groupmm_scaling) -> Result<Scaling> {

@@ -5,6 +5,7 @@ mod arguments;
 mod fp8;
 mod moe;
 mod segments;
+mod sizes;
 mod sparse;
 mod status;
 pub mod types;

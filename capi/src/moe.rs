@@ -2,11 +2,17 @@
 
 use groupmm::{Activation, Device, Experts, Moe, MoeGradients, Plan, Result, raw};
 
-use crate::arguments::{device_from, invalid, is_absent, operand, optional, options};
-use crate::arguments::{sized, tensor};
+use crate::arguments::{device_from, invalid, is_absent, operand, optional, options, tensor};
+use crate::sizes::sized;
 use crate::types::*;
 
 fn activation(given: &groupmm_moe) -> Result<Activation> {
+    let mut gate = [("gate_alpha", given.gate_alpha), ("gate_limit", given.gate_limit)].into_iter();
+    if given.activation != GROUPMM_GPT_OSS
+        && let Some((name, value)) = gate.find(|&(_, value)| value != 0.0)
+    {
+        return invalid(format!("`{name}` is {value}, but must be 0 except with GROUPMM_GPT_OSS"));
+    }
     Ok(match given.activation {
         GROUPMM_SWIGLU => Activation::SwiGlu,
         GROUPMM_GEGLU => Activation::GeGlu,

@@ -3,7 +3,8 @@
 use groupmm::{Device, MAX_GROUPS, Plan, Product, RankDim, Result, Segments, Weights, raw};
 
 use crate::arguments::{count, device_from, invalid, is_absent, is_set, null, operand, options};
-use crate::arguments::{list, optional, sized, tensor};
+use crate::arguments::{list, optional, tensor};
+use crate::sizes::sized;
 use crate::types::*;
 
 /// Where a call's matrices are, and its tables.
@@ -19,6 +20,11 @@ unsafe fn weights<'a>(name: &str, given: &groupmm_weights, places: Places) -> Re
     // SAFETY: the caller's promise.
     let matrices = unsafe { operand(name, &given.matrices, places.matrices, raw::tensor) }?;
     if !is_set(&given.addresses) {
+        if (given.offset, given.shape, given.strides) != Default::default() {
+            return invalid(format!(
+                "`{name}` has an `offset`, `shape` or `strides`, but no `addresses`"
+            ));
+        }
         return Ok(matrices.into());
     }
     if !is_absent(&matrices) {

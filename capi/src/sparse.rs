@@ -2,7 +2,8 @@
 
 use groupmm::{BlockLayout, Device, Plan, Result, Sparse, dds, dsd, raw, sdd};
 
-use crate::arguments::{count, device_from, invalid, null, options, sized, tensor};
+use crate::arguments::{count, device_from, invalid, null, options, tensor};
+use crate::sizes::sized;
 use crate::types::*;
 
 impl groupmm_layout {

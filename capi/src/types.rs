@@ -101,6 +101,7 @@ pub struct groupmm_problem {
     pub scale_a: groupmm_tensor,
     pub scale_b: groupmm_tensor,
     pub scaling: groupmm_scaling,
+    pub reserved: i32,
 }
 impl Default for groupmm_problem {
     fn default() -> Self {
@@ -175,6 +176,7 @@ pub struct groupmm_segments {
     pub ranks: groupmm_tensor,
     pub scales: groupmm_tensor,
     pub tables_on_host: i32,
+    pub reserved: i32,
 }
 impl Default for groupmm_segments {
     fn default() -> Self {
@@ -306,6 +308,7 @@ pub struct groupmm_sparse {
     pub b: groupmm_tensor,
     pub out: groupmm_tensor,
     pub is_transposed: i32,
+    pub reserved: i32,
 }
 impl Default for groupmm_sparse {
     fn default() -> Self {

@@ -127,6 +127,29 @@ static void test_refusals(void) {
   REFUSED(o.max_sms = -1, INVALID_ARGUMENT, "`max_sms` is -1");
 }
 
+static void test_earlier_sizes(void) {
+  groupmm_options options = GROUPMM_OPTIONS_INIT;
+  groupmm_problem p = rows();
+  p.reserved = -1; /* it was padding */
+  GIVES(NULL, 3, 30, 50);
+
+  p = rows();
+  options.alpha = 2, options.accumulate = 1;
+  END_BEFORE(p, scale_a);
+  END_BEFORE(options, rows_hint);
+  GIVES(&options, 13, 67, 107);
+  END_BEFORE(p, offs);
+  END_BEFORE(options, keep_tail);
+  GIVES(&options, 19, 127, 207);
+
+  REFUSED(p.struct_size += 8, INVALID_ARGUMENT, "at least as new as the header");
+  REFUSED(p.struct_size -= 4, INVALID_ARGUMENT, "no earlier header");
+  REFUSED(p.struct_size -= 16, INVALID_ARGUMENT, "no earlier header");
+  REFUSED(END_BEFORE(p, out), INVALID_ARGUMENT, "no earlier header");
+  REFUSED(END_BEFORE(o, alpha), INVALID_ARGUMENT, "no earlier header");
+  REFUSED(END_BEFORE(o, max_sms), INVALID_ARGUMENT, "no earlier header");
+}
+
 static void test_null_pointers(void) {
   groupmm_problem p = rows();
   size_t bytes = 0;
@@ -167,7 +190,14 @@ static void test_segments(void) {
   FAILS(groupmm_segments_run(&s, NULL, NULL, 0, NULL), INVALID_ARGUMENT, "`offs`, `ids` or both");
   s.ids = (groupmm_tensor){ids, GROUPMM_I32, 1, {3}, {1}};
   s.scales = dense(scales, 1, 3, 1, 1);
+  s.struct_size = offsetof(groupmm_segments, scales);
+  SEGMENTS_GIVE(10, 0, 11);
+  s.struct_size = sizeof s, s.reserved = -1;
   SEGMENTS_GIVE(10, 0, 22);
+
+  slice.a.offset = 2;
+  FAILS(groupmm_segments_run(&s, NULL, NULL, 0, NULL), INVALID_ARGUMENT, "but no `addresses`");
+  slice.a.offset = 0;
 
   slice.b.matrices.tensor = dense(expands, 3, 3, 1, 1);
   FAILS(groupmm_segments_run(&s, NULL, NULL, 0, NULL), INVALID_ARGUMENT, "only GROUPMM_LORA");
@@ -194,6 +224,7 @@ int main(void) {
   EXPECT(groupmm_init(device) == GROUPMM_OK && groupmm_check_device(device) == GROUPMM_OK);
   test_forms();
   test_refusals();
+  test_earlier_sizes();
   test_null_pointers();
   test_segments();
   return report();

@@ -16,6 +16,11 @@ static int failures;
 #define FAILS(call, status, words) \
   EXPECT((call) == GROUPMM_##status && strstr(groupmm_last_error(), words))
 
+/* Makes a struct that of an earlier header, which garbage follows. */
+#define END_BEFORE(given, field)                                            \
+  ((given).struct_size = (size_t)((char*)&(given).field - (char*)&(given)), \
+   memset((char*)&(given) + (given).struct_size, 0xa5, sizeof(given) - (given).struct_size))
+
 static groupmm_tensor dense(void* data, int32_t rank, int64_t i, int64_t j, int64_t k) {
   groupmm_tensor tensor = {data, GROUPMM_F32, rank, {i, j, k}, {j * k, k, 1}};
   return tensor;

@@ -101,15 +101,31 @@ static void test_activations(void) {
       [GROUPMM_RELU2] = 4,
   };
   groupmm_moe moe = layer();
-  moe.gate_alpha = 0.5, moe.gate_limit = 2.5;
   moe.x = moe.expert_weights = dense(&one, 2, 1, 1, 1);
   moe.expert_ids = typed(GROUPMM_I32, dense(ids, 2, 1, 1, 1));
   moe.w_out.tensor = dense(&one, 3, 1, 1, 1), moe.y = dense(y, 2, 1, 1, 1);
   for (int activation = GROUPMM_SWIGLU; activation <= GROUPMM_RELU2; ++activation) {
     moe.activation = (groupmm_activation)activation;
     moe.w_in.tensor = dense(gate_and_up, 3, 1, 1, activation <= GROUPMM_GPT_OSS ? 2 : 1);
+    moe.gate_alpha = 0.5, moe.gate_limit = 2.5;
+    if (activation != GROUPMM_GPT_OSS) {
+      FAILS(run_layer(&moe, NULL), INVALID_ARGUMENT, "`gate_alpha` is 0.5");
+      moe.gate_alpha = 0;
+      FAILS(run_layer(&moe, NULL), INVALID_ARGUMENT, "`gate_limit` is 2.5");
+      moe.gate_limit = 0;
+    }
     EXPECT(run_layer(&moe, NULL) == GROUPMM_OK && fabs(y[0] - expected[activation]) < 1e-5);
   }
+}
+
+static void test_an_earlier_size(void) {
+  groupmm_moe moe = layer();
+  float whole[2];
+  EXPECT(run_layer(&moe, NULL) == GROUPMM_OK);
+  memcpy(whole, y, sizeof whole);
+  y[0] = y[1] = 0;
+  END_BEFORE(moe, dy);
+  EXPECT(run_layer(&moe, NULL) == GROUPMM_OK && !memcmp(whole, y, sizeof whole));
 }
 
 static void test_fp8_weights(void) {
@@ -189,6 +205,7 @@ static void test_fp8_products(groupmm_dtype format, float largest, uint8_t one) 
 int main(void) {
   test_training();
   test_activations();
+  test_an_earlier_size();
   test_fp8_weights();
   test_refused_layers();
   test_fp8_products(GROUPMM_E4M3, 448, 0x38);

@@ -190,6 +190,7 @@ impl Maker<'_> {
             ranks: self.maybe(|maker| maker.ends(adapters, rank.min(k))),
             scales: self.maybe(|maker| in_c(maker.0.host_input(DType::F32, &[adapters]))),
             tables_on_host: 1,
+            reserved: -1,
         };
         self.call(&call, groupmm_segments_workspace_bytes, groupmm_segments_run);
     }
@@ -205,7 +206,7 @@ impl Maker<'_> {
             pass,
             device: CPU,
             activation,
-            gate_limit: self.0.choices.one_of(&[7.0, -1.0, f32::NAN]),
+            gate_limit: self.0.choices.one_of(&[0.0, 7.0, -1.0, f32::NAN]),
             x: self.input(dtype, &[t, h]),
             expert_ids: self.ids(&[t, top_k], e + 1),
             expert_weights: self.input(DType::F32, &[t, top_k]),
@@ -302,6 +303,7 @@ impl Maker<'_> {
             b: self.input(dtype, &shapes[1]),
             out: self.output(dtype, &shapes[2]),
             is_transposed: is_transposed.into(),
+            reserved: -1,
         };
         self.call(&call, groupmm_sparse_workspace_bytes, groupmm_sparse_run);
     }
