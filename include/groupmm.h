@@ -297,7 +297,8 @@ const char* groupmm_last_error(void);
 /* The device that GROUPMM_BACKEND picks: by default the first usable GPU, or else the CPU. */
 groupmm_status groupmm_preferred_device(groupmm_device* device);
 
-/* Loads the device's kernels now, instead of in the first call. It is never required. */
+/* Loads the device's kernels now, instead of in the first call. It is never required. It returns
+ * GROUPMM_UNAVAILABLE if some kind of call has no kernel that passes its known-answer test. */
 groupmm_status groupmm_init(groupmm_device device);
 
 /* Checks a problem as groupmm_run would, and gives the scratch memory that it needs. That does not

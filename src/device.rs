@@ -1,11 +1,13 @@
 //! Devices, found once and kept for the life of the process.
 
 use std::fmt;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{LazyLock, Mutex, OnceLock, PoisonError};
 
 use crate::backend::{
     Backend, DeviceInfo, Probe, Queue, Unavailable, ck, cpu, cutlass, known_answer,
 };
+use crate::problem::Operation;
 use crate::{BackendKind, Error, Kernel, Result, Support, settings};
 
 /// A GPU, or the CPU. Finding and describing one creates no GPU context.
@@ -19,6 +21,8 @@ struct Entry {
     info: DeviceInfo,
     /// For each of the backend's kernels, whether it passed its known-answer test.
     verdicts: Vec<OnceLock<bool>>,
+    /// For each of them, whether it has been launched.
+    has_run: Vec<AtomicBool>,
     bench: Mutex<Option<known_answer::Bench>>,
 }
 
@@ -28,7 +32,9 @@ pub(crate) fn register(kind: BackendKind, probe: Probe) -> Found {
     let (backend, infos) = probe?;
     let device = |(ordinal, info)| {
         let verdicts = backend.kernels().iter().map(|_| OnceLock::new()).collect();
-        let entry = Entry { kind, backend, ordinal, info, verdicts, bench: Mutex::default() };
+        let has_run = backend.kernels().iter().map(|_| AtomicBool::new(false)).collect();
+        let entry =
+            Entry { kind, backend, ordinal, info, verdicts, has_run, bench: Mutex::default() };
         Device(Box::leak(Box::new(entry)))
     };
     Ok(infos.into_iter().enumerate().map(device).collect())
@@ -167,10 +173,29 @@ impl Device {
 
     /// Does now what a first call would: loads the kernels, and runs the known-answer test of
     /// each that has not run on such hardware. It is never required.
+    ///
+    /// It fails with [`Error::Unavailable`] if that leaves some kind of call, such as products in
+    /// f16, without a kernel. Calls of other kinds still work.
     pub fn init(self) -> Result<()> {
         self.usable()?;
         self.backend().init(self.default_queue())?;
-        self.indexed_kernels().try_for_each(|(index, _)| self.trusts(index).map(drop))
+        let (mut passed, mut failed) = (Vec::new(), Vec::new());
+        for (index, kernel) in self.fitting_kernels() {
+            if self.trusts(index)? { &mut passed } else { &mut failed }.push(kernel);
+        }
+        // A layer does without an activated product.
+        failed.retain(|kernel| {
+            kernel.operation != Operation::ActivatedProduct
+                && !passed.iter().any(|other| other.stands_in_for(kernel))
+        });
+        if failed.is_empty() {
+            return Ok(());
+        }
+        let names = Vec::from_iter(failed.iter().map(|kernel| kernel.name.as_str())).join(", ");
+        Err(Error::Unavailable(format!(
+            "these kernels failed their known-answer test on {self}, and no other does their work: \
+             {names}"
+        )))
     }
 
     /// Waits for the device, and fails with [`Error::BadOffsets`] if any call since the last check
@@ -208,11 +233,30 @@ impl Device {
         all.filter(move |(_, kernel)| kernel.runs_on.contains(&self.info().architecture_id))
     }
 
+    /// Those for which it has the multiprocessors and the shared memory. No other is ever chosen.
+    pub(crate) fn fitting_kernels(self) -> impl Iterator<Item = (usize, &'static Kernel)> {
+        let DeviceInfo { sms, shared_bytes, .. } = *self.info();
+        self.indexed_kernels()
+            .filter(move |(_, it)| it.sms_per_tile <= sms && it.shared_bytes <= shared_bytes)
+    }
+
+    pub(crate) fn note_launch(self, index: usize) {
+        // Threads that only read it share its cache line.
+        if !self.has_run(index) {
+            self.0.has_run[index].store(true, Ordering::Relaxed);
+        }
+    }
+
+    pub(crate) fn has_run(self, index: usize) -> bool {
+        self.0.has_run[index].load(Ordering::Relaxed)
+    }
+
     pub(crate) fn has_disabled(self, index: usize) -> bool {
         self.0.verdicts[index].get() == Some(&false)
     }
 
-    /// Whether the kernel may be used. Lack of memory is no verdict, so the next call asks again.
+    /// Whether the kernel may be used. Neither lack of memory nor an earlier call's bad offsets is a
+    /// verdict, so the next call asks again.
     pub(crate) fn trusts(self, index: usize) -> Result<bool> {
         let (kernel, verdict) = (&self.backend().kernels()[index], &self.0.verdicts[index]);
         // A later GPU compiles the kernel's PTX for itself, and that has not run.
@@ -232,7 +276,7 @@ impl Device {
         let cause = match known_answer::run(self, &mut bench, index) {
             Ok(true) => return Ok(*verdict.get_or_init(|| true)),
             Ok(false) => "its answer was wrong".to_owned(),
-            Err(error @ Error::OutOfMemory(_)) => return Err(error),
+            Err(error @ (Error::OutOfMemory(_) | Error::BadOffsets(_))) => return Err(error),
             Err(error) => error.to_string(),
         };
         let name = &kernel.name;

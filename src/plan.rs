@@ -97,6 +97,9 @@ pub(crate) fn estimate(problem: &Problem) -> Result<Option<f64>> {
         {
             rate(kernel)
         }
+        // A layer does without an activated kernel that fails its known-answer test.
+        _ if problem.activating.is_some() => trusted_kernel(problem)?
+            .and_then(|index| rate(&problem.device.backend().kernels()[index])),
         _ => problem.device.kernels().filter_map(rate).min_by(f64::total_cmp),
     })
 }
@@ -109,15 +112,19 @@ fn pass_kernel(pass: &Pass) -> Result<usize> {
     }
 }
 
-fn best_kernel(problem: &Problem) -> Result<usize> {
+fn trusted_kernel(problem: &Problem) -> Result<Option<usize>> {
     let (device, mut failure) = (problem.device, None);
     let chosen = select::choose(device.backend().kernels(), problem, device.info(), |index| {
         // An error ends the search, since a slower kernel would give other bits than a retry.
         device.trusts(index).map_err(|error| failure = Some(error)).unwrap_or(true)
     });
+    failure.map_or(Ok(chosen), Err)
+}
+
+fn best_kernel(problem: &Problem) -> Result<usize> {
     let none =
         || Error::Unavailable(format!("each kernel for {problem} failed its known-answer test"));
-    failure.map_or_else(|| chosen.ok_or_else(none), Err)
+    trusted_kernel(problem)?.ok_or_else(none)
 }
 
 impl Step {
@@ -304,6 +311,7 @@ impl Plan<'_> {
                     Work::Product(problem) => backend.launch(queue, *kernel, problem, memory),
                     Work::Pass(pass) => backend.sweep(queue, *kernel, pass, workspace),
                 }?;
+                work.device().note_launch(*kernel);
             }
             for output in staged.iter().filter(|operand| operand.is_output) {
                 backend.copy_strided(queue, &output.view, &output.copy_in(workspace))?;

@@ -102,6 +102,14 @@ impl Kernel {
         self.backend != BackendKind::Cpu && self.outputs.contains(&DType::F32)
     }
 
+    /// Whether it takes the kinds of call that `other` does, if only in some layouts.
+    pub(crate) fn stands_in_for(&self, other: &Self) -> bool {
+        (self.operation, self.input) == (other.operation, other.input)
+            && self.takes_segments >= other.takes_segments
+            && self.only_ragged_rows <= other.only_ragged_rows
+            && self.uses_tf32 <= other.uses_tf32
+    }
+
     /// Raises a limit on multiprocessors to as many as share a tile.
     pub(crate) fn fit_sms(&self, limit: Option<usize>) -> Option<usize> {
         limit.map(|sms| sms.max(self.sms_per_tile))

@@ -7,8 +7,8 @@ use serde_json::json;
 
 use super::stress::stress;
 use super::{Outcome, progress, table};
-use crate::Device;
 use crate::conformance::{CASES, Report, Shortfall};
+use crate::{Device, settings};
 
 const STATUSES: [&str; 4] = ["passed", "failed", "skipped", "unsupported"];
 
@@ -43,6 +43,21 @@ fn status(report: &Report) -> (usize, Option<&str>) {
         Err(Shortfall::Failed(what)) => (1, Some(what)),
         Err(Shortfall::Skipped(why)) => (2, Some(why)),
         Err(Shortfall::Unsupported) => (3, None),
+    }
+}
+
+/// Why a run in which nothing failed has shown nothing either, if so.
+fn vacuity(device: Device, passed: usize) -> Option<String> {
+    let has_run = |name: &String| {
+        device
+            .indexed_kernels()
+            .any(|(index, kernel)| kernel.name == *name && device.has_run(index))
+    };
+    match settings::kernel() {
+        Some(name) if !has_run(&name) => {
+            Some(format!("GROUPMM_KERNEL forces {name}, which ran nothing on {device}"))
+        }
+        _ => (passed == 0).then(|| format!("none of these cases ran on {device}")),
     }
 }
 
@@ -98,6 +113,8 @@ pub(super) fn check(arguments: &Arguments) -> Result<Outcome> {
     }
 
     let [passed, failed, skipped, unsupported] = totals;
+    let failure = vacuity(device, passed).filter(|_| failed == 0);
+    failures.extend(failure.as_ref().map(|why| format!("FAILED: {why}\n")));
     let header = ["case", "passed", "failed", "skipped", "unsupported", "problems", "seconds", ""];
     let (name, table) = (device.name(), table(header, rows));
     let text = format!(
@@ -112,6 +129,7 @@ pub(super) fn check(arguments: &Arguments) -> Result<Outcome> {
         "skipped": skipped,
         "unsupported": unsupported,
         "results": results,
+        "failure": failure,
     });
-    Ok(Outcome { text, json, succeeded: failed == 0 })
+    Ok(Outcome { text, json, succeeded: failed == 0 && failure.is_none() })
 }

@@ -11,7 +11,7 @@ use crate::backend::shim::Graph;
 use crate::problem::Operation;
 use crate::view::{View, dense_strides};
 use crate::{Buffer, DType, Error, Operand, Options, Product, Result, Stream, Support};
-use crate::{Tensor, TensorMut};
+use crate::{Kernel, Tensor, TensorMut};
 
 /// Replays with new values and new sizes, which keep their total.
 pub(super) fn replay_anew(graph: &Graph, fixture: &mut Fixture, stream: &Stream) -> Result<()> {
@@ -251,19 +251,15 @@ pub fn known_answer_under_capture(context: &Context) -> Verdict {
 /// A kernel that has run on its hardware skips the test, yet a fault in that would disable the
 /// kernel on every other.
 pub fn known_answers(context: &Context) -> Verdict {
-    if context.kernel.is_some() {
-        return Err(Shortfall::Unsupported);
-    }
     let (device, mut bench) = (context.device, None);
-    for (index, kernel) in device.indexed_kernels() {
-        if kernel.operation != Operation::ActivatedProduct {
-            let passed = match kernel.support {
-                Support::RunOnHardware => known_answer::run(device, &mut bench, index)?,
-                _ => device.trusts(index)?,
-            };
-            ensure!(passed, "{} failed its known-answer test", kernel.name);
-            context.checked.fetch_add(1, Ordering::Relaxed);
-        }
+    let is_wanted = |kernel: &Kernel| context.kernel.is_none_or(|only| only.name == kernel.name);
+    for (index, kernel) in device.fitting_kernels().filter(|(_, kernel)| is_wanted(kernel)) {
+        let passed = match kernel.support {
+            Support::RunOnHardware => known_answer::run(device, &mut bench, index)?,
+            _ => device.trusts(index)?,
+        };
+        ensure!(passed, "{} failed its known-answer test", kernel.name);
+        context.checked.fetch_add(1, Ordering::Relaxed);
     }
     Ok(())
 }

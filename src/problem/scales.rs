@@ -61,6 +61,14 @@ impl Scaling {
         }
     }
 
+    pub(crate) fn shape_for_weights(self, [groups, k, n]: [usize; 3]) -> Vec<usize> {
+        match self {
+            Self::Tensor => vec![groups],
+            Self::Row => vec![groups, n],
+            Self::Block => vec![groups, k.div_ceil(BLOCK), n.div_ceil(BLOCK)],
+        }
+    }
+
     /// Returns the strides, and then zeros.
     fn check(
         self,
@@ -95,11 +103,7 @@ impl Scaling {
         (name, view): (&'static str, &View),
         [groups, k, n]: [usize; 3],
     ) -> Result<WeightScales> {
-        let shape = match self {
-            Self::Tensor => vec![groups],
-            Self::Row => vec![groups, n],
-            Self::Block => vec![groups, k.div_ceil(BLOCK), n.div_ceil(BLOCK)],
-        };
+        let shape = self.shape_for_weights([groups, k, n]);
         let [group_stride, second, third] = self.check(intake, name, view, &shape)?;
         let (row_stride, col_stride) =
             if self == Self::Row { (0, second) } else { (second, third) };

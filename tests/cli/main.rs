@@ -205,6 +205,24 @@ fn check_counts_each_outcome_apart(folder: Folder) {
     folder.fails(&["check", "odd_depth", "--seed", "1"], &[], "--seed");
 }
 
+#[rstest]
+#[case::all_skipped("", "bad_device_offsets", Some("none of these cases ran"))]
+#[case::of_other_work("cpu_sparse_f32", "odd_depth", Some("cpu_sparse_f32, which ran nothing"))]
+#[case::never_launched("cpu_f32", "mismatched_depth", Some("cpu_f32, which ran nothing"))]
+#[case::launched("cpu_f32", "odd_depth", None)]
+#[case::its_known_answers("cpu_sparse_f32", "known_answers", None)]
+fn check_fails_if_nothing_ran(
+    folder: Folder,
+    #[case] kernel: &str,
+    #[case] case: &str,
+    #[case] cause: Option<&str>,
+) {
+    let variables = [("GROUPMM_BACKEND", "cpu"), ("GROUPMM_KERNEL", kernel)];
+    let (succeeded, stdout, _) = folder.run(&["check", case], &variables);
+    assert_eq!(succeeded, cause.is_none(), "{stdout}");
+    assert!(stdout.contains(cause.unwrap_or("1 passed")), "{stdout}");
+}
+
 const WORKLOADS: &str =
     "[{\"name\": \"tiny\", \"suite\": \"train\",\r\n\"k\": 24, \"n\": 40, \"sizes\": [3, 0, 70]}]";
 

@@ -1,10 +1,11 @@
-/* A shim for the loader's tests. Its one device is host memory, and it computes only dense f32
- * ragged rows and weight gradients with host offsets. Macros make it misbehave. */
+/* A shim for the loader's tests. Its one device is host memory, and it computes only f32
+ * products, plain or activated. Macros make it misbehave. */
+#include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "groupmm_shim.h"
+#include "groupmm_shim_experts.h"
 
 #ifndef VERSION
 #define VERSION GMM_ABI_VERSION
@@ -21,22 +22,49 @@
 #ifndef ARCHITECTURE
 #define ARCHITECTURE 80
 #endif
+#ifndef FAULT
+#define FAULT NO_FAULT
+#endif
 
-/* In order of their claimed speed. */
-enum { WRONG, FAILING, RIGHT, KERNELS };
+/* What all of its kernels get wrong. */
+enum {
+  NO_FAULT,
+  SUMS,
+  ALPHA,
+  BIAS,
+  ACCUMULATION,
+  KEPT_TAIL,
+  LISTED_WEIGHTS,
+  LISTED_SHAPES,
+  GATES,
+  HIDDEN,
+  HIDDEN_GRADIENT,
+  DOTS
+};
 
-#define KERNEL(name, rate) \
-  {name,                   \
-   "sm80",                 \
-   80,                     \
-   89,                     \
-   .input = GMM_F32,       \
-   .tile_m = 64,           \
-   .tile_n = 64,           \
-   .tile_k = 8,            \
-   .sms_per_tile = 1,      \
-   .macs_per_cycle = rate}
-static const gmm_kernel kernels[] = {KERNEL("wrong", 3), KERNEL("failing", 2), KERNEL("right", 1)};
+/* In order of their claimed speed. There is a fourth if FOURTH has its further fields. */
+enum { WRONG, FAILING, RIGHT };
+
+#define KERNEL(name, rate, ...) \
+  {name,                        \
+   "sm80",                      \
+   80,                          \
+   89,                          \
+   .input = GMM_F32,            \
+   .tile_m = 64,                \
+   .tile_n = 64,                \
+   .tile_k = 8,                 \
+   .sms_per_tile = 1,           \
+   .macs_per_cycle = rate,      \
+   __VA_ARGS__}
+static const gmm_kernel kernels[] = {
+    KERNEL("wrong", 3),
+    KERNEL("failing", 2),
+    KERNEL("right", 1),
+#ifdef FOURTH
+    KERNEL("fourth", 1, FOURTH),
+#endif
+};
 
 static gmm_status device_count(int32_t* count, gmm_error* error) {
   *count = DEVICES;
@@ -49,28 +77,87 @@ static gmm_status device_info(int32_t device, gmm_device* info, gmm_error* error
   return GMM_OK;
 }
 
+static float* at(gmm_matrix matrix, int row, int col) {
+  return (float*)matrix.data + row * matrix.row_stride + col * matrix.col_stride;
+}
+
+static gmm_matrix of(const gmm_operand* operand, int group) {
+  if (operand->list) return operand->list[group];
+  gmm_matrix matrix = operand->first;
+  matrix.data = (float*)matrix.data + group * operand->group_stride;
+  return matrix;
+}
+
+/* One row, from its `sums`. Its curves are those of the known-answer test. */
+static void activate(const gmm_launch* launch, int row, const float* sums) {
+  const gmm_activating* given = launch->activating;
+  const gmm_activation f = given->activation;
+  const float* hidden = given->is_backward ? at(given->hidden, row, 0) : sums;
+  if (!given->is_backward && given->hidden.data && FAULT != HIDDEN) {
+    memcpy(at(given->hidden, row, 0), sums, launch->shape.n * sizeof(float));
+  }
+  for (int col = 0; col < given->width; ++col) {
+    const int alternates = f.gating == GMM_INTERLEAVED && FAULT != GATES;
+    const int gate = alternates ? 2 * col : col, up = alternates ? gate + 1 : given->width + col;
+    const float x = fminf(hidden[gate], f.limit), u = f.gating == GMM_UNGATED ? 0 : hidden[up];
+    const float factor = fmaxf(fminf(u, f.limit), -f.limit) + f.up_offset;
+    const float sigmoid = 1 / (1 + expf(-f.linear * x));
+    const int squares = f.curve == GMM_SQUARED_RELU;
+    const float height = x * (squares ? fmaxf(x, 0) : sigmoid);
+    const float slope = squares ? 2 * fmaxf(x, 0) : sigmoid + f.linear * height * (1 - sigmoid);
+    const float weight = given->is_backward ? given->weight_of_row[row] : 1;
+    *at(launch->d.first, row, col) = weight * height * factor;
+    if (!given->is_backward) continue;
+    const float gradient = (FAULT == HIDDEN_GRADIENT ? 1 : weight) * sums[col];
+    float* gradients = at(given->hidden_gradient, row, 0);
+    gradients[gate] = hidden[gate] > f.limit ? 0 : gradient * slope * factor;
+    if (f.gating != GMM_UNGATED) gradients[up] = fabsf(u) > f.limit ? 0 : gradient * height;
+    float* dot = at(given->dots, row, FAULT == DOTS ? 0 : col / GMM_BLOCK);
+    *dot = (col % GMM_BLOCK ? *dot : 0) + sums[col] * height * factor;
+  }
+}
+
+static void multiply(const gmm_launch* launch, int group) {
+  const int is_list = launch->form == GMM_LIST, is_gradient = launch->form == GMM_RAGGED_DEPTH;
+  if (is_list && FAULT == LISTED_SHAPES) return;
+  const gmm_shape shape = is_list ? launch->shapes[group] : launch->shape;
+  int rows[] = {0, shape.m}, depths[] = {0, shape.k};
+  if (!is_list) {
+    const int32_t* ends = launch->offsets.data;
+    int* ragged = is_gradient ? depths : rows;
+    ragged[0] = group ? ends[group - 1] : 0, ragged[1] = ends[group];
+  }
+  const int takes_the_first = FAULT == LISTED_WEIGHTS && launch->b.list && !is_list;
+  const gmm_matrix a = of(&launch->a, group), b = of(&launch->b, takes_the_first ? 0 : group);
+  for (int row = rows[0]; row < rows[1]; ++row) {
+    float sums[shape.n];
+    for (int col = 0; col < shape.n; ++col) {
+      float sum = launch->kernel == WRONG || FAULT == SUMS;
+      for (int i = depths[0]; i < depths[1]; ++i) sum += *at(a, row, i) * *at(b, i, col);
+      sums[col] = (FAULT == ALPHA ? 1 : launch->alpha) * sum;
+      if (launch->has_bias && FAULT != BIAS) sums[col] += *at(of(&launch->bias, group), 0, col);
+      if (launch->activating) continue;
+      float* d = at(of(&launch->d, group), row, col);
+      *d = sums[col] + (launch->accumulate && FAULT != ACCUMULATION ? *d : 0);
+    }
+    if (launch->activating) activate(launch, row, sums);
+  }
+}
+
 static gmm_status launch(gmm_queue queue, const gmm_launch* launch, gmm_error* error) {
-  if (launch->kernel == FAILING) {
+  const int is_known = kernels[launch->kernel].operation != GMM_COLUMN_SUMS && !launch->segments;
+  if (launch->kernel == FAILING || launch->input != GMM_F32 || !is_known) {
     strcpy(error->message, "no kernel image");
     return GMM_FAILED;
   }
-  const int32_t *ends = launch->offsets.data, n = launch->shape.n, k = launch->shape.k;
-  const float *a = launch->a.first.data, *b = launch->b.first.data;
-  float* d = launch->d.first.data;
-  const int32_t m = launch->shape.m, is_gradient = launch->form == GMM_RAGGED_DEPTH;
-  memset(d, 0, sizeof(float) * m * n * (is_gradient ? launch->groups : 1));
-  for (uint32_t group = 0, row = 0; group < launch->groups; ++group) {
-    for (; row < ends[group]; ++row) {
-      for (int i = 0; i < (is_gradient ? m : k) * n; ++i) {
-        if (is_gradient) {
-          d[group * m * n + i] += a[row * m + i / n] * b[row * n + i % n];
-        } else {
-          d[row * n + i % n] += a[row * k + i / n] * b[group * k * n + i];
-        }
-      }
+  for (uint32_t group = 0; group < launch->groups; ++group) multiply(launch, group);
+  const int keeps_tail = launch->accumulate || (launch->keep_tail && FAULT != KEPT_TAIL);
+  if (launch->form == GMM_RAGGED_ROWS && !keeps_tail) {
+    const int32_t* ends = launch->offsets.data;
+    for (int row = ends[launch->groups - 1]; row < launch->shape.m; ++row) {
+      memset(at(launch->d.first, row, 0), 0, launch->shape.n * sizeof(float));
     }
   }
-  d[0] += launch->kernel == WRONG;
   return GMM_OK;
 }
 
@@ -108,7 +195,7 @@ static const gmm_shim table = {
     .abi_version = VERSION,
     .struct_size = TABLE_BYTES,
     .runtime_version = 13000,
-    .kernel_count = KERNELS,
+    .kernel_count = sizeof kernels / sizeof *kernels,
     .kernels = kernels,
     .device_count = device_count,
     .device_info = device_info,

@@ -1,19 +1,20 @@
-//! The questions for kernels that multiply. Every answer is exact.
+//! Puts its questions to a kernel that multiplies. Every answer is exact.
 
+use super::questions::{Lists, Question, Variant, Work, with_variants};
 use super::scales::Powers;
-use super::{Bench, SMS, values};
-use crate::problem::{Layout, Operation};
-use crate::view::{View, dense_strides};
-use crate::{Buffer, DType, Groups, Kernel, Operand, Options, Plan, Product, RankDim, Result};
-use crate::{Scaling, Segments, Tensor};
+use super::{Bench, SMS, values, view};
+use crate::problem::{Layout, Problem, Staging};
+use crate::view::View;
+use crate::{DType, Groups, Kernel, Operand, Options, Product, RankDim, Result};
+use crate::{Segments, Tensor};
 
 /// More than one tile of any kernel, an empty group and a tail.
-const SIZES: [i32; 3] = [261, 0, 7];
+pub(super) const SIZES: [i32; 3] = [261, 0, 7];
 pub(super) const GROUPS: usize = SIZES.len();
 pub(super) const ROWS: usize = 272;
 pub(super) const N: usize = 264;
 /// A kernel gets three steps or more. The last is partial, if the kernel allows it.
-const SHORTEST_K: usize = 136;
+pub(super) const SHORTEST_K: usize = 136;
 pub(super) const LONGEST_K: usize = 520;
 
 const PIECE_DEPTH: usize = 128;
@@ -22,7 +23,7 @@ pub(super) const SCRATCH_BYTES: usize =
     (GROUPS + ROWS / PIECE_DEPTH) * LONGEST_K * N * size_of::<f32>() + (1 << 16);
 
 /// Each row's group, up to the tail.
-fn owners() -> impl Iterator<Item = usize> {
+pub(super) fn owners() -> impl Iterator<Item = usize> {
     SIZES.iter().enumerate().flat_map(|(group, &size)| vec![group; size as usize])
 }
 
@@ -36,68 +37,57 @@ fn ranks(k: usize) -> [i32; GROUPS] {
     [k, k, k - 3].map(|rank| rank as i32)
 }
 
-/// Work on tokens `x` of `[ROWS, k]`.
-#[derive(Debug, Clone, Copy, PartialEq)]
-enum Work {
-    ColumnSums,
-    /// The other factor is `[GROUPS, k, N]`.
-    Rows,
-    /// The same, with an id for each row, and a rank that ends within a vector for the last group.
-    Segments,
-    /// The same as `Rows`, in FP8.
-    Scaled(Scaling),
-    /// It is `[ROWS, N]`.
-    WeightGradient,
-    /// The same, with its longest group summed in three pieces.
-    InPieces,
+/// Matrices of `[depth, cols]`, each stored by columns.
+pub(super) fn by_columns(matrices: &[f32], depth: usize, cols: usize) -> Vec<f32> {
+    let cells = || (0..cols).flat_map(|col| (0..depth).map(move |row| row * cols + col));
+    matrices.chunks_exact(depth * cols).flat_map(|matrix| cells().map(|at| matrix[at])).collect()
 }
 
-/// The work, and the other factor's layout.
-type Question = (Work, Layout);
+/// The entries of a stack.
+pub(super) fn unstack(View { address, axes, dtype, device }: View) -> Vec<View> {
+    let starts = (0..GROUPS).map(|group| address + group * axes[0].stride * dtype.bytes());
+    starts.map(|address| View { address, axes: axes[1..].into(), dtype, device }).collect()
+}
 
-const PRODUCTS: [Question; 4] = [
-    (Work::Rows, Layout::RowMajor),
-    (Work::Rows, Layout::ColumnMajor),
-    (Work::WeightGradient, Layout::RowMajor),
-    (Work::WeightGradient, Layout::ColumnMajor),
-];
-
-/// A tuned kernel has code of its own for each pair of layouts that it takes.
-fn questions(kernel: &Kernel) -> Vec<Question> {
-    if kernel.operation == Operation::ColumnSums {
-        return vec![(Work::ColumnSums, Layout::RowMajor)];
-    }
-    if kernel.input.is_fp8() {
-        let layout = kernel.factors[1].layout.unwrap_or(Layout::ColumnMajor);
-        let scalings = [Scaling::Tensor, Scaling::Row].into_iter();
-        let scalings = scalings.chain(kernel.takes_block_scales.then_some(Scaling::Block));
-        return scalings.map(|scaling| (Work::Scaled(scaling), layout)).collect();
-    }
-    let suits = |&(work, other): &Question| {
-        let by_rows = matches!(work, Work::Rows | Work::Segments);
-        let tokens = if by_rows { Layout::RowMajor } else { Layout::ColumnMajor };
-        let mut rules = kernel.factors.iter().zip([tokens, other]);
-        rules.all(|(rule, layout)| rule.layout.is_none_or(|needed| needed == layout))
+/// Each group's rows.
+fn cut(mut rest: View) -> Vec<View> {
+    let take = |size: i32| {
+        rest.axes[0].len = size as usize;
+        let rows = rest.clone();
+        rest.address += size as usize * rest.axes[0].stride * rest.dtype.bytes();
+        rows
     };
-    if kernel.only_ragged_rows {
-        let second = if kernel.takes_segments { Work::Segments } else { Work::Rows };
-        return [PRODUCTS[0], (second, Layout::ColumnMajor)].into_iter().filter(suits).collect();
-    }
-    let most = if kernel.is_tuned { PRODUCTS.len() } else { 1 };
-    let in_pieces =
-        kernel.can_sum_pieces().then_some((Work::InPieces, Layout::RowMajor)).filter(suits);
-    PRODUCTS.into_iter().filter(suits).take(most).chain(in_pieces).collect()
+    SIZES.map(take).into()
 }
 
-/// Matrices of `[depth, N]`, each stored by columns.
-fn by_columns(matrices: &[f32], depth: usize) -> Vec<f32> {
-    let cells = || (0..N).flat_map(|col| (0..depth).map(move |row| row * N + col));
-    matrices.chunks_exact(depth * N).flat_map(|matrix| cells().map(|at| matrix[at])).collect()
+fn tensors<'a>(views: impl IntoIterator<Item = View>) -> Vec<Tensor<'a>> {
+    views.into_iter().map(Tensor::from_view).collect()
 }
 
 impl Work {
-    fn answer(self, x: &[f32], other: &[f32], k: usize, len: usize) -> Vec<f32> {
-        let mut sums = vec![0.0; len];
+    fn result_shape(self, k: usize) -> Vec<usize> {
+        match self {
+            Self::ColumnSums => vec![GROUPS, k],
+            Self::Rows | Self::Segments | Self::Scaled(_) => vec![ROWS, N],
+            Self::WeightGradient | Self::InPieces => vec![GROUPS, k, N],
+        }
+    }
+
+    /// The group of each row of the result, up to the tail.
+    fn owners(self, k: usize) -> Vec<usize> {
+        match self {
+            Self::ColumnSums => (0..GROUPS).collect(),
+            Self::Rows | Self::Segments | Self::Scaled(_) => owners().collect(),
+            Self::WeightGradient | Self::InPieces => (0..GROUPS * k).map(|row| row / k).collect(),
+        }
+    }
+
+    fn width(self, k: usize) -> usize {
+        if self == Self::ColumnSums { k } else { N }
+    }
+
+    fn sums(self, x: &[f32], other: &[f32], k: usize) -> Vec<f32> {
+        let mut sums = vec![0.0; self.result_shape(k).iter().product()];
         let mut add_line = |to: usize, factor: f32, from: usize| {
             let terms = sums[to * N..][..N].iter_mut().zip(&other[from * N..]);
             terms.for_each(|(sum, value)| *sum += factor * value);
@@ -117,123 +107,151 @@ impl Work {
     }
 }
 
+impl Variant {
+    /// What it leaves in an output that was `old`, before that is rounded.
+    fn answer(&self, (work, k): (Work, usize), [sums, bias, old]: [&[f32]; 3]) -> Vec<f32> {
+        let (owners, width) = (work.owners(k), work.width(k));
+        let keeps_tail = self.accumulate || self.keep_tail || self.lists == Lists::All;
+        let element = |at: usize| match owners.get(at / width) {
+            Some(group) => {
+                let bias = self.bias.map_or(0.0, |_| bias[group * width + at % width]);
+                self.alpha * sums[at] + bias + if self.accumulate { old[at] } else { 0.0 }
+            }
+            None if keeps_tail => old[at],
+            None => 0.0,
+        };
+        (0..sums.len()).map(element).collect()
+    }
+}
+
 impl Bench {
     pub(super) fn multiplies_right(&mut self, index: usize) -> Result<bool> {
-        let kernel = &self.stream.device().backend().kernels()[index];
-        for (question, &output) in
-            questions(kernel).into_iter().zip(kernel.outputs.iter().rev().cycle())
-        {
-            if !self.answers(index, question, output)? {
+        for (question, variants) in with_variants(self.kernel(index)) {
+            if !self.answers(index, question, &variants)? {
                 return Ok(false);
             }
         }
         Ok(true)
     }
 
-    /// Returns their shapes.
-    fn write_scales(&mut self, scales: [Powers; 2]) -> Result<[Vec<usize>; 2]> {
-        for (buffer, powers) in self.scales.iter_mut().zip(&scales) {
-            self.stream.write(buffer, 0, &powers.values)?;
-        }
-        Ok(scales.map(|powers| powers.shape))
-    }
-
-    fn answers(&mut self, index: usize, (work, layout): Question, output: DType) -> Result<bool> {
-        let device = self.stream.device();
-        let kernel = &device.backend().kernels()[index];
+    /// Returns the sums of the factors that it writes.
+    fn write_factors(&mut self, kernel: &Kernel, (work, layout): Question) -> Result<Vec<f32>> {
         let k = depth_for(kernel);
-        let is_gradient = matches!(work, Work::WeightGradient | Work::InPieces);
-        let (stack, depth): (&[usize], _) = if is_gradient { (&[], ROWS) } else { (&[GROUPS], k) };
+        let depth = if work.is_gradient() { ROWS } else { k };
         let (mut x, mut other) = (values(ROWS * k, 1), values(GROUPS * k * N, 3));
-        let stored = if layout == Layout::RowMajor { &other } else { &by_columns(&other, depth) };
+        let stored =
+            if layout == Layout::RowMajor { &other } else { &by_columns(&other, depth, N) };
         self.stream.write(&mut self.x, 0, &kernel.input.encode(&x))?;
         self.stream.write(&mut self.other, 0, &kernel.input.encode(stored))?;
-        self.stream.fill(&mut self.out, 0xff)?;
-        let mut scale_shapes = [vec![], vec![]];
         if let Work::Scaled(scaling) = work {
-            scale_shapes = self.write_scales([
-                Powers::scale_tokens(scaling, &mut x, k),
-                Powers::scale_weights(scaling, &mut other, k),
-            ])?;
+            let of_x = Powers::scale_tokens(scaling, &mut x, k);
+            let of_other = Powers::scale_weights(scaling, &mut other, k);
+            for (buffer, powers) in self.scales.iter_mut().zip([of_x, of_other]) {
+                self.stream.write(buffer, 0, &powers.values)?;
+            }
         }
+        Ok(work.sums(&x, &other, k))
+    }
 
-        let view = |address, dtype, shape: &[usize]| {
-            View::new(device, address, dtype, shape, &dense_strides(shape))
+    fn problem(
+        &self,
+        kernel: &Kernel,
+        (work, layout): Question,
+        variant: &Variant,
+    ) -> Result<(Problem, Staging)> {
+        let (k, &Variant { alpha, accumulate, keep_tail, lists, .. }) =
+            (depth_for(kernel), variant);
+        let (stack, depth): (&[usize], _) =
+            if work.is_gradient() { (&[], ROWS) } else { (&[GROUPS], k) };
+        let other = |shape: [usize; 2]| view(&self.other, kernel.input, &[stack, &shape].concat());
+        let factor = match layout {
+            Layout::RowMajor => other([depth, N])?,
+            _ => other([N, depth])?.transposed(),
         };
-        let input = |buffer: &Buffer<u8>, shape: &[usize]| {
-            view(buffer.address(), kernel.input, shape).map(Tensor::from_view)
+        let stacked = |stack: View| match lists {
+            Lists::None => Operand::One(stack),
+            _ => Operand::List(unstack(stack)),
         };
-        let scales = |side: usize| {
-            view(self.scales[side].address(), DType::F32, &scale_shapes[side])
-                .map(Tensor::from_view)
-        };
-        let shape = match work {
-            Work::ColumnSums => vec![GROUPS, k],
-            Work::Rows | Work::Segments | Work::Scaled(_) => vec![ROWS, N],
-            Work::WeightGradient | Work::InPieces => vec![GROUPS, k, N],
-        };
-        // Training adds weight gradients to f32, so the second run does.
-        let adds = work == Work::WeightGradient && output == DType::F32 && kernel.accumulates;
-        let runs: &[bool] = if adds { &[false, true] } else { &[false] };
+        let input = |stack: &View| stacked(stack.clone()).map(Tensor::from_view);
+        let x = view(&self.x, kernel.input, &[ROWS, k])?;
+        let (rows, groups) = (Tensor::from_view(x.clone()), Groups::sizes(&SIZES));
         let ids = owners().map(|group| group as i32).chain(std::iter::repeat(-1));
         let (ids, ranks) = (Vec::from_iter(ids.take(ROWS)), ranks(k));
-        for &accumulate in runs {
-            let (rows, groups) = (input(&self.x, &[ROWS, k])?, Groups::sizes(&SIZES));
-            let factor = match layout {
-                Layout::RowMajor => input(&self.other, &[stack, &[depth, N]].concat())?,
-                _ => input(&self.other, &[stack, &[N, depth]].concat())?.transposed(),
-            };
-            let product = match work {
-                Work::ColumnSums => Product::column_sums(rows, Some(groups)),
-                Work::Rows => Product::ragged_rows(rows, factor, groups),
-                Work::Segments => Product::segments(
-                    rows,
-                    factor,
-                    &Segments::per_row(&ids).ranks(&ranks),
-                    RankDim::K,
-                ),
-                Work::Scaled(scaling) => {
-                    Product::fp8((rows, scales(0)?), (factor, scales(1)?), groups, scaling)
-                }
-                Work::WeightGradient | Work::InPieces => Product::wgrad(rows, factor, groups),
-            };
-            let out = Operand::One(view(self.out.address(), output, &shape)?);
-            // A direct kernel has other code for a grid with a block for each tile.
-            let is_limited =
-                kernel.takes_segments || kernel.serving.is_none() || layout == Layout::RowMajor;
-            let max_sms = kernel.fit_sms(is_limited.then_some(SMS));
-            let options = Options { accumulate, allow_tf32: true, max_sms, ..Options::default() };
-            let (mut problem, staging) = product?.into_problem(out, &options)?;
-            problem.piece_depth = (work == Work::InPieces).then_some(PIECE_DEPTH);
-            Plan::with_kernel([crate::problem::Work::Product(problem)], staging, index)?
-                .run(&mut self.stream)?;
+        let mut product = match (work, lists) {
+            (Work::ColumnSums, Lists::All) => Product::column_sums(tensors(cut(x)), None),
+            (Work::ColumnSums, _) => Product::column_sums(rows, Some(groups)),
+            (Work::Rows, Lists::All) => Product::list(tensors(cut(x)), tensors(unstack(factor))),
+            (Work::Rows, _) => Product::ragged_rows(rows, input(&factor), groups),
+            (Work::Segments, _) => {
+                let segments = Segments::per_row(&ids).ranks(&ranks);
+                Product::segments(rows, input(&factor), &segments, RankDim::K)
+            }
+            (Work::Scaled(scaling), _) => {
+                let scales = |side: usize, shape: Vec<usize>| {
+                    view(&self.scales[side], DType::F32, &shape).map(Tensor::from_view)
+                };
+                let of_rows = scales(0, scaling.shape_for(ROWS, k))?;
+                let of_factor = scales(1, scaling.shape_for_weights([GROUPS, k, N]))?;
+                Product::fp8((rows, of_rows), (input(&factor), of_factor), groups, scaling)
+            }
+            (Work::WeightGradient | Work::InPieces, Lists::All) => {
+                let turned = cut(x).into_iter().map(View::transposed);
+                Product::list(tensors(turned), tensors(cut(factor)))
+            }
+            (Work::WeightGradient | Work::InPieces, _) => {
+                Product::wgrad(rows, Tensor::from_view(factor), groups)
+            }
+        }?;
+        if let Some(dtype) = variant.bias {
+            product =
+                product.with_bias(input(&view(&self.bias, dtype, &[GROUPS, work.width(k)])?))?;
         }
+        let out = view(&self.out, variant.output, &work.result_shape(k))?;
+        let out = match (work, lists) {
+            (Work::Rows, Lists::All) => Operand::List(cut(out)),
+            (Work::Rows | Work::Segments | Work::Scaled(_), _) => Operand::One(out),
+            _ => stacked(out),
+        };
+        // A direct kernel has other code for a grid with a block for each tile.
+        let is_limited =
+            kernel.takes_segments || kernel.serving.is_none() || layout == Layout::RowMajor;
+        let (max_sms, allow_tf32) = (kernel.fit_sms(is_limited.then_some(SMS)), true);
+        let options =
+            Options { alpha, accumulate, keep_tail, allow_tf32, max_sms, ..Options::default() };
+        let (problem, staging) = product.into_problem(out, &options)?;
+        let piece_depth = (work == Work::InPieces).then_some(PIECE_DEPTH);
+        Ok((Problem { piece_depth, ..problem }, staging))
+    }
 
-        let mut sums = work.answer(&x, &other, k, shape.iter().product());
-        sums.iter_mut().for_each(|sum| *sum *= runs.len() as f32);
-        let expected = output.encode(&sums);
-        let found = self.stream.read(&self.out, 0, expected.len())?;
-        let values =
-            |bytes: &[u8]| Vec::from_iter(bytes.chunks(output.bytes()).map(|x| output.decode(x)));
-        Ok(values(&found) == values(&expected))
+    fn answers(&mut self, index: usize, question: Question, variants: &[Variant]) -> Result<bool> {
+        let (kernel, work) = (self.kernel(index), question.0);
+        let (sums, k) = (self.write_factors(kernel, question)?, depth_for(kernel));
+        let (bias, old) = (values(GROUPS * work.width(k), 4), values(sums.len(), 2));
+        for variant @ Variant { output, .. } in variants {
+            if let Some(dtype) = variant.bias {
+                self.stream.write(&mut self.bias, 0, &dtype.encode(&bias))?;
+            }
+            match *variant == Variant::plain(*output) {
+                true => self.stream.fill(&mut self.out, 0xff),
+                false => self.stream.write(&mut self.out, 0, &output.encode(&old)),
+            }?;
+            let (problem, staging) = self.problem(kernel, question, variant)?;
+            self.launch(index, problem, staging)?;
+            if !self.holds(0, *output, &variant.answer((work, k), [&sums, &bias, &old]), 0.0)? {
+                return Ok(false);
+            }
+        }
+        Ok(true)
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use super::super::questions::{PRODUCTS, questions};
     use super::*;
+    use crate::backend::{DeviceInfo, select};
+    use crate::problem::Operation;
     use crate::{Device, Support};
-
-    #[test]
-    fn fp8_is_asked_about_each_scaling_that_it_takes() {
-        let kernel = Device::cpu().kernels().find(|kernel| kernel.input.is_fp8()).unwrap();
-        let works = |takes_block_scales| {
-            let asked = questions(&Kernel { takes_block_scales, ..kernel.clone() });
-            Vec::from_iter(asked.into_iter().map(|(work, _)| work))
-        };
-        let all = [Scaling::Tensor, Scaling::Row, Scaling::Block].map(Work::Scaled);
-        assert_eq!([works(true), works(false)], [&all[..], &all[..2]]);
-    }
 
     #[test]
     fn every_kernel_of_the_build_gets_rows_that_it_can_load() {
@@ -248,12 +266,21 @@ mod tests {
     }
 
     #[test]
-    fn no_kernel_of_the_build_is_asked_about_weights_in_a_layout_that_it_lacks() {
-        for kernel in crate::kernels().into_iter().filter(|k| k.operation == Operation::Product) {
-            let asked = questions(kernel);
-            let suits =
-                |&(_, layout): &Question| kernel.factors[1].layout.unwrap_or(layout) == layout;
-            assert!(!asked.is_empty() && asked.iter().all(suits), "{}: {asked:?}", kernel.name);
+    fn every_kernel_of_the_build_claims_what_it_is_asked() {
+        let bench = Bench::new(Device::cpu()).unwrap();
+        let multiplies = |kernel: &&Kernel| {
+            matches!(kernel.operation, Operation::Product | Operation::ColumnSums)
+        };
+        for kernel in crate::kernels().into_iter().filter(multiplies) {
+            let (architecture_id, shared_bytes) = (*kernel.runs_on.start(), usize::MAX);
+            let device = DeviceInfo { architecture_id, shared_bytes, sms: 64, ..<_>::default() };
+            for (question, variants) in with_variants(kernel) {
+                for variant in variants {
+                    let (problem, _) = bench.problem(kernel, question, &variant).unwrap();
+                    let refusal = select::rate(kernel, &problem, &device).err();
+                    assert_eq!(refusal, None, "{}: {question:?}, {variant:?}", kernel.name);
+                }
+            }
         }
     }
 
@@ -261,14 +288,11 @@ mod tests {
     fn the_cpu_agrees_with_every_answer() {
         let mut bench = Bench::new(Device::cpu()).unwrap();
         let (index, kernel) = Device::cpu().indexed_kernels().next().unwrap();
-        assert_eq!(questions(&Kernel { is_tuned: true, ..kernel.clone() }), PRODUCTS);
-        for question in PRODUCTS.into_iter().chain([(Work::Segments, Layout::ColumnMajor)]) {
-            for &output in &kernel.outputs {
-                assert!(
-                    bench.answers(index, question, output).unwrap(),
-                    "{question:?} in {output}"
-                );
-            }
+        let tuned = Kernel { is_tuned: true, ..kernel.clone() };
+        assert_eq!(questions(&tuned), PRODUCTS);
+        let serving = Kernel { only_ragged_rows: true, ..kernel.clone() };
+        for (question, variants) in [tuned, serving].iter().flat_map(with_variants) {
+            assert!(bench.answers(index, question, &variants).unwrap(), "{question:?}");
         }
     }
 }

@@ -10,7 +10,6 @@ pub(super) const MOST: usize = ROWS * LONGEST_K.div_ceil(BLOCK);
 
 /// Those of one factor.
 pub(super) struct Powers {
-    pub shape: Vec<usize>,
     pub values: Vec<f32>,
 }
 
@@ -18,7 +17,7 @@ impl Powers {
     fn new(shape: Vec<usize>, seed: usize) -> Self {
         let exponents = values(shape.iter().product(), seed);
         let power = |exponent: f32| (1 << (exponent + 2.0) as u32) as f32 / 4.0;
-        Self { shape, values: exponents.into_iter().map(power).collect() }
+        Self { values: exponents.into_iter().map(power).collect() }
     }
 
     /// Makes scales for tokens of `[ROWS, k]`, and multiplies them in.
@@ -39,12 +38,7 @@ impl Powers {
     /// The same for weights of `[GROUPS, k, N]`.
     pub fn scale_weights(scaling: Scaling, weights: &mut [f32], k: usize) -> Self {
         let (down, across) = (k.div_ceil(BLOCK), N.div_ceil(BLOCK));
-        let shape = match scaling {
-            Scaling::Tensor => vec![GROUPS],
-            Scaling::Row => vec![GROUPS, N],
-            Scaling::Block => vec![GROUPS, down, across],
-        };
-        let scales = Self::new(shape, 4);
+        let scales = Self::new(scaling.shape_for_weights([GROUPS, k, N]), 4);
         for (at, line) in weights.chunks_mut(N).enumerate() {
             let (group, i) = (at / k, at % k);
             for (col, value) in line.iter_mut().enumerate() {

@@ -1,9 +1,8 @@
 //! The questions for block-sparse kernels. Every answer is exact.
 
-use super::{Bench, SMS, values};
-use crate::problem::{Grid, Mode, Staging, Work, sparse_problem};
-use crate::view::{View, dense_strides};
-use crate::{BlockLayout, Buffer, DType, Device, Options, Plan, Result, Stream};
+use super::{Bench, SMS, values, view};
+use crate::problem::{Grid, Mode, Staging, sparse_problem};
+use crate::{BlockLayout, DType, Device, Options, Result, Stream};
 
 const BLOCK: usize = 32;
 const ROWS: usize = 3;
@@ -52,37 +51,46 @@ fn answer(mode: Mode, a: &[f32], b: &[f32]) -> Vec<f32> {
 
 impl Bench {
     pub(super) fn samples_and_gathers_right(&mut self, index: usize) -> Result<bool> {
-        let input = self.stream.device().backend().kernels()[index].input;
-        Ok(self.answers_sparsely(index, Mode::Sdd, [input, DType::F32])?
-            && self.answers_sparsely(index, Mode::Dsd, [input, input])?)
+        let kernel = self.kernel(index);
+        let plain = Options { max_sms: Some(SMS), ..Options::default() };
+        let scaled = Options { alpha: -0.5, accumulate: kernel.accumulates, ..plain.clone() };
+        Ok(self.answers_sparsely(index, Mode::Sdd, DType::F32, &plain)?
+            && self.answers_sparsely(index, Mode::Dsd, kernel.input, &plain)?
+            && self.answers_sparsely(index, Mode::Sdd, kernel.input, &scaled)?
+            && self.answers_sparsely(index, Mode::Dsd, DType::F32, &scaled)?)
     }
 
-    fn answers_sparsely(&mut self, index: usize, mode: Mode, types: [DType; 2]) -> Result<bool> {
-        let (device, [input, output]) = (self.stream.device(), types);
+    fn answers_sparsely(
+        &mut self,
+        index: usize,
+        mode: Mode,
+        output: DType,
+        options: &Options,
+    ) -> Result<bool> {
+        let (device, input) = (self.stream.device(), self.kernel(index).input);
         let (sparse, dense) = (&[COLUMNS.len(), BLOCK, BLOCK][..], &[ROWS * BLOCK, FREE][..]);
         let (a_shape, out_shape) =
             if mode == Mode::Sdd { (dense, sparse) } else { (sparse, dense) };
         let (a, b) = (values(a_shape.iter().product(), 1), values(COLS * BLOCK * FREE, 3));
         self.stream.write(&mut self.x, 0, &input.encode(&a))?;
         self.stream.write(&mut self.other, 0, &input.encode(&b))?;
-        self.stream.fill(&mut self.out, 0xff)?;
+        let mut expected = answer(mode, &a, &b);
+        expected.iter_mut().for_each(|sum| *sum *= options.alpha);
+        if options.accumulate {
+            let old = values(expected.len(), 2);
+            self.stream.write(&mut self.out, 0, &output.encode(&old))?;
+            expected.iter_mut().zip(old).for_each(|(sum, old)| *sum += old);
+        } else {
+            self.stream.fill(&mut self.out, 0xff)?;
+        }
 
-        let view = |memory: &Buffer<u8>, dtype, shape: &[usize]| {
-            View::new(device, memory.address(), dtype, shape, &dense_strides(shape))
-        };
         let b_view = view(&self.other, input, &[COLS * BLOCK, FREE])?;
         let b_view = if mode == Mode::Sdd { b_view.transposed() } else { b_view };
         let views =
             [&view(&self.x, input, a_shape)?, &b_view, &view(&self.out, output, out_shape)?];
         let layout = BlockLayout::at(grid()?, device, self.layout.address());
-        let options = Options { max_sms: Some(SMS), ..Options::default() };
-        let problem = sparse_problem(views, (mode, &layout, false), &options)?;
-        Plan::with_kernel([Work::Product(problem)], Staging::default(), index)?
-            .run(&mut self.stream)?;
-
-        let expected = answer(mode, &a, &b);
-        let found = self.stream.read(&self.out, 0, expected.len() * output.bytes())?;
-        let found = found.chunks(output.bytes()).map(|bytes| output.decode(bytes));
-        Ok(found.eq(expected.into_iter().map(|sum| output.round(sum))))
+        let problem = sparse_problem(views, (mode, &layout, false), options)?;
+        self.launch(index, problem, Staging::default())?;
+        self.holds(0, output, &expected, 0.0)
     }
 }

@@ -10,8 +10,8 @@ use std::{fs, io, thread};
 use rstest::rstest;
 use tempfile::{NamedTempFile, TempDir};
 
+use crate::backend::cutlass;
 use crate::backend::shim::Shim;
-use crate::backend::{Backend, cutlass};
 use crate::{
     BackendKind, Device, Error, Groups, Options, Product, Stream, Tensor, TensorMut, device,
 };
@@ -21,9 +21,8 @@ fn compile(fake: &str, defines: &[&str], folder: &TempDir) -> PathBuf {
     let mut cc = Command::new("cc");
     cc.current_dir(env!("CARGO_MANIFEST_DIR")).args(["-shared", "-fPIC", "-O1", "-Iinclude"]);
     cc.args(defines.iter().map(|define| format!("-D{define}")));
-    assert!(
-        cc.arg(format!("tests/fakes/{fake}.c")).arg("-o").arg(&library).status().unwrap().success()
-    );
+    cc.arg(format!("tests/fakes/{fake}.c")).args(["-lm", "-o"]).arg(&library);
+    assert!(cc.status().unwrap().success());
     library
 }
 
@@ -154,6 +153,49 @@ fn kernels_that_fail_their_test_are_passed_over(#[values(false, true)] inits: bo
     assert!(reason.contains("known-answer"), "{reason}");
 }
 
+#[rstest]
+fn init_fails_if_no_kernel_does_all_that_it_claims(
+    #[values(
+        "SUMS",
+        "ALPHA",
+        "BIAS",
+        "ACCUMULATION",
+        "KEPT_TAIL",
+        "LISTED_WEIGHTS",
+        "LISTED_SHAPES"
+    )]
+    fault: &str,
+) {
+    let device = probe(&[&format!("FAULT={fault}")], &["VERSION=13000"]).unwrap()[0];
+    let Err(Error::Unavailable(reason)) = device.init() else { panic!("it passed") };
+    assert!(reason.ends_with("no other does their work: wrong, failing, right"), "{reason}");
+}
+
+#[rstest]
+fn init_fails_if_one_kind_of_call_has_no_kernel(
+    #[values(".operation=GMM_COLUMN_SUMS", ".input=GMM_F16", ".is_for_segments=1")] kind: &str,
+) {
+    let device = probe(&[&format!("FOURTH={kind}")], &["VERSION=13000"]).unwrap()[0];
+    let Err(Error::Unavailable(reason)) = device.init() else { panic!("it passed") };
+    assert!(reason.ends_with(": fourth"), "{reason}");
+    assert_eq!(multiply(device, &Options::default()), Ok(("right", vec![3.0, 8.0])));
+}
+
+#[test]
+fn init_does_not_test_a_kernel_that_the_device_has_no_room_for() {
+    let device = probe(&["FOURTH=.input=GMM_F16,.shared_bytes=1"], &["VERSION=13000"]).unwrap()[0];
+    assert_eq!((device.init(), device.has_disabled(3)), (Ok(()), false));
+}
+
+#[rstest]
+fn an_activated_kernel_passes_only_if_it_is_right(
+    #[values("NO_FAULT", "GATES", "HIDDEN", "HIDDEN_GRADIENT", "DOTS")] fault: &str,
+) {
+    let defines = ["FOURTH=.operation=GMM_ACTIVATED_PRODUCT", &format!("FAULT={fault}")];
+    let device = probe(&defines, &["VERSION=13000"]).unwrap()[0];
+    assert_eq!((device.init(), device.has_disabled(3)), (Ok(()), fault != "NO_FAULT"));
+}
+
 #[test]
 fn a_forked_child_blames_the_fork_and_not_the_kernel() {
     let device = probe(&[], &["VERSION=13000"]).unwrap()[0];
@@ -191,6 +233,9 @@ fn the_suite_fails_a_kernel_that_is_disabled() {
     let verdicts = Vec::from_iter(case.run(device, true).into_iter().map(|report| report.verdict));
     let disabled = || Err(Shortfall::Failed("it failed its known-answer test".into()));
     assert_eq!(verdicts, [Ok(()), disabled(), disabled(), Ok(())]);
+
+    let (_, verdict) = crate::conformance::stress::run(device, true, Default::default(), |_| {});
+    assert_eq!(verdict, Err(Shortfall::Failed("wrong failed its known-answer test".into())));
 }
 
 #[test]

@@ -114,6 +114,10 @@ fn run_rounds(
 ) -> Verdict {
     let device = context.device;
     device.init()?;
+    // It would refuse each problem that forces it, and another kernel would run that.
+    for (index, kernel) in device.indexed_kernels() {
+        ensure!(!device.has_disabled(index), "{} failed its known-answer test", kernel.name);
+    }
     let rng = &mut Rng::with_seed(seed);
     let threads = thread::available_parallelism().map_or(2, usize::from).clamp(2, 16);
     let worker = |_| {
