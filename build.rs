@@ -13,6 +13,8 @@ mod hip_toolchain;
 mod nvcc;
 #[path = "build/objects.rs"]
 mod objects;
+#[path = "build/ptxas.rs"]
+mod ptxas;
 #[path = "build/sysroot.rs"]
 mod sysroot;
 #[path = "build/toolchain.rs"]

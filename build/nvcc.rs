@@ -8,7 +8,7 @@ use crate::cuda_toolchain::{Cuda, PACKAGED_NVCC};
 use crate::objects::{Built, EXPORTS, Sources, link};
 use crate::sysroot::{LINK_FLAGS, Sysroot};
 use crate::toolchain::Toolchain;
-use crate::{Result, variable};
+use crate::{Result, ptxas, variable};
 
 const COMPILE_FLAGS: [&str; 8] = [
     "-c",
@@ -17,39 +17,25 @@ const COMPILE_FLAGS: [&str; 8] = [
     "-DNDEBUG",
     "--expt-relaxed-constexpr",
     "-Xcompiler=-fPIC,-fvisibility=hidden",
-    "-Xptxas=-v,--warn-on-spills,--warning-as-error",
+    "-Xptxas=-v,--warn-on-spills",
     "-Xfatbin=-compress-all",
 ];
 
-const HOPPER: &str = "cutlass-shim/sm90";
-
-/// That folder, and the serving kernels that only Hopper runs.
+/// cutlass-shim/sm90, and the serving kernels that only Hopper runs.
 fn is_for_hopper(source: &Path) -> bool {
     source.to_string_lossy().contains("sm90")
 }
 
-/// All that three or four warpgroups can have, as `kShareTheFile` of cutlass-shim/sm90 assumes.
-fn sm90_registers(source: &Path) -> String {
-    let is_activated = source.starts_with(Path::new(HOPPER).join("activated"));
-    format!("Used {} registers", if is_activated { 128 } else { 168 })
-}
-
-/// ptxas only remarks on these, but the first halves the speed and the second hangs the kernel.
-fn review_sm90(source: &Path, log: &str) -> Result<()> {
-    let serialised = |line: &&str| line.contains("wgmma") || line.contains("warpgroup.");
-    let miscounted = |line: &&str| {
-        source.starts_with(HOPPER)
-            && line.contains(" registers,")
-            && !line.contains(&sm90_registers(source))
-    };
-    match log.lines().find(|line| serialised(line) || miscounted(line)) {
-        Some(line) => Err(format!(
-            "this nvcc miscompiles the Hopper kernel; set NVCC to the {PACKAGED_NVCC} that \
-             `ci/fetch-toolchain.sh cuda` fetches\n{line}"
+fn review(source: &Path, log: &str) -> Result<()> {
+    let is_strict = variable("GROUPMM_STRICT_BUILD").is_some_and(|value| value != "0");
+    let warning = ptxas::review(source, log, is_strict).map_err(|fault| {
+        format!(
+            "{fault}\nif this is another nvcc, set NVCC to the {PACKAGED_NVCC} that \
+             `ci/fetch-toolchain.sh cuda` fetches"
         )
-        .into()),
-        None => Ok(()),
-    }
+    })?;
+    warning.inspect(|warning| println!("cargo::warning={warning}"));
+    Ok(())
 }
 
 /// Set by a test build, in which Hopper's collective stands in for Blackwell's.
@@ -85,7 +71,9 @@ impl Targets {
             true => ("100f", 100..=109),
             false => ("100a", 100..=100),
         };
-        let blackwell = Vec::from_iter(wanted.range(family).next().map(|_| gencode(target)));
+        // sm101 is a family of its own.
+        let member = wanted.range(family).find(|&&number| number != 101);
+        let blackwell = Vec::from_iter(member.map(|_| gencode(target)));
         Ok(Self { hopper, blackwell, table: portable.clone(), portable })
     }
 
@@ -118,9 +106,7 @@ pub fn build_shim(
         let flags = [&COMPILE_FLAGS.map(String::from), targets.of(source)].concat();
         let mut command = nvcc();
         command.arg("-isystem").arg(&toolchain.cutlass);
-        let review =
-            |log: &str| if is_for_hopper(source) { review_sm90(source, log) } else { Ok(()) };
-        sources.compile(source, command, &flags, review)
+        sources.compile(source, command, &flags, |log| review(source, log))
     };
     let objects = sources.compile_all(|source| !targets.of(source).is_empty(), compile)?;
 

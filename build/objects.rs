@@ -36,29 +36,33 @@ fn hash(parts: impl IntoIterator<Item = impl AsRef<[u8]>>) -> String {
     hasher.finalize()[..16].iter().map(|byte| format!("{byte:02x}")).collect()
 }
 
-/// Runs `command` to make the cached file `name`, unless it is there. `review` may reject its log.
+/// Runs `command` to make the cached file `name`, unless it is there. `review` may reject its log,
+/// which is cached too, since another build may judge it otherwise.
 fn cached(
     name: &str,
     mut command: Command,
     review: impl Fn(&str) -> Result<()>,
 ) -> Result<PathBuf> {
-    let shared = cache_folder().join("objects");
-    if shared.join(name).exists() {
-        return Ok(shared.join(name));
+    let (shared, log_name) = (cache_folder().join("objects"), format!("{name}.log"));
+    let mut folder = shared.clone();
+    if ![name, &log_name].iter().all(|file| shared.join(file).exists()) {
+        // A sandboxed build may write only to OUT_DIR.
+        let scratch = fs::create_dir_all(&shared)
+            .and_then(|()| tempfile::tempdir_in(&shared))
+            .or_else(|_| tempfile::tempdir_in(out_dir()))?;
+        let output = command.arg("-o").arg(scratch.path().join(name)).output()?;
+        let log = String::from_utf8_lossy(&output.stderr);
+        if !output.status.success() {
+            return Err(format!("{command:?} failed:\n{log}").into());
+        }
+        fs::write(scratch.path().join(&log_name), &*log)?;
+        folder = scratch.path().with_file_name("");
+        for file in [name, &log_name] {
+            fs::rename(scratch.path().join(file), folder.join(file))?;
+        }
     }
-    // A sandboxed build may write only to OUT_DIR.
-    let scratch = fs::create_dir_all(&shared)
-        .and_then(|()| tempfile::tempdir_in(&shared))
-        .or_else(|_| tempfile::tempdir_in(out_dir()))?;
-    let (partial, finished) = (scratch.path().join(name), scratch.path().with_file_name(name));
-    let output = command.arg("-o").arg(&partial).output()?;
-    let log = String::from_utf8_lossy(&output.stderr);
-    if !output.status.success() {
-        return Err(format!("{command:?} failed:\n{log}").into());
-    }
-    review(&log)?;
-    fs::rename(partial, &finished)?;
-    Ok(finished)
+    review(&fs::read_to_string(folder.join(log_name))?)?;
+    Ok(folder.join(name))
 }
 
 impl Sources<'_> {

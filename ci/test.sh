@@ -12,6 +12,7 @@ for cell; do
 done
 
 export GROUPMM_CUDA_ARCHS=${GROUPMM_CUDA_ARCHS:-all} GROUPMM_HIP_ARCHS=${GROUPMM_HIP_ARCHS:-all}
+export GROUPMM_STRICT_BUILD=1
 python3 -m venv .venv
 # shellcheck source=/dev/null
 source .venv/bin/activate

@@ -6,6 +6,7 @@ cd "$(dirname "$(realpath "$0")")/.."
 source ci/machine.sh
 
 export GROUPMM_CUDA_ARCHS=${GROUPMM_CUDA_ARCHS:-all} GROUPMM_HIP_ARCHS=${GROUPMM_HIP_ARCHS:-all}
+export GROUPMM_STRICT_BUILD=1
 [[ $GROUPMM_CUDA_ARCHS == none ]] || ci/fetch-toolchain.sh cuda
 [[ $GROUPMM_HIP_ARCHS == none ]] || ci/fetch-toolchain.sh hip
 ci/fetch-toolchain.sh manylinux
