@@ -1,7 +1,6 @@
 """The candidates that each experiment times side by side, and the ratios that it reports."""
 
 import itertools
-import os
 import re
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -47,14 +46,8 @@ class Case:
         return self.checked(lambda: grouped_mm(self.a, self.b, self.offs))
 
     def forcing(self, kernel: str, **options: Any) -> Candidate:
-        def run() -> Tensor:
-            os.environ["GROUPMM_KERNEL"] = kernel
-            try:
-                return grouped_mm(self.a, self.b, self.offs, **options)
-            finally:
-                del os.environ["GROUPMM_KERNEL"]
-
-        return self.checked(run)
+        run = self.checked(lambda: grouped_mm(self.a, self.b, self.offs, **options))
+        return run.under(GROUPMM_KERNEL=kernel)
 
     def pytorch(self) -> Candidate:
         return self.checked(lambda: torch._grouped_mm(self.a, self.b, self.offs))

@@ -44,6 +44,8 @@ def candidates(rows: int) -> dict[str, Candidate]:
         "groupmm_unsorted": ours(shuffled, ids=ids[shuffled]),
         "empty_launch": Candidate(byte.zero_, None),
     }
+    for name in "groupmm", "groupmm_unsorted":
+        found[f"{name}_with_edges"] = found[name].under(GROUPMM_PROGRAMMATIC_EDGES="1")
     for config in triton_lora.CONFIGS:
         run = triton_lora.pair(torch.zeros_like(expected), x, a, b, spans, ranks, config)
         found[f"triton/{config}"] = Candidate(run, lambda: expected)

@@ -15,7 +15,7 @@ from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
 
 import groupmm
 
-ROUNDS = 12
+ROUNDS, EDGE_ROUNDS = 12, 40
 PEER = "grouped_mm"
 
 # The module, its configuration and how many experts a token has.
@@ -89,13 +89,31 @@ def compare(model: str, tokens: int, trains: bool) -> None:
     print(line, flush=True)
 
 
+def compare_edges(model: str, tokens: int) -> None:
+    layer = Layer(model, tokens)
+    plain = Candidate(functools.partial(layer.step, "groupmm", False), None)
+    edged = plain.under(GROUPMM_PROGRAMMATIC_EDGES="1")
+    for candidate in plain, edged:
+        check_close("groupmm", candidate.run()[0], layer.expected(False)[0])
+    without, with_edges = gpu_microseconds({"plain": plain, "edged": edged}, EDGE_ROUNDS).values()
+    times = f"{without:.1f} / {with_edges:.1f} = {without / with_edges:.3f}x"
+    print(f"  {model:14}{tokens:5} tokens, forward   graph {times}", flush=True)
+
+
 def main() -> None:
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--edges", action="store_true", help="time graphs with programmatic edges")
+    times_edges = parser.parse_args().edges
     versions = f"PyTorch {torch.__version__}, transformers {transformers.__version__}"
-    print(f"{torch.cuda.get_device_name()}, {versions}; microseconds, groupmm / {PEER}")
+    sides = "without edges / with them" if times_edges else f"groupmm / {PEER}"
+    print(f"{torch.cuda.get_device_name()}, {versions}; microseconds, {sides}")
     groupmm.transformers.register()
     torch.manual_seed(0)
     for model in MODELS:
+        if times_edges:
+            for tokens in 1, 4, 16, 64:
+                compare_edges(model, tokens)
+            continue
         for tokens, trains in (8192, False), (8192, True), (64, False):
             compare(model, tokens, trains)
 

@@ -1,12 +1,14 @@
 """The timing method: check, capture, then replay all candidates in turn on a cold cache."""
 
 import functools
+import os
 import random
 import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
@@ -25,6 +27,10 @@ class Candidate:
 
     run: Callable[[], Any]
     expected: Callable[[], Tensor] | None
+
+    def under(self, **variables: str) -> "Candidate":
+        """The same call, with these environment variables set while it is made."""
+        return Candidate(mock.patch.dict(os.environ, variables)(self.run), self.expected)
 
 
 def check_close(name: str, found: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> None:
