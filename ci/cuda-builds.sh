@@ -6,6 +6,7 @@
 # much of the other generations' code as can.
 set -euo pipefail
 cd "$(dirname "$(realpath "$0")")/.."
+source ci/machine.sh
 export CARGO_TARGET_DIR=$PWD/target/cuda-builds GROUPMM_HIP_ARCHS=none
 groupmm=$CARGO_TARGET_DIR/debug/groupmm
 work=$(mktemp -d)
@@ -30,6 +31,9 @@ carries() {
 
 case ${1:-} in
   inspect)
+    c++ -Icutlass-shim -isystem "$toolchains/cuda/nvidia/cu13/include" tests/small_tensors.cpp \
+      -o "$work/small_tensors"
+    "$work/small_tensors"
     carries sm90 "sm_90 sm_90a" sm_90 "sm80 sm90"
     # With the system's own compiler, as users build. Every other cell has the release's sysroot.
     unset GROUPMM_SYSROOT_CXX

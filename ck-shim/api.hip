@@ -16,5 +16,5 @@ gmm_status attach(void* runtime, gmm_error* error) {
 }  // namespace groupmm
 
 extern "C" __attribute__((visibility("default"))) const gmm_shim* groupmm_shim_entry(void) {
-  return groupmm::shim_table(groupmm::kOldestRuntime, groupmm::attach);
+  return groupmm::shim_table(groupmm::kOldestRuntime, groupmm::attach, nullptr);
 }

@@ -46,6 +46,8 @@ static_assert(sizeof(DeviceProperties) == sizeof(hipDeviceProp_tR0600));
   X(hipGraphExecDestroy, hipGraphExec_t)                                                    \
   X(hipGraphInstantiateWithFlags, hipGraphExec_t*, hipGraph_t, unsigned long long)          \
   X(hipGraphLaunch, hipGraphExec_t, hipStream_t)                                            \
+  X(hipHostGetDevicePointer, void**, void*, unsigned)                                       \
+  X(hipHostRegister, void*, size_t, unsigned)                                               \
   X(hipMalloc, void**, size_t)                                                              \
   X(hipMemGetInfo, size_t*, size_t*)                                                        \
   X(hipMemcpyAsync, void*, const void*, size_t, hipMemcpyKind, hipStream_t)                 \
@@ -60,6 +62,7 @@ static_assert(sizeof(DeviceProperties) == sizeof(hipDeviceProp_tR0600));
   X(hipStreamCreateWithFlags, hipStream_t*, unsigned)                                       \
   X(hipStreamDestroy, hipStream_t)                                                          \
   X(hipStreamEndCapture, hipStream_t, hipGraph_t*)                                          \
+  X(hipStreamIsCapturing, hipStream_t, hipStreamCaptureStatus*)                             \
   X(hipStreamSynchronize, hipStream_t)                                                      \
   X(hipThreadExchangeStreamCaptureMode, hipStreamCaptureMode*)
 

@@ -31,7 +31,7 @@ void enqueue(Stream stream, void (*kernel)(Params), Grid grid, const Params& par
 
 template <class Params>
 void enqueue(const Job& job, void (*kernel)(Params), Grid grid, const Params& params) {
-  enqueue(job.stream, kernel, grid, params);
+  enqueue(job.stream(), kernel, grid, params);
 }
 
 // A kernel is loaded at its first use, which may wait for the device. This does it now.

@@ -72,9 +72,8 @@ void load(const Unit& unit, int device, Loaded& loaded) {
 
 void* find(const void* host_address) {
   static auto& mutex = *new std::mutex;
-  static auto& devices = *new std::map<int, Loaded>;
-  int device;
-  check(hipGetDevice(&device), "reading the current device");
+  static auto& devices = *new std::map<uint64_t, Loaded>;
+  const uint64_t device = current_context_id();
   const std::lock_guard lock(mutex);
   // After a failure, such as for want of memory, the next call goes on from there.
   Loaded& loaded = devices[device];

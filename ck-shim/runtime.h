@@ -26,6 +26,9 @@ class QueueScope {
   int previous_, wanted_;
 };
 
+// HIP has one context for each device.
+uint64_t current_context_id();
+
 int count_devices();
 gmm_device describe_device(int device);
 

@@ -22,6 +22,12 @@ QueueScope::~QueueScope() {
   if (wanted_ != previous_) (void)hipSetDevice(previous_);
 }
 
+uint64_t current_context_id() {
+  int device;
+  check(hipGetDevice(&device), "reading the current device");
+  return device;
+}
+
 int count_devices() {
   int count = 0;
   const hipError_t result = hipGetDeviceCount(&count);

@@ -8,7 +8,7 @@
 namespace groupmm {
 
 struct alignas(32) GroupRow {
-  int64_t tiles_end;  // how many tiles there are up to and with this group
+  int64_t tiles_start, tiles_end;  // how many tiles there are before this group, and with it
   int start, m, n, k;
 };
 
@@ -44,8 +44,10 @@ __device__ __forceinline__ void for_each_tile(const TileSource& source, Cut cut,
       }
     }
     const auto& row = table[index];
+    // Rows leave gaps only if the caller changed the offsets while the table was being built.
+    if (tile < row.tiles_start) continue;
     const Group group{row.start, 0, row.m, row.n, row.k};
-    work(cut(index, group, tile - (index > 0 ? table[index - 1].tiles_end : 0)));
+    work(cut(index, group, tile - row.tiles_start));
     // The next tile's first writes to LDS must not overtake this one's last reads.
     __syncthreads();
   }

@@ -22,10 +22,13 @@ __global__ void __launch_bounds__(kWarpSize) table_kernel(const TableParams para
   window.open(params.groups);
   for (int i = blockIdx.x; i < window_count(tail); i += gridDim.x) {
     if (milestones) window.open(params.groups, i, milestones[i]);
+    const int64_t passed = of_last_lane(window.tiles_end);
     window.advance(params.groups, params.tiling);
+    const int64_t earlier = of_earlier_lane(1, window.tiles_end);
     const Group& group = window.group;
     if (window.index <= tail) {
-      params.table[window.index] = {window.tiles_end, group.start, group.m, group.n, group.k};
+      params.table[window.index] = {
+          lane() == 0 ? passed : earlier, window.tiles_end, group.start, group.m, group.n, group.k};
     }
   }
 }

@@ -1,6 +1,16 @@
 // The shim's one exported symbol. The CUDA runtime is linked in, so there is nothing to attach.
 #include "entries.cuh"
 
+namespace groupmm {
+namespace {
+
+gmm_status largest_cluster(gmm_queue queue, uint32_t* blocks, gmm_error* error) {
+  return on(queue, error, [&](Stream) { *blocks = largest_cluster_in_context(); });
+}
+
+}  // namespace
+}  // namespace groupmm
+
 extern "C" __attribute__((visibility("default"))) const gmm_shim* groupmm_shim_entry(void) {
-  return groupmm::shim_table(CUDART_VERSION, nullptr);
+  return groupmm::shim_table(CUDART_VERSION, nullptr, groupmm::largest_cluster);
 }

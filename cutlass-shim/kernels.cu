@@ -10,6 +10,7 @@ namespace {
 // The architectures of the devices that can run some code.
 struct Range {
   unsigned first, last;
+  unsigned excluded = 0;
 };
 
 // nvcc lists what this file is built for in rising order, as 800 for sm80.
@@ -18,7 +19,8 @@ constexpr unsigned kBuiltArchitectures[] = {__CUDA_ARCH_LIST__};
 // The part of a range in which the portable kernels run too, since every family needs some of them.
 constexpr Range built_part(Range range) {
   for (const unsigned built : kBuiltArchitectures) {
-    if (built / 10 >= range.first) return {built / 10, range.last};
+    if (built / 10 >= range.first && built / 10 != range.excluded)
+      return {built / 10, range.last, range.excluded};
   }
   return {UINT32_MAX, range.last};
 }
@@ -29,7 +31,7 @@ constexpr Range kHopper{90, 90};
 #if defined(GROUPMM_SM100_STAND_IN)
 constexpr Range kBlackwell = kHopper;
 #elif CUDART_VERSION >= 12090
-constexpr Range kBlackwell{100, 109};  // sm_100f
+constexpr Range kBlackwell{100, 109, 101};  // sm_100f; sm101 is a family of its own
 #else
 constexpr Range kBlackwell{100, 100};  // sm_100a
 #endif
@@ -40,6 +42,7 @@ void add(KernelTable& table, gmm_kernel kernel, Launcher launcher, Range range, 
   kernel.architecture = names[range.first];
   kernel.first_architecture_id = range.first;
   kernel.last_architecture_id = range.last;
+  kernel.excluded_architecture_id = range.excluded;
   kernel.support = has_run ? GMM_RUN_ON_HARDWARE : GMM_ONLY_COMPILED;
   table.descriptors.push_back(kernel);
   table.launchers.push_back(launcher);

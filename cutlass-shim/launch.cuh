@@ -1,6 +1,7 @@
 // Launching a chain of kernels so that each starts up while the one before it still runs.
 #pragma once
 
+#include "capture.h"
 #include "job.h"
 
 // Kernel parameters that are read where they lie, and never copied to a thread's own memory.
@@ -55,7 +56,11 @@ void enqueue(Stream stream, void (*kernel)(Params), Grid grid, const Params& par
 template <class Params>
 void enqueue(const Job& job, void (*kernel)(Params), Grid grid, const Params& params) {
   // Code built for older architectures has no wait in it, so it must not start early.
-  enqueue(job.stream, kernel, grid, params, job.kernel.first_architecture_id >= 90);
+  const bool waits = job.kernel.first_architecture_id >= 90;
+  // Destroying a running graph that has programmatic edges can hang the driver.
+  const bool starts_early =
+      waits && (job.queue.keeps_programmatic_edges || !is_capturing(job.stream()));
+  enqueue(job.stream(), kernel, grid, params, starts_early);
 }
 
 // Where a `__device__` variable lies on the current device.

@@ -22,7 +22,7 @@ void look_up(Function& function, const char* name) {
   function = reinterpret_cast<Function>(address);
 }
 
-// Retained once and never released: the kernels and the flag for bad offsets live in it.
+// Retained once and never released: the kernels and the flag for bad adapters live in it.
 CUcontext primary_context(int device) {
   static std::mutex mutex;
   static std::map<int, CUcontext> contexts;
@@ -35,6 +35,9 @@ CUcontext primary_context(int device) {
 bool is_default_stream(CUstream stream) {
   return !stream || stream == CU_STREAM_LEGACY || stream == CU_STREAM_PER_THREAD;
 }
+
+// It never runs. The runtime answers questions about clusters only for some kernel.
+__global__ void empty_kernel() {}
 
 }  // namespace
 
@@ -61,6 +64,7 @@ const Driver& driver() {
     look_up(calls.error_string, "cuGetErrorString");
     look_up(calls.current_context, "cuCtxGetCurrent");
     look_up(calls.current_device, "cuCtxGetDevice");
+    look_up(calls.context_id, "cuCtxGetId");
     look_up(calls.push_context, "cuCtxPushCurrent");
     look_up(calls.pop_context, "cuCtxPopCurrent");
     look_up(calls.retain_primary_context, "cuDevicePrimaryCtxRetain");
@@ -96,6 +100,29 @@ QueueScope::QueueScope(gmm_queue queue) {
 QueueScope::~QueueScope() {
   CUcontext popped;
   if (pushed_) driver().pop_context(&popped);
+}
+
+uint64_t current_context_id() {
+  unsigned long long id;
+  check(driver().context_id(nullptr, &id), "identifying the current context");
+  return id;
+}
+
+unsigned largest_cluster_in_context() {
+  // A thread seldom changes its context, so it remembers only the last.
+  thread_local struct {
+    uint64_t context;
+    int blocks;
+  } known{};
+  const uint64_t context = current_context_id();
+  if (known.blocks == 0 || known.context != context) {
+    const cudaLaunchConfig_t config{/*gridDim=*/1024, /*blockDim=*/32};
+    int blocks;
+    check(cudaOccupancyMaxPotentialClusterSize(&blocks, empty_kernel, &config),
+          "asking how large a cluster may be");
+    known = {context, blocks};
+  }
+  return known.blocks;
 }
 
 int count_devices() {

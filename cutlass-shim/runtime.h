@@ -22,6 +22,7 @@ struct Driver {
   decltype(&cuGetErrorString) error_string;
   decltype(&cuCtxGetCurrent) current_context;
   decltype(&cuCtxGetDevice) current_device;
+  decltype(&cuCtxGetId) context_id;
   decltype(&cuCtxPushCurrent) push_context;
   decltype(&cuCtxPopCurrent) pop_context;
   decltype(&cuDevicePrimaryCtxRetain) retain_primary_context;
@@ -44,6 +45,12 @@ class QueueScope {
  private:
   bool pushed_ = false;
 };
+
+// No other context of this process has it, even once this one has been destroyed.
+uint64_t current_context_id();
+
+// In blocks. A green context or a MIG slice may allow fewer than the whole GPU does.
+unsigned largest_cluster_in_context();
 
 int count_devices();
 gmm_device describe_device(int device);

@@ -1,18 +1,17 @@
 // A fault of some drivers, which every kernel that has tensor maps must avoid.
 #pragma once
 
-#include <cstdint>
+#include <cuda.h>
 
-#include "runtime.h"
+#include <cstdint>
 
 namespace groupmm {
 
-// Drivers up to 13.1 set a bit for tensors under 128 KiB that can make the copy engine read past
-// them. Releases of CUTLASS after the pinned one clear it in the same way.
+// A driver may set a bit for tensors under 128 KiB that makes TMA read past them. The version that
+// it reports does not say whether it does, so the bit is always cleared. `span_bytes` reaches from
+// the tensor's first element to its last, and must not be overstated.
 inline void mend_small_tensor(CUtensorMap& map, uint64_t span_bytes) {
-  if (driver().version <= 13010 && span_bytes < (128 << 10)) {
-    reinterpret_cast<uint64_t*>(&map)[1] &= ~(uint64_t(1) << 21);
-  }
+  if (span_bytes < (128 << 10)) reinterpret_cast<uint64_t*>(&map)[1] &= ~(uint64_t(1) << 21);
 }
 
 }  // namespace groupmm

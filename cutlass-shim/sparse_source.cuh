@@ -12,7 +12,7 @@ struct Source {
   int least_width;  // of a tile that is worth having
 
   static Source open(const Job& job, int least_width) {
-    return {Tiles::of(job), Tickets::in(job.launch.workspace), least_width};
+    return {Tiles::of(job), Tickets::open(job, job.launch.workspace), least_width};
   }
 
   // As `TileCursor`.
@@ -42,11 +42,8 @@ struct Source {
 
     __device__ int parts(const Source& source) const { return source.tiles.width / width_; }
 
-    // Every tile is followed by one draw, whether it has work or not.
     __device__ int64_t draw(const Source& source, int workers) {
-      const int64_t ticket = of_lane(0, source.tickets.draw_as_warp(has_opened_));
-      if (lane() == 0 && ticket == count_ - 1) source.tickets.close();
-      return workers + ticket;
+      return workers + of_lane(0, source.tickets.draw_as_warp(has_opened_));
     }
 
     __device__ Tile find(const Source& source, int workers, int64_t index) {

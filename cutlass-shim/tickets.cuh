@@ -1,13 +1,16 @@
-// A counter in dirty scratch memory, which needs no launch before the kernel to zero it.
+// An atomic tile counter in dirty scratch memory, which no earlier launch can leave in a state that
+// this one trusts.
 //
-// The first worker that wants a ticket zeroes the counter and marks it open, and the worker that
-// draws the last one takes the mark away. The mark is 64 random bits, so scratch memory holds it
-// by chance once in 2^63 calls. A worker waits only for one that is already running.
+// Each launch has a 64-bit mark of its own. The first worker that does not find it there zeroes the
+// counter and sets the mark, so an eager call needs no launch before the kernel. Scratch memory
+// holds the mark by chance once in 2^63 calls. A worker waits only for one that is already running.
+//
+// The replays of a graph all have the same mark, so a graph gets a small launch that does both.
 #pragma once
 
 #include <cuda/atomic>
-#include <random>
 
+#include "job.h"
 #include "warp.cuh"
 
 namespace groupmm {
@@ -18,15 +21,11 @@ struct Tickets {
   };
 
   Counter* counter;
-  uint64_t open_mark;  // odd, so never the 0 that `close` leaves
+  uint64_t open_mark;
 
-  static Tickets in(void* scratch) {
-    static const uint64_t mark = [] {
-      std::random_device entropy;
-      return std::uniform_int_distribution<uint64_t>{}(entropy) | 1;
-    }();
-    return {static_cast<Counter*>(scratch), mark};
-  }
+  // Under capture it queues that launch.
+  static Tickets open(const Job& job, void* scratch);
+  static void preload();
 
   // A worker's warp calls this, and its first lane gets the ticket.
   __device__ int64_t draw_as_warp(bool& has_opened) const {
@@ -36,14 +35,14 @@ struct Tickets {
     return lane() == 0 ? Atomic(counter->drawn).fetch_add(1, cuda::memory_order_relaxed) : 0;
   }
 
-  // One thread calls this.
-  __device__ void close() const { Atomic(counter->mark).store(0, cuda::memory_order_relaxed); }
-
  private:
   using Atomic = cuda::atomic_ref<uint64_t, cuda::thread_scope_device>;
 
+  // It differs from the open mark while a worker zeroes the counter.
+  static constexpr uint64_t kOpeningBit = 1;
+
   __device__ bool try_to_open() const {
-    const uint64_t opening_mark = open_mark ^ 2;
+    const uint64_t opening_mark = open_mark ^ kOpeningBit;
     const Atomic mark(counter->mark);
     uint64_t seen = mark.load(cuda::memory_order_acquire);
     if (seen == open_mark) return true;

@@ -18,12 +18,11 @@ struct TileSource {
 
   static size_t scratch_bytes(const gmm_launch&) { return sizeof(Tickets::Counter); }
 
-  static TileSource open(const Job&, const GroupSource& groups, Tiling tiling, void* scratch) {
-    return {groups, tiling, Tickets::in(scratch)};
+  static TileSource open(const Job& job, const GroupSource& groups, Tiling tiling, void* scratch) {
+    return {groups, tiling, Tickets::open(job, scratch)};
   }
 
-  // It has no kernel of its own.
-  static void preload() {}
+  static void preload() { Tickets::preload(); }
 };
 
 // Tile numbers only grow, so its window of groups only moves on. A whole warp calls each method.
@@ -52,12 +51,7 @@ class TileCursor {
   }
 
   __device__ Tile redeem(const TileSource& source, int workers, int64_t ticket) {
-    ticket = of_lane(0, ticket);
-    const Tile tile = locate(source, workers + ticket);
-    // Every tile is followed by one draw, and the window now knows how many there are.
-    const int64_t tiles = of_last_lane(window_.tiles_end);
-    if (tile.group < 0 && lane() == 0 && ticket >= 0 && ticket == tiles - 1) source.tickets.close();
-    return tile;
+    return locate(source, workers + of_lane(0, ticket));
   }
 
  private:

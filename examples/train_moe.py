@@ -88,7 +88,6 @@ def train_from_graph(model: Experts, batches: list[Batch], learning_rate: float)
             captured.copy_(new)
         graph.replay()
         losses.append(loss.clone())
-    torch.cuda.synchronize()  # a graph should outlive its replays
     return torch.stack(losses)
 
 

@@ -13,7 +13,7 @@
 extern "C" {
 #endif
 
-#define GMM_ABI_VERSION 8
+#define GMM_ABI_VERSION 9
 #define GMM_MAX_RANK 32 /* 2^30 rows have at most 30 dimensions longer than 1 */
 #define GMM_WORKSPACE_ALIGNMENT 256
 #define GMM_PIECE_GRANULE 64
@@ -76,6 +76,7 @@ typedef struct gmm_kernel {
   const char* name;
   const char* architecture;
   uint32_t first_architecture_id, last_architecture_id; /* the devices that can run it */
+  uint32_t excluded_architecture_id;                    /* one among them that cannot, or 0 */
   gmm_support support;
   gmm_operation operation;
   gmm_dtype input;
@@ -150,6 +151,8 @@ typedef struct gmm_segments {
 /* A null stream is the device's default stream. */
 typedef struct gmm_queue {
   int32_t device;
+  /* Whether a graph that captures a launch may let a kernel start before the last has ended. */
+  uint32_t keeps_programmatic_edges;
   void* stream;
 } gmm_queue;
 
@@ -211,8 +214,16 @@ typedef struct gmm_shim {
   gmm_status (*device_info)(int32_t device, gmm_device* info, gmm_error*);
   /* Loads the kernels, so that no later call has to. */
   gmm_status (*init)(gmm_queue, gmm_error*);
-  /* Waits for the device, then reads and clears its flag for bad offsets, ids or ranks. */
+  /* Waits for the device, then reads and clears its flags for bad offsets, ids or ranks. */
   gmm_status (*take_flag)(gmm_queue, uint32_t* flag, gmm_error*);
+  /* Whether finished work had bad offsets, sizes or block indices that no earlier poll has
+   * reported. It never waits, reports nothing under capture, and leaves the flag for `take_flag`.
+   */
+  gmm_status (*poll_flag)(gmm_queue, uint32_t* flag, gmm_error*);
+  /* That of the queue's context. No other has it, even once that one has been destroyed. */
+  gmm_status (*context_id)(gmm_queue, uint64_t* id, gmm_error*);
+  /* The most blocks that a cluster can have in the queue's context. Set if any kernel has one. */
+  gmm_status (*largest_cluster)(gmm_queue, uint32_t* blocks, gmm_error*);
 
   size_t (*workspace_bytes)(const gmm_launch*);
   /* These never wait, can be captured, and keep no host pointer. */

@@ -67,10 +67,14 @@ typedef struct gmm_typed {
 } gmm_typed;
 
 typedef enum gmm_pass_kind {
-  GMM_ROUTE,    /* fills `routing` from `ids` and the weights in `from`, if it has any */
-  GMM_GATHER,   /* each row of `to` is its token's of `from` */
-  GMM_ACTIVATE, /* `to` has the activations; backward, it has their gradient first */
-  GMM_COMBINE,  /* each token of `to` is the sum of its rows of `from`, in the order of its slots */
+  GMM_ROUTE,  /* fills `routing` from `ids` and the weights in `from`, if it has any */
+  GMM_GATHER, /* each row of `to` is its token's of `from`; weighted ones may be f32 */
+  /* `to` has the activations. Backward, `from` has their gradient, which is f32 if the input is f16
+   * and may otherwise be `to` itself. */
+  GMM_ACTIVATE,
+  /* Each token of `to` is the sum of its rows of `from`, in the order of its slots. They may be f32
+   * if the input is f16. */
+  GMM_COMBINE,
   /* Each slot of `to` is the sum of its row's dots, plus its token's `from` times its `bias`. */
   GMM_SCORE,
   /* `to` and `scales` stand for `from`. Only block scales may have `routing`, to stand for its
@@ -93,7 +97,8 @@ typedef struct gmm_pass {
   gmm_typed bias; /* a row for each expert, unless its `data` is null */
   gmm_scaling scaling;
   gmm_matrix scales;
-  /* The maxima, or routing's counts: one for each expert and each of `parts` runs of slots. */
+  /* The maxima. Or routing's counts, one for each expert and each of `parts` runs of slots, and
+   * then each slot's expert. */
   void* scratch;
   int32_t parts;
   const struct gmm_indexing* indexing;

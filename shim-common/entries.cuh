@@ -5,6 +5,8 @@
 #include <cstdio>
 #include <cstring>
 
+#include "capture.h"
+#include "flags.cuh"
 #include "kernels.cuh"
 #include "pieces.cuh"
 
@@ -14,7 +16,6 @@ namespace {
 using Event = GPU(Event_t);
 using Graph = GPU(Graph_t);
 using GraphExec = GPU(GraphExec_t);
-using CaptureMode = GPU(StreamCaptureMode);
 
 template <class Body>
 gmm_status guarded(gmm_error* error, Body body) noexcept {
@@ -65,18 +66,28 @@ gmm_status init(gmm_queue queue, gmm_error* error) {
     for (size_t i = 0; i < table.descriptors.size(); ++i) {
       const gmm_kernel& kernel = table.descriptors[i];
       if (kernel.first_architecture_id <= architecture &&
-          architecture <= kernel.last_architecture_id) {
+          architecture <= kernel.last_architecture_id &&
+          architecture != kernel.excluded_architecture_id) {
         table.launchers[i].preload();
       }
     }
     preload_setup();
     preload_pieces();
     preload_copy();
+    bad_offsets_flag(queue.device);
   });
 }
 
 gmm_status take_flag(gmm_queue queue, uint32_t* flag, gmm_error* error) {
-  return on(queue, error, [&](Stream) { *flag = take_bad_offsets_flag(); });
+  return on(queue, error, [&](Stream) { *flag = take_flags(queue.device); });
+}
+
+gmm_status poll_flag(gmm_queue queue, uint32_t* flag, gmm_error* error) {
+  return guarded(error, [&] { *flag = poll_bad_offsets(queue); });
+}
+
+gmm_status context_id(gmm_queue queue, uint64_t* id, gmm_error* error) {
+  return on(queue, error, [&](Stream) { *id = current_context_id(); });
 }
 
 size_t workspace_bytes(const gmm_launch* given) {
@@ -87,14 +98,14 @@ size_t workspace_bytes(const gmm_launch* given) {
 }
 
 gmm_status launch(gmm_queue queue, const gmm_launch* given, gmm_error* error) {
-  return on(queue, error, [&](Stream stream) {
+  return on(queue, error, [&](Stream) {
     if (given->struct_size > sizeof(gmm_launch)) {
       throw std::runtime_error("the launch has fields that this shim does not know");
     }
     const gmm_launch launch = widened(given);
     const KernelTable& table = kernel_table();
     const Launcher& launcher = table.launchers.at(launch.kernel);
-    const Job job{launch, table.descriptors[launch.kernel], stream};
+    const Job job{launch, table.descriptors[launch.kernel], queue};
     launch.piece_depth ? launch_in_pieces(job, launcher) : launcher.launch(job);
   });
 }
@@ -190,7 +201,7 @@ gmm_status launch_graph(gmm_queue queue, void* graph, gmm_error* error) {
 
 gmm_status destroy_graph(gmm_queue queue, void* graph, gmm_error* error) {
   return on(queue, error, [&](Stream) {
-    // The runtime does not ask for this, but see "Graphs" in docs/nvidia.md.
+    // A graph with programmatic edges needs this: see "Graphs" in docs/nvidia.md.
     check(GPU(DeviceSynchronize)(), "waiting for a graph");
     check(GPU(GraphExecDestroy)(GraphExec(graph)), "destroying a graph");
   });
@@ -198,10 +209,8 @@ gmm_status destroy_graph(gmm_queue queue, void* graph, gmm_error* error) {
 
 gmm_status outside_capture(gmm_queue queue, void (*work)(void*), void* argument, gmm_error* error) {
   return on(queue, error, [&](Stream) {
-    CaptureMode mode = GPU(StreamCaptureModeRelaxed);
-    check(GPU(ThreadExchangeStreamCaptureMode)(&mode), "relaxing the capture mode");
+    const RelaxedCapture relaxed;
     work(argument);
-    check(GPU(ThreadExchangeStreamCaptureMode)(&mode), "restoring the capture mode");
   });
 }
 
@@ -213,7 +222,8 @@ gmm_status free_bytes(gmm_queue queue, size_t* bytes, gmm_error* error) {
 }
 
 // The table, or null if there is no memory for it.
-const gmm_shim* shim_table(uint32_t runtime_version, decltype(gmm_shim::attach) attach) noexcept {
+const gmm_shim* shim_table(uint32_t runtime_version, decltype(gmm_shim::attach) attach,
+                           decltype(gmm_shim::largest_cluster) largest_cluster) noexcept {
   try {
     static const gmm_shim shim{GMM_ABI_VERSION,
                                sizeof(gmm_shim),
@@ -225,6 +235,9 @@ const gmm_shim* shim_table(uint32_t runtime_version, decltype(gmm_shim::attach) 
                                device_info,
                                init,
                                take_flag,
+                               poll_flag,
+                               context_id,
+                               largest_cluster,
                                workspace_bytes,
                                launch,
                                copy_elements,

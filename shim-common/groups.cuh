@@ -109,6 +109,8 @@ class GroupWindow {
     }
     TilePlace place = place_in(owner, tile);
     place.tile -= of_lane(owner, tiles_end) - tiling.count(place.group);
+    // Only a milestone of offsets that the caller has since changed can lie past the tile.
+    if (place.tile < 0) place.index = -1;
     return place;
   }
 

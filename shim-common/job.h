@@ -8,8 +8,10 @@ namespace groupmm {
 struct Job {
   const gmm_launch& launch;
   const gmm_kernel& kernel;
-  Stream stream;
+  gmm_queue queue;
   bool skips_empty_sums = false;  // since nothing reads them
+
+  Stream stream() const { return static_cast<Stream>(queue.stream); }
 
   // A persistent grid. Two blocks may land on two SMs, so a limited call gets one block for each.
   unsigned resident_blocks(unsigned per_sm) const {

@@ -145,7 +145,7 @@ void launch_in_pieces(const Job& job, const Launcher& product) {
           CutParams{groups, int(launch.piece_depth), int(plan.pieces.groups), plan.ends,
                     plan.of_group});
 
-  product.launch({plan.pieces, job.kernel, job.stream, /*skips_empty_sums=*/true});
+  product.launch({plan.pieces, job.kernel, job.queue, /*skips_empty_sums=*/true});
 
   const int64_t elements = int64_t(launch.groups) * launch.shape.m * launch.shape.n;
   const unsigned blocks = std::clamp<int64_t>(ceil_div<int64_t>(elements, kSumThreads), 1,

@@ -3,13 +3,11 @@
 #include <algorithm>
 #include <cstring>
 
+#include "flags.cuh"
 #include "milestones.cuh"
 
 namespace groupmm {
 namespace {
-
-// Sticky, and part of the module so that it needs no allocation.
-__device__ unsigned saw_bad_offsets;
 
 // Tensor maps need this alignment, so every table gets it.
 constexpr size_t kTableAlignment = 128;
@@ -71,8 +69,6 @@ size_t own_bytes(const gmm_launch& launch) {
 }
 
 }  // namespace
-
-unsigned* bad_offsets_flag() { return static_cast<unsigned*>(find_variable(&saw_bad_offsets)); }
 
 size_t Setup::workspace_bytes(const gmm_launch& launch) {
   const size_t groups = launch.groups;
@@ -149,7 +145,9 @@ GroupSource Setup::finish_without_tiles() {
   source.writes_tail = source.ragged_rows && !launch.accumulate && !launch.keep_tail;
   source.writes_empty_sums = (!launch.accumulate || launch.has_bias) && !job_.skips_empty_sums;
   if (launch.shapes) source.shapes = stage(launch.shapes, launch.groups);
-  if (launch.offsets.on_device || launch.segments) source.saw_bad_offsets = bad_offsets_flag();
+  if (launch.offsets.on_device || launch.segments) {
+    source.saw_bad_offsets = bad_offsets_flag(job_.queue.device);
+  }
   if (launch.offsets.data && !launch.offsets.on_device) {
     source.offsets.data = stage(static_cast<const int32_t*>(launch.offsets.data), launch.groups);
   }
@@ -167,19 +165,6 @@ void preload_setup() {
   preload(upload_kernel<kLargeUpload>);
   preload_milestones();
   TileSource::preload();
-}
-
-bool take_bad_offsets_flag() {
-  const auto wait = [] { check(GPU(DeviceSynchronize)(), "waiting for the device"); };
-  unsigned flag = 0;
-  wait();
-  check(GPU(MemcpyAsync)(&flag, bad_offsets_flag(), sizeof flag, GPU(MemcpyDeviceToHost), nullptr),
-        "reading the flag");
-  wait();
-  if (!flag) return false;
-  check(GPU(MemsetAsync)(bad_offsets_flag(), 0, sizeof flag, nullptr), "clearing the flag");
-  wait();
-  return true;
 }
 
 }  // namespace groupmm

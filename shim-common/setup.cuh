@@ -62,10 +62,4 @@ class Setup {
 
 void preload_setup();
 
-// Where the current device has its flag.
-unsigned* bad_offsets_flag();
-
-// Waits for the device, then reads and clears the flag for bad offsets.
-bool take_bad_offsets_flag();
-
 }  // namespace groupmm

@@ -174,7 +174,8 @@ impl Device {
     }
 
     /// Waits for the device, and fails with [`Error::BadOffsets`] if any call since the last check
-    /// had sizes or offsets on the device that were negative, decreasing or past their tensor.
+    /// had sizes or offsets on the device that were negative, decreasing or past their tensor, or
+    /// a bad id, rank or address of an adapter. The next call then reports nothing.
     pub fn check(self) -> Result<()> {
         if !self.backend().take_flag(self.default_queue())? {
             return Ok(());
@@ -183,6 +184,19 @@ impl Device {
             "a call on {self} had sizes, offsets or block indices that were negative, decreasing or \
              past their tensor, or an id, rank or address that did not fit its weights; they were \
              clamped"
+        )))
+    }
+
+    /// Fails once after work on the device has had bad offsets, unless `queue` is being captured.
+    pub(crate) fn report_bad_offsets(self, queue: Queue) -> Result<()> {
+        if !self.backend().poll_flag(queue)? {
+            return Ok(());
+        }
+        Err(Error::BadOffsets(format!(
+            "an earlier call on {self} had bad offsets, sizes or block indices on the device: they \
+             were negative, decreasing or past their tensor. They were clamped, so its result is \
+             probably wrong. Were sizes passed as offsets? This call has written nothing, and may be \
+             repeated"
         )))
     }
 
@@ -199,13 +213,13 @@ impl Device {
     }
 
     pub(crate) fn default_queue(self) -> Queue {
-        Queue { device: self.0.ordinal as i32, stream: 0 }
+        Queue { device: self.0.ordinal as i32, stream: 0, keeps_programmatic_edges: false }
     }
 
     /// With their places in the backend's list.
     pub(crate) fn indexed_kernels(self) -> impl Iterator<Item = (usize, &'static Kernel)> {
         let all = self.backend().kernels().iter().enumerate();
-        all.filter(move |(_, kernel)| kernel.runs_on.contains(&self.info().architecture_id))
+        all.filter(move |(_, kernel)| kernel.runs_on(self.info().architecture_id))
     }
 
     pub(crate) fn has_disabled(self, index: usize) -> bool {
@@ -216,7 +230,7 @@ impl Device {
     pub(crate) fn trusts(self, index: usize) -> Result<bool> {
         let (kernel, verdict) = (&self.backend().kernels()[index], &self.0.verdicts[index]);
         // A later GPU compiles the kernel's PTX for itself, and that has not run.
-        let is_its_own = *kernel.runs_on.start() == self.info().architecture_id;
+        let is_its_own = *kernel.architecture_ids.start() == self.info().architecture_id;
         if kernel.support == Support::RunOnHardware && is_its_own {
             return Ok(true);
         }

@@ -22,7 +22,9 @@ pub enum Error {
     /// The GPU's runtime reported a failure.
     #[error("{0}")]
     Runtime(String),
-    /// [`Device::check`](crate::Device::check) found that an earlier call had bad device offsets.
+    /// An earlier call had bad offsets on the device. The first call that runs after that work has
+    /// finished fails with this, and writes nothing. [`Device::check`](crate::Device::check) waits
+    /// for the work, and reports it too.
     #[error("{0}")]
     BadOffsets(String),
 }

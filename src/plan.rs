@@ -14,13 +14,18 @@ use crate::{Device, Error, Kernel, Result, Stream, TensorMut, settings};
 
 const ONLY_KERNEL: &str = "the only kernel for such work";
 
-/// A call that can no longer be refused. It borrows its tensors, and may run any number of times.
+/// Multiprocessors are handed out in pairs, so every context holds a cluster of this many.
+const SMALLEST_CLUSTER_LIMIT: usize = 2;
+
+/// A call whose arguments have been accepted. It borrows its tensors, and may run any number of times.
 #[derive(Debug)]
 pub struct Plan<'a> {
     /// At least one. They have the same device.
     steps: SmallVec<[Step; 1]>,
     staging: Staging,
     workspace_bytes: usize,
+    /// A known-answer test leaves an earlier call's bad offsets for the caller to hear of.
+    is_self_test: bool,
     tensors: PhantomData<TensorMut<'a>>,
 }
 
@@ -109,11 +114,12 @@ fn pass_kernel(pass: &Pass) -> Result<usize> {
     }
 }
 
-fn best_kernel(problem: &Problem) -> Result<usize> {
+/// Among those that `fit`.
+fn best_kernel(problem: &Problem, fits: impl Fn(usize) -> bool) -> Result<usize> {
     let (device, mut failure) = (problem.device, None);
     let chosen = select::choose(device.backend().kernels(), problem, device.info(), |index| {
         // An error ends the search, since a slower kernel would give other bits than a retry.
-        device.trusts(index).map_err(|error| failure = Some(error)).unwrap_or(true)
+        fits(index) && device.trusts(index).map_err(|error| failure = Some(error)).unwrap_or(true)
     });
     let none =
         || Error::Unavailable(format!("each kernel for {problem} failed its known-answer test"));
@@ -138,7 +144,7 @@ impl Step {
             Work::Pass(pass) => (pass_kernel(pass)?, false),
             Work::Product(problem) => {
                 let forced = if problem.is_idle { None } else { forced_kernel(problem)? };
-                let index = forced.map_or_else(|| best_kernel(problem), Ok)?;
+                let index = forced.map_or_else(|| best_kernel(problem, |_| true), Ok)?;
                 let kernel = &device.backend().kernels()[index];
                 problem.piece_depth = select::piece_depth(kernel, problem, device.info());
                 (index, forced.is_some())
@@ -154,6 +160,36 @@ impl Step {
             }
         });
         Ok(step)
+    }
+
+    /// Its own kernel, unless the queue's context cannot hold that one's clusters, as a small green
+    /// context or MIG slice cannot. Then it is the best that needs no more scratch memory.
+    fn kernel_on(&self, queue: Queue) -> Result<usize> {
+        let backend = self.work.device().backend();
+        let (kernels, Work::Product(problem)) = (backend.kernels(), &self.work) else {
+            return Ok(self.kernel);
+        };
+        let Kernel { name, sms_per_tile: needed, .. } = &kernels[self.kernel];
+        if *needed <= SMALLEST_CLUSTER_LIMIT {
+            return Ok(self.kernel);
+        }
+        let most = backend.largest_cluster(queue)?;
+        if *needed <= most {
+            return Ok(self.kernel);
+        }
+        let obstacle =
+            format!("clusters of {needed} blocks, and this stream's context holds {most}");
+        if self.is_forced {
+            return Err(Error::Unsupported(format!("{name} was forced, but it needs {obstacle}")));
+        }
+        let bytes = |index| backend.workspace_bytes(index, problem);
+        let fits = |index: usize| {
+            kernels[index].sms_per_tile <= most && bytes(index) <= bytes(self.kernel)
+        };
+        let other = best_kernel(problem, fits)?;
+        let chosen = &kernels[other].name;
+        settings::log(|| tracing::info!("fallback: {problem}: {chosen} ({name} needs {obstacle})"));
+        Ok(other)
     }
 
     fn explain(&self) -> Explanation {
@@ -214,14 +250,14 @@ impl Plan<'_> {
         Ok(Self::of_steps(works.into_iter().map(Step::new).collect::<Result<_>>()?, staging))
     }
 
-    /// The kernel accepts all of the work.
+    /// For the known-answer test of a kernel, which accepts all of the work.
     pub(crate) fn with_kernel(
         works: impl IntoIterator<Item = Work>,
         staging: Staging,
         kernel: usize,
     ) -> Self {
-        let steps = works.into_iter().map(|work| Step { work, kernel, is_forced: false });
-        Self::of_steps(steps.collect(), staging)
+        let steps = works.into_iter().map(|work| Step { work, kernel, is_forced: true });
+        Self { is_self_test: true, ..Self::of_steps(steps.collect(), staging) }
     }
 
     fn of_steps(steps: SmallVec<[Step; 1]>, staging: Staging) -> Self {
@@ -230,7 +266,8 @@ impl Plan<'_> {
             Work::Pass(_) => 0,
         };
         let bytes = staging.bytes + steps.iter().map(own_bytes).fold(0, usize::max);
-        let mut plan = Self { steps, staging, workspace_bytes: 0, tensors: PhantomData };
+        let mut plan =
+            Self { steps, staging, workspace_bytes: 0, is_self_test: false, tensors: PhantomData };
         if bytes > 0 && !plan.is_idle() {
             plan.workspace_bytes = bytes + WORKSPACE_ALIGNMENT - 1;
         }
@@ -269,9 +306,12 @@ impl Plan<'_> {
     }
 
     /// Queues the call on `stream`, with the stream's scratch memory, and does not wait.
+    ///
+    /// If finished work on the device had bad offsets, it instead fails with [`Error::BadOffsets`],
+    /// once.
     pub fn run(&mut self, stream: &mut Stream) -> Result<()> {
         if self.is_idle() {
-            return Ok(());
+            return stream.device().report_bad_offsets(stream.queue());
         }
         stream.serve("the plan", self.device())?;
         let workspace = stream.scratch(self.workspace_bytes)?;
@@ -284,9 +324,16 @@ impl Plan<'_> {
     /// # Safety
     /// As for [`raw::run`](crate::raw::run), with a workspace of `workspace_bytes`.
     pub(crate) unsafe fn launch(&mut self, queue: Queue, workspace: usize) -> Result<()> {
+        if !self.is_self_test {
+            self.device().report_bad_offsets(queue)?;
+        }
         if self.is_idle() {
             return Ok(());
         }
+        let queue =
+            Queue { keeps_programmatic_edges: settings::keeps_programmatic_edges()?, ..queue };
+        let kernels = self.steps.iter().map(|step| step.kernel_on(queue));
+        let kernels = kernels.collect::<Result<SmallVec<[_; 16]>>>()?;
         let workspace = workspace.next_multiple_of(WORKSPACE_ALIGNMENT);
         let (backend, staged) = (self.device().backend(), &self.staging.operands);
         let memory = Workspace { staged: workspace, own: workspace + self.staging.bytes };
@@ -297,10 +344,10 @@ impl Plan<'_> {
             for operand in staged {
                 backend.copy_strided(queue, &operand.copy_in(workspace), &operand.view)?;
             }
-            for Step { work, kernel, .. } in &self.steps {
+            for (Step { work, .. }, kernel) in self.steps.iter().zip(kernels) {
                 match work {
-                    Work::Product(problem) => backend.launch(queue, *kernel, problem, memory),
-                    Work::Pass(pass) => backend.sweep(queue, *kernel, pass, workspace),
+                    Work::Product(problem) => backend.launch(queue, kernel, problem, memory),
+                    Work::Pass(pass) => backend.sweep(queue, kernel, pass, workspace),
                 }?;
             }
             for output in staged.iter().filter(|operand| operand.is_output) {

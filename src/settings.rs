@@ -1,4 +1,4 @@
-//! The run-time environment variables. The two that steer a call are read at every call.
+//! The run-time environment variables. Those that steer a call are read at every call.
 
 use std::sync::LazyLock;
 
@@ -32,6 +32,17 @@ pub(crate) fn backend() -> Result<Option<BackendKind>> {
 
 pub(crate) fn kernel() -> Option<String> {
     variable("GROUPMM_KERNEL")
+}
+
+/// `GROUPMM_PROGRAMMATIC_EDGES`.
+pub(crate) fn keeps_programmatic_edges() -> Result<bool> {
+    match variable("GROUPMM_PROGRAMMATIC_EDGES").as_deref() {
+        None | Some("0") => Ok(false),
+        Some("1") => Ok(true),
+        Some(value) => Err(Error::InvalidArgument(format!(
+            "GROUPMM_PROGRAMMATIC_EDGES is `{value}`, but must be 0 or 1"
+        ))),
+    }
 }
 
 static FILTER: LazyLock<Option<String>> = LazyLock::new(|| variable("GROUPMM_LOG"));

@@ -53,6 +53,14 @@ class DeepEpilogue {
     if constexpr (Row::kSplits > 1) Blocks::synchronize();
   }
 
+  // For a block with no tile. The others of its cluster have none either, unless the caller changes
+  // the offsets or ids while they are read. Then those must not wait in vain, or read a block that
+  // has left.
+  __device__ static void stand_by() {
+    Blocks::synchronize();
+    Blocks::synchronize();
+  }
+
  private:
   __device__ __forceinline__ void share(const typename Grid::Sums& sums) const {
 #pragma unroll

@@ -8,8 +8,8 @@
 
 namespace groupmm {
 
-// For `__launch_bounds__`. Only on Hopper are the rows known to fit their share of the registers,
-// and a spill fails the build.
+// For `__launch_bounds__`. Only on Hopper are the rows known to fit their share of the registers
+// without a spill.
 constexpr int blocks_with_registers(int blocks_per_sm) {
 #if __CUDA_ARCH__ == 900
   return blocks_per_sm;

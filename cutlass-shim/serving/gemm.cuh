@@ -71,14 +71,22 @@ __global__ void __launch_bounds__(Row::kThreads, blocks_with_registers(Row::kBlo
       if (slots.ends) *tiles.groups.saw_bad_offsets = 1;
       short_groups::scan_for<Row>(tiles.groups, strip, turn == 0, [&](auto own) { found = own; });
       __syncthreads();
-      if (found.group < 0) break;
+      if (found.group < 0) {
+        if constexpr (Row::kSplits == 1) break;
+        votes = 0;
+      }
     }
+    bool is_idle = true;
     if (votes > 0) {
       const short_groups::Column column(tiles, across);
       const auto work = short_groups::look_up<Row>(tiles, found, column);
-      if (work.tile.cols > 0) {
+      is_idle = work.tile.cols <= 0;
+      if (!is_idle) {
         compute<Row, kAlongDepth>(tiles.slices[column.slice], work, tiles.follows_shrink);
       }
+    }
+    if constexpr (Row::kSplits > 1) {
+      if (is_idle) DeepEpilogue<Row>::stand_by();
     }
     across += gridDim.x / Row::kSplits;
     if (across >= tiles.tiles_across) {

@@ -42,7 +42,8 @@ typename Kernel::Arguments arguments(const gmm_launch& launch, const GroupTable&
   return given;
 }
 
-// The kernel makes each group's tensor map from one that was encoded for a tiny tensor.
+// The kernel makes each group's tensor map from this one, and any group may be small. An f32 tile
+// alone has 128 KiB, so even a mended driver may have set the bit.
 template <class Copy>
 void mend(const Copy& copy) {
   mend_small_tensor(const_cast<CUtensorMap&>(*copy.get_tma_descriptor()), 0);
@@ -81,7 +82,7 @@ void Sm100Gemm<Input, kLayouts, kWritesF32, kSms>::launch(const Job& job) {
   preload();  // the adapter would lose the cause of a failure, such as lack of memory
   Adapter adapter;
   sm100::check(adapter.initialize(sm100::arguments<Kernel>(launch, table),
-                                  memory + sm100::GroupTable::bytes(launch.groups), job.stream),
+                                  memory + sm100::GroupTable::bytes(launch.groups), job.stream()),
                "preparing CUTLASS's kernel");
   typename Kernel::Params params = adapter.params();
   sm100::mend(params.mainloop.tma_load_a);
@@ -89,7 +90,7 @@ void Sm100Gemm<Input, kLayouts, kWritesF32, kSms>::launch(const Job& job) {
   sm100::mend(params.epilogue.tma_load_c);
   sm100::mend(params.epilogue.tma_store_d);
   // It reads the shapes before it waits for an earlier kernel, so it must not start early.
-  sm100::check(Adapter::run(params, job.stream, nullptr, /*launch_with_pdl=*/false),
+  sm100::check(Adapter::run(params, job.stream(), nullptr, /*launch_with_pdl=*/false),
                "launching CUTLASS's kernel");
 }
 

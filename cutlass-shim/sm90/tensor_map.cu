@@ -27,7 +27,7 @@ CUtensorMap encode(gmm_dtype dtype, int box_lines, Lines lines, Addressing addre
               box_lines};
   // What follows is the next step only along the depth. Otherwise another box asks for it anyway.
   boxes.reads_ahead = lines.are_along_depth;
-  uint64_t span_bytes = lines.count * lines.stride_bytes;
+  uint64_t span_bytes = (lines.count - 1) * lines.stride_bytes + lines.width * bytes_of(dtype);
   if (addressing == Addressing::kStacked) {
     boxes.lengths[3] = groups;
     boxes.strides_bytes[2] = group_bytes;

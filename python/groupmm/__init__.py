@@ -63,7 +63,8 @@ def check_device(device: TorchDevice | str | int | None = None) -> None:
     """Wait for the device, and raise ValueError if a call since the last check had bad offsets.
 
     Sizes, offsets, ids and ranks on a GPU cannot be refused without a wait, so bad ones are clamped
-    and set a flag. This reads and clears it. `device` is as for `init`.
+    and set a flag. This reads and clears it. Without a check, bad sizes and offsets make the next
+    eager call after their work raise once. `device` is as for `init`.
     """
     _native.check_device(_device_name(device))
 

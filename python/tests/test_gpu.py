@@ -1,5 +1,6 @@
 """What only a GPU has: streams, graphs, contexts and offsets that the host never sees."""
 
+import ctypes
 import subprocess
 import sys
 from pathlib import Path
@@ -10,7 +11,7 @@ import torch
 from reference import assert_exact, ends, integers
 
 import groupmm
-from groupmm.torch import explain, grouped_mm, grouped_wgrad
+from groupmm.torch import explain, grouped_mm, grouped_wgrad, lora, moe
 
 SIZES = [100, 0, 156]
 
@@ -102,6 +103,109 @@ def test_bad_device_offsets_are_clamped_and_reported_once(layer):
     with pytest.raises(ValueError, match="clamped"):
         groupmm.check_device(x.device)
     groupmm.check_device(x.device)
+
+
+def test_the_report_of_bad_offsets_waits_for_nothing_and_spares_a_capture(layer):
+    x, w, offs = layer
+    bad, graph = offs.new_tensor([9, 3, 4]), torch.cuda.CUDAGraph()
+    grouped_mm(x, w, offs)
+    torch.cuda.synchronize()
+    torch.cuda._sleep(400_000_000)
+    grouped_mm(x, w, bad)
+    grouped_mm(x, w, offs)
+    assert not torch.cuda.current_stream().query(), "a call waited for the device"
+    with torch.cuda.graph(graph):  # which synchronises first
+        y = grouped_mm(x, w, offs)
+    graph.replay()
+    assert_exact(y, reference.rows(x, w, SIZES))
+    with pytest.raises(ValueError, match="an earlier call .* had bad offsets"):
+        grouped_mm(x, w, offs)
+    with pytest.raises(ValueError, match="clamped"):
+        groupmm.check_device(x.device)
+
+
+def test_a_race_on_the_offsets_spoils_only_its_own_replay(gpu):
+    x, w = integers(16384, 512, device=gpu), integers(64, 512, 1024, device=gpu)
+    sizes, racer, graph = [256] * 64, torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    offs, versions = ends(sizes, gpu), [ends([257] * 63 + [193], gpu), ends(sizes, gpu)]
+    expected = reference.rows(x, w, sizes)
+    with torch.cuda.graph(graph):
+        y = grouped_mm(x, w, offs)
+    for version in versions * 500:
+        graph.replay()
+        with torch.cuda.stream(racer):
+            offs.copy_(version)
+    torch.cuda.synchronize()
+    y.fill_(float("nan"))
+    graph.replay()
+    assert_exact(y, expected)
+    assert_exact(grouped_mm(x, w, offs), expected)
+
+
+def driver_call(name, *arguments):
+    assert getattr(ctypes.CDLL("libcuda.so.1"), name)(*arguments) == 0, name
+
+
+def edge_types(work):
+    """The graph is never launched. Type 1 is a programmatic edge."""
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph(keep_graph=True)):
+        work()
+    count, data = ctypes.c_size_t(64), (ctypes.c_uint8 * 8 * 64)()
+    nodes = [(ctypes.c_void_p * 64)() for _ in range(2)]
+    handle = ctypes.c_void_p(graph.raw_cuda_graph())
+    driver_call("cuGraphGetEdges_v2", handle, *nodes, data, ctypes.byref(count))
+    return {edge[2] for edge in data[: count.value]}
+
+
+@has_contexts
+def test_a_graph_has_programmatic_edges_only_on_request(layer, monkeypatch):
+    x, w, offs = layer
+    ids, y = torch.zeros(256, 1, dtype=torch.int32, device=x.device), x.new_zeros(256, 64)
+
+    def work():
+        grouped_mm(x + 1, list(w), [100, 100, 256])
+        moe(x, w, w[:, :, :64], ids, ids.float())
+        lora(y, x, w, w.mT, offs)
+
+    assert edge_types(work) == {0}
+    monkeypatch.setenv("GROUPMM_PROGRAMMATIC_EDGES", "1")
+    assert (1 in edge_types(work)) == (torch.cuda.get_device_capability() >= (9, 0))
+    monkeypatch.setenv("GROUPMM_PROGRAMMATIC_EDGES", "yes")
+    with pytest.raises(ValueError, match="GROUPMM_PROGRAMMATIC_EDGES is `yes`"):
+        work()
+
+
+@pytest.fixture
+def narrow_stream(gpu):
+    """That of a green context which ignores co-scheduling, and so holds clusters of only two."""
+    if torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("only Hopper's kernels have larger clusters")
+    whole, part, count = *(ctypes.create_string_buffer(1024) for _ in range(2)), ctypes.c_uint(1)
+    description, context, stream = (ctypes.c_void_p() for _ in range(3))
+    driver_call("cuDeviceGetDevResource", 0, whole, 1)
+    driver_call("cuDevSmResourceSplitByCount", part, ctypes.byref(count), whole, None, 1, 4)
+    driver_call("cuDevResourceGenerateDesc", ctypes.byref(description), part, 1)
+    driver_call("cuGreenCtxCreate", ctypes.byref(context), description, 0, 1)
+    driver_call("cuGreenCtxStreamCreate", ctypes.byref(stream), context, 1, 0)
+    return torch.cuda.ExternalStream(stream.value)
+
+
+@has_contexts
+@pytest.mark.parametrize(("rows", "k", "n"), [(2, 4096, 16), (2, 14336, 16), (256, 6144, 128)])
+def test_a_context_gets_only_the_clusters_that_it_holds(narrow_stream, monkeypatch, rows, k, n):
+    sizes = [rows] * (32 if rows == 2 else 16)
+    x, w = integers(sum(sizes), k, device="cuda"), integers(len(sizes), n, k, device="cuda").mT
+    offs, expected = ends(sizes, "cuda"), reference.rows(x, w, sizes)
+    kernel = explain(x, w, offs).kernel
+    assert int(kernel.rpartition("_split")[2]) > 2
+    torch.cuda.synchronize()
+    with torch.cuda.stream(narrow_stream):
+        y = grouped_mm(x, w, offs)
+        monkeypatch.setenv("GROUPMM_KERNEL", kernel)
+        with pytest.raises(ValueError, match="context holds 2"):
+            grouped_mm(x, w, offs)
+    narrow_stream.synchronize()
+    assert_exact(y, expected.to(y.dtype))
 
 
 def test_operands_must_share_a_device(layer):

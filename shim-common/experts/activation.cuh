@@ -135,9 +135,9 @@ struct Differentiated {
 };
 
 // `gradient` is that of the activations, but for the row's weight.
-template <class T>
+template <class T, class Gradient>
 __device__ __forceinline__ Differentiated<T> differentiate(const gmm_activation& activation,
-                                                           Hidden<T> hidden, Run<T> gradient,
+                                                           Hidden<T> hidden, Run<Gradient> gradient,
                                                            float weight) {
   Activated at = activate(activation, hidden);
   const Floats unweighted = gradient.widened();

@@ -9,6 +9,10 @@ namespace {
 
 constexpr int kSlotsAtOnce = 4;
 
+// The type of a product that has yet to be multiplied by its row's weight.
+template <class T>
+using Unweighted = std::conditional_t<std::is_same_v<T, f16>, f32, T>;
+
 // Those of a token's slots from `first` on, which are loaded together. Negative ones do not exist.
 struct RowsOfSlots {
   int rows[kSlotsAtOnce];
@@ -28,12 +32,12 @@ __device__ Run<T>& scratch_run(const gmm_matrix& rows, int row, int col) {
   return *reinterpret_cast<Run<T>*>(element_at<T>(rows, row, 0) + col);
 }
 
-template <class T>
-__device__ __forceinline__ Run<T> weighted(const Run<T>& run, float weight) {
+template <class Row, class T>
+__device__ __forceinline__ Run<Row> weighted(const Run<T>& run, float weight) {
   Floats values = run.widened();
 #pragma unroll
   for (float& value : values.values) value *= weight;
-  return Run<T>::rounded(values);
+  return Run<Row>::rounded(values);
 }
 
 // It goes by tokens, so that each is read once however many rows it has.
@@ -49,8 +53,15 @@ __global__ void __launch_bounds__(kThreads) gather_kernel(GROUPMM_IN_PLACE Sweep
 #pragma unroll
       for (const int row : slots.rows) {
         if (row < 0) continue;
-        scratch_run<T>(pass.to.matrix, row, at.col) =
-            pass.is_weighted ? weighted(run, routing.weight_of_row[row]) : run;
+        if (!pass.is_weighted) {
+          scratch_run<T>(pass.to.matrix, row, at.col) = run;
+        } else if (pass.to.dtype == GMM_F32) {
+          scratch_run<f32>(pass.to.matrix, row, at.col) =
+              weighted<f32>(run, routing.weight_of_row[row]);
+        } else {
+          scratch_run<T>(pass.to.matrix, row, at.col) =
+              weighted<T>(run, routing.weight_of_row[row]);
+        }
       }
     }
   });
@@ -74,9 +85,10 @@ __global__ void __launch_bounds__(kThreads) differentiate_kernel(GROUPMM_IN_PLAC
   take_turn();
   for_each_block(sweep.live_rows(), sweep.blocks_across(), sweep.pass.cols, [&](const Place& at) {
     const HiddenPlace place(activating, at.col, at.count);
-    const auto [gradient, weighted, dot] = differentiate(
-        activating.activation, load_hidden<T>(activating, at.row, place),
-        load<T>(activations, at.row, at.col, at.count), activating.weight_of_row[at.row]);
+    const auto [gradient, weighted, dot] =
+        differentiate(activating.activation, load_hidden<T>(activating, at.row, place),
+                      load<Unweighted<T>>(sweep.pass.from.matrix, at.row, at.col, at.count),
+                      activating.weight_of_row[at.row]);
     store(activations, at.row, at.col, at.count, weighted);
     store(activating.hidden_gradient, at.row, place.cols[0], place.counts[0], gradient.first);
     store(activating.hidden_gradient, at.row, place.cols[1], place.counts[1], gradient.second);
@@ -105,7 +117,7 @@ __device__ __forceinline__ void add_rows(const Sweep& sweep, const RowsOfSlots& 
   }
 }
 
-template <class T>
+template <class T, class Row>
 __global__ void __launch_bounds__(kThreads) combine_kernel(GROUPMM_IN_PLACE Sweep sweep) {
   const gmm_typed& to = sweep.pass.to;
   const int top_k = sweep.routing.top_k;
@@ -113,7 +125,7 @@ __global__ void __launch_bounds__(kThreads) combine_kernel(GROUPMM_IN_PLACE Swee
   for_each_block(sweep.routing.tokens, sweep.blocks_across(), sweep.pass.cols, [&](Place at) {
     Floats sums{};
     for (int first = 0; first < top_k && at.count > 0; first += kSlotsAtOnce) {
-      add_rows<T>(sweep, {sweep.routing, at.row, first}, at.col, sums);
+      add_rows<Row>(sweep, {sweep.routing, at.row, first}, at.col, sums);
     }
     if (to.dtype == GMM_F32) {
       store(to.matrix, at.row, at.col, at.count, Run<f32>::rounded(sums));
@@ -152,7 +164,8 @@ __global__ void __launch_bounds__(kThreads) score_kernel(GROUPMM_IN_PLACE Sweep 
       sum += *element_at<const float>(sweep.activating.dots, row, block);
     }
     if (row >= 0 && pass.bias.matrix.data) {
-      sum += times_bias<T>(pass, token, sweep.expert_of(slot), at.col);
+      // The id is negative only if the caller has changed it since the sort.
+      sum += times_bias<T>(pass, token, max(sweep.expert_of(slot), 0), at.col);
     }
     sum = team_sum(sum);
     if (!at.is_first) return;
@@ -178,7 +191,9 @@ void launch(const Job& job) {
       return run(sweep.activating.is_backward ? differentiate_kernel<T> : activate_kernel<T>,
                  sweep.slots(), sweep.blocks_across());
     case GMM_COMBINE:
-      return run(combine_kernel<T>, sweep.routing.tokens, sweep.blocks_across());
+      return run(sweep.pass.from.dtype == GMM_F32 ? combine_kernel<T, Unweighted<T>>
+                                                  : combine_kernel<T, T>,
+                 sweep.routing.tokens, sweep.blocks_across());
     case GMM_SCORE:
       return run(score_kernel<T>, sweep.slots(), 1);
     case GMM_QUANTIZE:
@@ -190,8 +205,9 @@ void launch(const Job& job) {
 
 template <class T>
 void preload_all() {
-  for (const auto kernel : {gather_kernel<T>, activate_kernel<T>, differentiate_kernel<T>,
-                            combine_kernel<T>, score_kernel<T>}) {
+  for (const auto kernel :
+       {gather_kernel<T>, activate_kernel<T>, differentiate_kernel<T>, combine_kernel<T, T>,
+        combine_kernel<T, Unweighted<T>>, score_kernel<T>}) {
     groupmm::preload(kernel);
   }
   preload_route();

@@ -21,6 +21,10 @@ struct Params {
   __device__ int& count(int expert, int part) const {
     return counts()[expert * sweep.pass.parts + part];
   }
+  // The caller's ids are read once, so rows and counts agree even if it changes them meanwhile.
+  __device__ int& expert_of(int slot) const {
+    return counts()[int64_t(sweep.routing.experts) * sweep.pass.parts + slot];
+  }
   __device__ int first_slot(int part) const {
     return min(sweep.slots(), part * ceil_div(sweep.slots(), sweep.pass.parts));
   }
@@ -53,7 +57,9 @@ __device__ inline void rank_part(const Params& params, int part) {
     const int rank = id < 0 ? -1 : params.count(id, part) + equals_before(ids, id);
     __syncthreads();
     if (id >= 0) atomicAdd(&params.count(id, part), 1);
-    if (slot < end) routing.row_of_slot[slot] = rank;
+    if (slot >= end) continue;
+    routing.row_of_slot[slot] = rank;
+    params.expert_of(slot) = id;
   }
 }
 
@@ -97,7 +103,7 @@ __device__ inline void place_part(const Params& params, int part) {
   const gmm_routing& routing = params.sweep.routing;
   const int end = params.first_slot(part + 1);
   for (int slot = params.first_slot(part) + threadIdx.x; slot < end; slot += kSorters) {
-    const int id = params.sweep.expert_of(slot), token = slot / routing.top_k;
+    const int id = params.expert_of(slot), token = slot / routing.top_k;
     const int rank = routing.row_of_slot[slot];
     const gmm_typed& weights = params.sweep.pass.from;
     const float weight = weights.matrix.data ? read_any(weights, token, slot % routing.top_k) : 0;

@@ -12,19 +12,22 @@ struct Params {
   Ids ids;
   int rows;
   int* grouping;
-  unsigned* saw_bad_value;
 };
 
 // The whole block calls it. It leaves each bucket's end in `ends`. Rows with no adapter come last.
 __device__ __forceinline__ void sort(const Params& params, int buckets, int* ends) {
   int* const order = params.grouping + buckets;
   const auto take_place = [&](int row) {
-    const int id = params.ids.at(row, params.saw_bad_value);
+    const int id = params.ids.at(row);
     return atomicAdd(&ends[id < 0 ? buckets - 1 : id], 1);
   };
   for (int i = threadIdx.x; i < buckets; i += kThreads) ends[i] = 0;
   __syncthreads();
-  for (int row = threadIdx.x; row < params.rows; row += kThreads) take_place(row);
+  // If the caller changes the ids meanwhile, the order must still hold rows alone, and no more.
+  for (int row = threadIdx.x; row < params.rows; row += kThreads) {
+    order[row] = row;
+    take_place(row);
+  }
   __syncthreads();
   // Counts become starts, which become ends as the places are taken.
   for (int first = 0, taken = 0; threadIdx.x < kWarpSize && first < buckets; first += kWarpSize) {
@@ -34,7 +37,9 @@ __device__ __forceinline__ void sort(const Params& params, int buckets, int* end
     taken = of_last_lane(end);
   }
   __syncthreads();
-  for (int row = threadIdx.x; row < params.rows; row += kThreads) order[take_place(row)] = row;
+  for (int row = threadIdx.x; row < params.rows; row += kThreads) {
+    order[min(take_place(row), params.rows - 1)] = row;
+  }
 }
 
 // One block. Rows queue for their counters, so those lie in shared memory if they fit.
@@ -51,8 +56,8 @@ __global__ void __launch_bounds__(kThreads) grouping_kernel(GROUPMM_IN_PLACE Par
 
 }  // namespace
 
-void group_rows(const Job& job, const Ids& ids, unsigned* saw_bad_value) {
-  const Params params{ids, job.launch.shape.m, job.launch.segments->grouping, saw_bad_value};
+void group_rows(const Job& job, const Ids& ids) {
+  const Params params{ids, job.launch.shape.m, job.launch.segments->grouping};
   enqueue(job, grouping_kernel, {1, kThreads}, params);
 }
 

@@ -11,9 +11,10 @@ namespace groupmm::short_groups {
 struct Ids {
   gmm_table table;
   int adapters;
+  unsigned* saw_bad_value;  // an id, a rank or an address
 
   // Negative if it has none.
-  __device__ int at(int segment, unsigned* saw_bad_value) const {
+  __device__ int at(int segment) const {
     const int64_t id = table.data ? integer_at(table, segment) : segment;
     if (id >= adapters) *saw_bad_value = 1;
     return id < 0 || id >= adapters ? -1 : id;
@@ -44,8 +45,8 @@ struct Adapters {
   bool rank_limits_depth;
 
   template <class Input>
-  __device__ Adapter<Input> of(int segment, const Slice& slice, unsigned* saw_bad_value) const {
-    const int id = ids.at(segment, saw_bad_value);
+  __device__ Adapter<Input> of(int segment, const Slice& slice) const {
+    const int id = ids.at(segment);
     if (id < 0) return {};
     // These four loads wait together.
     const int most = rank_limits_depth ? slice.k : slice.n;
@@ -59,7 +60,7 @@ struct Adapters {
     const int cols = rank_limits_depth ? slice.n : rank, depth = rank_limits_depth ? rank : slice.k;
     const bool is_read = slice.addresses.data && cols > 0 && depth > 0;
     const bool is_lost = is_read && (address == 0 || address % sizeof(Input) != 0);
-    if (rank != claimed || is_lost) *saw_bad_value = 1;
+    if (rank != claimed || is_lost) *ids.saw_bad_value = 1;
     weights.data = reinterpret_cast<const Input*>(uintptr_t(weights.data) + address);
     return {weights, is_lost ? 0 : cols, is_lost ? 0 : depth, scale};
   }
@@ -87,7 +88,7 @@ struct Rows {
 };
 
 // Queues a launch that sorts rows by adapter, into `grouping` of `gmm_segments`.
-void group_rows(const Job& job, const Ids& ids, unsigned* saw_bad_value);
+void group_rows(const Job& job, const Ids& ids);
 void preload_grouping();
 
 }  // namespace groupmm::short_groups

@@ -5,6 +5,7 @@
 
 #include <algorithm>
 
+#include "flags.cuh"
 #include "segments.cuh"
 #include "setup.cuh"
 
@@ -82,7 +83,7 @@ __device__ __forceinline__ Work<typename Row::Input> look_up(const Params& param
   if (strip.group == groups.groups) {
     adapter.cols = adapter.depth = 0;
   } else if (params.has_tables) {
-    adapter = params.adapters.of<Input>(strip.group, slice, groups.saw_bad_offsets);
+    adapter = params.adapters.of<Input>(strip.group, slice);
   }
   const auto within = [&](int cols) { return max(0, min(params.tile_cols, cols - col)); };
   const int summed_cols = adapter.depth > 0 ? within(adapter.cols) : 0;
@@ -97,6 +98,14 @@ __device__ __forceinline__ Work<typename Row::Input> look_up(const Params& param
           groups.ragged_rows && strip.rows <= Row::kRows};
 }
 
+// A whole warp calls it. The strip is no earlier than the window's last.
+template <class Row>
+__device__ __forceinline__ Strip seek_strip(GroupWindow& window, const GroupSource& groups,
+                                            unsigned index) {
+  const TilePlace place = window.seek(groups, {Row::kRows, 1, 1}, index);
+  return {place.index, place.group.start, place.group.m, int(place.tile)};
+}
+
 // The first warp finds a strip, which is no earlier than its last, and one thread then calls
 // `post`.
 template <class Row, class Post>
@@ -107,8 +116,7 @@ __device__ __forceinline__ void scan_for(const GroupSource& groups, unsigned ind
   Strip strip{index < groups.groups ? int(index) : -1, int(index), 1};
   if (groups.ragged_rows) {
     if (is_first) windows[lane()].open(groups);
-    const TilePlace place = windows[lane()].seek(groups, {Row::kRows, 1, 1}, index);
-    strip = {place.index, place.group.start, place.group.m, int(place.tile)};
+    strip = seek_strip<Row>(windows[lane()], groups, index);
   }
   if (lane() == 0) post(strip);
 }
@@ -133,7 +141,8 @@ inline Params finish_setup(const Job& job, Setup& setup) {
   const gmm_segments plain{launch.groups}, &segments = launch.segments ? *launch.segments : plain;
   const size_t ids = segments.has_ids_per_row ? launch.shape.m : launch.groups;
   Params params{};
-  params.adapters = {{setup.table(segments.ids, ids), int(segments.adapters)},
+  params.adapters = {{setup.table(segments.ids, ids), int(segments.adapters),
+                      launch.segments ? bad_adapters_flag() : nullptr},
                      setup.table(segments.ranks, segments.adapters),
                      setup.table(segments.scales, segments.adapters),
                      segments.rank_limits_depth != 0};
@@ -146,7 +155,7 @@ inline Params finish_setup(const Job& job, Setup& setup) {
   // With one too many, some block reads all the offsets and flags bad ones.
   params.strips = most_strips(job) + 1;
   if (segments.grouping) {
-    if (!segments.is_grouped) group_rows(job, params.adapters.ids, groups.saw_bad_offsets);
+    if (!segments.is_grouped) group_rows(job, params.adapters.ids);
     groups.offsets = {segments.grouping, 1, true};
     params.adapters.ids.table = {};
     params.order = segments.grouping + segments.adapters + 1;

@@ -2,6 +2,7 @@
 // a tensor. The block columns are the blocks in a stable sort by column, which routing does.
 #include "index.cuh"
 
+#include "flags.cuh"
 #include "groupmm_shim_sparse.h"
 #include "groups.cuh"
 #include "setup.cuh"
@@ -140,7 +141,8 @@ __global__ void __launch_bounds__(kThreads) finish_kernel(GROUPMM_IN_PLACE Param
 
 void index_blocks(const Job& job, const experts::Sweep& sort) {
   const Params params{*sort.pass.indexing, static_cast<int32_t*>(sort.pass.ids.matrix.data),
-                      sort.routing.bounds, sort.routing.token_of_row, bad_offsets_flag()};
+                      sort.routing.bounds, sort.routing.token_of_row,
+                      bad_offsets_flag(job.queue.device)};
   const unsigned blocks =
       std::clamp<unsigned>(ceil_div(params.given.grid.blocks, kThreads), 1, job.resident_blocks(4));
   enqueue(job, mend_starts_kernel, {1, kThreads}, params);

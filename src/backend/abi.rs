@@ -2,7 +2,7 @@
 #![allow(non_camel_case_types, dead_code, unsafe_code)]
 #![allow(clippy::undocumented_unsafe_blocks)]
 
-pub const GMM_ABI_VERSION: u32 = 8;
+pub const GMM_ABI_VERSION: u32 = 9;
 pub const GMM_MAX_RANK: u32 = 32;
 pub const GMM_WORKSPACE_ALIGNMENT: u32 = 256;
 pub const GMM_PIECE_GRANULE: u32 = 64;
@@ -100,6 +100,7 @@ pub struct gmm_kernel {
     pub architecture: *const ::std::os::raw::c_char,
     pub first_architecture_id: u32,
     pub last_architecture_id: u32,
+    pub excluded_architecture_id: u32,
     pub support: gmm_support,
     pub operation: gmm_operation,
     pub input: gmm_dtype,
@@ -236,6 +237,7 @@ impl Default for gmm_segments {
 #[derive(Debug, Copy, Clone)]
 pub struct gmm_queue {
     pub device: i32,
+    pub keeps_programmatic_edges: u32,
     pub stream: *mut ::std::os::raw::c_void,
 }
 impl Default for gmm_queue {
@@ -338,6 +340,15 @@ pub struct gmm_shim {
     >,
     pub take_flag: ::std::option::Option<
         unsafe extern "C" fn(arg1: gmm_queue, flag: *mut u32, arg2: *mut gmm_error) -> gmm_status,
+    >,
+    pub poll_flag: ::std::option::Option<
+        unsafe extern "C" fn(arg1: gmm_queue, flag: *mut u32, arg2: *mut gmm_error) -> gmm_status,
+    >,
+    pub context_id: ::std::option::Option<
+        unsafe extern "C" fn(arg1: gmm_queue, id: *mut u64, arg2: *mut gmm_error) -> gmm_status,
+    >,
+    pub largest_cluster: ::std::option::Option<
+        unsafe extern "C" fn(arg1: gmm_queue, blocks: *mut u32, arg2: *mut gmm_error) -> gmm_status,
     >,
     pub workspace_bytes:
         ::std::option::Option<unsafe extern "C" fn(arg1: *const gmm_launch) -> usize>,

@@ -63,7 +63,8 @@ pub struct Kernel {
     pub support: Support,
     /// Whether it is a fast path, not a fallback.
     pub is_tuned: bool,
-    pub(crate) runs_on: RangeInclusive<u32>,
+    pub(crate) architecture_ids: RangeInclusive<u32>,
+    pub(crate) excluded_architecture_id: Option<u32>,
     pub(crate) operation: Operation,
     pub(crate) uses_tf32: bool,
     /// Of `a` and `b`, which must then be row- or column-major. 0 takes anything.
@@ -92,6 +93,11 @@ pub struct Kernel {
 }
 
 impl Kernel {
+    pub(crate) fn runs_on(&self, architecture_id: u32) -> bool {
+        self.architecture_ids.contains(&architecture_id)
+            && self.excluded_architecture_id != Some(architecture_id)
+    }
+
     /// How many tiles so many multiprocessors work on at once.
     pub(crate) fn workers(&self, sms: usize) -> usize {
         sms / self.sms_per_tile

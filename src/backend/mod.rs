@@ -126,6 +126,8 @@ fn version_name(version: u32) -> String {
 pub(crate) struct Queue {
     pub device: i32,
     pub stream: usize,
+    /// Whether a graph that captures a launch may let a kernel start before the last has ended.
+    pub keeps_programmatic_edges: bool,
 }
 
 /// The addresses of a launch's scratch memory.
@@ -146,6 +148,17 @@ pub(crate) trait Backend: Send + Sync {
 
     /// Waits for the device, then reads and clears its flag for bad offsets.
     fn take_flag(&self, queue: Queue) -> Result<bool>;
+
+    /// Whether finished work had bad offsets that no earlier poll has reported. It never waits,
+    /// and reports nothing while the stream is being captured.
+    fn poll_flag(&self, _queue: Queue) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// The most multiprocessors that can share a tile in the queue's context.
+    fn largest_cluster(&self, _queue: Queue) -> Result<usize> {
+        Ok(1)
+    }
 
     fn workspace_bytes(&self, kernel: usize, problem: &Problem) -> usize;
 

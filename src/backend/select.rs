@@ -167,7 +167,7 @@ pub(crate) fn rate(
 
 fn serves(kernel: &Kernel, problem: &Problem, device: &DeviceInfo) -> Result<(), Refusal> {
     let sms = usable_sms(problem, device);
-    needs(kernel.runs_on.contains(&device.architecture_id), Refusal::Architecture)?;
+    needs(kernel.runs_on(device.architecture_id), Refusal::Architecture)?;
     needs(kernel.operation == problem.geometry.operation, Refusal::Operation)?;
     needs(kernel.takes_segments || problem.adapters.is_none(), Refusal::Form)?;
     needs(!kernel.only_ragged_rows || problem.geometry.form == Form::RaggedRows, Refusal::Form)?;

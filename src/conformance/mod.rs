@@ -10,6 +10,7 @@ mod fixture;
 mod fp8;
 mod huge;
 mod moe;
+mod offsets;
 mod oracle;
 pub(crate) mod periodic;
 mod quantize;
@@ -190,6 +191,7 @@ pub const CASES: &[Case] = cases! {
         moe::moe_layouts,
         moe::moe_gradients,
         moe::moe_nan_stays_in_its_token,
+        moe::moe_f16_range,
         moe::moe_many_experts,
         moe::moe_fp8_weights,
         moe::moe_random,
@@ -227,7 +229,9 @@ pub const CASES: &[Case] = cases! {
     ],
     true => [
         streams::graphs_share_nothing,
-        streams::bad_device_offsets,
+        offsets::bad_device_offsets,
+        offsets::bad_offsets_fail_one_call,
+        offsets::offsets_changed_mid_launch,
         serving::one_bad_offset,
         streams::known_answer_under_capture,
         streams::known_answers,

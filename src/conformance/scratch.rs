@@ -2,7 +2,7 @@
 
 use super::{Verdict, ensure};
 use crate::backend::WORKSPACE_ALIGNMENT;
-use crate::{Buffer, Plan, Result, Stream, raw};
+use crate::{Buffer, Error, Plan, Result, Stream, raw};
 
 const DIRT: u8 = 0xff;
 
@@ -42,12 +42,21 @@ impl Scratch {
         Ok(())
     }
 
+    /// Some cases and threads pass bad offsets on purpose, so it tries again after a report of those.
+    ///
     /// # Safety
     /// `stream` is a live one of the device, and no other uses this meanwhile. This and the plan's
     /// tensors outlive the work, and any graph that captures it.
     pub unsafe fn run(&self, plan: &mut Plan, stream: usize) -> Result<()> {
         let stream = std::ptr::with_exposed_provenance_mut(stream);
-        // SAFETY: the caller's promise, and the range lies within the buffer.
-        unsafe { raw::run(plan, stream, self.buffer.address() + self.guard + 1, self.len()) }
+        loop {
+            // SAFETY: the caller's promise, and the range lies within the buffer.
+            match unsafe {
+                raw::run(plan, stream, self.buffer.address() + self.guard + 1, self.len())
+            } {
+                Err(Error::BadOffsets(_)) => {}
+                result => return result,
+            }
+        }
     }
 }

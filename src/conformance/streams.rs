@@ -1,4 +1,4 @@
-//! Cases about streams, threads, graphs and offsets that only the device sees.
+//! Cases about streams, threads and graphs.
 
 use std::sync::atomic::Ordering;
 
@@ -10,7 +10,7 @@ use crate::backend::known_answer;
 use crate::backend::shim::Graph;
 use crate::problem::Operation;
 use crate::view::{View, dense_strides};
-use crate::{Buffer, DType, Error, Operand, Options, Product, Result, Stream, Support};
+use crate::{Buffer, DType, Operand, Options, Product, Result, Stream, Support};
 use crate::{Tensor, TensorMut};
 
 /// Replays with new values and new sizes, which keep their total.
@@ -181,43 +181,6 @@ pub fn identical_bits(context: &Context) -> Verdict {
     ensure!(first.is_normal(), "the first sum is {first}");
     let changed = bank.first_change(&stream, 1)?;
     ensure!(changed.is_none(), "repeat {changed:?} has other bits than the one before");
-    Ok(())
-}
-
-/// Whether they are sizes and 64-bit, their values, and the sizes and the tail that they come to.
-type BadOffsets = ((bool, bool), [i64; 3], [usize; 3], usize);
-
-pub(super) const BAD_OFFSETS: [BadOffsets; 6] = [
-    ((false, false), [40, 10, 70], [40, 0, 30], 30),
-    ((false, false), [-5, 20, i32::MAX as i64], [0, 20, 80], 0),
-    ((false, true), [i64::MIN, (1 << 32) + 7, 50], [0, 100, 0], 0),
-    ((true, false), [30, -10, 40], [30, 0, 30], 40),
-    ((true, true), [i64::MAX, i64::MAX, i64::MAX], [100, 0, 0], 0),
-    ((true, true), [1, 0, 0], [0, 0, 0], 0),
-];
-
-/// They become a running maximum clamped to the tensor, and set the flag once.
-pub fn bad_device_offsets(context: &Context) -> Verdict {
-    context.needs_gpu()?;
-    let stream = Stream::new(context.device)?;
-    context.device.check()?;
-    for ((are_sizes, is_64_bit), given, sizes, tail) in BAD_OFFSETS {
-        let cuts = Cuts { on_device: true, are_sizes, is_64_bit };
-        for spec in
-            Spec::every_call(&sizes).filter(|spec| !matches!(spec.call, Call::Batched | Call::List))
-        {
-            let mut fixture = match context.fixture(&stream, Spec { cuts, tail, ..spec }) {
-                Err(Shortfall::Unsupported) => continue,
-                fixture => fixture?,
-            };
-            fixture.write_cuts(&stream, &given)?;
-            fixture.launch(&stream)?;
-            fixture.verify(&stream)?;
-            let flagged = matches!(context.device.check(), Err(Error::BadOffsets(_)));
-            ensure!(flagged, "{given:?} did not set the flag");
-            context.device.check()?;
-        }
-    }
     Ok(())
 }
 

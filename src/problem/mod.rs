@@ -25,6 +25,7 @@ pub(crate) use groups::Offsets;
 pub(crate) use intake::Staging;
 pub(crate) use layout::{Layout, Matrices, Matrix, Placement};
 pub use lora::lora;
+pub(crate) use pass::unweighted;
 pub(crate) use pass::{Activating, Counts, Derivative, Pass, Routing, Source, Sweep, Typed};
 pub use product::Product;
 pub use quantize::quantize_fp8;

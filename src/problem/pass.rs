@@ -32,7 +32,8 @@ pub(crate) struct Routing {
     pub weight_of_row: usize,
 }
 
-/// The sort's scratch memory: an i32 for each expert and each of `parts` runs of slots.
+/// The sort's scratch memory: an i32 for each expert and each of `parts` runs of slots, and then one
+/// for each slot.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Counts {
     pub offset: usize,
@@ -48,7 +49,7 @@ impl Routing {
         let most_parts = (slots.max(CHEAP_COUNTS) / experts.max(1)).clamp(1, MOST_PARTS);
         let parts = slots.div_ceil(SLOTS_PER_PART).clamp(1, most_parts);
         let [bounds, offset, row_of_slot, token_of_row, weight_of_row] =
-            [experts + 1, experts * parts, slots, slots, slots]
+            [experts + 1, experts * parts + slots, slots, slots, slots]
                 .map(|words| intake.reserve(words * size_of::<i32>()));
         let routing =
             Self { tokens, top_k, experts, bounds, row_of_slot, token_of_row, weight_of_row };
@@ -68,6 +69,12 @@ pub(crate) struct Typed {
     pub dtype: DType,
 }
 
+/// The type of a product that has yet to be multiplied by its row's weight. In f16 it could overflow
+/// where the weighted one does not. bf16 has the range of f32.
+pub(crate) fn unweighted(tokens: DType) -> DType {
+    if tokens == DType::F16 { DType::F32 } else { tokens }
+}
+
 /// From the first product's rows to the activations, or back.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Activating {
@@ -80,7 +87,7 @@ pub(crate) struct Activating {
 }
 
 /// It takes the activations' gradient, which lacks the rows' weights, and leaves the weighted
-/// activations in its place.
+/// activations.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Derivative {
     /// As in [`Routing`].
@@ -108,22 +115,25 @@ pub(crate) enum Sweep {
         weights: Typed,
         counts: Counts,
     },
-    /// Each row becomes its token.
+    /// Each row becomes its token. Weighted rows may be f32.
     Gather {
         routing: Routing,
         from: Matrix,
-        to: Matrix,
+        to: Typed,
         is_weighted: bool,
     },
+    /// Backward, it reads a `gradient` of the [`unweighted`] type, which may lie in `activations`.
     Activate {
         routing: Routing,
         activating: Activating,
+        gradient: Option<Typed>,
         activations: Matrix,
     },
-    /// Each token becomes the sum of its rows, in the order of its slots.
+    /// Each token becomes the sum of its rows, in the order of its slots. They have the tokens'
+    /// type, or the [`unweighted`] one.
     Combine {
         routing: Routing,
-        from: Matrix,
+        from: Typed,
         to: Typed,
         is_weighted: bool,
     },

@@ -83,7 +83,8 @@ pub unsafe fn block_layout(
 
 /// Queues `plan` on a foreign stream, with the caller's scratch memory, which may be dirty. It
 /// neither waits nor allocates device memory, so a graph can capture it. On the CPU, `stream` is
-/// ignored and the work is done when this returns.
+/// ignored and the work is done when this returns. Outside a capture it reports an earlier call's bad
+/// offsets, as [`Plan::run`] does.
 ///
 /// # Safety
 /// `stream` is a live `CUstream` or `hipStream_t` of the plan's device, or null for its default

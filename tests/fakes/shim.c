@@ -99,6 +99,11 @@ static gmm_status create_stream(gmm_queue queue, void** stream, gmm_error* error
 
 static gmm_status succeed(gmm_queue queue, gmm_error* error) { return GMM_OK; }
 
+static gmm_status poll_flag(gmm_queue queue, uint32_t* flag, gmm_error* error) {
+  *flag = 0;
+  return GMM_OK;
+}
+
 static gmm_status outside_capture(gmm_queue q, void (*work)(void*), void* argument, gmm_error* e) {
   work(argument);
   return GMM_OK;
@@ -113,6 +118,7 @@ static const gmm_shim table = {
     .device_count = device_count,
     .device_info = device_info,
     .init = succeed,
+    .poll_flag = poll_flag,
     .launch = launch,
     .fill = fill,
     .allocate = allocate,

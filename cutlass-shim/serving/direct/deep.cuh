@@ -32,7 +32,7 @@ class DeepTiles {
   // The whole cluster calls each method.
   __device__ DeepTiles() {
     if (threadIdx.x == 0) {
-      Barrier::init(&shared().all_sent, 1);
+      Barrier::init(&shared().all_sent, kParts);
       cutlass::arch::fence_barrier_init();
     }
     __syncwarp();
@@ -65,18 +65,19 @@ class DeepTiles {
     } while ((step += Row::kDepth * Row::kSplits) < depth);
 
     cute::cluster_wait();  // for the first block to be ready
+    // Each warp announces its own bytes, so the count is right whatever rows the others have.
+    Barrier::arrive_and_expect_tx(&shared().all_sent, rows * kPairs * sizeof(float2), 0,
+                                  thread % kWarpSize == 0);
     if (line < rows) send(sums[0], shared().parts[part][line][pair]);
     if (line + 8 < rows) send(sums[1], shared().parts[part][line + 8][pair]);
 
     const int row = thread / kPairs;
-    if (Blocks::rank() > 0 || row >= rows) return;
-    if (thread == 0) {
-      Barrier::arrive_and_expect_tx(&shared().all_sent, kParts * rows * kPairs * sizeof(float2));
-    }
+    // With no rows, the first block still stays until the others have sent.
+    if (Blocks::rank() > 0 || row >= max(rows, 1)) return;
     const float2 sum = receive(row, pair);
     const float scale = scale_of_sum(product.alpha, depth);
     const auto result = rounded<Input, 2>({fmaf(scale, sum.x, 0), fmaf(scale, sum.y, 0)});
-    if (first_col < product.n)
+    if (first_col < product.n && row < rows)
       run_at<2>(*product.d.at(first_row + row, first_col + 2 * pair)) = result;
   }
 

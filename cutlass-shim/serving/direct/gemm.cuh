@@ -15,14 +15,18 @@ struct Params {
   Slots slots;  // set only if the grid has a block for each tile
   Product<Input> product;
   GroupSource groups;
+  unsigned strips;  // no fewer than there are
 };
 
+// The warps may disagree on a strip, if the caller changes the offsets while they are read. So that
+// none waits in vain, the block has no barrier, and a cluster takes its turn even without a strip.
 template <class Row, bool kAlongDepth>
 __global__ void __launch_bounds__(Row::kThreads, blocks_with_registers(Row::kBlocksPerSm))
     gemm_kernel(GROUPMM_IN_PLACE Params<typename Row::Input> params) {
   std::conditional_t<Row::kIsWide, WideTiles<Row, kAlongDepth>, DeepTiles<Row>> tiles;
   const GroupSource& groups = params.groups;
   const unsigned first_across = blockIdx.x / Row::kSplits;
+  const auto or_empty = [&](Strip strip) { return strip.group < 0 ? Strip{groups.groups} : strip; };
   await_previous_kernel();
   admit_next_kernel();
   if (params.slots.ends) {
@@ -30,22 +34,21 @@ __global__ void __launch_bounds__(Row::kThreads, blocks_with_registers(Row::kBlo
         params.slots.template sift<Row::kRows, kWarpSize>(groups, lane(), blockIdx.y);
     if (!has_bad_ends) {
       const int owner = 31 - __clz(__ballot_sync(kAllLanes, mine.group >= 0));
-      if (owner < 0) return;
+      if (Row::kSplits == 1 && owner < 0) return;
       const auto owned = [&](int value) { return of_lane(owner, value); };
       const Strip strip{owned(mine.group), owned(mine.start), owned(mine.rows), owned(mine.index)};
-      return tiles.compute(params.product, strip, first_across);
+      return tiles.compute(params.product, or_empty(strip), first_across);
     }
     *groups.saw_bad_offsets = 1;
   }
-  __shared__ Strip posted[2];
-  for (unsigned strip = blockIdx.y, turn = 0;; strip += gridDim.y, ++turn) {
-    Strip& found = posted[turn % 2];
-    short_groups::scan_for<Row>(groups, strip, turn == 0, [&](Strip own) { found = own; });
-    __syncthreads();
-    if (found.group < 0) return;
+  GroupWindow window;
+  window.open(groups);
+  for (unsigned strip = blockIdx.y; strip < params.strips; strip += gridDim.y) {
+    const Strip found = short_groups::seek_strip<Row>(window, groups, strip);
+    if (Row::kSplits == 1 && found.group < 0) return;
     for (int across = first_across; across < ceil_div(params.product.n, Row::kCols);
          across += gridDim.x / Row::kSplits) {
-      tiles.compute(params.product, found, across);
+      tiles.compute(params.product, or_empty(found), across);
       tiles.make_ready_again();
     }
   }
@@ -92,6 +95,8 @@ void DirectGemm<Input, kReach, kSizes...>::launch(const Job& job) {
   const unsigned strips = std::max(1u, short_groups::most_strips(job));
   const Grid grid = grid_for<DirectGemm>(job, strips, across, !slots.ends);
   if (grid.blocks == across * kSplits && grid.blocks_down == strips) params.slots = slots;
+  // With slots, each block takes one turn. Without, one too many makes some block read all offsets.
+  params.strips = params.slots.ends ? strips : strips + 1;
   enqueue(job, direct::kernel_for<DirectGemm>(launch.b.layout), grid, params);
 }
 

@@ -36,7 +36,9 @@ class Activator {
       if (consumers > 1) shared_.handed_over[1].wait(phases >> 1);
       phases ^= (1 << consumers) - 1;
       experts::specialize(activating_.activation, [&](const gmm_activation& activation) {
-        activating_.is_backward ? differentiate(activation, half) : activate(activation, half);
+        // f16 cannot hold a gradient that lacks its weight, so a layer never hands one over in it.
+        const bool is_backward = !std::is_same_v<Input, f16> && activating_.is_backward;
+        is_backward ? differentiate(activation, half) : activate(activation, half);
       });
       // If every thread arrived, ptxas would spill. This shows racecheck the same order.
       cutlass::arch::NamedBarrier::sync(kWarpgroupSize, 0);

@@ -29,7 +29,7 @@ inline Mapped map_stack(const gmm_launch& launch, const gmm_operand& operand, St
       {bytes(line_stride), bytes(operand.group_stride), bytes(batch_stride)},
       slab.line_length(),
       slab.box_lines()};
-  uint64_t span_bytes = boxes.strides_bytes[0];
+  uint64_t span_bytes = boxes.lengths[0] * kElementBytes;
   for (int i = 0; i < 3; ++i) span_bytes += (boxes.lengths[i + 1] - 1) * boxes.strides_bytes[i];
   mapped.map = encode_boxes(launch.input, boxes, span_bytes);
   return mapped;

@@ -24,6 +24,12 @@ pub extern "C" fn hipStreamEndCapture(stream: Handle, graph: Out<Handle>) -> Sta
     })
 }
 
+/// Gives 0 if the stream is not being captured, and otherwise 1, or 2 once that is invalidated.
+#[unsafe(no_mangle)]
+pub extern "C" fn hipStreamIsCapturing(stream: Handle, status: Out<i32>) -> Status {
+    produce(status, || Ok(capture::status(&*find_stream(stream)?)))
+}
+
 /// Swaps this thread's capture mode with `mode`.
 #[unsafe(no_mangle)]
 pub extern "C" fn hipThreadExchangeStreamCaptureMode(mode: Option<&mut i32>) -> Status {

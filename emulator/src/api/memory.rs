@@ -79,6 +79,16 @@ pub unsafe extern "C" fn hipHostRegister(start: *mut c_void, bytes: usize, _flag
     enter(|| unsafe { memory::register(start as u64, bytes) })
 }
 
+/// Where devices find registered host memory, which is at the same address.
+#[unsafe(no_mangle)]
+pub extern "C" fn hipHostGetDevicePointer(
+    address: Out<*mut c_void>,
+    on_host: *mut c_void,
+    _flags: u32,
+) -> Status {
+    produce(address, || Span::device(on_host as u64, 1).map(|_| on_host))
+}
+
 /// Waits for all devices, and undoes [`hipHostRegister`].
 #[unsafe(no_mangle)]
 pub extern "C" fn hipHostUnregister(start: *mut c_void) -> Status {

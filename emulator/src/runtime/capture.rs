@@ -80,6 +80,11 @@ pub fn end(stream: &Stream) -> Result<Graph> {
     slot.take().and_then(|capture| capture.graph).ok_or(Error::CAPTURE_INVALIDATED)
 }
 
+/// As `hipStreamCaptureStatus` numbers it.
+pub fn status(stream: &Stream) -> i32 {
+    stream.capture.lock().as_ref().map_or(0, |capture| if capture.graph.is_some() { 1 } else { 2 })
+}
+
 /// The check before a call that allocates, frees or waits.
 pub fn forbid_unsafe_call() -> Result {
     let mut result = Ok(());

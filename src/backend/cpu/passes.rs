@@ -135,9 +135,15 @@ impl Work<'_> {
         )
     }
 
-    fn activate_row(&self, activating: &Activating, activations: Elements, row: usize) {
+    fn activate_row(
+        &self,
+        activating: &Activating,
+        gradient: Option<Typed>,
+        activations: Elements,
+        row: usize,
+    ) {
         let (cols, activated) = (self.pass.cols, |col| self.activated(activating, row, col));
-        let Some(backward) = activating.backward else {
+        let Some((backward, gradients)) = activating.backward.zip(gradient) else {
             return (0..cols).for_each(|col| activations.set(row, col, activated(col).value));
         };
         let weight = self.of(Matrix::staged_column(backward.weight_of_row), DType::F32).get(row, 0);
@@ -147,7 +153,7 @@ impl Work<'_> {
             for col in cols {
                 let (Activated { value, by_gate, by_up }, (gate, up)) =
                     (activated(col), activating.places(col));
-                let gradient = activations.get(row, col);
+                let gradient = self.typed(gradients).get(row, col);
                 dot += gradient * value;
                 activations.set(row, col, weight * value);
                 hidden_gradient.set(row, gate, weight * gradient * by_gate);
@@ -224,18 +230,20 @@ pub(super) unsafe fn run(pass: &Pass, workspace: usize) {
         // SAFETY: the caller's promise.
         Sweep::Index(indexing) => unsafe { super::indexing::run(&indexing, workspace) },
         Sweep::Gather { routing, from, to, is_weighted } => {
-            let (tables, from, to) = (work.tables(&routing), work.plain(from), work.plain(to));
+            let (tables, from, to) = (work.tables(&routing), work.plain(from), work.typed(to));
             each(tables.live_rows(&routing), |row| {
                 let (token, weight) = (tables.token(row), tables.weight_if(is_weighted, row));
                 (0..cols).for_each(|col| to.set(row, col, weight * from.get(token, col)));
             });
         }
-        Sweep::Activate { routing, activating, activations } => {
+        Sweep::Activate { routing, activating, gradient, activations } => {
             let rows = work.tables(&routing).live_rows(&routing);
-            each(rows, |row| work.activate_row(&activating, work.plain(activations), row));
+            each(rows, |row| {
+                work.activate_row(&activating, gradient, work.plain(activations), row)
+            });
         }
         Sweep::Combine { routing, from, to, is_weighted } => {
-            let (tables, from, to) = (work.tables(&routing), work.plain(from), work.typed(to));
+            let (tables, from, to) = (work.tables(&routing), work.typed(from), work.typed(to));
             each(routing.tokens, |token| {
                 let slots = token * routing.top_k..(token + 1) * routing.top_k;
                 for cols in blocks(cols) {

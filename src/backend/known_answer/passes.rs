@@ -5,6 +5,7 @@ use std::{panic, thread};
 
 use super::{Bench, SMS, values};
 use crate::backend::{MOST_MAXIMA, WORKSPACE_ALIGNMENT};
+use crate::problem::unweighted;
 use crate::problem::{Activating, BLOCK, Curve, Derivative, Formula, Gating, Matrix, Operation};
 use crate::problem::{Counts, Grid, Indexing, Pass, Routing, Source, Staging, Sweep, Typed, Work};
 use crate::{Activation, Buffer, DType, Device, Error, Plan, Result, Scaling, Stream};
@@ -110,8 +111,8 @@ impl Script {
         self.reserve([1, len], DType::I32).matrix.address
     }
 
-    fn counts(&mut self, experts: usize) -> Counts {
-        Counts { offset: self.words(experts * PARTS), parts: PARTS }
+    fn counts(&mut self, experts: usize, slots: usize) -> Counts {
+        Counts { offset: self.words(experts * PARTS + slots), parts: PARTS }
     }
 
     fn column(&mut self, values: impl Iterator<Item = usize>) -> Typed {
@@ -140,7 +141,7 @@ impl Script {
             table: self.output([1, grid.table_len()], DType::I32, true).matrix,
             row_starts: self.column((0..=SIDE).map(start)),
             columns: self.column((0..SIDE).flat_map(|row| (0..row).rev())),
-            sort: (routing, self.counts(SIDE)),
+            sort: (routing, self.counts(SIDE, blocks)),
             keys: self.words(blocks),
             mended_starts: self.words(SIDE + 1),
             row_of_block: self.words(blocks),
@@ -157,7 +158,7 @@ impl Script {
         self.workspace[ids.matrix.address..]
             .copy_from_slice(bytemuck::cast_slice::<i32, _>(&picks));
         let weights = self.input([TOKENS, TOP_K], DType::F32, 4);
-        let counts = self.counts(EXPERTS);
+        let counts = self.counts(EXPERTS, SLOTS);
         let mut table = |len, dtype| self.output([1, len], dtype, true).matrix.address;
         let routing = Routing {
             tokens: TOKENS,
@@ -174,34 +175,36 @@ impl Script {
 
     fn gather_and_combine(&mut self, routing: Routing, tokens: Matrix) {
         // A gather may write its rows' padding, so only whole runs are compared as they lie.
-        let (to, whole) = (self.output([SLOTS, COLS], self.dtype, true).matrix, COLS / 8 * 8);
+        let (to, whole) = (self.output([SLOTS, COLS], self.dtype, true), COLS / 8 * 8);
         self.sweeps.push((whole, Sweep::Gather { routing, from: tokens, to, is_weighted: false }));
 
-        let rows = self.reserve([SLOTS, COLS], self.dtype).matrix;
-        let (to, is_weighted) = (self.output([TOKENS, COLS], self.dtype, true), true);
-        self.sweeps.push((COLS, Sweep::Gather { routing, from: tokens, to: rows, is_weighted }));
-        self.sweeps.push((COLS, Sweep::Combine { routing, from: rows, to, is_weighted }));
+        let mut dtypes = vec![self.dtype, unweighted(self.dtype)];
+        dtypes.dedup();
+        for dtype in dtypes {
+            let rows = self.reserve([SLOTS, COLS], dtype);
+            let (to, is_weighted) = (self.output([TOKENS, COLS], self.dtype, true), true);
+            self.sweeps
+                .push((COLS, Sweep::Gather { routing, from: tokens, to: rows, is_weighted }));
+            self.sweeps.push((COLS, Sweep::Combine { routing, from: rows, to, is_weighted }));
+        }
     }
 
     /// Forward and backward. Returns the latter's description.
     fn activate(&mut self, routing: Routing, forward: Activating) -> Activating {
         let (dtype, is_exact) = (self.dtype, forward.formula.curve == Curve::Relu);
         let activations = self.output([SLOTS, COLS], dtype, is_exact).matrix;
-        self.sweeps.push((COLS, Sweep::Activate { routing, activating: forward, activations }));
+        let sweep = Sweep::Activate { routing, activating: forward, gradient: None, activations };
+        self.sweeps.push((COLS, sweep));
 
-        let gradient = self.input([SLOTS, COLS], dtype, 2).matrix;
-        self.outputs.push(Output {
-            bytes: gradient.address..self.workspace.len(),
-            dtype,
-            is_exact,
-        });
+        let gradient = Some(self.input([SLOTS, COLS], unweighted(dtype), 2));
+        let activations = self.output([SLOTS, COLS], dtype, is_exact).matrix;
         let hidden_cols = COLS * forward.formula.gating.parts();
         let hidden_gradient = self.output([SLOTS, hidden_cols], dtype, is_exact).matrix;
         // Only exact dots are compared, through the scores: others depend on their sum's order.
         let dots = self.reserve([SLOTS, COLS.div_ceil(BLOCK)], DType::F32).matrix;
         let derivative = Derivative { weight_of_row: routing.weight_of_row, hidden_gradient, dots };
         let activating = Activating { backward: Some(derivative), ..forward };
-        self.sweeps.push((COLS, Sweep::Activate { routing, activating, activations: gradient }));
+        self.sweeps.push((COLS, Sweep::Activate { routing, activating, gradient, activations }));
         activating
     }
 

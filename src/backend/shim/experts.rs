@@ -86,16 +86,17 @@ pub(super) fn describe_pass<R>(
             (Some(routing), None)
         }
         Sweep::Gather { routing, from, to, is_weighted } => {
-            (d.kind, d.from, d.to) = (abi::GMM_GATHER, plain(from), plain(to));
+            (d.kind, d.from, d.to) = (abi::GMM_GATHER, plain(from), typed(to));
             d.is_weighted = is_weighted.into();
             (Some(routing), None)
         }
-        Sweep::Activate { routing, activating, activations } => {
+        Sweep::Activate { routing, activating, gradient, activations } => {
+            d.from = gradient.map(typed).unwrap_or_default();
             (d.kind, d.to) = (abi::GMM_ACTIVATE, plain(activations));
             (Some(routing), Some(activating))
         }
         Sweep::Combine { routing, from, to, is_weighted } => {
-            (d.kind, d.from, d.to) = (abi::GMM_COMBINE, plain(from), typed(to));
+            (d.kind, d.from, d.to) = (abi::GMM_COMBINE, typed(from), typed(to));
             d.is_weighted = is_weighted.into();
             (Some(routing), None)
         }

@@ -63,7 +63,8 @@ fn text(characters: &[c_char]) -> String {
 
 impl From<Queue> for abi::gmm_queue {
     fn from(queue: Queue) -> Self {
-        Self { device: queue.device, stream: pointer(queue.stream) }
+        let keeps_programmatic_edges = queue.keeps_programmatic_edges.into();
+        Self { device: queue.device, keeps_programmatic_edges, stream: pointer(queue.stream) }
     }
 }
 
@@ -108,7 +109,9 @@ unsafe fn read_kernel(backend: BackendKind, row: &abi::gmm_kernel) -> Kernel {
             _ => Support::OnlyCompiled,
         },
         is_tuned: row.tuned != 0,
-        runs_on: row.first_architecture_id..=row.last_architecture_id,
+        architecture_ids: row.first_architecture_id..=row.last_architecture_id,
+        excluded_architecture_id: (row.excluded_architecture_id > 0)
+            .then_some(row.excluded_architecture_id),
         operation: match row.operation {
             abi::GMM_COLUMN_SUMS => Operation::ColumnSums,
             abi::GMM_ACTIVATED_PRODUCT => Operation::ActivatedProduct,
@@ -262,6 +265,18 @@ impl Backend for Shim {
         let mut flag = 0;
         // SAFETY: it writes one integer.
         unsafe { call!(self, take_flag(queue.into(), &mut flag)) }.map(|()| flag != 0)
+    }
+
+    fn poll_flag(&self, queue: Queue) -> Result<bool> {
+        let mut flag = 0;
+        // SAFETY: it writes one integer.
+        unsafe { call!(self, poll_flag(queue.into(), &mut flag)) }.map(|()| flag != 0)
+    }
+
+    fn largest_cluster(&self, queue: Queue) -> Result<usize> {
+        let mut blocks = 0;
+        // SAFETY: it writes one integer.
+        unsafe { call!(self, largest_cluster(queue.into(), &mut blocks)) }.map(|()| blocks as usize)
     }
 
     fn workspace_bytes(&self, kernel: usize, problem: &Problem) -> usize {

@@ -143,13 +143,13 @@ impl Fixture {
         self.expert_weights.fill(None, |token, place| {
             let weight = [1.0, 0.5, -0.25, -1.0, 2.0][rng.usize(..5)];
             let weight = if layer.is_real { weight * rng.f32() } else { weight };
-            or_nan(is_local(token * layer.top_k + place), weight)
+            or_nan(is_local(token * layer.top_k + place), weight / layer.gain)
         });
         let is_used = |expert: usize| !slots[expert].is_empty();
         let rng = &mut seeds.fork();
-        for weights in &mut self.weights {
+        for (weights, gain) in self.weights.iter_mut().zip([1.0, layer.gain]) {
             for expert in 0..slots.len() {
-                let value = |_, _| or_nan(is_used(expert), number(rng, 1, 0.25));
+                let value = |_, _| or_nan(is_used(expert), number(rng, 1, 0.25 * gain));
                 match weights {
                     Operand::One(stack) => stack.fill(Some(expert), value),
                     Operand::List(arrays) => arrays[expert].fill(None, value),

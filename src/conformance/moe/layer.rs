@@ -73,6 +73,8 @@ pub(super) struct Layer {
     /// A token that is all NaN.
     pub poisoned: Option<usize>,
     pub is_real: bool,
+    /// It multiplies `w_out`, and divides the slots' weights.
+    pub gain: f32,
     pub options: Options,
     pub seed: u64,
 }
@@ -102,6 +104,7 @@ impl Layer {
             gradients: Some(Gradient::ALL.into()),
             poisoned: None,
             is_real: false,
+            gain: 1.0,
             options: Options::default(),
             seed: 0,
         }

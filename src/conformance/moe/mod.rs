@@ -203,6 +203,17 @@ pub fn moe_nan_stays_in_its_token(context: &Context) -> Verdict {
     each(context, varied(vec![layer; context.scaled(3, 2)], &GATINGS), verify)
 }
 
+/// The second product and its gradient overflow f16 until they are weighted.
+pub fn moe_f16_range(context: &Context) -> Verdict {
+    let layers = GATINGS.map(|activation| Layer {
+        activation,
+        input: DType::F16,
+        gain: 65536.0,
+        ..Layer::new(&[context.scaled(300, 9), 0, 5], 2, [64, 64])
+    });
+    each(context, layers.into_iter().take(context.scaled(3, 1)), verify)
+}
+
 /// The sort then has several parts, each of several rounds, and a scan of several rounds. Scaled
 /// down, most slots' experts are elsewhere and no expert has gradients to write.
 pub fn moe_many_experts(context: &Context) -> Verdict {

@@ -2,6 +2,7 @@
 
 use super::activation::activate;
 use super::fixture::Fixture;
+use crate::DType;
 use crate::conformance::bounds::{Bounds, Factor, Sum};
 use crate::conformance::fp8::scaled_sums;
 use crate::fp8::Format;
@@ -69,14 +70,10 @@ impl<'a> Projection<'a> {
         Some(bias.exact_value(bias.place(&[self.expert, col])))
     }
 
-    fn project(&self, row: &[Bounds]) -> Vec<Bounds> {
+    fn project(&self, row: &[Bounds], dtype: DType) -> Vec<Bounds> {
         let sums = self.sums_in_fp8(row).unwrap_or_else(|| self.forward.sums(row, 0));
         let finish = |(col, sum): (usize, Sum)| {
-            self.bias(col)
-                .into_iter()
-                .fold(sum, Sum::plus)
-                .bounds()
-                .stored(self.fixture.layer.input)
+            self.bias(col).into_iter().fold(sum, Sum::plus).bounds().stored(dtype)
         };
         sums.into_iter().enumerate().map(finish).collect()
     }
@@ -131,11 +128,14 @@ impl Reference {
             Vec::from_iter((0..width).map(|col| rows.exact_value(rows.place(&[token, col]))))
         });
 
-        let hidden = first.project(&x);
+        // What has yet to be weighted is never rounded to f16.
+        let unweighted = if dtype == DType::F16 { DType::F32 } else { dtype };
+        let hidden = first.project(&x, dtype);
         let activate = |col| activate(layer.activation, &hidden, col, layer.inner);
         let activated = Vec::from_iter((0..layer.inner).map(activate));
         let activations = Vec::from_iter(activated.iter().map(|one| one.value.stored(dtype)));
-        let weighted = second.project(&activations).into_iter().map(|value| value.times(weight));
+        let weighted =
+            second.project(&activations, unweighted).into_iter().map(|value| value.times(weight));
         add_row(&mut self.y[token * width..], weighted);
         if layer.gradients.is_none() {
             return;
@@ -144,7 +144,8 @@ impl Reference {
         self.saved.extend(&hidden);
         let (mut d_hidden, mut weighted, mut score) = (hidden, Vec::new(), Sum::EMPTY);
         for (one, gradient) in activated.into_iter().zip(second.backward.sums(&dy, 0)) {
-            let [value, gradient] = [one.value, gradient.bounds()].map(|v| v.perhaps_stored(dtype));
+            let value = one.value.perhaps_stored(dtype);
+            let gradient = gradient.bounds().perhaps_stored(unweighted);
             score = score.plus(value.times(gradient));
             weighted.push(value.times(weight).stored(dtype));
             for (col, slope) in [one.gate].into_iter().chain(one.up) {
@@ -159,7 +160,8 @@ impl Reference {
         trace.x.extend(x.iter().map(|exact| exact.low));
         trace.dy.extend(dy.iter().map(|exact| exact.low));
         trace.weighted_activations.push(weighted);
-        trace.weighted_dy.push(dy.iter().map(|value| value.times(weight).stored(dtype)).collect());
+        let weighted_dy = dy.iter().map(|value| value.times(weight).stored(layer.output()));
+        trace.weighted_dy.push(weighted_dy.collect());
         trace.d_hidden.push(d_hidden);
     }
 

@@ -94,7 +94,9 @@ impl<'a> Moe<'a> {
         let of_bias_out = self.take_by_expert("d_bias_out", bias_out, &[second.n])?;
 
         let (formula, adds) = (self.formula, options.accumulate);
-        let mut planner = Planner::new(self, inputs, options)?;
+        // The rows that `bias_out`'s gradient sums are no narrower than that gradient.
+        let widest = of_bias_out.as_ref().map_or(self.dtype(), |(_, _, dtype)| *dtype);
+        let mut planner = Planner::new(self, inputs, widest, options)?;
         let (routing, dtype, width) = (planner.routing, planner.dtype, second.k);
         let (weighted, hidden_gradient) =
             (planner.scratch(width, dtype), planner.scratch(first.n, dtype));
@@ -102,8 +104,13 @@ impl<'a> Moe<'a> {
         let backward =
             Some(Derivative { weight_of_row: routing.weight_of_row, hidden_gradient, dots });
         let activating = Activating { formula, width, hidden, backward };
-        let gathered = planner.gather(dy, false);
-        planner.project_and_activate(gathered, &second.transposed(), activating, weighted)?;
+        let gathered = planner.gather(dy);
+        planner.project_and_activate(
+            gathered.matrix,
+            &second.transposed(),
+            activating,
+            weighted,
+        )?;
 
         if let Some(to) = of_weights {
             let bias = second.bias;
@@ -113,18 +120,18 @@ impl<'a> Moe<'a> {
             planner.multiply(planner.summed(Some(weighted), gathered, to, adds));
         }
         if let Some(sums) = of_bias_out {
-            let rows = planner.gather(dy, true);
+            let rows = planner.gather_as(dy, widest, true);
             planner.multiply(planner.summed(None, rows, sums, adds));
         }
         if let Some(to) = of_w_in {
-            let rows = planner.gather(x, false);
-            planner.multiply(planner.summed(Some(rows), hidden_gradient, to, adds));
+            let rows = planner.gather(x).matrix;
+            planner.multiply(planner.summed(Some(rows), planner.plain(hidden_gradient), to, adds));
         }
         if let Some(sums) = of_bias_in {
-            planner.multiply(planner.summed(None, hidden_gradient, sums, adds));
+            planner.multiply(planner.summed(None, planner.plain(hidden_gradient), sums, adds));
         }
         if let Some(to) = of_x {
-            let from = planner.rows;
+            let from = planner.rows(dtype);
             planner.multiply(planner.projected(hidden_gradient, &first.transposed(), from));
             planner.sweep(first.k, Sweep::Combine { routing, from, to, is_weighted: false });
         }

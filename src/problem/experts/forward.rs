@@ -3,7 +3,9 @@
 use super::planner::Planner;
 use super::{Moe, Projection, take_typed};
 use crate::error::require;
-use crate::problem::{Activating, Matrix, Problem, Scales, Source, Sweep, Typed, scales::BLOCK};
+use crate::problem::{
+    Activating, Problem, Scales, Source, Sweep, Typed, scales::BLOCK, unweighted,
+};
 use crate::{DType, Options, Plan, Result, Scaling, TensorMut};
 
 impl<'a> Moe<'a> {
@@ -25,16 +27,17 @@ impl<'a> Moe<'a> {
         let activating =
             Activating { formula: self.formula, width: second.k, hidden, backward: None };
 
-        let mut planner = Planner::new(self, inputs, options)?;
-        let (routing, dtype, rows) = (planner.routing, planner.dtype, planner.rows);
+        let dtype = self.dtype();
+        let mut planner = Planner::new(self, inputs, unweighted(dtype), options)?;
+        let (routing, rows) = (planner.routing, planner.rows(unweighted(dtype)));
         if first.scales.is_some() {
             let hidden = planner.scratch(first.n, dtype);
-            planner.project_in_fp8(Source::Tokens(routing, x), &first, hidden);
+            planner.project_in_fp8(Source::Tokens(routing, x), &first, planner.plain(hidden));
             let activating = Activating { hidden: Some(hidden), ..activating };
             planner.project_in_fp8(Source::Activations(routing, activating), &second, rows);
         } else {
             let activations = planner.scratch(second.k, dtype);
-            let gathered = planner.gather(x, false);
+            let gathered = planner.gather(x).matrix;
             planner.project_and_activate(gathered, &first, activating, activations)?;
             planner.multiply(planner.projected(activations, &second, rows));
         }
@@ -44,7 +47,7 @@ impl<'a> Moe<'a> {
 }
 
 impl Planner<'_> {
-    fn project_in_fp8(&mut self, from: Source, projection: &Projection, d: Matrix) {
+    fn project_in_fp8(&mut self, from: Source, projection: &Projection, d: Typed) {
         let (&Projection { dtype, k, .. }, scaling) = (projection, Scaling::Block);
         let to = Typed { matrix: self.scratch(k, dtype), dtype };
         let a = self.scratch(k.div_ceil(BLOCK), DType::F32);

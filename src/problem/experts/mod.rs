@@ -94,8 +94,8 @@ struct Projection {
 /// The checked inputs of a mixture of experts: each token's sum, over its slots, of the slot's
 /// weight times `activation(x * w_in + bias_in) * w_out + bias_out` with the slot's expert.
 ///
-/// Sums are in f32 and in a fixed order. Both products and the activations are rounded to the
-/// type of `x`. A slot whose id is negative, or E or more, belongs to an expert elsewhere: it adds
+/// Sums are in f32 and in a fixed order. The first product and the activations are rounded to the
+/// type of `x`. So is the second product, unless that type is f16: there it is weighted first. A slot whose id is negative, or E or more, belongs to an expert elsewhere: it adds
 /// nothing to the result or to any gradient, whatever its weight. A repeated id counts twice.
 ///
 /// ```

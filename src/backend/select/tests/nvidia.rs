@@ -14,6 +14,8 @@ const L40S: Card = (89, 142, 99);
 const H100: Card = (90, 132, 227);
 const H20: Card = (90, 78, 227);
 const B200: Card = (100, 148, 227);
+/// Jetson Thor, as CUDA 12 numbers it.
+const THOR: Card = (101, 20, 227);
 const B300: Card = (103, 160, 227);
 const RTX_5090: Card = (120, 170, 99);
 const FUTURE: Card = (150, 200, 99);
@@ -38,6 +40,7 @@ fn names(layer: Layer<'_>, card: Card) -> [&'static str; 3] {
 #[case::h20(H20, "sm90", "sm90")]
 #[case::b200(B200, "sm100", "sm100")]
 #[case::b300(B300, "sm100", "sm100")]
+#[case::thor(THOR, "sm80", "sm100")]
 #[case::rtx_5090(RTX_5090, "sm80", "sm120")]
 #[case::future(FUTURE, "sm80", "sm120")]
 #[ignore = "it needs every NVIDIA kernel, which ci/test.sh builds"]
@@ -140,7 +143,7 @@ fn a_family_s_own_instructions_run_on_no_other_card(#[case] family: &str, #[case
     let [forward, ..] = Layer::plain(&[4096; 8], 4096, 4096).passes();
     let members = Vec::from_iter(kernels().iter().filter(|k| k.name.starts_with(family)));
     assert!(!members.is_empty());
-    for card in [A100, A10, L40S, H100, H20, B200, B300, RTX_5090, FUTURE] {
+    for card in [A100, A10, L40S, H100, H20, B200, THOR, B300, RTX_5090, FUTURE] {
         let is_barred =
             |k: &&Kernel| rate(k, &forward, &described(card)) == Err(Refusal::Architecture);
         assert!(members.iter().all(|kernel| is_barred(kernel) != own.contains(&card)), "{card:?}");
