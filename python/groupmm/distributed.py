@@ -7,10 +7,11 @@ from typing import Any, cast
 import torch
 from torch import Tensor, distributed, nn
 from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
 
 from .torch import moe
 from .torch._autocast import compute_dtype
-from .torch._routing import Routing, route
+from .torch._routing import Routing, route, unweighted_dtype
 
 __all__ = ["ExpertParallel"]
 
@@ -69,6 +70,24 @@ class ExpertParallel(nn.Module):
             setattr(self, name + self._suffix, nn.Parameter(like.new_empty(share, *shape)))
         self.reset_parameters()
 
+    def __setattr__(self, name: str, value: Any) -> None:
+        # `fully_shard` puts a DTensor in each parameter's place.
+        if isinstance(value, nn.Parameter) and hasattr(value, "device_mesh"):
+            self._refuse_copies(
+                f"The device mesh of `{name}`", value.device_mesh.mesh.flatten().tolist()
+            )
+        super().__setattr__(name, value)
+
+    def _refuse_copies(self, holder: str, ranks: list[int]) -> None:
+        """Data parallelism takes the parameters of all its `ranks` for the same ones."""
+        group = distributed.group.WORLD if self.group is None else self.group
+        shared = sorted(set(ranks).intersection(distributed.get_process_group_ranks(group)))
+        if len(shared) > 1:
+            raise ValueError(
+                f"{holder} has the ranks {shared} of `group`, and would mix up their different "
+                "experts; leave the parameters of `ExpertParallel` out of it"
+            )
+
     @property
     def w_in(self) -> Tensor:
         return cast(Tensor, getattr(self, f"w_in{self._suffix}"))
@@ -110,6 +129,12 @@ class ExpertParallel(nn.Module):
         return routing.combine(results, expert_weights).to(x.dtype)
 
     def _check(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> None:
+        ddp: Any = DistributedDataParallel._get_active_ddp_module()  # type: ignore[no-untyped-call]
+        if ddp is not None and {id(self.w_in), id(self.w_out)}.intersection(
+            map(id, ddp._module_parameters)
+        ):
+            ranks = distributed.get_process_group_ranks(ddp.process_group)
+            self._refuse_copies("`DistributedDataParallel`", ranks)
         hidden = self.w_in.shape[1]
         if x.dim() != 2 or x.shape[1] != hidden:
             raise ValueError(f"`x` has shape {list(x.shape)}, but must be [tokens, {hidden}]")
@@ -152,4 +177,6 @@ class ExpertParallel(nn.Module):
         experts = torch.arange(share, device=counts.device).repeat(self.ranks)
         experts = experts.repeat_interleave(counts.flatten(), output_size=len(arrived))
         ids, ones = experts.unsqueeze(1), arrived.new_ones(len(arrived), 1)
-        return moe(arrived, self.w_in, self.w_out, ids, ones)
+        return moe(
+            arrived, self.w_in, self.w_out, ids, ones, out_dtype=unweighted_dtype(arrived.dtype)
+        )

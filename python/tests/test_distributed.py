@@ -5,9 +5,12 @@ import sys
 
 import pytest
 import torch
-from torch import distributed
+from ranks import run_on_ranks
+from torch import distributed, nn
 from torch.distributed import checkpoint
+from torch.distributed.fsdp import fully_shard
 from torch.nn import functional
+from torch.nn.parallel import DistributedDataParallel
 
 from groupmm.distributed import ExpertParallel
 
@@ -49,6 +52,33 @@ def step(call, parameters, x, ids, weights, dy):
     return [y, grads[3] if len(x) else x, *grads[:3]]
 
 
+def check_data_parallelism():
+    class Layer(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.router, self.experts = nn.Linear(HIDDEN, 1), ExpertParallel(EXPERTS, HIDDEN, INNER)
+
+        def forward(self, x):
+            return self.experts(x, torch.zeros(len(x), 1).long(), self.router(x))
+
+    x, mesh = (
+        torch.ones(2, HIDDEN),
+        distributed.init_device_mesh("cpu", (distributed.get_world_size(),)),
+    )
+    with pytest.raises(ValueError, match="`DistributedDataParallel` has the ranks"):
+        DistributedDataParallel(Layer())(x)
+    with pytest.raises(ValueError, match="The device mesh of `w_in"):
+        fully_shard(Layer(), mesh=mesh)
+
+    layer = Layer()
+    expected = layer.experts.w_in.clone()
+    names = [name for name, _ in layer.experts.named_parameters("experts")]
+    DistributedDataParallel._set_params_and_buffers_to_ignore_for_model(layer, names)
+    DistributedDataParallel(layer)(x)
+    fully_shard(layer, mesh=mesh, ignored_params=set(layer.experts.parameters()))
+    assert torch.equal(layer.experts.w_in, expected)
+
+
 def run_rank(folder):
     distributed.init_process_group("gloo")
     rank, ranks = distributed.get_rank(), distributed.get_world_size()
@@ -75,6 +105,8 @@ def run_rank(folder):
     assert torch.equal(loaded.w_in, part.w_in)
     assert torch.equal(loaded.w_out, part.w_out)
 
+    check_data_parallelism()
+
     with pytest.raises(ValueError, match=f"multiple of the {ranks} ranks"):
         ExpertParallel(3, HIDDEN, INNER)
     with pytest.raises(ValueError, match=r"`expert_ids` has shape \[2\]"):
@@ -85,10 +117,25 @@ def run_rank(folder):
 
 @pytest.mark.parametrize("ranks", [2, 4])
 def test_ranks_match_one_rank(ranks, tmp_path):
-    torchrun = [sys.executable, "-m", "torch.distributed.run", "--standalone"]
-    command = [*torchrun, "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}", __file__]
-    output = subprocess.check_output([*command, tmp_path], text=True, timeout=300)
-    assert output.count("matches") == ranks
+    assert run_on_ranks(ranks, __file__, tmp_path).count("matches") == ranks
+
+
+def test_f16_results_are_weighted_before_they_are_rounded(device):
+    backend = "nccl" if device == "cuda" else "gloo"
+    distributed.init_process_group(backend, store=distributed.HashStore(), rank=0, world_size=1)
+    try:
+        experts = ExpertParallel(1, 64, 64, device=device, dtype=torch.float16)
+        # Gates and ups are 32, so the expert gives 64 * 32 * 32 * 2, which is past f16's range.
+        experts.w_in.data.fill_(0.5)
+        experts.w_out.data.fill_(2)
+        x, ids = experts.w_in.new_ones(1, 64), torch.zeros(1, 1, device=device).long()
+        weights = torch.full((1, 1), 0.25, device=device, requires_grad=True)
+        y = experts(x, ids, weights)
+        y.backward(torch.full_like(y, 2**-8))
+    finally:
+        distributed.destroy_process_group()
+    assert (y == 32768).all()
+    assert weights.grad == 64 * 2**17 * 2**-8
 
 
 def test_training_lets_the_group_end():

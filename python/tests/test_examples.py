@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from ranks import run_on_ranks
 
 ROOT = Path(__file__).parents[2]
 
@@ -61,8 +62,7 @@ def test_megatron_matches_its_sequential_experts():
 
 def test_expert_parallel_training():
     ranks = min(torch.cuda.device_count(), 2) or 2
-    torchrun = "-m", "torch.distributed.run", "--standalone", "--local-addr=127.0.0.1"
-    output = python(*torchrun, f"--nproc-per-node={ranks}", ROOT / "examples/expert_parallel.py")
+    output = run_on_ranks(ranks, ROOT / "examples/expert_parallel.py")
     backend = "nccl" if torch.cuda.is_available() else "gloo"
     first, last = map(float, re.findall(rf"{backend}, step \d+: loss (\S+)", output))
     assert last < 0.5 * first

@@ -29,9 +29,14 @@ class Routing(NamedTuple):
 
     def combine(self, y: Tensor, weights: Tensor) -> Tensor:
         """[T * k, H] to [T, H]: each token's weighted sum, in f32. The tail of `y` is zeros."""
-        weights = torch.where(self.is_local, weights, 0)
+        y, weights = y.to(unweighted_dtype(y.dtype)), torch.where(self.is_local, weights, 0)
         sums: Tensor = _Combine.apply(y, weights, self.slots, self.rows)  # type: ignore[no-untyped-call]
         return sums
+
+
+def unweighted_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The type of an expert's result until it is weighted, which may bring it into f16's range."""
+    return torch.float32 if dtype == torch.float16 else dtype
 
 
 def route(expert_ids: Tensor, experts: int) -> Routing:
@@ -57,7 +62,9 @@ def _weighted_sums(y: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
         # In PyTorch 2.11, a function's result gets no gradient if it aliases an earlier value.
         return sums.to(y.dtype, copy=True)
     y, weights = y.detach(), None if weights is None else weights.detach()
-    if weights is not None and weights.dtype != y.dtype:
+    if weights is not None and torch.promote_types(weights.dtype, y.dtype) == y.dtype:
+        weights = weights.to(y.dtype)
+    elif weights is not None:
         # The weights must have the rows' type, so each goes in as a rounded part and the rest.
         rounded = weights.to(y.dtype)
         parts = rounded, (weights - rounded).to(y.dtype)
@@ -88,10 +95,7 @@ class _Combine(torch.autograd.Function):
         y, weights, slots, rows = ctx.saved_tensors
         dy, of_weights = _Gather.apply(grad, slots, rows), None  # type: ignore[no-untyped-call]
         if y is not None:
-            # A scaled loss would overflow these products in f16.
-            products = dy.float() * y if y.dtype == torch.float16 else dy * y
-            of_weights = products.sum(1, dtype=torch.float32)[rows].to(weights.dtype)
-            del products
+            of_weights = (dy * y).sum(1, dtype=torch.float32)[rows].to(weights.dtype)
         if weights is not None:
             scales = weights.flatten()[slots].unsqueeze(1)
             dy = (dy * scales).to(dy.dtype) if torch.is_grad_enabled() else dy.mul_(scales)
