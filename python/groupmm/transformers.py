@@ -9,9 +9,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from ._experts_selection import NAME, check_models
 from .torch import fp8_grouped_mm, grouped_mm, moe, quantize_fp8
 from .torch._autocast import compute_dtype
-from .torch._routing import route
+from .torch._routing import route, unweighted_dtype
 
 __all__ = ["register"]
 
@@ -32,12 +33,16 @@ _GATED = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}
 
 
 def register() -> None:
-    """Make "groupmm" a name that `experts_implementation` takes. It may be called again."""
+    """Make "groupmm" a name that `experts_implementation` takes. It may be called again.
+
+    A model whose experts would not call it then refuses that name.
+    """
     from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
     from transformers.integrations.moe import ExpertsInterface
 
-    ExpertsInterface.register("groupmm", _forward)
-    FP8ExpertsInterface.register("groupmm", _forward)
+    ExpertsInterface.register(NAME, _forward)
+    FP8ExpertsInterface.register(NAME, _forward)
+    check_models()
 
 
 def _name(definition: Any) -> str:
@@ -73,13 +78,14 @@ class _Projection(NamedTuple):
     bias: Tensor | None
     scale: Tensor | None
 
-    def apply(self, rows: Tensor, offs: Tensor) -> Tensor:
+    def apply(self, rows: Tensor, offs: Tensor, out_dtype: torch.dtype) -> Tensor:
+        options: dict[str, Any] = {"bias": self.bias, "out_dtype": out_dtype}
         if self.scale is None:
-            rows = rows.to(compute_dtype(self.weight))
-            return grouped_mm(rows, self.weight, offs, bias=self.bias)
+            return grouped_mm(rows.to(compute_dtype(self.weight)), self.weight, offs, **options)
         small, scales = quantize_fp8(rows, scaling="block", dtype=self.weight.dtype)
-        options: dict[str, Any] = {"scaling": "block", "bias": self.bias, "out_dtype": rows.dtype}
-        return fp8_grouped_mm(small, self.weight, scales, self.scale, offs, **options)
+        return fp8_grouped_mm(
+            small, self.weight, scales, self.scale, offs, scaling="block", **options
+        )
 
 
 def _projection(module: Any, name: str) -> _Projection:
@@ -138,9 +144,9 @@ def _step_by_step(
     The products leave zeros for the slots of other ranks' experts, and take no gradient from them.
     """
     routing = route(ids, module.num_experts)
-    rows = projections[0].apply(routing.gather(x), routing.offs)
+    rows = projections[0].apply(routing.gather(x), routing.offs, x.dtype)
     rows = module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
-    rows = projections[1].apply(rows, routing.offs)
+    rows = projections[1].apply(rows, routing.offs, unweighted_dtype(x.dtype))
 
     if getattr(module, "has_post_expert_norm", False):
         is_foreign = (routing.experts == module.num_experts).unsqueeze(1)

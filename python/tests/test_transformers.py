@@ -283,6 +283,36 @@ def test_a_scaled_loss_does_not_overflow_the_router_s_gradient(device):
     assert weights.grad == 8 * 100 * 2048
 
 
+@pytest.mark.parametrize("autocasts", [False, True])
+@pytest.mark.parametrize("norms", [False, pytest.param(True, marks=RECENT)])
+def test_f16_results_are_weighted_before_they_are_rounded(device, norms, autocasts, fused_calls):
+    flags = {"has_post_expert_norm": True} if norms else {}
+    module = make_experts(device, act_fn=nn.LeakyReLU(), has_gate=False, **flags)
+    module._apply_post_expert_norm = lambda y, _: y
+    module.to(torch.float32 if autocasts else torch.float16)
+    module.up_proj.data.fill_(1)
+    module.down_proj.data.fill_(256)
+    states, ids = module.up_proj.new_ones(1, H), torch.tensor([[0, 1]], device=device)
+    weights = torch.tensor([[0.25, 0]], device=device, requires_grad=True)
+    with torch.autocast(device, torch.float16, enabled=autocasts):
+        found = module(states.requires_grad_(), ids, weights)
+    # Unweighted, each expert gives 98,304, and the gradient of each of its states is as large.
+    found.backward(torch.ones_like(found))
+    assert (found == H * INNER * 256 / 4).all()
+    assert (states.grad == H * INNER * 256 / 4).all()
+    assert (weights.grad == H * H * INNER * 256).all()
+    assert not fused_calls
+
+
+def test_a_weight_below_the_range_of_f16_counts(device):
+    ids, weights = (
+        torch.zeros(1, 1, device=device).long(),
+        torch.full((1, 1), 2**-30, device=device),
+    )
+    y = torch.full((1, 8), 2**15, dtype=torch.float16, device=device)
+    assert (route(ids, E).combine(y, weights) == 2**-15).all()
+
+
 def test_ids_may_fill_their_type(device):
     ids = torch.tensor([[255, 0]], dtype=torch.uint8, device=device)
     assert route(ids, 256).offs.tolist() == [1] * 255 + [2]
