@@ -1,7 +1,8 @@
 """Train Megatron-Core's grouped experts on groupmm, without Transformer Engine.
 
 Copy the adapter and `EXPERTS_SPEC` into your own model. `main` takes a step with them and with
-Megatron's sequential experts, and checks that the two agree.
+Megatron's sequential experts, and checks that the two agree. `GroupedLinear` itself saves and loads
+them in Megatron's distributed checkpoints.
 """
 
 from collections.abc import Callable

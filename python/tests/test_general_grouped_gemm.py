@@ -119,6 +119,13 @@ def test_what_cannot_be_done_is_named(device, te_launches, options, message):
     assert (torch.cat(out) == 7).all()
 
 
+def test_a_quantized_output_is_refused():
+    quantized = type("Float8Tensor", (torch.Tensor,), {"quantize_": None})
+    A, B, expected = operands("TN", "cpu")
+    with pytest.raises(ValueError, match=r"`out\[0\]` is a Float8Tensor"):
+        general_grouped_gemm(A, B, [x.as_subclass(quantized) for x in sevens(expected)])
+
+
 @pytest.mark.parametrize("gelu", [False, True])
 def test_a_bad_last_group_is_refused_before_the_first_is_written(device, te_launches, gelu):
     A, B, expected = operands("TN", device)

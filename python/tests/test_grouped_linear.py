@@ -103,6 +103,12 @@ def test_a_returned_bias_is_not_added(device, bias):
     assert not bias or biases[2] is layer.bias2
 
 
+def test_a_stacked_bias_is_returned_as_the_parameter(device):
+    layer = make(device, torch.float32, return_bias=True, single_grouped_bias=True)
+    with torch.autocast(device, torch.bfloat16):
+        assert layer(integers(30, K, device=device), SPLITS)[1] is layer.bias
+
+
 def test_given_buffers_keep_their_tails(device, te_launches):
     layer, x = make(device, bias=False), integers(30, K, device=device, grad=True)
     out, dgrad_out, weights = x.new_full((30, N), 7), x.new_full((30, K), 7), weights_of(layer)
@@ -141,6 +147,17 @@ def test_placeholders_fire_the_hooks_of_megatron(device):
     assert_exact(main_grads(layer), 7 + expected)
 
 
+def test_the_flags_of_fsdp_are_followed(device, monkeypatch):
+    monkeypatch.setattr(torch, "empty_like", torch.ones_like)
+    layer, buffers = make(device, fuse_wgrad_accumulation=True), torch.zeros(3, N, K, device=device)
+    for weight, buffer in zip(weights_of(layer), buffers, strict=True):
+        weight.get_main_grad = lambda buffer=buffer: buffer
+        weight.grad_added_to_main_grad, weight.zero_tensor_dummy_wgrad = False, True
+    expected, _ = step(layer)
+    assert not layer.weight2.grad.any()
+    assert_exact(main_grads(layer), expected)
+
+
 @pytest.mark.parametrize("fuses", [False, True])
 def test_a_frozen_weight_among_trained_ones(device, fuses):
     layer = with_main_grads(make(device, fuse_wgrad_accumulation=fuses))
@@ -166,6 +183,21 @@ def test_delayed_gradients_of_two_microbatches_add_up(device, fuses):
         assert_exact(found, weights)
         assert_exact(layer.bias2.grad, biases[2])
         assert len(hooked) == done
+
+
+@pytest.mark.parametrize("stacks", [False, True])
+@pytest.mark.parametrize("argument", [True, None])
+def test_grouped_tensors_delay_only_the_weights(device, monkeypatch, argument, stacks):
+    monkeypatch.setenv("NVTE_GROUPED_LINEAR_USE_FUSED_GROUPED_GEMM", "0" if argument else "1")
+    layer = make(
+        device, delay_wgrad_compute=True, use_grouped_tensor=argument, single_grouped_bias=stacks
+    )
+    weights, biases = step(layer)
+    assert layer.weight2.grad is None
+    for _ in range(2):
+        assert_exact(layer.bias.grad[2] if stacks else layer.bias2.grad, biases[2])
+        layer.backward_dw()
+        assert_exact(layer.weight2.grad, weights[2])
 
 
 def test_a_delayed_gradient_notices_a_changed_input(device):
@@ -298,6 +330,24 @@ def test_state_loads_between_separate_and_stacked_parameters():
     torch.testing.assert_close(copy.deepcopy(back).state_dict(), state, rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("stacks", [False, True])
+@pytest.mark.parametrize("form", ["rows", "grouped tensors", "both"])
+def test_the_other_forms_of_stored_state_load(form, stacks):
+    options = {"single_grouped_weight": stacks, "single_grouped_bias": stacks}
+    source = make("cpu", single_grouped_weight=True, single_grouped_bias=True)
+    expected, found, state = make("cpu", **options), make("cpu", **options), source.state_dict()
+    expected.load_state_dict(state)
+    state["bias"] = state["bias"].unsqueeze(1)
+    if form == "grouped tensors":
+        for kind in "weight", "bias":
+            state[kind] = types.SimpleNamespace(split_into_quantized_tensors=state[kind].unbind)
+    elif form == "both":
+        other = {"single_grouped_weight": not stacks, "single_grouped_bias": not stacks}
+        state = make("cpu", **other).state_dict() | expected.state_dict()
+    found.load_state_dict(state)
+    torch.testing.assert_close(found.state_dict(), expected.state_dict(), rtol=0, atol=0)
+
+
 def test_fp8_state_is_kept_with_a_warning():
     layer, scales = make("cpu"), torch.arange(9, dtype=torch.uint8)
     with pytest.warns(UserWarning, match="FP8"):
@@ -321,7 +371,7 @@ def test_bad_options_are_named(options, message):
         make("cpu", **options)
 
 
-def test_bad_calls_are_named(device, te_launches, monkeypatch):
+def test_bad_calls_are_named(device, te_launches):
     layer, x = make(device, fuse_wgrad_accumulation=True), integers(30, K, device=device)
     for message, call in {
         "a size for each of the 3": lambda: layer(x, [30]),
@@ -336,8 +386,50 @@ def test_bad_calls_are_named(device, te_launches, monkeypatch):
     with pytest.raises(TypeError, match=r"`weight\[0\]` is bf16, but it must match `inp`"):
         layer(x.float(), SPLITS)
 
-    manager = types.SimpleNamespace(is_fp8_enabled=lambda: True)
-    quantization = types.SimpleNamespace(FP8GlobalStateManager=manager)
-    monkeypatch.setitem(sys.modules, "transformer_engine.pytorch.quantization", quantization)
-    with pytest.raises(NotImplementedError, match="FP8 `autocast`"):
-        layer(x, SPLITS)
+
+def test_shards_of_distributed_weights_are_refused(device):
+    layer = make(device, bias=False)
+    for weight in weights_of(layer):
+        weight.data, weight.is_distributed_weight = weight.data[: N // 2], True
+    with pytest.raises(NotImplementedError, match="`is_distributed_weight`"):
+        layer(integers(30, K, device=device), SPLITS)
+
+
+def set_global_state(monkeypatch, module, **answers):
+    """Stands for Transformer Engine's `FP8GlobalStateManager`."""
+    manager = types.SimpleNamespace(**{name: lambda x=x: x for name, x in answers.items()})
+    holder = types.SimpleNamespace(FP8GlobalStateManager=manager)
+    monkeypatch.setitem(sys.modules, f"transformer_engine.pytorch.{module}", holder)
+
+
+@pytest.mark.parametrize("module", ["quantization", "fp8"], ids=["2.21", "2.8"])
+@pytest.mark.parametrize(
+    ("question", "message"),
+    [
+        ("is_fp8_enabled", "FP8 `autocast`"),
+        ("is_fp8_calibration", "`calibrating`"),
+        ("with_fp8_parameters", "`fp8_model_init`"),
+    ],
+)
+def test_the_quantizing_contexts_are_refused(monkeypatch, module, question, message):
+    set_global_state(monkeypatch, module, **{question: False})
+    step(make("cpu"))
+    set_global_state(monkeypatch, module, **{question: True})
+    with pytest.raises(NotImplementedError, match=message):
+        step(make("cpu"))
+
+
+def test_the_debug_api_is_refused(monkeypatch):
+    debug = types.SimpleNamespace(TEDebugState=types.SimpleNamespace(debug_enabled=True))
+    monkeypatch.setitem(sys.modules, "transformer_engine.debug.pytorch.debug_state", debug)
+    with pytest.raises(NotImplementedError, match="`nvdlfw_inspect`"):
+        step(make("cpu"))
+
+
+@pytest.mark.parametrize("captures", [False, True])
+def test_a_graph_for_all_microbatches_adds_to_main_grads(monkeypatch, captures):
+    answers = {"get_skip_fp8_weight_update_tensor": torch.zeros(1), "fp8_graph_capturing": captures}
+    set_global_state(monkeypatch, "quantization", **answers)
+    layer = with_main_grads(make("cpu", fuse_wgrad_accumulation=True))
+    expected, _ = step(layer, is_first_microbatch=True)
+    assert_exact(main_grads(layer), expected + 7 * captures)

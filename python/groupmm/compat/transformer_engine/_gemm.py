@@ -45,7 +45,11 @@ def _listed(name: str, tensors: Any, length: int | None = None) -> list[Tensor]:
 
 
 def _matrix_view(index: int, out: Tensor) -> Tensor:
-    """A copy would lose the result."""
+    """A copy would lose the result, and so would the values that a quantized tensor hands out."""
+    if hasattr(out, "quantize_"):
+        raise UnsupportedOptionError(
+            f"`out[{index}]` is a {type(out).__name__}, but output is not quantized"
+        )
     try:
         return out if out.dim() == 2 else out.view(matrix_shape(out.shape))
     except RuntimeError:

@@ -17,7 +17,7 @@ _reported_reasons: set[str] = set()
 DEFAULTS: Settings = 1.0, False, False, False, None, None, None
 
 
-def _is_on(variable: str, default: bool) -> bool:
+def is_on(variable: str, default: bool) -> bool:
     value = os.environ.get(variable, "").strip()
     if value not in ("", "0", "1"):
         raise ValueError(f"{variable} is {value!r}, but must be 0 or 1")
@@ -25,11 +25,11 @@ def _is_on(variable: str, default: bool) -> bool:
 
 
 def _is_grouped() -> bool:
-    return _is_on("NVTE_USE_CUTLASS_GROUPED_GEMM", True)
+    return is_on("NVTE_USE_CUTLASS_GROUPED_GEMM", True)
 
 
 def _warns() -> bool:
-    return any([_is_on(variable, False) for variable in _WARNING_SWITCHES])  # noqa: C419, checks both
+    return any([is_on(variable, False) for variable in _WARNING_SWITCHES])  # noqa: C419, checks both
 
 
 def is_traceable() -> bool:

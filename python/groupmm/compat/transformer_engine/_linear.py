@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 import warnings
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -16,7 +15,9 @@ from torch._compile import _disable_dynamo
 from ..._errors import UnsupportedOptionError
 from ...torch._autocast import compute_dtype
 from ...torch._call import Cuts, Operand, as_matrix, tensors_of
-from ._launch import is_traceable
+from . import _global_state, _state_dict
+from ._launch import is_on, is_traceable
+from ._megatron import MegatronExperts
 from ._passes import Linear, Request
 
 _INIT_STD = 0.023
@@ -34,10 +35,13 @@ def _mark_parallel(parameter: Any, dimension: int) -> None:
     parameter.partition_dim, parameter.partition_stride = parameter.dim() + dimension, 1
 
 
-def _refuse_fp8() -> None:
-    quantization = sys.modules.get("transformer_engine.pytorch.quantization")
-    if quantization and quantization.FP8GlobalStateManager.is_fp8_enabled():
-        raise UnsupportedOptionError("Transformer Engine's FP8 `autocast` is on, but not supported")
+def _refuse_distributed(weights: Operand) -> None:
+    """Such a weight is a shard, which Transformer Engine has its owner gather."""
+    for index, weight in enumerate(tensors_of(weights)):
+        if getattr(weight, "is_distributed_weight", False):
+            raise UnsupportedOptionError(
+                f"weight {index} is marked `is_distributed_weight`, which is not supported"
+            )
 
 
 def _check_buffer(name: str, buffer: Tensor | None, like: Tensor, columns: int) -> None:
@@ -51,12 +55,13 @@ def _check_buffer(name: str, buffer: Tensor | None, like: Tensor, columns: int) 
         raise ValueError(f"`{name}` must not require grad")
 
 
-class GroupedLinear(nn.Module):
+class GroupedLinear(MegatronExperts):
     """`num_gemms` linear layers, each of which takes its own consecutive rows of one input.
 
     The arguments are those of Transformer Engine 2.21. Like its module, this one does no
-    communication. `ub_name` and `name` are labels. `save_original_input` and `use_grouped_tensor`
-    ask for what it always does. The default `device` is a GPU if there is one.
+    communication. `ub_name` and `name` are labels. `save_original_input` asks for what it always
+    does. `use_grouped_tensor` only keeps `delay_wgrad_compute` from delaying the biases' gradients.
+    The default `device` is a GPU if there is one.
     """
 
     def __init__(
@@ -87,6 +92,7 @@ class GroupedLinear(nn.Module):
         use_grouped_tensor: bool | None = None,
     ) -> None:
         super().__init__()
+        _global_state.refuse_quantized_parameters()
         if ub_overlap_rs or ub_overlap_ag:
             option = "ub_overlap_rs" if ub_overlap_rs else "ub_overlap_ag"
             raise UnsupportedOptionError(f"`{option}` is not supported: there is no communication")
@@ -121,6 +127,8 @@ class GroupedLinear(nn.Module):
             bias and not return_bias,
         )
         self.fuse_wgrad_accumulation = fuse_wgrad_accumulation
+        if use_grouped_tensor is None:
+            use_grouped_tensor = is_on("NVTE_GROUPED_LINEAR_USE_FUSED_GROUPED_GEMM", False)
         self.save_original_input, self.use_grouped_tensor = save_original_input, use_grouped_tensor
         self.single_grouped_weight = single_grouped_weight
         self.single_grouped_bias = single_grouped_bias and bias
@@ -200,13 +208,14 @@ class GroupedLinear(nn.Module):
         is_first_microbatch: bool | None = None,
         out: Tensor | None = None,
         dgrad_out: Tensor | None = None,
-    ) -> Tensor | tuple[Tensor, list[Tensor]]:
+    ) -> Tensor | tuple[Tensor, Tensor | list[Tensor]]:
         """[..., in_features] gives [..., out_features]. `m_splits` holds each layer's rows.
 
         Rows past them are zeros, or left alone in the 2-D buffers `out` and `dgrad_out`. With
-        `return_bias`, the biases are returned too instead of being added.
+        `return_bias`, the biases are returned too instead of being added: as a list, or as the one
+        parameter of `single_grouped_bias`.
         """
-        _refuse_fp8()
+        _global_state.refuse_quantization()
         sizes = self._check(inp, m_splits)
         x = as_matrix(inp).to(compute_dtype(inp))
         _check_buffer("out", out, x, self.out_features)
@@ -221,15 +230,23 @@ class GroupedLinear(nn.Module):
             multiply = self._multiply_eagerly if is_hidden else self._multiply
             y = multiply(x, sizes, bool(is_first_microbatch), out, dgrad_out)
         y = y if inp.dim() == 2 else y.view(*inp.shape[:-1], self.out_features)
-        return (y, [bias.to(y.dtype) for bias in self._operand("bias")]) if self.return_bias else y
+        if not self.return_bias:
+            return y
+        biases = self._operand("bias")
+        return y, biases if self.single_grouped_bias else [bias.to(y.dtype) for bias in biases]
 
     def _multiply(
         self, x: Tensor, sizes: Cuts, is_first: bool, out: Tensor | None, dgrad_out: Tensor | None
     ) -> Any:
         weights: Operand = self._operand("weight")
         biases: Operand | None = self._operand("bias") if self.apply_bias else None
+        _refuse_distributed(weights)
         fuses = self.fuse_wgrad_accumulation
-        request = Request(weights, biases, sizes, out, dgrad_out, fuses, is_first, self._delayed)
+        is_first = is_first and fuses and not _global_state.is_capturing_for_all_microbatches()
+        delays_biases = self.need_backward_dw() and not self.use_grouped_tensor
+        request = Request(
+            weights, biases, sizes, out, dgrad_out, fuses, is_first, self._delayed, delays_biases
+        )
         is_autocast = x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
         parameters = tensors_of(weights) + tensors_of(biases)
         return Linear.apply(x, request, is_autocast, *parameters)  # type: ignore[no-untyped-call]
@@ -274,27 +291,17 @@ class GroupedLinear(nn.Module):
         return torch.empty(0, dtype=torch.uint8) if self._extra_state is None else self._extra_state
 
     def set_extra_state(self, state: Any) -> None:
-        is_empty = state is None or (isinstance(state, Tensor) and state.numel() == 0)
-        self._extra_state = None if is_empty else state
-        if not is_empty:
+        self._extra_state = None if _state_dict.is_empty(state) else state
+        if self._extra_state is not None:
             warnings.warn(
                 "`_extra_state` holds FP8 state, which is kept but not used", stacklevel=2
             )
 
     def _load_from_state_dict(self, state: dict[str, Any], prefix: str, *rest: Any) -> None:
-        """Takes separate parameters for a stack, and the reverse. `state` is PyTorch's own copy."""
-        state.setdefault(f"{prefix}_extra_state", None)
+        """`state` is PyTorch's own copy."""
+        _state_dict.merge_extra_states(state, prefix, self.num_gemms)
         for kind in ("weight", "bias") if self.use_bias else ("weight",):
-            stack, names = prefix + kind, [f"{prefix}{kind}{i}" for i in range(self.num_gemms)]
-            has_entries = bool(names) and all(name in state for name in names)
-            if self._is_stacked(kind) and has_entries and stack not in state:
-                state[stack] = torch.stack([state.pop(name) for name in names])
-            elif (
-                not self._is_stacked(kind)
-                and not has_entries
-                and len(state.get(stack, ())) == len(names) > 0
-            ):
-                state.update(zip(names, state.pop(stack), strict=True))
+            _state_dict.convert(state, prefix, kind, self.num_gemms, self._is_stacked(kind))
         super()._load_from_state_dict(state, prefix, *rest)
 
     def extra_repr(self) -> str:

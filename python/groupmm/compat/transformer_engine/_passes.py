@@ -14,6 +14,8 @@ from ...torch._call import Cuts, Operand, mapped, tensors_of, transposed
 from ...torch._gradients import dense
 from ._launch import launch
 
+_ZERO_FLAGS = "zero_out_wgrad", "zero_tensor_dummy_wgrad"
+
 
 class Request(NamedTuple):
     """A call's arguments. Weights and biases are each a list, or one stack."""
@@ -25,8 +27,9 @@ class Request(NamedTuple):
     dgrad_out: Tensor | None
     fuses_accumulation: bool
     is_first_microbatch: bool
-    # Where the parameters' gradients wait for `backward_dw`, if they do.
+    # Where the weights' gradients wait for `backward_dw`, if they do.
     delayed: deque[Callable[[], None]] | None
+    delays_biases: bool
 
 
 def _cast(weights: Operand, x: Tensor, is_autocast: bool) -> Any:
@@ -51,6 +54,8 @@ def _main_grad(index: int, weight: Any) -> Tensor:
     main_grad = getter() if getter else getattr(weight, "main_grad", None)
     if not isinstance(main_grad, Tensor):
         raise ValueError(f"`fuse_wgrad_accumulation` is set, but weight {index} has no `main_grad`")
+    if getter:
+        weight.main_grad = main_grad
     return main_grad
 
 
@@ -80,7 +85,7 @@ def _placeholders(weights: list[Tensor]) -> list[Tensor | None]:
     for index, weight in enumerate(weights):
         if weight.requires_grad and hasattr(weight, "grad_added_to_main_grad"):
             weight.grad_added_to_main_grad = True
-            if getattr(weight, "zero_out_wgrad", False):
+            if any(getattr(weight, flag, False) for flag in _ZERO_FLAGS):
                 found[index] = torch.zeros_like(weight)
             else:
                 # Autograd keeps an alias as it is, and would copy a tensor that it got twice.
@@ -89,25 +94,30 @@ def _placeholders(weights: list[Tensor]) -> list[Tensor | None]:
     return found
 
 
-def _parameter_gradients(request: Request, x: Tensor | None, dy: Tensor) -> list[Tensor | None]:
-    """For the weights and then the biases. `x` is None if no weight is trained."""
-    weights, biases, sizes = request.weights, request.biases, request.m_splits
-    found: list[Tensor | None] = [None] * len(tensors_of(weights))
+def _weight_gradients(request: Request, x: Tensor | None, dy: Tensor) -> list[Tensor | None]:
+    """`x` is None if no weight is trained."""
+    weights, sizes = request.weights, request.m_splits
     if x is not None and request.fuses_accumulation:
         _accumulate_into_main_grads(request, x, dy)
     elif x is not None:
         dtype = _gradient_dtype(weights, dy)
         stack = launch("grouped_wgrad", dy, x, sizes=sizes, out_dtype=dtype)
-        found = list(_split_like(weights, stack))
+        return list(_split_like(weights, stack))
+    return [None] * len(tensors_of(weights))
+
+
+def _bias_gradients(request: Request, dy: Tensor) -> list[Tensor | None]:
+    biases, sizes = request.biases, request.m_splits
     if biases is not None and any(bias.requires_grad for bias in tensors_of(biases)):
         stack = launch("column_sums", dy, [], sizes=sizes, out_dtype=_gradient_dtype(biases, dy))
-        return found + list(_split_like(biases, stack))
-    return found + [None] * len(tensors_of(biases))
+        return list(_split_like(biases, stack))
+    return [None] * len(tensors_of(biases))
 
 
 def _delay(request: Request, x: Tensor | None, dy: Tensor) -> Callable[[], None]:
     """What `backward_dw` will do. The caller may reuse its `m_splits` before then."""
-    request = request._replace(m_splits=mapped(Tensor.clone, request.m_splits))
+    biases = request.biases if request.delays_biases else None
+    request = request._replace(biases=biases, m_splits=mapped(Tensor.clone, request.m_splits))
     x, dy = mapped(Tensor.detach, x), dy.detach()
     versions = [(tensor, tensor._version) for tensor in (x, dy) if tensor is not None]
 
@@ -117,7 +127,8 @@ def _delay(request: Request, x: Tensor | None, dy: Tensor) -> Callable[[], None]
                 "an input or an output's gradient was modified in place before `backward_dw`"
             )
         parameters = tensors_of(request.weights) + tensors_of(request.biases)
-        for parameter, grad in zip(parameters, _parameter_gradients(request, x, dy), strict=True):
+        grads = _weight_gradients(request, x, dy) + _bias_gradients(request, dy)
+        for parameter, grad in zip(parameters, grads, strict=True):
             if grad is None or not parameter.requires_grad:
                 continue
             if parameter.grad is None:
@@ -169,13 +180,13 @@ class Linear(torch.autograd.Function):
             with renaming(out="dgrad_out"):
                 dx = launch("grouped_mm", dy, factor, sizes=request.m_splits, out=request.dgrad_out)
 
-        weights = tensors_of(request.weights)
-        parameters = weights + tensors_of(request.biases)
-        found: list[Tensor | None] = [None] * len(parameters)
+        weights, biases = tensors_of(request.weights), tensors_of(request.biases)
+        of_weights: list[Tensor | None] = [None] * len(weights)
         if request.delayed is None:
-            found = _parameter_gradients(request, x, dy)
-        elif any(parameter.requires_grad for parameter in parameters):
+            of_weights = _weight_gradients(request, x, dy)
+        elif any(parameter.requires_grad for parameter in weights + biases):
             request.delayed.append(_delay(request, x, dy))
         if request.fuses_accumulation:
-            found[: len(weights)] = _placeholders(weights)
-        return dx, None, None, *found
+            of_weights = _placeholders(weights)
+        of_biases = [None] * len(biases) if request.delays_biases else _bias_gradients(request, dy)
+        return dx, None, None, *of_weights, *of_biases
