@@ -111,6 +111,7 @@ def run_rank(folder):
         ExpertParallel(3, HIDDEN, INNER)
     with pytest.raises(ValueError, match=r"`expert_ids` has shape \[2\]"):
         part(torch.ones(2, HIDDEN), torch.ones(2).long(), torch.ones(2))
+    distributed.barrier()
     print(f"rank {rank} matches\n", end="")
     distributed.destroy_process_group()
 

@@ -227,11 +227,13 @@ def run_rank(root):
         check_global_groups,
     ):
         check(example, folders)
+    distributed.barrier()
     print(f"rank {distributed.get_rank()} matches\n", end="")
     distributed.destroy_process_group()
 
 
-def test_each_rank_gets_its_own_experts_back(tmp_path):
+def test_each_rank_gets_its_own_experts_back(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # the ranks would have to share one
     assert run_on_ranks(RANKS, __file__, tmp_path).count("matches") == RANKS
 
 
