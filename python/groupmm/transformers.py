@@ -146,9 +146,12 @@ def _step_by_step(
     routing = route(ids, module.num_experts)
     rows = projections[0].apply(routing.gather(x), routing.offs, x.dtype)
     rows = module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
-    rows = projections[1].apply(rows, routing.offs, unweighted_dtype(x.dtype))
+    # A norm is the module's own code, which takes the module's own type.
+    has_norm = getattr(module, "has_post_expert_norm", False)
+    dtype = x.dtype if has_norm else unweighted_dtype(x.dtype)
+    rows = projections[1].apply(rows, routing.offs, dtype)
 
-    if getattr(module, "has_post_expert_norm", False):
+    if has_norm:
         is_foreign = (routing.experts == module.num_experts).unsqueeze(1)
         # A norm of zeros may be NaN, which would reach the gradient of its parameters.
         rows = rows.masked_fill(is_foreign, 1)

@@ -118,7 +118,7 @@ def test_the_report_of_bad_offsets_waits_for_nothing_and_spares_a_capture(layer)
         y = grouped_mm(x, w, offs)
     graph.replay()
     assert_exact(y, reference.rows(x, w, SIZES))
-    with pytest.raises(ValueError, match="an earlier call .* had bad offsets"):
+    with pytest.raises(ValueError, match=r"an earlier call .* had bad offsets"):
         grouped_mm(x, w, offs)
     with pytest.raises(ValueError, match="clamped"):
         groupmm.check_device(x.device)

@@ -284,11 +284,8 @@ def test_a_scaled_loss_does_not_overflow_the_router_s_gradient(device):
 
 
 @pytest.mark.parametrize("autocasts", [False, True])
-@pytest.mark.parametrize("norms", [False, pytest.param(True, marks=RECENT)])
-def test_f16_results_are_weighted_before_they_are_rounded(device, norms, autocasts, fused_calls):
-    flags = {"has_post_expert_norm": True} if norms else {}
-    module = make_experts(device, act_fn=nn.LeakyReLU(), has_gate=False, **flags)
-    module._apply_post_expert_norm = lambda y, _: y
+def test_f16_results_are_weighted_before_they_are_rounded(device, autocasts, fused_calls):
+    module = make_experts(device, act_fn=nn.LeakyReLU(), has_gate=False)
     module.to(torch.float32 if autocasts else torch.float16)
     module.up_proj.data.fill_(1)
     module.down_proj.data.fill_(256)
