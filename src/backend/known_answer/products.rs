@@ -272,7 +272,7 @@ mod tests {
             matches!(kernel.operation, Operation::Product | Operation::ColumnSums)
         };
         for kernel in crate::kernels().into_iter().filter(multiplies) {
-            let (architecture_id, shared_bytes) = (*kernel.runs_on.start(), usize::MAX);
+            let (architecture_id, shared_bytes) = (*kernel.architecture_ids.start(), usize::MAX);
             let device = DeviceInfo { architecture_id, shared_bytes, sms: 64, ..<_>::default() };
             for (question, variants) in with_variants(kernel) {
                 for variant in variants {
