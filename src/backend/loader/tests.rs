@@ -104,7 +104,7 @@ fn a_file_that_is_no_library_is_a_reason() {
 #[rstest]
 #[case::no_entry(&["groupmm_shim_entry=other"], &["VERSION=13000"], "groupmm_shim_entry")]
 #[case::no_table(&["TABLE=0"], &["VERSION=13000"], "failed to start")]
-#[case::other_abi(&["VERSION=99"], &["VERSION=13000"], "ABI version 99, but the core has 8")]
+#[case::other_abi(&["VERSION=99"], &["VERSION=13000"], "ABI version 99, but the core has 9")]
 #[case::short_table(&["TABLE_BYTES=16"], &["VERSION=13000"], "has 16 bytes")]
 #[case::no_device(&["DEVICES=0"], &["VERSION=13000"], "CUDA_VISIBLE_DEVICES")]
 #[case::driver_lacks_a_symbol(&[], &["VERSION=13000", "cuDriverGetVersion=other"], "cuDriverGetVersion")]
