@@ -4,6 +4,7 @@
 #include <algorithm>
 #include <cstdio>
 #include <cstring>
+#include <new>
 
 #include "capture.h"
 #include "flags.cuh"
@@ -28,6 +29,8 @@ gmm_status guarded(gmm_error* error, Body body) noexcept {
     return GMM_OK;
   } catch (const OutOfMemory& failure) {
     return report(GMM_OUT_OF_MEMORY, failure.what());
+  } catch (const std::bad_alloc&) {
+    return report(GMM_OUT_OF_MEMORY, "the host has no memory for the launch's tables");
   } catch (const std::exception& failure) {
     return report(GMM_FAILED, failure.what());
   } catch (...) {

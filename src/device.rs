@@ -1,5 +1,6 @@
 //! Devices, found once and kept for the life of the process.
 
+use std::collections::HashMap;
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{LazyLock, Mutex, OnceLock, PoisonError};
@@ -23,7 +24,8 @@ struct Entry {
     verdicts: Vec<OnceLock<bool>>,
     /// For each of them, whether it has been launched.
     has_run: Vec<AtomicBool>,
-    bench: Mutex<Option<known_answer::Bench>>,
+    /// One for each context in which a test has run, since the caller may destroy an earlier one.
+    benches: Mutex<HashMap<u64, Option<known_answer::Bench>>>,
 }
 
 type Found = Result<Vec<Device>, Unavailable>;
@@ -34,7 +36,7 @@ pub(crate) fn register(kind: BackendKind, probe: Probe) -> Found {
         let verdicts = backend.kernels().iter().map(|_| OnceLock::new()).collect();
         let has_run = backend.kernels().iter().map(|_| AtomicBool::new(false)).collect();
         let entry =
-            Entry { kind, backend, ordinal, info, verdicts, has_run, bench: Mutex::default() };
+            Entry { kind, backend, ordinal, info, verdicts, has_run, benches: Mutex::default() };
         Device(Box::leak(Box::new(entry)))
     };
     Ok(infos.into_iter().enumerate().map(device).collect())
@@ -280,13 +282,14 @@ impl Device {
         if let Some(&passed) = verdict.get() {
             return Ok(passed);
         }
-        // That is no fault of the kernel's, and the parent may have held the lock.
-        self.backend().as_shim().map_or(Ok(()), |shim| shim.refuse_after_fork())?;
-        let mut bench = self.0.bench.lock().unwrap_or_else(PoisonError::into_inner);
+        // It fails after a fork, which is no fault of the kernel's. The parent may have held the lock.
+        let context =
+            self.backend().as_shim().map_or(Ok(0), |shim| shim.context_id(self.default_queue()))?;
+        let mut benches = self.0.benches.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(&passed) = verdict.get() {
             return Ok(passed); // another thread ran the test meanwhile
         }
-        let cause = match known_answer::run(self, &mut bench, index) {
+        let cause = match known_answer::run(self, benches.entry(context).or_default(), index) {
             Ok(true) => return Ok(*verdict.get_or_init(|| true)),
             Ok(false) => "its answer was wrong".to_owned(),
             Err(error @ Error::OutOfMemory(_)) => return Err(error),

@@ -25,6 +25,13 @@
 #ifndef FAULT
 #define FAULT NO_FAULT
 #endif
+/* If it is 1, the caller destroys its context after each known-answer test, and makes another. */
+#ifndef CHANGES_CONTEXT
+#define CHANGES_CONTEXT 0
+#endif
+
+/* A stream is the number of its context. */
+static uintptr_t context = 1;
 
 /* What all of its kernels get wrong. */
 enum {
@@ -145,6 +152,10 @@ static void multiply(const gmm_launch* launch, int group) {
 }
 
 static gmm_status launch(gmm_queue queue, const gmm_launch* launch, gmm_error* error) {
+  if (queue.stream && (uintptr_t)queue.stream != context) {
+    strcpy(error->message, "the context is destroyed");
+    return GMM_FAILED;
+  }
   const int is_known = kernels[launch->kernel].operation != GMM_COLUMN_SUMS && !launch->segments;
   if (launch->kernel == FAILING || launch->input != GMM_F32 || !is_known) {
     strcpy(error->message, "no kernel image");
@@ -182,7 +193,15 @@ static gmm_status fill(gmm_queue queue, void* to, uint8_t byte, size_t bytes, gm
   return GMM_OK;
 }
 
-static gmm_status create_stream(gmm_queue queue, void** stream, gmm_error* error) { return GMM_OK; }
+static gmm_status create_stream(gmm_queue queue, void** stream, gmm_error* error) {
+  *stream = (void*)context;
+  return GMM_OK;
+}
+
+static gmm_status context_id(gmm_queue queue, uint64_t* id, gmm_error* error) {
+  *id = context;
+  return GMM_OK;
+}
 
 static gmm_status succeed(gmm_queue queue, gmm_error* error) { return GMM_OK; }
 
@@ -193,6 +212,7 @@ static gmm_status poll_flag(gmm_queue queue, uint32_t* flag, gmm_error* error) {
 
 static gmm_status outside_capture(gmm_queue q, void (*work)(void*), void* argument, gmm_error* e) {
   work(argument);
+  context += CHANGES_CONTEXT;
   return GMM_OK;
 }
 
@@ -206,6 +226,7 @@ static const gmm_shim table = {
     .device_info = device_info,
     .init = succeed,
     .poll_flag = poll_flag,
+    .context_id = context_id,
     .launch = launch,
     .fill = fill,
     .allocate = allocate,

@@ -80,7 +80,8 @@ impl Bench {
     }
 }
 
-/// Runs the test, even while the caller's thread captures a graph. `bench` is the device's.
+/// Runs the test, even while the caller's thread captures a graph. `bench` is the current
+/// context's.
 pub(crate) fn run(device: Device, bench: &mut Option<Bench>, index: usize) -> Result<bool> {
     let mut verdict = Err(Error::Runtime("the known-answer test did not finish".into()));
     let mut test = || {

@@ -153,6 +153,12 @@ fn kernels_that_fail_their_test_are_passed_over(#[values(false, true)] inits: bo
     assert!(reason.contains("known-answer"), "{reason}");
 }
 
+#[test]
+fn a_test_uses_nothing_of_a_context_that_was_destroyed() {
+    let device = probe(&["CHANGES_CONTEXT=1"], &["VERSION=13000"]).unwrap()[0];
+    assert_eq!((device.init(), device.has_disabled(2)), (Ok(()), false));
+}
+
 #[rstest]
 fn init_fails_if_no_kernel_does_all_that_it_claims(
     #[values(

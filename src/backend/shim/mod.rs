@@ -178,7 +178,7 @@ impl Shim {
     }
 
     /// A forked child has the runtime's state but none of its threads, so a call may wait for ever.
-    pub(crate) fn refuse_after_fork(&self) -> Result<()> {
+    fn refuse_after_fork(&self) -> Result<()> {
         let own = process::id();
         if *self.owner.get_or_init(|| own) == own {
             return Ok(());
@@ -233,6 +233,13 @@ impl Shim {
             })
         };
         (0..count).map(describe).collect()
+    }
+
+    /// No other context has it, even once the queue's has been destroyed.
+    pub(crate) fn context_id(&self, queue: Queue) -> Result<u64> {
+        let mut id = 0;
+        // SAFETY: it writes one integer.
+        unsafe { call!(self, context_id(queue.into(), &mut id)) }.map(|()| id)
     }
 
     /// Runs `work` so that it may allocate and wait even while this thread captures a graph.
