@@ -14,7 +14,7 @@ def read_with(more, folder, dtype):
     return read(path, "train", dtype)
 
 
-@pytest.mark.parametrize("more", ["", ', "dtype": "f16"'])
+@pytest.mark.parametrize("more", ["", ', "dtype": "f16"', ', "note": "", "_by": 1'])
 def test_a_workload_is_timed_in_its_own_type(more, tmp_path):
     assert [workload["n"] for workload in read_with(more, tmp_path, "f16")] == [4]
 

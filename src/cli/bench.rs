@@ -119,7 +119,7 @@ pub(super) fn bench(arguments: &Arguments) -> Result<Outcome> {
 
     let bar = progress(workloads.iter().map(|workload| workload.passes().len()).sum());
     let (mut rows, mut results) = (Vec::new(), Vec::new());
-    for workload @ Workload { name, suite, k, n, sizes, dtype } in &workloads {
+    for workload @ Workload { name, suite, k, n, sizes, dtype, .. } in &workloads {
         let dtype = dtype.unwrap_or(usual);
         for &(pass, op) in workload.passes() {
             let label = name.escape_debug().to_string();

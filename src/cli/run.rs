@@ -15,19 +15,8 @@ use crate::{Buffer, DType, Device, Groups, Operand, Options, Product, Stream, Te
 
 const NAMES: [&str; 5] = ["a", "b", "offs", "sizes", "bias"];
 
-/// Metadata is free text, but an entry with one of these keys is meant as an argument.
-const OPTIONS: [&str; 10] = [
-    "alpha",
-    "out",
-    "out_dtype",
-    "dtype",
-    "accumulate",
-    "keep_tail",
-    "batch_invariant",
-    "allow_tf32",
-    "max_sms",
-    "kernel",
-];
+/// What other calls take. A tensor with such a name is meant to change the result.
+const OPTIONS: [&str; 7] = ["alpha", "beta", "scale", "ranks", "ids", "accumulate", "keep_tail"];
 
 const TYPES: [(Dtype, DType); 5] = [
     (Dtype::BF16, DType::Bf16),
@@ -70,14 +59,17 @@ fn parse(bytes: &[u8]) -> Result<SafeTensors<'_>> {
     let header_bytes = bytes.first_chunk().map_or(0, |&length| u64::from_le_bytes(length));
     ensure!(header_bytes <= bytes.len() as u64, MALFORMED);
     ensure_room_to_parse(header_bytes as usize)?;
-    let (_, header) = SafeTensors::read_metadata(bytes).context(MALFORMED)?;
-    let is_argument = |key: &&String| {
-        NAMES.iter().chain(&OPTIONS).any(|argument| argument.eq_ignore_ascii_case(key.trim()))
-    };
-    if let Some(key) = header.metadata().iter().flat_map(HashMap::keys).find(is_argument) {
-        bail!("its metadata sets {key:?}, but `run` takes only the tensors {}", NAMES.join(", "));
-    }
     SafeTensors::deserialize(bytes).context(MALFORMED)
+}
+
+/// Whether it is an argument that is misspelt, or that `run` does not take. A file may also hold
+/// tensors that are no arguments, such as the result that its author expects.
+fn is_meant_as_an_argument(name: &str) -> bool {
+    let name = name.trim().to_lowercase();
+    NAMES.iter().chain(&OPTIONS).any(|&known| match known.len() {
+        1 => name == known,
+        _ => name.contains(known) || strsim::damerau_levenshtein(&name, known) == 1,
+    })
 }
 
 /// Sizes and offsets stay on the host, where bad ones are refused.
@@ -86,11 +78,12 @@ fn load(path: &Path, stream: &Stream) -> Result<HashMap<String, Stored>> {
     let file = parse(&bytes)?;
     let (host, mut tensors) = (Stream::new(Device::cpu())?, HashMap::new());
     for (name, tensor) in file.iter() {
-        ensure!(
-            NAMES.contains(&name),
-            "it has a tensor {name:?}, but the names are {}",
-            NAMES.join(", ")
-        );
+        if !NAMES.contains(&name) {
+            let spare = format!("a tensor {name:?}, but the names are {}", NAMES.join(", "));
+            ensure!(!is_meant_as_an_argument(name), "it has {spare}");
+            eprintln!("warning: the input has {spare}");
+            continue;
+        }
         let Some(&(_, dtype)) = TYPES.iter().find(|(stored, _)| *stored == tensor.dtype()) else {
             bail!(
                 "`{name}` is {}, but matrices must be BF16, F16 or F32, and offsets I32 or I64",

@@ -1,10 +1,11 @@
 //! The files that `groupmm bench` takes. `bench/workloads.py` reads them for the scripts there.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
-use serde::de::Error as _;
+use anyhow::{Context, Result, bail, ensure};
+use serde::de::{Error as _, IgnoredAny};
 use serde::{Deserialize, Deserializer};
 
 use super::ensure_room_to_parse;
@@ -13,8 +14,10 @@ use crate::{DType, MAX_DIMENSION, MAX_GROUPS};
 
 const BUILT_IN: &[u8] = include_bytes!("../../bench/workloads.json");
 
+/// JSON has no comments, so these keys and any that begins with `_` stand for them.
+const NOTES: [&str; 6] = ["comment", "description", "model", "note", "notes", "source"];
+
 #[derive(Deserialize)]
-#[serde(deny_unknown_fields)]
 pub(super) struct Workload {
     pub name: String,
     #[serde(default)]
@@ -24,6 +27,8 @@ pub(super) struct Workload {
     pub sizes: Vec<usize>,
     #[serde(default, deserialize_with = "given_dtype")]
     pub dtype: Option<DType>,
+    #[serde(flatten)]
+    others: BTreeMap<String, IgnoredAny>,
 }
 
 pub(super) fn dtype_named(name: &str) -> Result<DType, String> {
@@ -52,6 +57,13 @@ impl Workload {
 
     fn check(&self, wanted: Option<DType>) -> Result<()> {
         let (name, groups) = (&self.name, self.sizes.len());
+        let is_note = |key: &String| key.starts_with('_') || NOTES.contains(&key.as_str());
+        if let Some(key) = self.others.keys().find(|key| !is_note(key)) {
+            bail!(
+                "{name:?} has a key `{key}`, but the keys are name, suite, k, n, sizes and dtype; \
+                 if it is a note, call it `_{key}`"
+            );
+        }
         let longest = self.rows().max(self.k).max(self.n);
         ensure!(
             longest <= MAX_DIMENSION,

@@ -39,7 +39,8 @@ fn run_multiplies(folder: Folder, #[case] entries: &[Entry<'_>], #[case] expecte
 #[case::no_b(Some(file(&[A, OFFS])), "no tensor `b`")]
 #[case::misnamed(Some(file(&[A, B, ("offsets", OFFS.1, OFFS.2, OFFS.3)])), "a tensor \"offsets\"")]
 #[case::spare(Some(file(&[A, B, OFFS, ("Bias", Dtype::F32, &[2, 1], &[1.0; 2])])), "a tensor \"Bias\"")]
-#[case::option(Some(file_with(&[A, B, OFFS], &[("alpha", "2")])), "its metadata sets \"alpha\"")]
+#[case::misspelt(Some(file(&[A, B, OFFS, ("bais", Dtype::F32, &[2, 1], &[1.0; 2])])), "a tensor \"bais\"")]
+#[case::option(Some(file(&[A, B, OFFS, ("scale_a", Dtype::F32, &[1], &[2.0])])), "a tensor \"scale_a\"")]
 #[case::both(Some(file(&[A, B, OFFS, SIZES])), "both `offs` and `sizes`")]
 #[case::f64(Some(file(&[("a", Dtype::F64, A.2, A.3), B, OFFS])), "`a` is F64")]
 #[case::depth(Some(file(&[("a", A.1, &[2, 3], A.3), B, SIZES])), "3 columns, but `b` has 2 rows")]
@@ -56,8 +57,9 @@ fn a_bad_input_is_named_and_the_old_output_stays(
 }
 
 #[rstest]
-fn run_takes_notes_in_the_metadata_and_writes_an_ordinary_file(folder: Folder) {
-    folder.write("in", file_with(&[A, B, OFFS], &[("format", "pt"), ("layer", "3")]));
+fn run_takes_what_is_no_argument_and_writes_an_ordinary_file(folder: Folder) {
+    let expected = ("expected", Dtype::F32, &[3][..], &[3.0, 30.0, 50.0][..]);
+    folder.write("in", file_with(&[A, B, OFFS, expected], &[("format", "pt"), ("dtype", "f32")]));
     folder.json(&RUN);
     assert_eq!(folder.result("out"), [3.0, 30.0, 50.0]);
     let mode = |name| fs::metadata(folder.path(name)).unwrap().permissions().mode();
@@ -241,7 +243,7 @@ fn bench_checks_and_times_each_pass(folder: Folder, #[case] workloads: Vec<u8>) 
 #[rstest]
 fn bench_times_a_workload_in_its_own_type(folder: Folder) {
     let typed = WORKLOADS.replace("\"suite\": \"train\"", "\"dtype\": \"f32\"");
-    folder.write("w.json", &typed);
+    folder.write("w.json", typed.replace("\"k\"", "\"comment\": \"a note\", \"_by\": 1, \"k\""));
     assert_eq!(folder.json(&["bench", "w.json", "--dtype", "f32"])["dtype"], "f32");
     folder.fails(&["bench", "w.json", "--dtype", "f16"], &[], "f32, but --dtype is f16");
 
@@ -255,7 +257,7 @@ fn bench_times_a_workload_in_its_own_type(folder: Folder) {
 
 #[rstest]
 #[case(&WORKLOADS.replace("suite", "dtype"), "`dtype` is \"train\"")]
-#[case(&WORKLOADS.replace("suite", "layout"), "unknown field `layout`")]
+#[case(&WORKLOADS.replace("suite", "layout"), "has a key `layout`")]
 #[case(&WORKLOADS[..30], "w.json: it is not a JSON list of workloads: EOF")]
 #[case(&WORKLOADS.replace("70", "-1"), "`-1`")]
 #[case(&WORKLOADS.replace("24", "2147483648"), "the limit is 2^30")]
