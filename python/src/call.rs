@@ -9,7 +9,7 @@ use pyo3::types::{PyFloat, PyList};
 
 use crate::experts::scaling;
 use crate::tensors::{Held, Name, Object, Torch, check_group_count};
-use crate::{raise, raise_with};
+use crate::{dry_run, raise, raise_with};
 
 /// `Call` of `groupmm/torch/_call.py`.
 #[derive(FromPyObject)]
@@ -31,18 +31,28 @@ pub fn given<'a, 'py>(object: &'a Object<'py>) -> Option<&'a Object<'py>> {
     (!object.is_none()).then_some(object)
 }
 
+fn must_be(name: &str, kind: &str, cause: &PyErr, py: Python<'_>) -> PyErr {
+    let message = format!("`{name}` must be {kind}: {}", cause.value(py));
+    match cause.is_instance_of::<PyTypeError>(py) {
+        true => PyTypeError::new_err(message),
+        false => PyValueError::new_err(message),
+    }
+}
+
 pub fn convert<'py, T: FromPyObjectOwned<'py>>(
     name: &str,
     value: &Object<'py>,
     kind: &str,
 ) -> PyResult<T> {
-    value.extract().map_err(Into::into).map_err(|cause: PyErr| {
-        let message = format!("`{name}` must be {kind}: {}", cause.value(value.py()));
-        match cause.is_instance_of::<PyTypeError>(value.py()) {
-            true => PyTypeError::new_err(message),
-            false => PyValueError::new_err(message),
-        }
-    })
+    value.extract().map_err(Into::into).map_err(|cause| must_be(name, kind, &cause, value.py()))
+}
+
+pub fn number(name: &str, value: &Object<'_>) -> PyResult<f32> {
+    if !value.is_instance_of::<PyFloat>() && Torch::get(value.py())?.is_tensor(value)? {
+        // Reading it would wait for a GPU, and lose its gradient.
+        return Err(PyTypeError::new_err(format!("`{name}` must be a number, not a tensor")));
+    }
+    convert(name, value, "a number")
 }
 
 pub fn options(
@@ -53,11 +63,7 @@ pub fn options(
 ) -> PyResult<Options> {
     let [alpha, accumulate, keep_tail, batch_invariant, allow_tf32, max_sms, rows_hint] = settings;
     let mut options = Options::default();
-    if !alpha.is_instance_of::<PyFloat>() && torch.is_tensor(alpha)? {
-        // Reading it would wait for a GPU, and lose its gradient.
-        return Err(PyTypeError::new_err("`alpha` must be a number, not a tensor"));
-    }
-    options.alpha = convert("alpha", alpha, "a number")?;
+    options.alpha = number("alpha", alpha)?;
     options.accumulate = accumulate.is_truthy()?;
     options.keep_tail = keep_tail.is_truthy()?;
     if out.is_none() && (options.accumulate || options.keep_tail) {
@@ -85,8 +91,10 @@ impl<'py> Cuts<'py> {
         if torch.is_tensor(object)? {
             return torch.tensor(Name(name, None), object).map(Self::Tensor);
         }
-        check_group_count(name, object.len().unwrap_or(0))?;
-        convert(name, object, "a tensor or a sequence of 64-bit integers").map(Self::Integers)
+        let kind = "a tensor or a sequence of 64-bit integers";
+        let len = object.len().map_err(|cause| must_be(name, kind, &cause, object.py()))?;
+        check_group_count(name, len)?;
+        convert(name, object, kind).map(Self::Integers)
     }
 
     fn tensor(&self) -> PyResult<Tensor<'_>> {
@@ -190,6 +198,9 @@ pub fn output<'py>(
 
 /// Runs the plan on PyTorch's current stream for the device of `like`.
 pub fn launch(mut plan: Plan<'_>, like: &Held<'_>) -> PyResult<()> {
+    if dry_run::is_active() {
+        return Ok(());
+    }
     let py = like.object.py();
     let torch = Torch::get(py)?;
     let (stream, bytes) = (torch.current_stream(like)?, plan.workspace_bytes());
@@ -228,20 +239,12 @@ impl FactorNames {
     }
 }
 
-/// A call, checked but for its output.
-struct Inputs<'a, 'py> {
-    product: Product<'a>,
-    names: FactorNames,
-    options: Options,
-    out_dtype: Option<DType>,
-    first: Option<&'a Held<'py>>,
-}
-
-fn with_inputs<'py, R>(
+/// Plans the call and lends the plan, with one of its tensors, to `finish`. Returns the output too.
+fn with_plan<'py, R>(
     Call(form, [a, b, offs, sizes, bias], [out, out_dtype], settings): &Call<'py>,
     scales: &Scales<'py>,
-    finish: impl FnOnce(Inputs<'_, 'py>) -> PyResult<R>,
-) -> PyResult<R> {
+    finish: impl FnOnce(Plan<'_>, Option<&Held<'py>>) -> PyResult<R>,
+) -> PyResult<(Object<'py>, R)> {
     let (torch, form) = (Torch::get(form.py())?, form.extract::<&str>()?);
     let names = FactorNames::of(form);
     let raise = |error| names.raise(error);
@@ -276,28 +279,9 @@ fn with_inputs<'py, R>(
     if let Some(bias) = &bias {
         product = product.with_bias(bias.try_map(Held::input)?).map_err(raise)?;
     }
-    finish(Inputs { product, names, options, out_dtype, first })
-}
-
-/// Plans the call and lends the plan, with one of its tensors, to `finish`. Returns the output too.
-fn with_plan<'py, R>(
-    call: &Call<'py>,
-    scales: &Scales<'py>,
-    finish: impl FnOnce(Plan<'_>, Option<&Held<'py>>) -> PyResult<R>,
-) -> PyResult<(Object<'py>, R)> {
-    let Call(_, _, [out, _], _) = call;
-    with_inputs(call, scales, |Inputs { product, names, options, out_dtype, first }| {
-        let (out, outputs) = output(out, product.result_shape(), first, out_dtype)?;
-        let plan = product.plan(outputs.try_map(Held::output)?, &options);
-        Ok((out, finish(plan.map_err(|error| names.raise(error))?, first)?))
-    })
-}
-
-/// Refuses bad inputs. It neither reads nor allocates an output.
-#[pyfunction]
-#[pyo3(signature = (call, scales=None))]
-pub fn check<'py>(call: Call<'py>, scales: Scales<'py>) -> PyResult<()> {
-    with_inputs(&call, &scales, |_| Ok(()))
+    let (out, outputs) = output(out, product.result_shape(), first, out_dtype)?;
+    let plan = product.plan(outputs.try_map(Held::output)?, &options).map_err(raise)?;
+    Ok((out, finish(plan, first)?))
 }
 
 /// Runs the call on PyTorch's current stream, and returns its output.

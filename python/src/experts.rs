@@ -4,7 +4,7 @@ use groupmm::{Activation, DType, Experts, Moe, MoeGradients, Operand, Options, S
 use pyo3::exceptions::{PyTypeError, PyValueError};
 use pyo3::prelude::*;
 
-use crate::call::{convert, given, launch, options, output_dtype};
+use crate::call::{convert, given, launch, number, options, output_dtype};
 use crate::raise;
 use crate::tensors::{Held, Name, Object, Torch};
 
@@ -38,8 +38,9 @@ pub fn scaling(name: &Object<'_>) -> PyResult<Scaling> {
 }
 
 fn activation([name, alpha, limit]: &[Object<'_>; 3]) -> PyResult<Activation> {
-    let alpha = convert("gate_alpha", alpha, "a number")?;
-    let limit = convert("gate_limit", limit, "a number")?;
+    let gate = [("gate_alpha", alpha), ("gate_limit", limit)];
+    let alpha = given(alpha).map_or(Ok(1.702), |alpha| number("gate_alpha", alpha))?;
+    let limit = given(limit).map_or(Ok(7.0), |limit| number("gate_limit", limit))?;
     let known = [
         ("swiglu", Activation::SwiGlu),
         ("geglu", Activation::GeGlu),
@@ -51,7 +52,15 @@ fn activation([name, alpha, limit]: &[Object<'_>; 3]) -> PyResult<Activation> {
         ("relu", Activation::Relu),
         ("relu2", Activation::Relu2),
     ];
-    pick("activation", name, &known)
+    let activation = pick("activation", name, &known)?;
+    match gate.into_iter().find(|(_, value)| !value.is_none()) {
+        Some((unused, value)) if !matches!(activation, Activation::GptOss { .. }) => {
+            Err(PyValueError::new_err(format!(
+                "`{unused}` is {value}, but only \"gpt_oss\" takes it, and `activation` is \"{name}\""
+            )))
+        }
+        _ => Ok(activation),
+    }
 }
 
 fn optional<'py>(name: &'static str, object: &Object<'py>) -> PyResult<Option<Held<'py>>> {
@@ -103,14 +112,6 @@ pub fn moe<'py>(call: Layer<'py>, saves: bool) -> PyResult<(Object<'py>, Option<
             layer.forward(y.output()?, saved.as_ref().map(Held::output).transpose()?, options);
         launch(plan.map_err(raise)?, x)?;
         Ok((y.object, saved.map(|saved| saved.object)))
-    })
-}
-
-/// Refuses bad inputs, and allocates nothing.
-#[pyfunction]
-pub fn check_moe(call: Layer<'_>) -> PyResult<()> {
-    with_layer(&call, |_, _, x| {
-        output_dtype(Torch::get(x.object.py())?, &call.3, Some(x)).map(drop)
     })
 }
 

@@ -1,6 +1,7 @@
 //! The private native module of the Python package. It only translates arguments.
 
 mod call;
+mod dry_run;
 mod experts;
 mod segments;
 mod sparse;
@@ -45,17 +46,23 @@ fn device_named(name: Option<&str>) -> groupmm::Result<Device> {
 #[pymodule]
 mod _native {
     #[pymodule_export]
-    use super::call::{check, explain, multiply};
+    use super::call::{explain, multiply};
     #[pymodule_export]
-    use super::experts::{check_moe, moe, moe_backward, quantize};
+    use super::dry_run::dry_run;
     #[pymodule_export]
-    use super::segments::{check_segments, segments};
+    use super::experts::{moe, moe_backward, quantize};
+    #[pymodule_export]
+    use super::segments::segments;
     #[pymodule_export]
     use super::sparse::{index_blocks, layout_len, sparse_multiply};
     use super::*;
 
     #[pymodule_export]
     const VERSION: &str = env!("CARGO_PKG_VERSION");
+    #[pymodule_export]
+    const MAX_GROUPS: usize = groupmm::MAX_GROUPS;
+    #[pymodule_export]
+    const MAX_DIMENSION: usize = groupmm::MAX_DIMENSION;
 
     #[pyfunction]
     fn check_result(shape: Vec<usize>) -> PyResult<()> {

@@ -1,7 +1,7 @@
 //! `segment_mm` and `lora`, from Python's arguments to their launch.
 #![allow(unsafe_code)]
 
-use groupmm::{Operand, Plan, Product, RankDim, Segments, Weights, raw};
+use groupmm::{Operand, Product, RankDim, Segments, Weights, raw};
 use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::PyTuple;
@@ -64,11 +64,10 @@ fn segments_of<'a>(tables: &'a [Option<Held<'_>>]) -> PyResult<Segments<'a>> {
     Segments::from_tables(table(0)?, table(1)?, table(2)?, table(3)?).map_err(raise)
 }
 
-/// Plans the call and lends the plan, with `x`, to `finish`. Returns the output too.
-fn with_plan<'py, R>(
-    SegmentCall(kind, x, weights, tables, [out, out_dtype], settings): &SegmentCall<'py>,
-    finish: impl FnOnce(Plan<'_>, &Held<'py>) -> PyResult<R>,
-) -> PyResult<(Object<'py>, R)> {
+/// Runs the call on PyTorch's current stream, and returns its output.
+#[pyfunction]
+pub fn segments(call: SegmentCall<'_>) -> PyResult<Object<'_>> {
+    let SegmentCall(kind, x, weights, tables, [out, out_dtype], settings) = &call;
     let (torch, kind) = (Torch::get(kind.py())?, kind.extract::<&str>()?);
     let x = torch.tensor(Name("x", None), x)?;
     let table = |(name, table)| given(table).map(|t| torch.tensor(Name(name, None), t)).transpose();
@@ -86,7 +85,7 @@ fn with_plan<'py, R>(
             slices.map(|(y, pair)| Ok((y.output()?, pair[0].weights()?, pair[1].weights()?)));
         let slices = slices.collect::<PyResult<Vec<_>>>()?;
         let plan = groupmm::lora(x.input()?, slices, &segments, &options).map_err(raise)?;
-        return Ok((out.clone(), finish(plan, &x)?));
+        return launch(plan, &x).map(|()| out.clone());
     }
     let [weights] = &weights[..] else { return Err(PyTypeError::new_err("pass one `weights`")) };
     let rank_dim = if kind == "k" { RankDim::K } else { RankDim::N };
@@ -95,17 +94,5 @@ fn with_plan<'py, R>(
         Product::segments(x.input()?, weights.weights()?, &segments, rank_dim).map_err(raise)?;
     let (out, outputs) = output(out, product.result_shape(), Some(&x), dtype)?;
     let plan = product.plan(outputs.try_map(Held::output)?, &options).map_err(raise)?;
-    Ok((out, finish(plan, &x)?))
-}
-
-/// Runs the call on PyTorch's current stream, and returns its output.
-#[pyfunction]
-pub fn segments(call: SegmentCall<'_>) -> PyResult<Object<'_>> {
-    with_plan(&call, launch).map(|(out, ())| out)
-}
-
-/// Refuses a bad call, and writes nothing.
-#[pyfunction]
-pub fn check_segments(call: SegmentCall<'_>) -> PyResult<()> {
-    with_plan(&call, |_, _| Ok(())).map(|_| ())
+    launch(plan, &x).map(|()| out)
 }

@@ -14,7 +14,7 @@ use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyList, PyTuple};
 use smallvec::SmallVec;
 
-use crate::raise;
+use crate::{dry_run, raise};
 
 pub type Object<'py> = Bound<'py, PyAny>;
 
@@ -133,6 +133,9 @@ impl Torch {
             let kind = object.get_type().name()?;
             return Err(PyTypeError::new_err(format!("{name} is a {kind}, but must be a tensor")));
         }
+        if let Some(held) = self.without_memory(name, object)? {
+            return Ok(held);
+        }
         let (methods, itself) = (&self.methods, PyTuple::new(py, [object])?);
         let call = |method: &Py<PyAny>| method.bind(py).call1(&itself);
         let (device, ordinal) = if object.getattr(intern!(py, "is_cuda"))?.is_truthy()? {
@@ -165,6 +168,22 @@ impl Torch {
         read().map_err(|cause: PyErr| {
             PyTypeError::new_err(format!("{name} must be a dense tensor: {cause}"))
         })
+    }
+
+    /// In a dry run, a meta or fake tensor passes for one on the CPU.
+    fn without_memory<'py>(&self, name: Name, object: &Object<'py>) -> PyResult<Option<Held<'py>>> {
+        if !dry_run::is_active() {
+            return Ok(None);
+        }
+        let dtype = self.dtype(name, &object.getattr("dtype")?)?;
+        let Some(address) = dry_run::address(object, dtype)? else { return Ok(None) };
+        let shape = lengths(&object.getattr("shape")?)?;
+        let (address, strides) = match dry_run::table_entry(name, dtype) {
+            Some(entry) => (entry, SmallVec::from_elem(0, shape.len())),
+            None => (address, lengths(&object.call_method0("stride")?)?),
+        };
+        let (object, device) = (object.clone(), Device::cpu());
+        Ok(Some(Held { object, device, ordinal: 0, address, dtype, shape, strides }))
     }
 
     /// A tensor, or a list of them.
@@ -202,7 +221,10 @@ impl Torch {
         let object =
             like.object.call_method(intern!(py, "new_empty"), lengths, keywords.as_ref())?;
         // All else is known, and cheaper not to ask.
-        let address = self.methods.data_ptr.bind(py).call1((&object,))?.extract()?;
+        let address = match dry_run::address(&object, dtype)? {
+            Some(address) => address,
+            None => self.methods.data_ptr.bind(py).call1((&object,))?.extract()?,
+        };
         let mut strides = SmallVec::from_elem(1, shape.len());
         for axis in (1..shape.len()).rev() {
             strides[axis - 1] = shape[axis].saturating_mul(strides[axis]);
@@ -267,6 +289,7 @@ impl Held<'_> {
     pub fn input(&self) -> PyResult<Tensor<'_>> {
         // SAFETY: PyTorch keeps a tensor's elements within its storage, which `object` holds. On a
         // GPU its allocator reuses memory only in stream order, as for any of its own operators.
+        // A dry run invents the addresses of matrices, which only a launch would follow.
         unsafe { raw::tensor(self.device, self.address, self.dtype, &self.shape, &self.strides) }
             .map_err(raise)
     }

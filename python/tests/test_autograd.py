@@ -63,13 +63,13 @@ def test_the_tail_is_zero_in_every_step(device):
         assert not x.grad[40:].any()
 
 
-def test_an_f32_result_rounds_its_gradient_first(device):
+def test_an_f32_result_rounds_its_gradient_for_the_factors_only(device):
     x, w = integers(8, 16, device=device, grad=True), integers(1, 16, 8, device=device)
     bias = torch.zeros(1, 8, device=device, requires_grad=True)
     y = grouped_mm(x, w, sizes=[8], bias=bias, out_dtype=torch.float32)
     y.backward(torch.full_like(y, 1 + 2**-10))
     assert_exact(x.grad, w[0].double().sum(1).expand(8, -1))
-    assert_exact(bias.grad, torch.full_like(bias, 8))
+    assert_exact(bias.grad, torch.full_like(bias, 8 + 2**-7))
 
 
 def test_later_changes_to_the_groups_cannot_corrupt_gradients(device):

@@ -53,9 +53,8 @@ def layer(device, dtype=torch.bfloat16, activation="swiglu", tokens=33, biased=T
     weights = torch.rand(tokens, TOP_K, device=device).masked_fill(
         (ids < 0) | (ids == E), torch.nan
     )
-    return (
-        given | {"expert_ids": ids, "expert_weights": weights, "activation": activation} | GPT_OSS
-    )
+    given |= GPT_OSS if activation == "gpt_oss" else {}
+    return given | {"expert_ids": ids, "expert_weights": weights, "activation": activation}
 
 
 def with_gradients(call, given, convert=lambda tensor: tensor, wanted=DIFFERENTIABLE):
@@ -91,6 +90,15 @@ def test_it_matches_f64_with_all_gradients(device, activation, dtype):
     assert found["w_in"].stride() == given["w_in"].stride()
     assert not found["expert_weights"][given["expert_weights"].isnan()].any()
     assert torch.equal(found["y"], moe(**given))
+
+
+def test_gpt_oss_has_the_defaults_of_its_model():
+    given = {
+        name: x for name, x in layer("cpu", activation="gpt_oss").items() if name not in GPT_OSS
+    }
+    given["x"] *= 16  # so that the limit counts
+    assert torch.equal(moe(**given), moe(**given, gate_alpha=1.702, gate_limit=7.0))
+    assert not torch.equal(moe(**given), moe(**given, gate_limit=8.0))
 
 
 @pytest.mark.parametrize("name", DIFFERENTIABLE)
@@ -224,6 +232,9 @@ def packed(dtype):
         ({"activation": "swish"}, ValueError, '"swish", but must be one of "swiglu", '),
         ({"activation": "relu"}, ValueError, "is 24 x 40, but must be 48 x 40"),
         ({"activation": "gpt_oss", "gate_limit": -1}, ValueError, "`limit` is -1"),
+        ({"gate_limit": 0.5}, ValueError, '`gate_limit` is 0.5, but only "gpt_oss" takes it'),
+        ({"activation": "geglu", "gate_alpha": 1.702}, ValueError, "`gate_alpha` is 1.702, but"),
+        ({"activation": "gpt_oss", "gate_alpha": torch.ones(())}, TypeError, "not a tensor"),
         ({"w_in": torch.zeros(E, 2 * INNER, H).bfloat16()}, ValueError, "transpose `w_in`"),
         ({"w_out": torch.zeros(E, INNER, H)}, TypeError, "`w_out` is f32, but it must match `x`"),
         ({"expert_ids": torch.zeros(33, TOP_K)}, TypeError, "`expert_ids` is f32"),

@@ -209,3 +209,16 @@ def test_bad_ids_on_a_gpu_are_skipped_and_reported(gpu):
     assert_exact(segment_mm(x, w, **on(gpu, ids=[1, 3])), loop(x, w, [1, -1]))
     with pytest.raises(ValueError, match="an id, rank or address"):
         groupmm.check_device(gpu)
+
+
+@pytest.mark.parametrize("routing", ROUTINGS)
+def test_gradients_of_gradients_with_host_tables(device, routing):
+    def first_order(y, inputs):
+        return list(torch.autograd.grad(y.square().sum(), inputs, create_graph=True))
+
+    (tables, ids), shapes = ROUTINGS[routing], [(7, 16), (3, 16, 16)]
+    leaves = [integers(*shape, device=device, dtype=torch.float32, grad=True) for shape in shapes]
+    twins = twins_of(*leaves)
+    found = first_order(segment_mm(*leaves, **tables, ranks=RANKS, scales=SCALES), leaves)
+    expected = first_order(loop(*twins, ids, RANKS, "n", SCALES), twins)
+    assert_same_gradients(found, expected, leaves, twins)

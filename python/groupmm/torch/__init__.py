@@ -62,22 +62,30 @@ def _operands(a: Any, b: Any, offs: Any, sizes: Any, bias: Any) -> tuple[Any, ..
     return a, b, offs, sizes, bias
 
 
+def _either(name: str, given: Any, other_name: str, other: Any) -> Any:
+    if given is not None and other is not None:
+        raise TypeError(f"pass `{name}` or `{other_name}`, not both")
+    return other if given is None else given
+
+
 def grouped_mm(
-    mat_a: Tensor | Sequence[Tensor],
-    mat_b: Tensor | Sequence[Tensor],
+    mat_a: Tensor | Sequence[Tensor] | None = None,
+    mat_b: Tensor | Sequence[Tensor] | None = None,
     offs: Tensor | Sequence[int] | None = None,
+    bias: Tensor | Sequence[Tensor] | None = None,
+    out_dtype: torch.dtype | None = None,
     *,
     sizes: Tensor | Sequence[int] | None = None,
-    bias: Tensor | Sequence[Tensor] | None = None,
     alpha: float = 1.0,
     out: Tensor | Sequence[Tensor] | None = None,
-    out_dtype: torch.dtype | None = None,
     accumulate: bool = False,
     keep_tail: bool = False,
     batch_invariant: bool = False,
     allow_tf32: bool | None = None,
     max_sms: int | None = None,
     rows_hint: int | None = None,
+    input: Tensor | None = None,
+    mat2: Tensor | None = None,
 ) -> Tensor:
     """Multiply each group of `mat_a` by its own part of `mat_b`, as `torch._grouped_mm` does.
 
@@ -93,7 +101,14 @@ def grouped_mm(
 
     `bias` is [G, N], or [G, M] for ragged columns. Any stack of G may be a list instead. Pass
     `w.mT` for weights stored as `nn.Linear` stores them. Rows past the last group are zeros.
+
+    `input` and `mat2` are the names that `torch._grouped_mm` has for `mat_a` and `mat_b`.
     """
+    if input is not None or mat2 is not None:
+        mat_a, mat_b = (
+            _either("mat_a", mat_a, "input", input),
+            _either("mat_b", mat_b, "mat2", mat2),
+        )
     settings = alpha, accumulate, keep_tail, batch_invariant, allow_tf32, max_sms, rows_hint
     operands = _operands(mat_a, mat_b, offs, sizes, bias)
     result: Tensor = _run("grouped_mm", operands, (out, out_dtype), settings)
@@ -169,12 +184,12 @@ def explain(
     mat_a: Tensor | Sequence[Tensor],
     mat_b: Tensor | Sequence[Tensor],
     offs: Tensor | Sequence[int] | None = None,
+    bias: Tensor | Sequence[Tensor] | None = None,
+    out_dtype: torch.dtype | None = None,
     *,
     sizes: Tensor | Sequence[int] | None = None,
-    bias: Tensor | Sequence[Tensor] | None = None,
     alpha: float = 1.0,
     out: Tensor | Sequence[Tensor] | None = None,
-    out_dtype: torch.dtype | None = None,
     accumulate: bool = False,
     keep_tail: bool = False,
     batch_invariant: bool = False,

@@ -7,13 +7,23 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 from .. import _native
 from . import _dispatch, _operators
+from ._call import check_length
+from ._shapes import check_devices, dry_run
 
 
 def _fake_index(row_starts: Tensor, columns: Tensor, sizes: list[int]) -> Tensor:
-    return columns.new_empty(_native.layout_len(sizes), dtype=torch.int32)
+    check_devices([row_starts, columns])
+    length = _native.layout_len(sizes)
+    if row_starts.shape == (sizes[0] * sizes[1] + 1,):
+        with _disable_current_modes():  # the zeros that stand for a table would not be valid
+            row_starts = torch.zeros(sizes[0] * sizes[1] + 1, dtype=row_starts.dtype, device="cpu")
+            row_starts[1:] = sizes[4]
+    dry_run(_native.index_blocks, row_starts, columns, sizes)
+    return columns.new_empty(length, dtype=torch.int32)
 
 
 _operators.define(
@@ -28,6 +38,15 @@ def require_tensors(**given: Any) -> None:
     for name, value in given.items():
         if not isinstance(value, Tensor):
             raise TypeError(f"`{name}` is a {type(value).__name__}, but must be a tensor")
+
+
+def _check_size(mask: Tensor, block: int) -> None:
+    """Refuses a huge mask before it is copied, or its blocks are listed."""
+    sizes = [*[1, *mask.shape][-3:], block]
+    _native.layout_len([*sizes, 0])
+    if mask.numel() > _native.MAX_GROUPS:  # no layout's limit is under that
+        stored = mask[tuple(slice(None if stride else 1) for stride in mask.stride())]
+        _native.layout_len([*sizes, int(stored.count_nonzero()) * (mask.numel() // stored.numel())])
 
 
 def _fit_for_training() -> torch.inference_mode:
@@ -55,6 +74,7 @@ class BlockLayout:
         `groupmm.check_device` reports them. On the CPU they are errors.
         """
         require_tensors(row_starts=row_starts, columns=columns)
+        check_length("shape", shape)
         if len(shape) not in (2, 3):
             raise ValueError(f"`shape` is {list(shape)}, but must be [H, R, C] or [R, C]")
         self._sizes = [*[1, *shape][-3:], block, columns.numel()]
@@ -76,7 +96,7 @@ class BlockLayout:
             raise ValueError(
                 f"`mask` has shape {list(mask.shape)}, but must be [H, R, C] or [R, C]"
             )
-        _native.layout_len([*[1, *mask.shape][-3:], block, 0])  # refuses a huge one quickly
+        _check_size(mask, block)
         lines = mask.flatten(0, -2)
         rows, columns = lines.nonzero(as_tuple=True)
         if len(others := (lines[rows, columns] != 1).nonzero()):
@@ -141,7 +161,7 @@ class BlockLayout:
     def to(self, device: torch.device | str | int) -> BlockLayout:
         moved = self._copy()
         with _fit_for_training():
-            moved._table = self._table.to(device)
+            moved._table = self._table.to(device=device)
         moved._bsr = self._bsr[0].to(device), self._bsr[1].to(device)
         return moved
 

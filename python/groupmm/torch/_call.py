@@ -1,11 +1,15 @@
 """A call as the native module takes it: plain tuples, which cost the host least."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Sequence, Sized
 from typing import Any, Literal, TypeAlias
 
 import torch
 from torch import Tensor
+from torch._C import _is_tracing, _len_torch_dispatch_stack
+from torch.compiler import is_dynamo_compiling
+
+from .._native import MAX_DIMENSION, MAX_GROUPS
 
 Operand: TypeAlias = Tensor | list[Tensor]
 Cuts: TypeAlias = Tensor | Sequence[int] | None
@@ -20,20 +24,53 @@ Output: TypeAlias = tuple[Operand | None, torch.dtype | None]
 Settings: TypeAlias = tuple[float, bool, bool, bool, bool | None, int | None, int | None]
 Call: TypeAlias = tuple[Form, Operands, Output, Settings]
 
-_SEQUENCES = (list, tuple, torch.nn.ParameterList)
+PLAIN = Tensor, torch.nn.Parameter
+SEQUENCES = (list, tuple, torch.nn.ParameterList)
+_FACTORS = {"grouped_wgrad": ("x", "dy"), "list_mm": ("mats_a", "mats_b")}
 
 
-def as_list(operand: Any) -> Any:
+def is_traced() -> bool:
+    return bool(is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_tracing())
+
+
+def check_length(name: str, values: Any, rows: int = 0) -> None:
+    """Comes before anything walks or copies a sequence, which may be huge, or endless."""
+    if not isinstance(values, Sized):
+        raise TypeError(f"`{name}` must be a tensor or a sequence, not a {type(values).__name__}")
+    try:
+        length = len(values)
+    except OverflowError:
+        raise ValueError(f"`{name}` has too many entries to count, past any limit") from None
+    if length > MAX_GROUPS and (length != rows or rows > MAX_DIMENSION):
+        limit = (
+            f"{MAX_GROUPS} (2^20)"
+            + f", or one for each of up to 2^30 rows, and `x` has {rows}" * bool(rows)
+        )
+        raise ValueError(f"`{name}` has {length} entries; the limit is {limit}")
+
+
+def refuse_tensor(name: str, number: Any) -> None:
+    """An operator's schema would read it, which waits for a GPU and loses its gradient."""
+    if isinstance(number, Tensor):
+        raise TypeError(f"`{name}` must be a number, not a tensor")
+
+
+def as_list(name: str, operand: Any) -> Any:
     """Makes a sequence of tensors a list. The native module names anything else."""
-    return list(operand) if isinstance(operand, _SEQUENCES) else operand
+    if not isinstance(operand, SEQUENCES):
+        return operand
+    if len(operand) > MAX_GROUPS:
+        check_length(name, operand)
+    return list(operand)
 
 
 def listed(
     form: Form, operands: tuple[Any, ...], output: tuple[Any, Any], settings: Settings
 ) -> Call:
     (a, b, offs, sizes, bias), (out, out_dtype) = operands, output
-    a, b, bias, out = as_list(a), as_list(b), as_list(bias), as_list(out)
-    return form, (a, b, offs, sizes, bias), (out, out_dtype), settings
+    a_name, b_name = _FACTORS.get(form, ("mat_a", "mat_b"))
+    operands = as_list(a_name, a), as_list(b_name, b), offs, sizes, as_list("bias", bias)
+    return form, operands, (as_list("out", out), out_dtype), settings
 
 
 def tensors_of(operand: Operand | None) -> list[Tensor]:

@@ -4,28 +4,29 @@ That is straight there, or through an autograd function if it needs a gradient. 
 operator only while something watches operators, since that doubles the host's time.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch._C import _is_any_autocast_enabled, _is_tracing, _len_torch_dispatch_stack
+from torch._C import (
+    _get_function_stack_at,
+    _is_any_autocast_enabled,
+    _is_tracing,
+    _len_torch_dispatch_stack,
+    _len_torch_function_stack,
+)
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
+from torch.utils._device import DeviceContext
 
 from .. import _native
-from . import _autocast, _gradients, _operators
-from ._call import Call, Form, Settings, listed, tensors_of
+from . import _autocast, _gradients, _operators, _overrides
+from ._call import PLAIN, Call, Form, Settings, listed, tensors_of
+from ._refusals import needs_gradient, refuse_out
 
-_PLAIN = Tensor, torch.nn.Parameter
-OUT_HAS_NO_GRADIENT = (
-    "`out` does not support automatic differentiation, but an argument requires grad; call under "
-    "`torch.no_grad()`, or without `out`"
-)
-
-
-class NotDifferentiableError(ValueError, RuntimeError):
-    """A bad argument, which PyTorch's own operators report as a RuntimeError."""
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 
 class _Product(torch.autograd.Function):
@@ -39,7 +40,7 @@ class _Product(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        of_a, of_b, of_bias = _gradients.gradients(ctx, grads, multiply)
+        of_a, of_b, of_bias = _gradients.gradients(ctx, grads, multiply_unasked)
         return None, *of_a, *of_b, *of_bias
 
 
@@ -50,12 +51,10 @@ def _save_operator(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> N
 
 
 def _operator_gradients(ctx: Any, grads: list[Tensor]) -> tuple[Any, ...]:
-    return *_gradients.gradients(ctx, grads, multiply), *ctx.no_gradients
+    return *_gradients.gradients(ctx, grads, multiply_unasked), *ctx.no_gradients
 
 
-torch.library.register_autograd(
-    "groupmm::multiply", _operator_gradients, setup_context=_save_operator
-)
+_operators.define_multiply(_operators.with_gradients(_operator_gradients, _save_operator))
 
 
 def applying(function: type[torch.autograd.Function]) -> Callable[..., Any]:
@@ -73,36 +72,59 @@ def applying(function: type[torch.autograd.Function]) -> Callable[..., Any]:
 _differentiable = applying(_Product)
 
 
-def _is_watched() -> bool:
-    return bool(is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_tracing())
+def _has_function_mode() -> bool:
+    """The one behind `torch.set_default_device` watches no operator."""
+    modes = map(_get_function_stack_at, range(_len_torch_function_stack()))
+    return any(type(mode) is not DeviceContext for mode in modes)
+
+
+def is_watched() -> bool:
+    return bool(
+        is_dynamo_compiling()
+        or _len_torch_dispatch_stack()
+        or _is_tracing()
+        or (_len_torch_function_stack() and _has_function_mode())
+    )
 
 
 def needs_operator(tensors: list[Tensor]) -> bool:
-    return _is_watched() or tensors[0].is_meta or not {type(x) for x in tensors}.issubset(_PLAIN)
+    return is_watched() or tensors[0].is_meta or not {type(x) for x in tensors}.issubset(PLAIN)
 
 
-def refuse_tangents(tensors: list[Tensor]) -> None:
-    for tensor in tensors if forward_ad._current_level >= 0 else ():
-        if forward_ad.unpack_dual(tensor).tangent is not None:  # type: ignore[no-untyped-call]
-            raise NotImplementedError("groupmm has no forward-mode differentiation")
+def _detached(value: Any) -> Any:
+    return value.detach() if isinstance(value, Tensor) else value
 
 
-def multiply(call: Call) -> Any:
-    """Ignores autocast, as a backward pass must."""
+def without_gradients(function: _F) -> _F:
+    """`torch.no_grad`, which `jit.trace` and `make_fx` do not record. They do record `detach`."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        if not is_dynamo_compiling() and is_watched():
+            arguments = tuple(map(_detached, arguments))
+            keywords = {name: _detached(value) for name, value in keywords.items()}
+        with torch.no_grad():
+            return function(*arguments, **keywords)
+
+    return cast(_F, call)
+
+
+def multiply(call: Call, asks: bool = True) -> Any:
+    """Ignores autocast. It `asks` whatever may take over PyTorch's own product."""
     _, (a, b, offs, sizes, bias), (out, _), _ = call
     factors = tensors_of(a) + tensors_of(b)
     inputs = factors + tensors_of(bias)
     tensors = inputs + tensors_of(out)
     if not factors or not all(issubclass(kind, Tensor) for kind in {type(x) for x in tensors}):
         return _native.multiply(call)  # it has nothing to do, or an argument to refuse
-    refuse_tangents(inputs)
-    needs_gradient = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-    if needs_gradient and out is not None:
-        raise NotDifferentiableError(OUT_HAS_NO_GRADIENT)
+    is_differentiated = needs_gradient(tensors)
+    if is_differentiated and out is not None:
+        refuse_out()
 
     if needs_operator(tensors + [cuts for cuts in (offs, sizes) if isinstance(cuts, Tensor)]):
-        return _operators.multiply(call)
-    if needs_gradient:
+        theirs = _overrides.product(call, multiply_unasked) if asks else None
+        return _operators.multiply(call) if theirs is None else theirs
+    if is_differentiated:
         result = _differentiable(call, *inputs)
         return list(result) if isinstance(result, tuple) else result
     result = _native.multiply(call)
@@ -111,19 +133,28 @@ def multiply(call: Call) -> Any:
     return result
 
 
+def multiply_unasked(call: Call) -> Any:
+    """For the steps of a call that nothing has taken over, such as its backward pass."""
+    return multiply(call, False)
+
+
 def run(form: Form, operands: tuple[Any, ...], output: tuple[Any, Any], settings: Settings) -> Any:
     """A call as the public functions get it."""
-    if _is_any_autocast_enabled():
-        return multiply(_autocast.cast(listed(form, operands, output, settings)))
     a, b, offs, sizes, bias = operands
+    if _is_any_autocast_enabled():
+        # A cast may unwrap a subclass, so it is asked first.
+        call = listed(form, operands, output, settings)
+        is_plain = type(a) in PLAIN and type(b) in PLAIN and not _len_torch_function_stack()
+        theirs = None if is_plain else _overrides.product(call, multiply_unasked)
+        return multiply(_autocast.cast(call), False) if theirs is None else theirs
     cuts = sizes if offs is None else offs
     # The usual call skips the handling of lists, which would cost the host a tenth more.
     if (
-        not _is_watched()
+        not is_watched()
         and bias is None
         and output[0] is None
-        and type(a) in _PLAIN
-        and type(b) in _PLAIN
+        and type(a) in PLAIN
+        and type(b) in PLAIN
         and type(cuts) is Tensor
         and not a.is_meta
         and forward_ad._current_level < 0

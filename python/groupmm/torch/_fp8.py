@@ -7,27 +7,20 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from . import _dispatch, _operators
+from . import _dispatch, _operators, _overrides
 from ._call import listed, tensors_of
-from ._shapes import check_stand_ins, empty_results
+from ._refusals import needs_gradient, refuse_fp8
+from ._shapes import dry_run, empty_results
 
 _BLOCK = 128
-
-
-def refuse_gradients(tensors: list[Tensor]) -> None:
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        raise _dispatch.NotDifferentiableError(
-            "FP8 gradients are not supported, but an argument requires grad; call under "
-            "`torch.no_grad()`"
-        )
 
 
 def _needs_operator(tensors: list[Any]) -> bool:
     """Leaves what is no tensor for the native module to name."""
     if not all(isinstance(tensor, Tensor) for tensor in tensors):
         return False
-    _dispatch.refuse_tangents(tensors)
-    refuse_gradients(tensors)
+    if needs_gradient(tensors):
+        refuse_fp8()
     return _dispatch.needs_operator(tensors)
 
 
@@ -50,25 +43,31 @@ def _fake_into(out: list[Tensor], *arguments: Any) -> None:
 def _fake_quantize(
     x: Tensor, scaling: str, dtype: torch.dtype, max_sms: int | None
 ) -> tuple[Tensor, ...]:
-    check_stand_ins(_native.quantize, x.new_empty([0] * x.dim()), scaling, dtype, max_sms)
+    dry_run(_native.quantize, x, scaling, dtype, max_sms)
     blocks = (x.shape[-1] + _BLOCK - 1) // _BLOCK
     shape = {"tensor": (), "row": (x.shape[0],)}.get(scaling, (x.shape[0], blocks))
     return x.new_empty(x.shape, dtype=dtype), x.new_empty(shape, dtype=torch.float32)
 
 
+_NO_GRADIENTS = _operators.when_differentiated(refuse_fp8)
 _ARGUMENTS = f"Tensor scale_a, Tensor scale_b, str scaling, {_operators.ARGUMENTS}"
 _operators.define(
     "fp8_multiply",
     f"({_ARGUMENTS}) -> Tensor",
     lambda *given: _multiply([], *given),
     _fake_multiply,
+    _NO_GRADIENTS,
+    has_tables=True,
 )
-_write = _operators.define_writing("fp8_multiply_into", _ARGUMENTS, _multiply_into, _fake_into)
+_write = _operators.define_writing(
+    "fp8_multiply_into", _ARGUMENTS, _multiply_into, _fake_into, refuse_fp8, has_tables=True
+)
 _operators.define(
     "quantize",
     "(Tensor x, str scaling, ScalarType dtype, int? max_sms) -> (Tensor, Tensor)",
     lambda *given: _native.quantize(*given),
     _fake_quantize,
+    _NO_GRADIENTS,
 )
 
 
@@ -108,15 +107,18 @@ def fp8_grouped_mm(
     _, (_, weights, _, _, biases), _, _ = call
     outputs, scales = tensors_of(out), (scale_a, scale_b, scaling)
     tensors = [mat_a, scale_a, scale_b, *tensors_of(weights), *tensors_of(biases), *outputs]
+    tensors += [cuts for cuts in (offs, sizes) if isinstance(cuts, Tensor)]
     result: Tensor
-    if not _needs_operator(tensors + [cuts for cuts in (offs, sizes) if isinstance(cuts, Tensor)]):
+    if not _needs_operator(tensors):
         result = _native.multiply(call, scales)
         torch.autograd.graph.increment_version(outputs)
-    elif out is None:
-        result = torch.ops.groupmm.fp8_multiply.default(*scales, *_operators.to_arguments(call))
     else:
-        _write(outputs, *scales, *_operators.to_arguments(call))
-        result = out
+        _overrides.refuse("`fp8_grouped_mm`", [mat_a], tensors_of(weights))
+        if out is None:
+            result = torch.ops.groupmm.fp8_multiply.default(*scales, *_operators.to_arguments(call))
+        else:
+            _write(outputs, *scales, *_operators.to_arguments(call))
+            result = out
     return result
 
 

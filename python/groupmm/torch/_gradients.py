@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import copy
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
@@ -23,6 +23,7 @@ from ._call import (
     tensors_of,
     transposed,
 )
+from ._rounding import allows_tf32, rounded
 
 # The shape and strides that a gradient copies from its tensor, which need not be saved for that.
 _Layout: TypeAlias = tuple[torch.Size, tuple[int, ...]]
@@ -40,6 +41,12 @@ def dense(dy: Tensor) -> Tensor:
         return torch.zeros(dy.shape, dtype=dy.dtype, device=dy.device)
     # A gradient of `sum()` has stride 0, which only the general kernels take.
     return dy.contiguous() if 0 in dy.stride() else dy
+
+
+def _cast(operand: Any, dtype: torch.dtype) -> Any:
+    """A list has one type, so the usual call looks at no other entry."""
+    is_done = all(x.dtype == dtype for x in tensors_of(operand)[:1])
+    return operand if is_done else mapped(lambda x: x.to(dtype), operand)
 
 
 def _entries(like: _Layouts) -> list[_Layout]:
@@ -117,11 +124,14 @@ class _Backward(NamedTuple):
             return self.rows(a.mT, self.dy)
         return self.whole(transposed(a), self.dy, _is_by_columns(like))
 
-    def of_bias(self, dtype: torch.dtype) -> Any:
-        rows = self.dy.mT if self.kind == "columns" else self.dy
+    def of_bias(self, dy: Any, dtype: torch.dtype) -> Any:
+        """`dy` is not rounded."""
+        rows = dy.mT if self.kind == "columns" else dy
         cuts = (self.offs, self.sizes) if self.kind in ("rows", "columns") else (None, None)
         unscaled: Settings = (1.0, *self.settings[1:])
-        return self.multiply(("column_sums", (rows, [], *cuts, None), (None, dtype), unscaled))
+        output = None, dtype if dtype == torch.float32 else None
+        sums = self.multiply(("column_sums", (rows, [], *cuts, None), output, unscaled))
+        return _cast(sums, dtype)
 
     def spread(self, like: _Layouts) -> Any:
         """Gives every row the gradient of its group's column sums."""
@@ -144,6 +154,14 @@ def _describe(operand: Operand) -> _Description:
     return layouts, any(entry.requires_grad for entry in operand), operand[0].dtype
 
 
+def _copied(cuts: Any) -> list[int] | None:
+    """An entry may be a tensor, which can change too, and which a later read would wait for."""
+    if cuts is None:
+        return None
+    are_numbers = set(map(type, cuts)) <= {int, torch.SymInt}
+    return list(cuts if are_numbers else map(operator.index, cuts))
+
+
 def save(ctx: Any, call: Call) -> None:
     """The GPU may be waiting for the next launch, so this leaves all that it can to `gradients`."""
     _, (a, b, offs, sizes, bias), _, settings = call
@@ -158,7 +176,7 @@ def save(ctx: Any, call: Call) -> None:
         *(tensors_of(a) if wants_b else ()),
         *(tensors_of(b) if wants_a else ()),
     )
-    ctx.call = kind_of(call), settings, offs is None, None if is_saved else copy.copy(cuts)
+    ctx.call = kind_of(call), settings, offs is None, None if is_saved else _copied(cuts)
 
 
 def _take(saved: list[Tensor], like: _Layouts) -> Operand:
@@ -174,26 +192,36 @@ def gradients(
     """Those of a, b and the bias, with an entry for each of their tensors."""
     kind, settings, are_sizes, copied_cuts = ctx.call
     (a, wants_a, dtype), (b, wants_b, _), (bias, wants_bias, bias_dtype) = ctx.operands
-    saved_cuts, *factors = ctx.saved_tensors
+    # Compiled autograd would make a starred target a tuple.
+    factors = list(ctx.saved_tensors)
+    saved_cuts = factors.pop(0)
     ctx.maybe_clear_saved_tensors()
     if kind != "column_sums" and (a == [] or b == []):  # no groups
         return [[grads[0].new_zeros(shape) for shape, _ in _entries(like)] for like in (a, b, bias)]
 
     cuts = copied_cuts if saved_cuts is None else saved_cuts
     offs, sizes = (None, cuts) if are_sizes else (cuts, None)
-    dy: Any = [dense(entry).to(dtype) for entry in grads]
+    exact: Any = [dense(entry) for entry in grads]
     if kind == "list":
-        dy = mapped(as_matrix, dy)
+        exact = mapped(as_matrix, exact)
     elif kind != "column_sums" or not isinstance(a, list):
-        dy = dy[0]
+        exact = exact[0]
+    dy, working = exact, grads[0].dtype
+    if kind == "column_sums":
+        dy, working = _cast(exact, dtype), dtype
+    elif working != dtype and (wants_a or wants_b):
+        dy = mapped(lambda entry: rounded(entry, dtype), exact)
+        first = tensors_of(dy)[0]
+        working, tf32 = first.dtype, allows_tf32(settings[4], first, dtype)
+        settings = *settings[:4], tf32, *settings[5:]
     passes = _Backward(multiply, kind, offs, sizes, settings, dy)
 
     found: list[list[Any]] = [[None] * len(_entries(like)) for like in (a, b, bias)]
     if wants_b:
-        found[1] = _shaped(passes.of_b(_take(factors, a), b), b)
+        found[1] = _shaped(_cast(passes.of_b(_cast(_take(factors, a), working), b), dtype), b)
     # Unless the graph is retained, `a` is now freed, and its gradient can take its place.
     if wants_a:
-        found[0] = _shaped(passes.of_a(_take(factors, b), a), a)
+        found[0] = _shaped(_cast(passes.of_a(_cast(_take(factors, b), working), a), dtype), a)
     if wants_bias:
-        found[2] = _shaped(passes.of_bias(bias_dtype), bias)
+        found[2] = _shaped(passes.of_bias(exact, bias_dtype), bias)
     return found

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ._autocast import cast_bias, cast_factor
 from ._call import as_list
-from ._moe_dispatch import run
+from ._moe_dispatch import refuse_overrides, run
 
 
 def moe(
@@ -23,8 +23,8 @@ def moe(
     bias_out: Tensor | None = None,
     scale_in: Tensor | None = None,
     scale_out: Tensor | None = None,
-    gate_alpha: float = 1.702,
-    gate_limit: float = 7.0,
+    gate_alpha: float | None = None,
+    gate_limit: float | None = None,
     out_dtype: torch.dtype | None = None,
     batch_invariant: bool = False,
     allow_tf32: bool | None = None,
@@ -43,18 +43,22 @@ def moe(
     - With a gate: "swiglu", "geglu" or "geglu_tanh".
     - Without: "silu", "gelu", "gelu_tanh", "relu" or "relu2".
     - "gpt_oss", whose even columns are gates and whose odd ones are ups. Both are clamped by
-      `gate_limit`, and give `gate * sigmoid(gate_alpha * gate) * (up + 1)`.
+      `gate_limit`, and give `gate * sigmoid(gate_alpha * gate) * (up + 1)`. They are 7 and 1.702
+      by default, and no other activation takes them.
 
     For inference, the weights may be FP8, with block scales in `scale_in` and `scale_out` as
     `fp8_grouped_mm` takes them. Each product's rows are then quantised as by `quantize_fp8`.
     """
-    first: Any = as_list(w_in)
-    second: Any = as_list(w_out)
-    if torch._C._is_any_autocast_enabled():
+    first: Any = as_list("w_in", w_in)
+    second: Any = as_list("w_out", w_out)
+    is_autocast = torch._C._is_any_autocast_enabled()
+    if is_autocast:
+        refuse_overrides(x, first, second)  # before a cast can unwrap a subclass
         x, first, second = (cast_factor(factor) for factor in (x, first, second))
         bias_in, bias_out = cast_bias(bias_in), cast_bias(bias_out)
     inputs = x, expert_weights, first, second, bias_in, bias_out
     settings = 1.0, False, False, batch_invariant, allow_tf32, max_sms, rows_hint
     gate = activation, gate_alpha, gate_limit
-    result: Tensor = run((inputs, (expert_ids, scale_in, scale_out), gate, out_dtype, settings))
+    layer = inputs, (expert_ids, scale_in, scale_out), gate, out_dtype, settings
+    result: Tensor = run(layer, not is_autocast)
     return result

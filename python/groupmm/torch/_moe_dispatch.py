@@ -9,12 +9,12 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from . import _dispatch, _operators
+from . import _dispatch, _moe_f32, _operators, _overrides
 from ._call import tensors_of
-from ._fp8 import refuse_gradients
 from ._gradients import dense
 from ._moe_call import ARGUMENTS, INPUTS, TENSORS, Layer, as_inputs, to_arguments, to_layer
-from ._shapes import check_devices, check_stand_ins
+from ._refusals import needs_gradient, refuse_fp8
+from ._shapes import check_devices, dry_run
 
 
 def _tensors(layer: Layer) -> list[Tensor]:
@@ -29,7 +29,7 @@ def _forward(saves: bool, *arguments: Any) -> tuple[Tensor, Tensor]:
 def _fake_forward(saves: bool, *arguments: Any) -> tuple[Tensor, Tensor]:
     (x, _, w_in, *_), (ids, *_), _, out_dtype, _ = layer = to_layer(arguments)
     check_devices(_tensors(layer))
-    check_stand_ins(_native.check_moe, layer)
+    dry_run(_native.moe, layer, saves)
     width = next((weights.shape[-1] for weights in tensors_of(w_in)), 0)
     saved = x.new_empty((ids.numel(), width) if saves else 0)
     return x.new_empty(x.shape, dtype=out_dtype), saved
@@ -54,7 +54,11 @@ def _grouped(entries: Sequence[Any], counts: list[int]) -> list[list[Any]]:
 
 def _backward(dy: Tensor, saved: Tensor, wanted: list[bool], *arguments: Any) -> list[Tensor]:
     places = _places(wanted, arguments)
-    _native.moe_backward(to_layer(arguments), (dy, saved), as_inputs(places, arguments[TENSORS]))
+    layer, gradients = to_layer(arguments), as_inputs(places, arguments[TENSORS])
+    if dy.dtype == saved.dtype:
+        _native.moe_backward(layer, (dy, saved), gradients)
+    else:
+        _moe_f32.backward(layer, dy, saved, gradients)
     return _flat(places)
 
 
@@ -73,7 +77,7 @@ def _gradients(ctx: Any, dy: Tensor, needs: Sequence[list[bool]]) -> list[list[T
     arguments = *_grouped(tensors, ctx.counts), ids, scale_in, scale_out, *ctx.rest
     if saved is None:  # it was traced without gradients
         saved = torch.ops.groupmm.moe.default(True, *arguments)[1]
-    wanted, dy = [any(flags) for flags in needs], dense(dy).to(saved.dtype)
+    wanted, dy = [any(flags) for flags in needs], dense(dy)
     is_plain = not torch.is_grad_enabled() and not _dispatch.needs_operator([dy, saved])
     backward = _backward if is_plain else torch.ops.groupmm.moe_backward.default
     found = iter(backward(dy, saved, wanted, *arguments))
@@ -98,6 +102,8 @@ class _Layer(torch.autograd.Function):
 
 
 def _save_operator(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    if inputs[TENSORS] is not None:  # scale_out
+        refuse_fp8()
     _save(ctx, output[1] if inputs[0] else None, inputs[1:])
     ctx.mark_non_differentiable(output[1])
     ctx.set_materialize_grads(False)  # or the saved rows would get a gradient of zeros
@@ -113,28 +119,38 @@ def _refuse_second_derivatives(*_: Any) -> None:
     raise NotImplementedError("`moe` has no second derivatives; `grouped_mm` does")
 
 
-_operators.define("moe", f"(bool saves, {ARGUMENTS}) -> (Tensor, Tensor)", _forward, _fake_forward)
+_operators.define(
+    "moe",
+    f"(bool saves, {ARGUMENTS}) -> (Tensor, Tensor)",
+    _forward,
+    _fake_forward,
+    _operators.with_gradients(_operator_gradients, _save_operator),
+)
 _operators.define(
     "moe_backward",
     f"(Tensor dy, Tensor saved, bool[] wanted, {ARGUMENTS}) -> Tensor[]",
     _backward,
     _fake_backward,
+    _operators.with_gradients(_refuse_second_derivatives),
 )
-torch.library.register_autograd("groupmm::moe", _operator_gradients, setup_context=_save_operator)
-torch.library.register_autograd("groupmm::moe_backward", _refuse_second_derivatives)
 _differentiable = _dispatch.applying(_Layer)
 
 
-def run(layer: Layer) -> Any:
+def refuse_overrides(x: Any, w_in: Any, w_out: Any) -> None:
+    _overrides.refuse("`moe`", [x], tensors_of(w_in) + tensors_of(w_out))
+
+
+def run(layer: Layer, asks: bool) -> Any:
     inputs, (_, scale_in, scale_out), *_ = layer
     tensors = _tensors(layer)
     if not isinstance(inputs[0], Tensor) or not all(isinstance(x, Tensor) for x in tensors):
         return _native.moe(layer, False)  # which names it
-    _dispatch.refuse_tangents(tensors)
-    if scale_in is not None and scale_out is not None:
-        refuse_gradients(tensors)
-    saves = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
+    saves = needs_gradient(tensors)
+    if saves and scale_in is not None and scale_out is not None:
+        refuse_fp8()
     if _dispatch.needs_operator(tensors):
+        if asks:
+            refuse_overrides(inputs[0], *inputs[2:4])
         return torch.ops.groupmm.moe.default(saves, *to_arguments(layer))[0]
     if saves:
         return _differentiable(layer, *_flat([tensors_of(given) for given in inputs]))

@@ -1,13 +1,22 @@
 """A call on segments as the native module takes it, and as an operator's arguments."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias, cast
 
 import torch
 from torch import Tensor
 
-from ._call import Operand, Output, Settings, tensors_of, transposed
+from ._call import (
+    Operand,
+    Output,
+    Settings,
+    as_list,
+    check_length,
+    refuse_tensor,
+    tensors_of,
+    transposed,
+)
 
 # addresses, offset, shape, strides
 Pointers: TypeAlias = tuple[Tensor, int, Sequence[int], Sequence[int]]
@@ -21,6 +30,10 @@ SegmentCall: TypeAlias = tuple[
 
 # An operator gets six integers for each operand. The first is a list's length, or one of these.
 _STACK, _POINTERS = -1, -2
+# An operator has two more kinds, for the expand of a `lora` with gradients. Both run as "k". The
+# first's f32 result is added to a 16-bit `y`, so its gradient loses nothing in that type. The
+# second rounds an f32 `x` to f16 itself, so that the gradient of `x` keeps the range of f32.
+INTO_16_BITS, FROM_F32 = "k_into_16_bits", "k_from_f32"
 
 
 @dataclass(frozen=True)
@@ -40,18 +53,25 @@ class WeightPointers:
     offset: int = 0
 
     def __post_init__(self) -> None:
+        check_length("shape", self.shape)
+        check_length("strides", self.strides)
         if len(self.shape) != 2 or len(self.strides) != 2:
             raise ValueError(
                 f"`shape` is {self.shape} and `strides` {self.strides}, but both must be pairs"
             )
 
 
-def as_table(name: str, values: Any) -> Any:
+def as_table(name: str, values: Any, rows: Any = None) -> Any:
+    """`rows` is the operand whose rows may each have a value."""
     if values is None or isinstance(values, Tensor):
         return values
+    check_length(name, values, rows.shape[:-1].numel() if isinstance(rows, Tensor) else 0)
     try:
-        if any(isinstance(value, Tensor) for value in values):
+        kinds = {type(value) for value in values}
+        if any(issubclass(kind, Tensor) for kind in kinds):
             return torch.stack(list(values))  # which keeps their gradients
+        if kinds - {int, float} and any(isinstance(value, Sized) for value in values):
+            raise TypeError("an entry is a sequence itself")
         table = torch.tensor(
             values, dtype=torch.float32 if name == "scales" else None, device="cpu"
         )
@@ -60,11 +80,11 @@ def as_table(name: str, values: Any) -> Any:
     return table if name == "scales" or table.numel() else table.long()
 
 
-def as_weights(given: Any) -> Weights:
+def as_weights(name: str, given: Any) -> Weights:
     """The native module names anything that is not weights."""
     if isinstance(given, WeightPointers):
         return as_table("addresses", given.addresses), given.offset, given.shape, given.strides
-    return list(given) if isinstance(given, tuple | torch.nn.ParameterList) else given
+    return as_list(name, given)  # type: ignore[no-any-return]
 
 
 def tensors_in(weights: Weights) -> list[Tensor]:
@@ -89,6 +109,7 @@ def turned(weights: Weights) -> Weights:
 
 def to_arguments(call: SegmentCall) -> tuple[Any, ...]:
     kind, x, operands, tables, (_, out_dtype), settings = call
+    refuse_tensor("alpha", settings[0])
     layouts: list[int] = []
     for weights in operands:
         if isinstance(weights, tuple):
@@ -101,6 +122,8 @@ def to_arguments(call: SegmentCall) -> tuple[Any, ...]:
 
 def to_call(arguments: tuple[Any, ...], outputs: list[Tensor]) -> SegmentCall:
     x, tensors, offs, ids, ranks, scales, layouts, kind, out_dtype = arguments[:9]
+    x = x.half() if kind == FROM_F32 else x
+    kind = "k" if kind in (INTO_16_BITS, FROM_F32) else kind
     rest = iter(tensors)
     operands: list[Weights] = []
     for first in range(0, len(layouts), 6):
@@ -110,4 +133,5 @@ def to_call(arguments: tuple[Any, ...], outputs: list[Tensor]) -> SegmentCall:
         else:
             operands.append(next(rest) if count == _STACK else [next(rest) for _ in range(count)])
     out = list(outputs) if kind == "lora" else next(iter(outputs), None)
-    return kind, x, operands, (offs, ids, ranks, scales), (out, out_dtype), arguments[9:]
+    call = kind, x, operands, (offs, ids, ranks, scales), (out, out_dtype), arguments[9:]
+    return cast(SegmentCall, call)

@@ -7,18 +7,18 @@ import torch
 from torch import Tensor
 
 from ._autocast import compute_dtype
-from ._call import Settings, mapped, tensors_of
+from ._call import SEQUENCES, Settings, as_list, mapped, tensors_of
 from ._segment_call import SegmentCall, Tables, WeightPointers, as_table, as_weights
-from ._segment_dispatch import multiply
+from ._segment_dispatch import multiply, refuse_overrides
 
 _Integers: TypeAlias = Tensor | Sequence[int] | None
 _Weights: TypeAlias = Tensor | Sequence[Tensor] | WeightPointers
 
 
-def _tables(offs: Any, ids: Any, ranks: Any, scales: Any) -> Tables:
+def _tables(x: Any, offs: Any, ids: Any, ranks: Any, scales: Any) -> Tables:
     return (
         as_table("offs", offs),
-        as_table("ids", ids),
+        as_table("ids", ids, x if offs is None else None),
         as_table("ranks", ranks),
         as_table("scales", scales),
     )
@@ -29,11 +29,12 @@ def _run(call: SegmentCall) -> Any:
     kind, x, operands, tables, (out, out_dtype), settings = call
     if not torch._C._is_any_autocast_enabled() or not isinstance(x, Tensor):
         return multiply(call)
+    refuse_overrides(call)  # before a cast can unwrap a subclass
     outputs = {out_dtype, *[getattr(y, "dtype", None) for y in tensors_of(out)]}
     is_free = outputs <= {None, torch.float32, compute_dtype(x)} and (kind == "lora" or out is None)
     if is_free and not any(isinstance(weights, tuple) for weights in operands):
         x, *operands = (mapped(lambda t: t.to(compute_dtype(t)), f) for f in (x, *operands))
-    return multiply((kind, x, operands, tables, (out, out_dtype), settings))
+    return multiply((kind, x, operands, tables, (out, out_dtype), settings), asks=False)
 
 
 def segment_mm(
@@ -68,24 +69,27 @@ def segment_mm(
     if rank_dim not in ("n", "k"):
         raise ValueError(f'`rank_dim` is {rank_dim!r}, but must be "n" or "k"')
     settings = alpha, accumulate, keep_tail, batch_invariant, allow_tf32, max_sms, rows_hint
-    tables = _tables(offs, ids, ranks, scales)
-    result: Tensor = _run((rank_dim, x, [as_weights(weights)], tables, (out, out_dtype), settings))
+    tables = _tables(x, offs, ids, ranks, scales)
+    result: Tensor = _run(
+        (rank_dim, x, [as_weights("weights", weights)], tables, (out, out_dtype), settings)
+    )
     return result
 
 
 def lora_call(
     y: Any, x: Tensor, lora_a: Any, lora_b: Any, tables: Tables, alpha: float
 ) -> SegmentCall:
-    if not isinstance(y, list | tuple):
+    if not isinstance(y, (list, tuple)):
         y, lora_a, lora_b = [y], [lora_a], [lora_b]
+    y = as_list("y", y)
     for name, slices in ("lora_a", lora_a), ("lora_b", lora_b):
-        if not isinstance(slices, list | tuple | torch.nn.ParameterList) or len(slices) != len(y):
+        if not isinstance(slices, SEQUENCES) or len(slices) != len(y):
             raise ValueError(f"`y` is a sequence of {len(y)}, so `{name}` must be one too")
-    operands = [
-        as_weights(weights) for pair in zip(lora_a, lora_b, strict=True) for weights in pair
-    ]
+    operands = []
+    for a, b in zip(lora_a, lora_b, strict=True):
+        operands += [as_weights("lora_a", a), as_weights("lora_b", b)]
     settings: Settings = alpha, False, False, False, None, None, None
-    return "lora", x, operands, tables, (list(y), None), settings
+    return "lora", x, operands, tables, (y, None), settings
 
 
 def lora(
@@ -105,5 +109,5 @@ def lora(
     K and V, those and `y` are sequences of equal length. The other arguments are those of
     `segment_mm`. Rows that have no adapter are left alone.
     """
-    _run(lora_call(y, x, lora_a, lora_b, _tables(offs, ids, ranks, scales), 1.0))
+    _run(lora_call(y, x, lora_a, lora_b, _tables(x, offs, ids, ranks, scales), 1.0))
     return y

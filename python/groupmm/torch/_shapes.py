@@ -5,8 +5,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_leaves
 
 from .. import _native
 from ._call import Call, Operand, kind_of, matrix_shape, tensors_of
@@ -38,33 +37,39 @@ def _result_shapes(call: Call) -> list[Sequence[int]]:
     return [(groups, left[-1 if kind == "wgrad" else 0], width)]
 
 
-def check_devices(tensors: list[Tensor]) -> None:
+def check_devices(tensors: list[Tensor], tables: Sequence[Any] = ()) -> None:
+    """Tables may be on the host too."""
     first, *others = tensors
-    for other in others:
+    for other in others + [x for x in tables if isinstance(x, Tensor) and x.device.type != "cpu"]:
         if other.device != first.device:
             raise ValueError(f"one operand is on {first.device}, but another is on {other.device}")
 
 
-def check_stand_ins(check: Callable[..., Any], *arguments: Any) -> None:
+def _is_symbolic(leaf: Any) -> bool:
+    if isinstance(leaf, Tensor):
+        numbers = *leaf.shape, *leaf.stride(), leaf.storage_offset()
+        return any(map(_is_symbolic, (*numbers, leaf.untyped_storage().nbytes())))
+    return isinstance(leaf, torch.SymInt | torch.SymFloat)
+
+
+def dry_run(real: Callable[..., Any], *arguments: Any) -> None:
     """Has the core refuse what it would on a device. Symbolic lengths wait for the real call."""
-    for leaf in tree_leaves(arguments):
-        lengths = leaf.shape if isinstance(leaf, Tensor) else [leaf]
-        if any(isinstance(length, torch.SymInt) for length in lengths):
-            return
-
-    def stand_in(tensor: Tensor) -> Tensor:
-        return torch.zeros((), dtype=tensor.dtype, device="cpu").expand(tensor.shape)
-
-    with _disable_current_modes():
-        check(*tree_map_only(Tensor, stand_in, arguments))
+    if any(map(_is_symbolic, tree_leaves(arguments))):
+        return
+    try:
+        _native.dry_run(lambda: real(*arguments))
+    except ValueError as error:
+        # That comes after every check, and the kernel may be one of the real call's device.
+        if not str(error).startswith("GROUPMM_KERNEL"):
+            raise
 
 
 def empty_results(call: Call, scales: tuple[Any, ...] | None = None) -> list[Tensor]:
     """`scales` are those of an FP8 product, and then its scaling."""
-    _, (a, b, _, _, bias), (out, out_dtype), _ = call
+    _, (a, b, offs, sizes, bias), (out, out_dtype), _ = call
     operands = a, b, bias, out, *(scales or ())[:2]
     tensors = [tensor for operand in operands for tensor in tensors_of(operand)]
-    check_devices(tensors)
-    check_stand_ins(_native.check, call, scales)
+    check_devices(tensors, (offs, sizes))
+    dry_run(_native.multiply, call, *[scales] * bool(scales))
     dtype = torch.bfloat16 if scales and out_dtype is None else out_dtype
     return [tensors[0].new_empty(shape, dtype=dtype) for shape in _result_shapes(call)]

@@ -6,8 +6,10 @@ import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
+from . import _overrides
 from ._autocast import cast_factor, compute_dtype
 from ._block_layout import BlockLayout, require_tensors
+from ._call import PLAIN
 from ._sparse_dispatch import Call, multiply, multiply_into
 
 
@@ -37,6 +39,8 @@ def _run(
     if not isinstance(layout, BlockLayout):
         kind = type(layout).__name__
         raise TypeError(f"`layout` is a {kind}, but must be a BlockLayout; see its `from_mask`")
+    if type(a) not in PLAIN or type(b) not in PLAIN:
+        _overrides.refuse(f"`{mode}`", [a], [b])
     if out is None and out_dtype in (None, torch.float32, compute_dtype(a)):
         a, b = cast_factor(a), cast_factor(b)
     if out_dtype not in (None, *((a.dtype, torch.float32) if out is None else [out.dtype])):
@@ -80,6 +84,36 @@ def _with_compressed(mode: str, sparse: Tensor, dense: Tensor, options: _Options
     return out
 
 
+def _indices(sparse: Tensor) -> tuple[Tensor, Tensor]:
+    if sparse.layout == torch.sparse_bsr:
+        return sparse.crow_indices(), sparse.col_indices()
+    return sparse.ccol_indices(), sparse.row_indices()
+
+
+def _pattern(sparse: Tensor) -> list[Any]:
+    """Equal ones share their indices, which is known without reading them."""
+    return [sparse.layout, *[(x.data_ptr(), x.shape, x.stride()) for x in _indices(sparse)]]
+
+
+class _Compress(torch.autograd.Function):
+    """The gradient of PyTorch's own constructor waits for a GPU."""
+
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, like: Tensor, layout: BlockLayout) -> Tensor:
+        ctx.like, ctx.layout = like, layout
+        return torch.sparse_compressed_tensor(
+            *_indices(like), values, like.shape, layout=like.layout, check_invariants=False
+        )
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+        if grad.layout == ctx.like.layout and _pattern(grad) == _pattern(ctx.like):
+            return grad.values(), None, None
+        (heads, rows, cols), block = ctx.layout.shape, ctx.layout.block
+        grid = grad.to_dense().reshape(heads, rows, block, cols, block).transpose(2, 3)
+        return grid[ctx.layout.indices()].reshape(ctx.like.values().shape), None, None
+
+
 def sdd(a: Tensor, b: Tensor, layout: BlockLayout | Tensor, **options: Unpack[_Options]) -> Tensor:
     """Those blocks of `a @ b` that the layout has: `[batch, blocks, block, block]`.
 
@@ -93,14 +127,11 @@ def sdd(a: Tensor, b: Tensor, layout: BlockLayout | Tensor, **options: Unpack[_O
         return _run("sdd", a, b, layout, **options)
     if options.get("out") is not None:
         raise ValueError("`out` needs a BlockLayout, and receives its blocks")
-    plan, is_bsr = BlockLayout.from_sparse(layout), layout.layout == torch.sparse_bsr
+    plan = BlockLayout.from_sparse(layout)
     a, b = _as_heads("a", a, layout, shares=False), _as_heads("b", b, layout, shares=False)
     values = _run("sdd", a, b, plan, **options).reshape(layout.values().shape)
-    starts = layout.crow_indices() if is_bsr else layout.ccol_indices()
-    places = layout.col_indices() if is_bsr else layout.row_indices()
-    return torch.sparse_compressed_tensor(
-        starts, places, values, layout.shape, layout=layout.layout, check_invariants=False
-    )
+    result: Tensor = _Compress.apply(values, layout.detach(), plan)  # type: ignore[no-untyped-call]
+    return result
 
 
 def dsd(

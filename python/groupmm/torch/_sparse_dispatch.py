@@ -9,7 +9,11 @@ from torch import Tensor
 
 from .. import _native
 from . import _dispatch, _operators
+from ._call import refuse_tensor
 from ._gradients import dense
+from ._refusals import needs_gradient, refuse_out
+from ._rounding import allows_tf32, rounded
+from ._shapes import check_devices, dry_run
 
 
 class Call(NamedTuple):
@@ -37,11 +41,6 @@ def _result_shape(a: Tensor, b: Tensor, call: Call) -> tuple[int, ...]:
     return *leading, *a.shape[-2:-1], cols * block
 
 
-def _empty_result(a: Tensor, b: Tensor, table: Tensor, *rest: Any) -> Tensor:
-    call = Call(*rest)
-    return a.new_empty(_result_shape(a, b, call), dtype=call.out_dtype)
-
-
 def _write(
     out: list[Tensor], accumulate: bool, a: Tensor, b: Tensor, table: Tensor, *rest: Any
 ) -> None:
@@ -61,6 +60,18 @@ def _multiply(a: Tensor, b: Tensor, table: Tensor, *rest: Any) -> Tensor:
     result = a.new_empty(shape, dtype=call.out_dtype)
     _write([result], False, a, b, table, *rest)
     return result
+
+
+def _fake_multiply(a: Tensor, b: Tensor, table: Tensor, *rest: Any) -> Tensor:
+    check_devices([a, b, table])
+    dry_run(_multiply, a, b, table, *rest)
+    call = Call(*rest)
+    return a.new_empty(_result_shape(a, b, call), dtype=call.out_dtype)
+
+
+def _fake_write(out: list[Tensor], accumulate: bool, *arguments: Any) -> None:
+    check_devices([*arguments[:3], *out])
+    dry_run(_write, out, accumulate, *arguments)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor | None = None) -> None:
@@ -83,7 +94,10 @@ def _product_like(
 
 
 def _gradients(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-    (a, b, table), call, dy = ctx.saved_tensors, ctx.call, dense(dy).to(ctx.dtype)
+    (a, b, table), call, dy = ctx.saved_tensors, ctx.call, rounded(dense(dy), ctx.dtype)
+    if dy.dtype != ctx.dtype:
+        call = call._replace(allow_tf32=allows_tf32(call.allow_tf32, dy, ctx.dtype))
+        a, b = (None if x is None else x.float() for x in (a, b))
     result, left, right = tuple(call.mode)
     of_a = of_b = None
     if b is not None:
@@ -109,26 +123,28 @@ class _Product(torch.autograd.Function):
         return _gradients(ctx, dy)
 
 
+# Functionalisation fails on a writing operator that has an argument named `mode`.
 _ARGUMENTS = (
-    "Tensor a, Tensor b, Tensor table, str mode, int[] sizes, bool is_transposed, "
+    "Tensor a, Tensor b, Tensor table, str form, int[] sizes, bool is_transposed, "
     "ScalarType? out_dtype, float alpha, bool? allow_tf32, int? max_sms"
 )
-_operators.define("sparse_multiply", f"({_ARGUMENTS}) -> Tensor", _multiply, _empty_result)
-torch.library.register_autograd("groupmm::sparse_multiply", _gradients, setup_context=_save)
+_operators.define(
+    "sparse_multiply",
+    f"({_ARGUMENTS}) -> Tensor",
+    _multiply,
+    _fake_multiply,
+    _operators.with_gradients(_gradients, _save),
+)
 _write_operator = _operators.define_writing(
-    "sparse_multiply_into", f"bool accumulate, {_ARGUMENTS}", _write, lambda *_: None
+    "sparse_multiply_into", f"bool accumulate, {_ARGUMENTS}", _write, _fake_write
 )
 _differentiable = _dispatch.applying(_Product)
 
 
-def _needs_gradient(*tensors: Tensor) -> bool:
-    _dispatch.refuse_tangents([*tensors])
-    return torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors)
-
-
 def multiply(a: Tensor, b: Tensor, table: Tensor, call: Call) -> Tensor:
-    run = _differentiable if _needs_gradient(a, b) else _multiply
+    run = _differentiable if needs_gradient([a, b]) else _multiply
     if _dispatch.needs_operator([a, b, table]):
+        refuse_tensor("alpha", call.alpha)
         run = torch.ops.groupmm.sparse_multiply.default
     result: Tensor = run(a, b, table, *call)
     return result
@@ -137,9 +153,10 @@ def multiply(a: Tensor, b: Tensor, table: Tensor, call: Call) -> Tensor:
 def multiply_into(
     out: Tensor, accumulate: bool, a: Tensor, b: Tensor, table: Tensor, call: Call
 ) -> Tensor:
-    if _needs_gradient(a, b, out):
-        raise _dispatch.NotDifferentiableError(_dispatch.OUT_HAS_NO_GRADIENT)
+    if needs_gradient([a, b, out]):
+        refuse_out()
     if _dispatch.needs_operator([a, b, table, out]):
+        refuse_tensor("alpha", call.alpha)
         _write_operator([out], accumulate, a, b, table, *call)
     else:
         _write([out], accumulate, a, b, table, *call)

@@ -1,0 +1,35 @@
+"""Brings the gradient of an f32 result to a product of 16-bit factors.
+
+bf16 has the range of f32, so rounding is enough. f16 has not: it would make 1e5 infinite, and 1e-8
+zero, though the gradients that follow from them may fit.
+"""
+
+import torch
+from torch import Tensor
+
+_F16 = torch.finfo(torch.float16)
+
+
+def rounded(dy: Tensor, dtype: torch.dtype) -> Tensor:
+    """`dy` for factors of `dtype`. For f16 it stays f32, and the factors must be widened to it."""
+    if (dy.dtype, dtype) != (torch.float32, torch.float16):
+        return dy.to(dtype)
+    size = dy.detach().abs()
+    return torch.where((size >= _F16.smallest_normal) & (size <= _F16.max), dy.half(), dy)
+
+
+def allows_tf32(setting: bool | None, dy: Tensor, dtype: torch.dtype) -> bool | None:
+    """TF32 has the precision of f16 and the range of f32, so it suits widened factors."""
+    return True if setting is None and dy.dtype != dtype else setting
+
+
+def largest_of_rows(dy: Tensor) -> Tensor:
+    """Each row's largest finite magnitude, as a column."""
+    if dy.shape[-1] == 0:
+        return dy.new_zeros(*dy.shape[:-1], 1)
+    return dy.detach().abs().nan_to_num_(0, 0).amax(-1, keepdim=True)
+
+
+def normalizer(largest: Tensor) -> Tensor:
+    """For factors that are not widened: the power of two that takes `largest` to [0.5, 1)."""
+    return torch.frexp(largest).exponent.neg().clamp(-126, 126).float().exp2()
