@@ -82,3 +82,13 @@ def test_errors_use_its_names():
         punica.bgmv(y, x, w, torch.full((5,), 4), 0, 1.0)
     with pytest.raises(ValueError, match="`layer_idx` is -1"):
         punica.sgmv(y, x, addresses_of(list(w)), starts("cpu"), -1)
+
+
+def test_rows_before_the_first_segment_are_left_alone(device):
+    (x, y), (stored, used) = rows(device, 8, 8), stacks(device, 8, 8, False)
+    adapters, s = list(stored), starts(device).clamp(min=2)
+    is_in_a_segment = torch.arange(5, device=device).unsqueeze(1) >= 2
+    expected = y + is_in_a_segment * (through(x, used) + through(x, used, used))
+    punica.sgmv_cutlass(y, x, addresses_of(adapters), s, LAYER)
+    punica.add_lora_sgmv_cutlass(y, x, *[addresses_of(adapters)] * 2, s, LAYER, 8)
+    assert_exact(y, expected)

@@ -27,6 +27,10 @@ class matmul:
         trans_b: bool = False,
         trans_c: bool = False,
     ) -> None:
+        if isinstance(device, bool):
+            raise TypeError(
+                f"`device` is {device}, but must be a device; pass `trans_a` and the rest by name"
+            )
         if mode not in _PRODUCTS:
             raise UnsupportedOptionError(f"`mode` is {mode!r}, but must be sdd, dsd or dds")
         self.layout, self.block, self.mode = layout, block, mode

@@ -1,11 +1,13 @@
 """The product without gradients."""
 
-import torch
 from torch import Tensor
 
+from ...torch._dispatch import without_gradients
 from ._product import product as _product
 
 __all__ = ["gmm"]
+
+_without_gradients = without_gradients(_product)
 
 
 def gmm(
@@ -20,5 +22,5 @@ def gmm(
 
     A given `c` is overwritten and returned, but its rows past the last group are left alone.
     """
-    with torch.no_grad():
-        return _product(a, b, batch_sizes, trans_a, trans_b, c)
+    result = _without_gradients(a, b, batch_sizes, trans_a, trans_b, c)
+    return result if c is None else c

@@ -1,7 +1,7 @@
 """Each function adds into `y` [B, H2] in place, from `x` [B, H1], and records no gradient.
 
-For SGMV, segment i is rows `s[i]:s[i + 1]`, where `s[0]` is 0. Each address is that of a contiguous
-stack of layers in the type of `x`. For BGMV each row has an index, and a negative one adds nothing.
+For SGMV, segment i is rows `s[i]:s[i + 1]`. Each address is that of a contiguous stack of layers in
+the type of `x`. For BGMV each row has an index, and a negative one adds nothing.
 """
 
 import torch
@@ -9,6 +9,8 @@ from torch import Tensor
 
 from ..._errors import renaming
 from ...torch import WeightPointers, lora, segment_mm
+from ...torch._dispatch import without_gradients
+from ...torch._segment_call import as_table
 from ...torch._segment_dispatch import multiply
 from ...torch._segments import lora_call
 
@@ -30,6 +32,16 @@ def _layer_of(addresses: Tensor, layer: int, k: int, n: int, is_transposed: bool
     return WeightPointers(addresses, (k, n), strides, offset=layer * k * n)
 
 
+def _segments(s: Tensor, addresses: Tensor) -> tuple[Tensor, Tensor]:
+    """The offsets and ids. The rows before `s[0]` are one more segment, which has no adapter."""
+    s, count = as_table("s", s), as_table("addresses", addresses).numel()
+    if s.shape != (count + 1,):
+        raise ValueError(
+            f"`s` has shape {[*s.shape]}, but {count} addresses need {count + 1} bounds"
+        )
+    return s, torch.arange(-1, count, dtype=torch.int32, device=s.device)
+
+
 def _stacked_layer(name: str, stacks: Tensor, layer: int) -> Tensor:
     if stacks.dim() != 4:
         raise ValueError(f"`{name}` has shape {list(stacks.shape)}, but must be 4-D")
@@ -38,14 +50,14 @@ def _stacked_layer(name: str, stacks: Tensor, layer: int) -> Tensor:
     return stacks[:, layer].mT
 
 
-@torch.no_grad()
+@without_gradients
 def _sgmv(y: Tensor, x: Tensor, w_ptr: Tensor, s: Tensor, layer: int, is_transposed: bool) -> None:
     weights = _layer_of(w_ptr, layer, x.shape[-1], y.shape[-1], is_transposed)
-    with renaming(out="y", weights="w_ptr", addresses="w_ptr", offs="s[1:]"):
-        segment_mm(x, weights, s[1:], out=y, accumulate=True)
+    with renaming(out="y", weights="w_ptr", addresses="w_ptr", offs="s"):
+        segment_mm(x, weights, *_segments(s, w_ptr), out=y, accumulate=True)
 
 
-@torch.no_grad()
+@without_gradients
 def _add_lora_sgmv(
     y: Tensor,
     x: Tensor,
@@ -59,8 +71,8 @@ def _add_lora_sgmv(
         raise ValueError(f"`lora_rank` is {rank}, but cannot be negative")
     a = _layer_of(addresses[0], layer, x.shape[-1], rank, are_transposed[0])
     b = _layer_of(addresses[1], layer, rank, y.shape[-1], are_transposed[1])
-    with renaming(lora_a="wa_ptr", lora_b="wb_ptr", offs="s[1:]"):
-        lora(y, x, a, b, s[1:])
+    with renaming(lora_a="wa_ptr", lora_b="wb_ptr", offs="s"):
+        lora(y, x, a, b, *_segments(s, addresses[0]))
 
 
 def sgmv_cutlass(y: Tensor, x: Tensor, w_ptr: Tensor, s: Tensor, layer_idx: int) -> None:
@@ -94,7 +106,7 @@ def add_lora_sgmv(
     _add_lora_sgmv(y, x, (wa_ptr, wb_ptr), s, layer_idx, lora_rank, (True, True))
 
 
-@torch.no_grad()
+@without_gradients
 def bgmv(
     y: Tensor, x: Tensor, w_T_all: Tensor, indicies: Tensor, layer_idx: int, scale: float
 ) -> None:
@@ -104,7 +116,7 @@ def bgmv(
         segment_mm(x, weights, ids=indicies, alpha=scale, out=y, accumulate=True)
 
 
-@torch.no_grad()
+@without_gradients
 def add_lora_bgmv(
     y: Tensor,
     x: Tensor,
