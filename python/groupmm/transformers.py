@@ -12,6 +12,7 @@ from torch.nn import functional
 from ._experts_selection import NAME, check_models
 from .torch import fp8_grouped_mm, grouped_mm, moe, quantize_fp8
 from .torch._autocast import compute_dtype
+from .torch._overrides import may_take_over
 from .torch._routing import route, unweighted_dtype
 
 __all__ = ["register"]
@@ -117,7 +118,9 @@ def _forward(
     second = _projection(module, "down_proj")
     x = hidden_states.to(compute_dtype(second.weight if second.scale is None else hidden_states))
     activation = _activation(module)
-    if activation is None or getattr(module, "has_post_expert_norm", False):
+    # Such weights, as torchao's are, can be asked for one product at a time, but not for a layer.
+    is_wrapped = may_take_over(first.weight) or may_take_over(second.weight)
+    if activation is None or is_wrapped or getattr(module, "has_post_expert_norm", False):
         y = _step_by_step(module, (first, second), x, top_k_index, top_k_weights)
     else:
         y = moe(
@@ -139,7 +142,7 @@ def _forward(
 def _step_by_step(
     module: Any, projections: tuple[_Projection, ...], x: Tensor, ids: Tensor, weights: Tensor
 ) -> Tensor:
-    """For a module with a gate or a norm of its own.
+    """For a module with a gate, a norm or products of its own.
 
     The products leave zeros for the slots of other ranks' experts, and take no gradient from them.
     """

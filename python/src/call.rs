@@ -8,7 +8,7 @@ use pyo3::prelude::*;
 use pyo3::types::{PyFloat, PyList};
 
 use crate::experts::scaling;
-use crate::tensors::{Held, Name, Object, Torch, check_group_count};
+use crate::tensors::{Held, Name, Object, Torch, check_group_count, map_each};
 use crate::{dry_run, raise, raise_with};
 
 /// `Call` of `groupmm/torch/_call.py`.
@@ -147,7 +147,7 @@ fn allocate<'py>(
 ) -> PyResult<(Object<'py>, Operand<Held<'py>>)> {
     let Some(like) = like else { return Ok((PyList::empty(py).into_any(), Vec::new().into())) };
     let torch = Torch::get(py)?;
-    let outputs = shape.try_map(|shape| torch.empty(like, shape, dtype.unwrap_or(like.dtype)))?;
+    let outputs = map_each(shape, |shape| torch.empty(like, shape, dtype.unwrap_or(like.dtype)))?;
     let result = match &outputs {
         Operand::One(held) => held.object.clone(),
         Operand::List(all) => PyList::new(py, all.iter().map(|held| &held.object))?.into_any(),
@@ -265,7 +265,7 @@ fn with_plan<'py, R>(
     let is_usual = scales.is_some() && out.is_none();
     let out_dtype = output_dtype(torch, out_dtype, first)?.or(is_usual.then_some(DType::Bf16));
 
-    let factors = [a.try_map(Held::input)?, b.try_map(Held::input)?];
+    let factors = [map_each(&a, Held::input)?, map_each(&b, Held::input)?];
     let held;
     let product = match scales {
         Some([of_a, of_b, kind]) => {
@@ -277,10 +277,10 @@ fn with_plan<'py, R>(
     };
     let mut product = product?.map_err(raise)?;
     if let Some(bias) = &bias {
-        product = product.with_bias(bias.try_map(Held::input)?).map_err(raise)?;
+        product = product.with_bias(map_each(bias, Held::input)?).map_err(raise)?;
     }
     let (out, outputs) = output(out, product.result_shape(), first, out_dtype)?;
-    let plan = product.plan(outputs.try_map(Held::output)?, &options).map_err(raise)?;
+    let plan = product.plan(map_each(&outputs, Held::output)?, &options).map_err(raise)?;
     Ok((out, finish(plan, first)?))
 }
 

@@ -6,7 +6,7 @@ use pyo3::prelude::*;
 
 use crate::call::{convert, given, launch, number, options, output_dtype};
 use crate::raise;
-use crate::tensors::{Held, Name, Object, Torch};
+use crate::tensors::{Held, Name, Object, Torch, map_each};
 
 /// `Layer` of `groupmm/torch/_moe_call.py`.
 #[derive(FromPyObject)]
@@ -83,7 +83,7 @@ fn with_layer<'py, R>(
     let (bias_in, bias_out) = (optional("bias_in", bias_in)?, optional("bias_out", bias_out)?);
     let scales = (optional("scale_in", scale_in)?, optional("scale_out", scale_out)?);
 
-    let (w_in, w_out) = (w_in.try_map(Held::input)?, w_out.try_map(Held::input)?);
+    let (w_in, w_out) = (map_each(&w_in, Held::input)?, map_each(&w_out, Held::input)?);
     let mut experts = Experts::new(w_in, w_out, activation(gate)?);
     if let Some(bias) = &bias_in {
         experts = experts.bias_in(bias.input()?);
@@ -128,7 +128,8 @@ pub fn moe_backward<'py>(
         (torch.tensor(Name("dy", None), &dy)?, torch.tensor(Name("saved", None), &saved)?);
     let read = |object| given(object).map(|object| torch.operand("gradient", object)).transpose();
     let held = gradients.iter().map(read).collect::<PyResult<Vec<_>>>()?;
-    let stacked = |index: usize| held[index].as_ref().map(|g| g.try_map(Held::output)).transpose();
+    let stacked =
+        |index: usize| held[index].as_ref().map(|g| map_each(g, Held::output)).transpose();
     let one = |index| match &held[index] {
         Some(Operand::One(gradient)) => Held::output(gradient).map(Some),
         _ => Ok(None),

@@ -8,7 +8,7 @@ use pyo3::types::PyTuple;
 
 use crate::call::{convert, given, launch, options, output, output_dtype};
 use crate::raise;
-use crate::tensors::{Held, Name, Object, Torch};
+use crate::tensors::{Held, Name, Object, Torch, map_each};
 
 /// `SegmentCall` of `groupmm/torch/_segment_call.py`.
 #[derive(FromPyObject)]
@@ -49,7 +49,7 @@ impl<'py> HeldWeights<'py> {
 
     fn weights(&self) -> PyResult<Weights<'_>> {
         match self {
-            Self::Tensors(tensors) => tensors.try_map(Held::input).map(Weights::from),
+            Self::Tensors(tensors) => map_each(tensors, Held::input).map(Weights::from),
             Self::Pointers(addresses, offset, shape, strides) => {
                 let addresses = addresses.input()?;
                 // SAFETY: `WeightPointers` asks of its maker what this asks of us.
@@ -93,6 +93,6 @@ pub fn segments(call: SegmentCall<'_>) -> PyResult<Object<'_>> {
     let product =
         Product::segments(x.input()?, weights.weights()?, &segments, rank_dim).map_err(raise)?;
     let (out, outputs) = output(out, product.result_shape(), Some(&x), dtype)?;
-    let plan = product.plan(outputs.try_map(Held::output)?, &options).map_err(raise)?;
+    let plan = product.plan(map_each(&outputs, Held::output)?, &options).map_err(raise)?;
     launch(plan, &x).map(|()| out)
 }

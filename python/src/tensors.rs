@@ -7,7 +7,7 @@ use std::fmt;
 use groupmm::{
     BackendKind, DType, Device, MAX_DIMENSION, MAX_GROUPS, Operand, Tensor, TensorMut, raw,
 };
-use pyo3::exceptions::{PyTypeError, PyValueError};
+use pyo3::exceptions::{PyMemoryError, PyTypeError, PyValueError};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -73,6 +73,28 @@ pub struct Held<'py> {
 
 fn lengths(tuple: &Object<'_>) -> PyResult<SmallVec<[usize; 4]>> {
     tuple.cast::<PyTuple>()?.iter_borrowed().map(|length| length.extract()).collect()
+}
+
+/// A list may be long, and `collect` would abort the process if the host had no room for it.
+fn collect_list<T>(entries: impl ExactSizeIterator<Item = PyResult<T>>) -> PyResult<Operand<T>> {
+    let mut list = Vec::new();
+    list.try_reserve_exact(entries.len())
+        .map_err(|error| PyMemoryError::new_err(error.to_string()))?;
+    for entry in entries {
+        list.push(entry?);
+    }
+    Ok(Operand::List(list))
+}
+
+/// As `Operand::try_map`, but a host with no room for the list gives an error.
+pub fn map_each<'a, T, U>(
+    operand: &'a Operand<T>,
+    convert: impl Fn(&'a T) -> PyResult<U>,
+) -> PyResult<Operand<U>> {
+    match operand {
+        Operand::One(one) => convert(one).map(Operand::One),
+        Operand::List(list) => collect_list(list.iter().map(convert)),
+    }
 }
 
 /// What an operand breaks by having a type that no call takes.
@@ -198,7 +220,7 @@ impl Torch {
         check_group_count(name, list.len())?;
         let entries =
             list.iter().enumerate().map(|(i, entry)| self.tensor(Name(name, Some(i)), &entry));
-        entries.collect::<PyResult<_>>().map(Operand::List)
+        collect_list(entries)
     }
 
     /// From PyTorch's allocator, on the device of `like`.

@@ -158,8 +158,10 @@ def test_a_layer_of_experts(device, frozen, dtype, size, scale):
     leaves = [given[name].requires_grad_() for name in names]
     ids = torch.tensor([[0, 1]] * 4, device=device)
     y = moe(**given, expert_ids=ids, activation="relu", **WIDE)
-    expected = gradients(expert_loop(**twins), [twins[name] for name in names], size * FINE)
-    for name, ours, theirs in zip(names, gradients(y, leaves, size * FINE), expected, strict=True):
+    for name, ours in zip(names, gradients(y, leaves, size * FINE), strict=True):
+        # All others come from a product, whose factor dy is rounded to 16 bits of precision.
+        dy = size * FINE if name == "bias_out" else size
+        [theirs] = gradients(expert_loop(**twins), [twins[name]], dy)
         assert torch.equal(ours, theirs.to(ours.dtype)), name
 
 

@@ -76,6 +76,8 @@ leave_room_for(2**28)
 assert segments(2**24).min() == 6
 with pytest.raises(MemoryError, match="536870912 bytes"):
     segments(2**26)
+with pytest.raises(MemoryError):
+    list_mm(*[[wide(1, 1)] * 2**20] * 2)
 codes, scales = quantize_fp8(wide(1, 1).add(896).expand(1, 2**26), scaling="row")
 assert scales.item() == 2 and codes[0, -1].item() == 448
 """

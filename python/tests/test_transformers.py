@@ -301,6 +301,22 @@ def test_f16_results_are_weighted_before_they_are_rounded(device, autocasts, fus
     assert not fused_calls
 
 
+def test_weights_that_take_over_the_product_are_asked(device):
+    class Doubling(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, func, types, args=(), kwargs=None):
+            if func is not torch._grouped_mm:
+                return super().__torch_function__(func, types, args, kwargs or {})
+            with torch._C.DisableTorchFunctionSubclass():
+                return func(2 * args[0], args[1], offs=kwargs["offs"])
+
+    module = make_experts(device, act_fn=nn.ReLU(), has_gate=False).requires_grad_(False)
+    states, ids = torch.randn(4, H, device=device), torch.tensor([[0, 1]] * 4, device=device)
+    plain = module(states, ids, states[:, :2])
+    module.down_proj = nn.Parameter(module.down_proj.as_subclass(Doubling), requires_grad=False)
+    torch.testing.assert_close(module(states, ids, states[:, :2]), 2 * plain)
+
+
 def test_a_weight_below_the_range_of_f16_counts(device):
     ids, weights = (
         torch.zeros(1, 1, device=device).long(),

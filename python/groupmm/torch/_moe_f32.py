@@ -1,8 +1,9 @@
 """The backward pass of a 16-bit layer whose result is f32. The core takes a 16-bit `dy` only.
 
-Gradients are linear in `dy`. So those in f32 get what its rounding drops from one more pass. And
-in f16, exact powers of two keep `dy`, and the rows that are made from it, within range: one for
-each token, and for the sums over an expert's tokens one for each expert.
+`dy` is rounded, as the factor of a product is, for every gradient but that of `bias_out`.
+Gradients are linear in it, so in f16 exact powers of two keep `dy`, and the rows that are made
+from it, within range: one for each token, and for the sums over an expert's tokens one for each
+expert.
 """
 
 from typing import Any
@@ -56,17 +57,13 @@ def _scaled_pass(
             torch.div(sums, scale, out=out)
 
 
-def _rounded_pass(layer: Layer, dy: Tensor, saved: Tensor, places: dict[int, Any]) -> Tensor:
-    """Writes the gradients of `dy` in 16 bits, and returns that value of it."""
-    if saved.dtype != torch.float16:
-        _native_pass(layer, part := dy.to(saved.dtype), saved, places)
-        return part
+def _normalized_passes(layer: Layer, dy: Tensor, saved: Tensor, places: dict[int, Any]) -> None:
     largest = largest_of_rows(dy)
     of_tokens = normalizer(largest)
     part, sums = (dy * of_tokens).half(), {i: x for i, x in places.items() if i != _X}
     if sums.keys() <= {_WEIGHTS}:
         _scaled_pass(layer, part, saved, places, [1, of_tokens, None])
-        return part / of_tokens
+        return
     if _X in places:
         _scaled_pass(layer, part, saved, {_X: places[_X]}, [1, of_tokens, None])
     experts, ids = len(layer[0][2]), layer[1][0].long()
@@ -76,7 +73,6 @@ def _rounded_pass(layer: Layer, dy: Tensor, saved: Tensor, places: dict[int, Any
     of_experts = normalizer(by_expert)
     of_weights = (of_experts[ids] / of_tokens).clamp_(max=1)  # only a row of zeros has more
     _scaled_pass(layer, part, saved, sums, [of_weights, of_tokens, of_experts[:-1]])
-    return part / of_tokens
 
 
 def backward(layer: Layer, dy: Tensor, saved: Tensor, gradients: tuple[Any, ...]) -> None:
@@ -84,15 +80,7 @@ def backward(layer: Layer, dy: Tensor, saved: Tensor, gradients: tuple[Any, ...]
     places = {index: place for index, place in enumerate(gradients) if place is not None}
     if (of_bias_out := places.pop(_BIAS_OUT, None)) is not None:
         of_bias_out.copy_(_of_bias_out(layer, dy, len(of_bias_out)))
-    if not places:
-        return
-    part = _rounded_pass(layer, dy, saved, places)
-    rests = {
-        index: torch.empty_like(place)
-        for index, place in places.items()
-        if index in (_WEIGHTS, _BIAS_IN) and place.dtype == torch.float32
-    }
-    if rests:
-        _rounded_pass(layer, dy - part, saved, rests)
-    for index, rest in rests.items():
-        places[index].add_(rest)
+    if places and saved.dtype == torch.float16:
+        _normalized_passes(layer, dy, saved, places)
+    elif places:
+        _native_pass(layer, dy.to(saved.dtype), saved, places)

@@ -26,6 +26,11 @@ def _is_foreign(kind: type) -> bool:
     return kind not in PLAIN and not kind.__module__.startswith("torch.")
 
 
+def may_take_over(tensor: Tensor) -> bool:
+    """Whether it is of a subclass that `grouped_mm` would ask."""
+    return _is_foreign(type(tensor))
+
+
 def _modes() -> list[TorchFunctionMode]:
     stack = [_get_function_stack_at(index) for index in range(_len_torch_function_stack())]
     return [mode for mode in stack if _is_foreign(type(mode))]
@@ -87,7 +92,7 @@ class _GradientWithoutTail(torch.autograd.Function):
 
 
 def _guarded(factor: Tensor, offs: Tensor | None, dim: int | None) -> Any:
-    if dim is None or _is_foreign(type(factor)) or not factor.requires_grad:
+    if dim is None or may_take_over(factor) or not factor.requires_grad:
         return factor
     return _GradientWithoutTail.apply(factor, offs, dim)  # type: ignore[no-untyped-call]
 
