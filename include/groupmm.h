@@ -32,7 +32,7 @@ typedef enum groupmm_status {
   GROUPMM_UNAVAILABLE = 4,      /* the device cannot be used; the message has the remedy */
   GROUPMM_OUT_OF_MEMORY = 5,
   GROUPMM_RUNTIME_ERROR = 6, /* the GPU's runtime reported a failure */
-  GROUPMM_BAD_OFFSETS = 7,   /* see groupmm_check_device */
+  GROUPMM_BAD_OFFSETS = 7,   /* of an earlier call: see groupmm_run and groupmm_check_device */
   GROUPMM_INTERNAL_ERROR = 8 /* a fault in groupmm; please report it */
 } groupmm_status;
 
@@ -190,8 +190,9 @@ typedef enum groupmm_activation {
 typedef enum groupmm_pass { GROUPMM_FORWARD = 1, GROUPMM_BACKWARD = 2 } groupmm_pass;
 
 /* A layer of E experts. Each token becomes the sum, over its slots, of the slot's weight times
- * activation(x * w_in + bias_in) * w_out + bias_out with the slot's expert. Both products and the
- * activations are rounded to the type of `x`. A slot whose id is negative, or E or more, belongs to
+ * activation(x * w_in + bias_in) * w_out + bias_out with the slot's expert. The first product and
+ * the activations are rounded to the type of `x`. So is the second, but in F16 that is weighted
+ * first. A slot whose id is negative, or E or more, belongs to
  * an expert elsewhere, and adds nothing.
  *
  * The activations have a width of I. W is 2 I with a gate, and else I. A pass ignores the fields
@@ -309,6 +310,10 @@ groupmm_status groupmm_workspace_bytes(const groupmm_problem* problem,
 /* Queues the problem on `stream`, a cudaStream_t or hipStream_t of its device. It neither waits nor
  * allocates device memory, so a graph can capture it. The CPU ignores `stream`, and is done when
  * this returns.
+ *
+ * Once work with bad sizes, offsets or block indices on a GPU has run, the next function here that
+ * would queue work on that device returns GROUPMM_BAD_OFFSETS instead, unless it is being captured.
+ * It has written nothing, and may be called again.
  *
  * `workspace` is on the device. It may be dirty, have any alignment, and be NULL if none is needed.
  * Nothing else may use it until the stream has passed this call. */

@@ -50,26 +50,38 @@ __device__ __forceinline__ void compute(const short_groups::Slice& slice,
 template <class Row, bool kAlongDepth>
 __global__ void __launch_bounds__(Row::kThreads, blocks_with_registers(Row::kBlocksPerSm))
     gemm_kernel(GROUPMM_IN_PLACE Params params) {
+  using Input = typename Row::Input;
   // The next strip is sought while other warps have yet to read this one.
   __shared__ short_groups::Strip posted[2];
+  __shared__ short_groups::Adapter<Input> adapters[2];
   const short_groups::Params& tiles = params.tiles;
   const Slots& slots = params.slots;
   if (!tiles.follows_shrink) await_previous_kernel();
   admit_next_kernel();  // only now, for the sake of `follows_shrink`
   unsigned strip = blockIdx.y, across = blockIdx.x / Row::kSplits, turn = 0;
+  bool has_scanned = false;
   do {
     short_groups::Strip& found = posted[turn % 2];
+    const short_groups::Column column(tiles, across);
+    const auto adapter_of = [&](int group) {
+      return short_groups::adapter_of<Input>(tiles, group, column);
+    };
+    const auto post = [&](short_groups::Strip own) {
+      found = own;
+      if (tiles.has_tables && own.group >= 0) adapters[turn % 2] = adapter_of(own.group);
+    };
     // A whole warp votes for bad ends, so that one barrier tells them from a strip and from none.
     int votes = kWarpSize;
     if (slots.ends) {
       const auto [mine, has_bad_ends] =
           slots.sift<Row::kRows, Row::kThreads>(tiles.groups, threadIdx.x, strip);
-      if (mine.group >= 0 && !has_bad_ends) found = mine;
+      if (mine.group >= 0 && !has_bad_ends) post(mine);
       votes = sm80::uniform(__syncthreads_count(mine.group >= 0 || has_bad_ends));
     }
     if (votes > 1) {
       if (slots.ends) *tiles.groups.saw_bad_offsets = 1;
-      short_groups::scan_for<Row>(tiles.groups, strip, turn == 0, [&](auto own) { found = own; });
+      short_groups::scan_for<Row>(tiles.groups, strip, !has_scanned, post);
+      has_scanned = true;
       __syncthreads();
       if (found.group < 0) {
         if constexpr (Row::kSplits == 1) break;
@@ -78,8 +90,8 @@ __global__ void __launch_bounds__(Row::kThreads, blocks_with_registers(Row::kBlo
     }
     bool is_idle = true;
     if (votes > 0) {
-      const short_groups::Column column(tiles, across);
-      const auto work = short_groups::look_up<Row>(tiles, found, column);
+      const auto adapter = tiles.has_tables ? adapters[turn % 2] : adapter_of(found.group);
+      const auto work = short_groups::look_up<Row>(tiles, found, column, adapter);
       is_idle = work.tile.cols <= 0;
       if (!is_idle) {
         compute<Row, kAlongDepth>(tiles.slices[column.slice], work, tiles.follows_shrink);

@@ -38,7 +38,6 @@ pub fn scaling(name: &Object<'_>) -> PyResult<Scaling> {
 }
 
 fn activation([name, alpha, limit]: &[Object<'_>; 3]) -> PyResult<Activation> {
-    let gate = [("gate_alpha", alpha), ("gate_limit", limit)];
     let alpha = given(alpha).map_or(Ok(1.702), |alpha| number("gate_alpha", alpha))?;
     let limit = given(limit).map_or(Ok(7.0), |limit| number("gate_limit", limit))?;
     let known = [
@@ -52,15 +51,7 @@ fn activation([name, alpha, limit]: &[Object<'_>; 3]) -> PyResult<Activation> {
         ("relu", Activation::Relu),
         ("relu2", Activation::Relu2),
     ];
-    let activation = pick("activation", name, &known)?;
-    match gate.into_iter().find(|(_, value)| !value.is_none()) {
-        Some((unused, value)) if !matches!(activation, Activation::GptOss { .. }) => {
-            Err(PyValueError::new_err(format!(
-                "`{unused}` is {value}, but only \"gpt_oss\" takes it, and `activation` is \"{name}\""
-            )))
-        }
-        _ => Ok(activation),
-    }
+    pick("activation", name, &known)
 }
 
 fn optional<'py>(name: &'static str, object: &Object<'py>) -> PyResult<Option<Held<'py>>> {

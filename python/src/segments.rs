@@ -8,7 +8,7 @@ use pyo3::types::PyTuple;
 
 use crate::call::{convert, given, launch, options, output, output_dtype};
 use crate::raise;
-use crate::tensors::{Held, Name, Object, Torch, map_each};
+use crate::tensors::{Held, Name, Object, Torch, collect_list, map_each};
 
 /// `SegmentCall` of `groupmm/torch/_segment_call.py`.
 #[derive(FromPyObject)]
@@ -75,15 +75,15 @@ pub fn segments(call: SegmentCall<'_>) -> PyResult<Object<'_>> {
     let tables = tables.collect::<PyResult<Vec<_>>>()?;
     let (segments, options) = (segments_of(&tables)?, options(torch, settings, Some(&x), out)?);
     let names: &[_] = if kind == "lora" { &["lora_a", "lora_b"] } else { &["weights"] };
-    let read = |(&name, object)| HeldWeights::read(torch, name, object);
-    let weights = names.iter().cycle().zip(weights).map(read).collect::<PyResult<Vec<_>>>()?;
+    let read = |(index, object)| HeldWeights::read(torch, names[index % names.len()], object);
+    let weights = collect_list(weights.iter().enumerate().map(read))?;
 
     if kind == "lora" {
         let ys = torch.operand("y", out)?;
         let slices = ys.as_slice().iter().zip(weights.chunks_exact(2));
         let slices =
             slices.map(|(y, pair)| Ok((y.output()?, pair[0].weights()?, pair[1].weights()?)));
-        let slices = slices.collect::<PyResult<Vec<_>>>()?;
+        let slices = collect_list(slices)?;
         let plan = groupmm::lora(x.input()?, slices, &segments, &options).map_err(raise)?;
         return launch(plan, &x).map(|()| out.clone());
     }

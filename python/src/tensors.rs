@@ -76,14 +76,14 @@ fn lengths(tuple: &Object<'_>) -> PyResult<SmallVec<[usize; 4]>> {
 }
 
 /// A list may be long, and `collect` would abort the process if the host had no room for it.
-fn collect_list<T>(entries: impl ExactSizeIterator<Item = PyResult<T>>) -> PyResult<Operand<T>> {
+pub fn collect_list<T>(entries: impl ExactSizeIterator<Item = PyResult<T>>) -> PyResult<Vec<T>> {
     let mut list = Vec::new();
     list.try_reserve_exact(entries.len())
         .map_err(|error| PyMemoryError::new_err(error.to_string()))?;
     for entry in entries {
         list.push(entry?);
     }
-    Ok(Operand::List(list))
+    Ok(list)
 }
 
 /// As `Operand::try_map`, but a host with no room for the list gives an error.
@@ -93,7 +93,7 @@ pub fn map_each<'a, T, U>(
 ) -> PyResult<Operand<U>> {
     match operand {
         Operand::One(one) => convert(one).map(Operand::One),
-        Operand::List(list) => collect_list(list.iter().map(convert)),
+        Operand::List(list) => collect_list(list.iter().map(convert)).map(Operand::List),
     }
 }
 
@@ -220,7 +220,7 @@ impl Torch {
         check_group_count(name, list.len())?;
         let entries =
             list.iter().enumerate().map(|(i, entry)| self.tensor(Name(name, Some(i)), &entry));
-        collect_list(entries)
+        collect_list(entries).map(Operand::List)
     }
 
     /// From PyTorch's allocator, on the device of `like`.

@@ -173,7 +173,7 @@ def test_experts_keep_a_range_that_their_rows_lack(device, is_listed):
     given["expert_weights"] = given["expert_weights"][:, :1]
     twins = dict(zip(given, twins_of(*given.values()), strict=True))
     ids, leaves = torch.tensor([[0], [0], [1], [1]], device=device), list(given.values())
-    dy = torch.tensor([[2.0**17], [2.0**14], [2.0**-40], [0]], device=device).expand(4, 8)
+    dy = torch.tensor([[2.0**18], [2.0**16], [2.0**-40], [0]], device=device).expand(4, 8)
     for leaf in leaves:
         leaf.requires_grad_()
     given |= {name: list(given[name]) for name in ("w_in", "w_out") if is_listed}
@@ -183,3 +183,15 @@ def test_experts_keep_a_range_that_their_rows_lack(device, is_listed):
     expected = torch.autograd.grad(expected, list(twins.values()), dy.double())
     for name, ours, theirs in zip(given, torch.autograd.grad(y, leaves, dy), expected, strict=True):
         assert torch.equal(ours, theirs.to(ours.dtype)), name
+
+
+@pytest.mark.parametrize(("size", "gain"), [(2.0**12, 2.0**-15), (2.0**-12, 2.0**9)])
+def test_a_loss_scale_that_fits_f16_is_kept(device, size, gain):
+    """With a dy near 1, the rows between the products would vanish or overflow."""
+    given = expert_layer(device, F16, 1)
+    given["w_out"] *= gain
+    given["expert_weights"] *= gain
+    twins = dict(zip(given, twins_of(*given.values()), strict=True))
+    x, ids = given["x"].requires_grad_(), torch.tensor([[0, 1]] * 4, device=device)
+    [found] = gradients(moe(**given, expert_ids=ids, activation="relu", **WIDE), [x], size)
+    assert_exact(found, gradients(expert_loop(**twins), [twins["x"]], size)[0])

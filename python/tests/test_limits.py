@@ -78,6 +78,8 @@ with pytest.raises(MemoryError, match="536870912 bytes"):
     segments(2**26)
 with pytest.raises(MemoryError):
     list_mm(*[[wide(1, 1)] * 2**20] * 2)
+with pytest.raises(MemoryError):
+    lora([wide(0, 1)] * 2**19, wide(0, 1), *[[wide(1, 1, 1)] * 2**19] * 2, [0])
 codes, scales = quantize_fp8(wide(1, 1).add(896).expand(1, 2**26), scaling="row")
 assert scales.item() == 2 and codes[0, -1].item() == 448
 """

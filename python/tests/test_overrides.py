@@ -226,3 +226,10 @@ def test_one_compiled_graph_has_an_answer_for_each_call(layer):
     )
     for y, factor in zip(found, [2, 1, 2], strict=True):
         assert_exact(y, factor * reference.rows(x, w, SIZES))
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+def test_bad_host_offsets_are_refused_before_a_subclass_gets_them(dtype):
+    x, w = integers(4, 16, device="cpu"), integers(2, 16, 16, device="cpu").as_subclass(After)
+    with pytest.raises(ValueError, match=r"`offs\[1\]`"):
+        grouped_mm(x, w, torch.tensor([3, 1], dtype=dtype))

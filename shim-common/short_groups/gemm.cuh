@@ -50,7 +50,9 @@ __global__ void __launch_bounds__(kWarpSize* Row::kWarps,
     auto& work = works[turn % 2];
     scan_for<Row>(params.groups, strip, turn == 0, [&](Strip found) {
       work.tile.group = -1;
-      if (found.group >= 0) work = look_up<Row>(params, found, column);
+      if (found.group < 0) return;
+      work = look_up<Row>(params, found, column,
+                          adapter_of<typename Row::Input>(params, found.group, column));
     });
     __syncthreads();
     if (work.tile.group < 0) return;

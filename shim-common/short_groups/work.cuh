@@ -59,10 +59,28 @@ struct Work {
   bool reads_weights_alone;  // as far as it can tell
 };
 
-template <class Row>
-__device__ __forceinline__ Work<typename Row::Input> look_up(const Params& params, Strip strip,
-                                                             Column column) {
-  using Input = typename Row::Input;
+// The caller may change its tables meanwhile, so only one thread of a block may read them.
+template <class Input>
+__device__ __forceinline__ Adapter<Input> adapter_of(const Params& params, int group,
+                                                     Column column) {
+  const Slice& slice = params.slices[column.slice];
+  const gmm_matrix& b = slice.b.first;
+  Adapter<Input> adapter{{static_cast<const Input*>(b.data) + group * slice.b.group_stride,
+                          b.row_stride, b.col_stride},
+                         slice.n,
+                         slice.k,
+                         1};
+  if (group == params.groups.groups) {
+    adapter.cols = adapter.depth = 0;
+  } else if (params.has_tables) {
+    adapter = params.adapters.of<Input>(group, slice);
+  }
+  return adapter;
+}
+
+template <class Row, class Input>
+__device__ __forceinline__ Work<Input> look_up(const Params& params, Strip strip, Column column,
+                                               const Adapter<Input>& adapter) {
   const GroupSource& groups = params.groups;
   const Slice& slice = params.slices[column.slice];
   if (params.goes_down_first && strip.rows > Row::kRows) {
@@ -73,18 +91,6 @@ __device__ __forceinline__ Work<typename Row::Input> look_up(const Params& param
   }
   const int row = strip.index * Row::kRows, col = column.index * params.tile_cols;
   const Rows rows{params.order, strip.start + row, min(Row::kRows, strip.rows - row)};
-
-  const gmm_matrix& b = slice.b.first;
-  Adapter<Input> adapter{{static_cast<const Input*>(b.data) + strip.group * slice.b.group_stride,
-                          b.row_stride, b.col_stride},
-                         slice.n,
-                         slice.k,
-                         1};
-  if (strip.group == groups.groups) {
-    adapter.cols = adapter.depth = 0;
-  } else if (params.has_tables) {
-    adapter = params.adapters.of<Input>(strip.group, slice);
-  }
   const auto within = [&](int cols) { return max(0, min(params.tile_cols, cols - col)); };
   const int summed_cols = adapter.depth > 0 ? within(adapter.cols) : 0;
   const int cols = params.writes_zeros        ? within(slice.n)

@@ -49,6 +49,14 @@ def moe(
     For inference, the weights may be FP8, with block scales in `scale_in` and `scale_out` as
     `fp8_grouped_mm` takes them. Each product's rows are then quantised as by `quantize_fp8`.
     """
+    # The operator takes them with any activation, since exported programs hold the defaults.
+    if activation != "gpt_oss" and (gate_alpha is not None or gate_limit is not None):
+        name, value = (
+            ("gate_limit", gate_limit) if gate_alpha is None else ("gate_alpha", gate_alpha)
+        )
+        raise ValueError(
+            f'`{name}` is {value}, but only "gpt_oss" takes it, and `activation` is "{activation}"'
+        )
     first: Any = as_list("w_in", w_in)
     second: Any = as_list("w_out", w_out)
     is_autocast = torch._C._is_any_autocast_enabled()

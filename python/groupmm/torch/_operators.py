@@ -212,7 +212,9 @@ def define_writing(
             plain(out, *rest)
 
     schema = f"(Tensor(a!)[] out, {arguments}) -> ()"
-    define(name, schema, write, fake, when_differentiated(differentiated), has_tables=has_tables)
+    # Functionalisation fails on a writing operator that has an argument named `mode`.
+    renamed = schema.replace(" mode,", " form,")
+    define(name, renamed, write, fake, when_differentiated(differentiated), has_tables=has_tables)
     plain = getattr(torch.ops.groupmm, name).default
     # Dynamo cannot read a storage offset, but the compiler's next stage can, and it expands this.
     compiled = _composite(f"compiled_{name}", schema, write_safely)

@@ -111,18 +111,22 @@ def _inexpressible(call: Call) -> list[str]:
     return [name for name, is_given in given.items() if is_given]
 
 
-def _as_offs(call: Call, multiply: Callable[[Call], Any]) -> Tensor | None:
-    """PyTorch's are int32 ends on the device. Those on the host are checked on the way."""
+def _check_host_offsets(call: Call, multiply: Callable[[Call], Any]) -> None:
+    """PyTorch's call would take bad ones."""
     a: Any
     b: Any
     form, (a, b, offs, sizes, _), _, settings = call
     cuts: Cuts = sizes if offs is None else offs
-    if cuts is None:
-        return None
-    if not is_dynamo_compiling() and (not isinstance(cuts, Tensor) or cuts.is_cpu):
+    is_on_host = cuts is not None and (not isinstance(cuts, Tensor) or cuts.is_cpu)
+    if is_on_host and not is_dynamo_compiling():
         left, right = (torch.empty(x.shape, device="meta") for x in (a, b))
         multiply((form, (left, right, offs, sizes, None), (None, None), settings))
-    ends = (cuts if isinstance(cuts, Tensor) else torch.tensor(cuts, device="cpu")).to(a.device)
+
+
+def _as_offs(offs: Cuts, sizes: Cuts, device: torch.device) -> Tensor:
+    """PyTorch's are int32 ends on the device."""
+    cuts = sizes if offs is None else offs
+    ends = (cuts if isinstance(cuts, Tensor) else torch.tensor(cuts, device="cpu")).to(device)
     return (ends if sizes is None else ends.cumsum(0)).int()
 
 
@@ -153,13 +157,14 @@ def product(call: Call, multiply: Callable[[Call], Any]) -> Tensor | None:
     is_pytorchs = not is_cut or (
         isinstance(offs, Tensor) and offs.dtype == torch.int32 and offs.device == a.device
     )
+    _check_host_offsets(call, multiply)
     missing = _inexpressible(call)
     asks_once = is_pytorchs and not missing and not is_traced()
     if not asks_once and not _is_taken_over(rows, b, is_cut):
         return None
     if missing:
         raise _refusal(" or ".join(missing), names)
-    ends: Any = offs if is_pytorchs else _as_offs(call, multiply)
+    ends: Any = offs if is_pytorchs else _as_offs(offs, sizes, a.device)
     of_a, of_b, of_result = _RAGGED.get(kind_of(call), (None,) * 3)
     operands = _guarded(rows, ends, of_a), _guarded(b, ends, of_b), ends
     options: dict[str, Any] = {} if out_dtype is None else {"out_dtype": out_dtype}

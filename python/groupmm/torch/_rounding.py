@@ -8,6 +8,8 @@ import torch
 from torch import Tensor
 
 _F16 = torch.finfo(torch.float16)
+# A value that is brought into range stays this many doublings from 1, on its own side.
+_MARGIN = 4
 
 
 def rounded(dy: Tensor, dtype: torch.dtype) -> Tensor:
@@ -31,5 +33,13 @@ def largest_of_rows(dy: Tensor) -> Tensor:
 
 
 def normalizer(largest: Tensor) -> Tensor:
-    """For factors that are not widened: the power of two that takes `largest` to [0.5, 1)."""
-    return torch.frexp(largest).exponent.neg().clamp(-126, 126).float().exp2()
+    """For factors that are not widened: a power of two that takes `largest` into the range of f16.
+
+    It is 1 if that is within it, since a caller may have scaled the loss to suit the later rows.
+    """
+    exponent = torch.frexp(largest).exponent
+    shift = torch.where(largest > _F16.max, _MARGIN - exponent, 0)
+    shift = torch.where(
+        (largest < _F16.smallest_normal) & (largest > 0), -_MARGIN - exponent, shift
+    )
+    return shift.clamp(-126, 126).float().exp2()

@@ -123,9 +123,8 @@ class _Product(torch.autograd.Function):
         return _gradients(ctx, dy)
 
 
-# Functionalisation fails on a writing operator that has an argument named `mode`.
 _ARGUMENTS = (
-    "Tensor a, Tensor b, Tensor table, str form, int[] sizes, bool is_transposed, "
+    "Tensor a, Tensor b, Tensor table, str mode, int[] sizes, bool is_transposed, "
     "ScalarType? out_dtype, float alpha, bool? allow_tf32, int? max_sms"
 )
 _operators.define(
