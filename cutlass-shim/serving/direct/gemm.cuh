@@ -26,7 +26,12 @@ __global__ void __launch_bounds__(Row::kThreads, blocks_with_registers(Row::kBlo
   std::conditional_t<Row::kIsWide, WideTiles<Row, kAlongDepth>, DeepTiles<Row>> tiles;
   const GroupSource& groups = params.groups;
   const unsigned first_across = blockIdx.x / Row::kSplits;
-  const auto or_empty = [&](Strip strip) { return strip.group < 0 ? Strip{groups.groups} : strip; };
+  // Field by field: of a choice between two whole strips, nvcc 13.0 keeps only that of the group.
+  const auto or_empty = [&](Strip strip) {
+    const bool exists = strip.group >= 0;
+    return Strip{exists ? strip.group : groups.groups, strip.start, exists ? strip.rows : 0,
+                 exists ? strip.index : 0};
+  };
   await_previous_kernel();
   admit_next_kernel();
   if (params.slots.ends) {
