@@ -39,13 +39,14 @@ def candidates(rows: int) -> dict[str, Candidate]:
         return Candidate(run, lambda: expected[order])
 
     shuffled, byte = torch.randperm(rows, device="cuda"), random(1)
-    found = {
-        "groupmm": ours(torch.arange(rows, device="cuda"), offs=offs),
-        "groupmm_unsorted": ours(shuffled, ids=ids[shuffled]),
-        "empty_launch": Candidate(byte.zero_, None),
-    }
-    for name in "groupmm", "groupmm_unsorted":
-        found[f"{name}_with_edges"] = found[name].under(GROUPMM_PROGRAMMATIC_EDGES="1")
+    found = {"empty_launch": Candidate(byte.zero_, None)}
+    for suffix, edges in ("", "0"), ("_with_edges", "1"):
+        calls = {
+            "groupmm": ours(torch.arange(rows, device="cuda"), offs=offs),
+            "groupmm_unsorted": ours(shuffled, ids=ids[shuffled]),
+        }
+        for name, call in calls.items():
+            found[name + suffix] = call.under(GROUPMM_PROGRAMMATIC_EDGES=edges)
     for config in triton_lora.CONFIGS:
         run = triton_lora.pair(torch.zeros_like(expected), x, a, b, spans, ranks, config)
         found[f"triton/{config}"] = Candidate(run, lambda: expected)

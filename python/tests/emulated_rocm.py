@@ -50,10 +50,21 @@ class Presenter:
         dense = "multiply", "explain", "segments", "moe", "moe_backward", "quantize"
         for name in *dense, "index_blocks", "sparse_multiply":
             monkeypatch.setattr(_native, name, self.presenting(getattr(_native, name)))
+        self.is_dry, dry_run = False, _native.dry_run
+
+        def on_the_host(work):
+            """A dry run has tensors without memory, and tables that are really on the host."""
+            with monkeypatch.context() as patches:
+                patches.setattr(self, "is_dry", True)
+                return dry_run(work)
+
+        monkeypatch.setattr(_native, "dry_run", on_the_host)
 
     def presenting(self, native):
         def call(*arguments):
             global _calling
+            if self.is_dry:
+                return native(*arguments)
             _calling = self
             for tensor in _pointed_at.values():
                 self.register(tensor.untyped_storage())

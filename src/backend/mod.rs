@@ -6,6 +6,7 @@ mod abi;
 pub(crate) mod ck;
 pub(crate) mod cpu;
 pub(crate) mod cutlass;
+mod fork;
 mod kernel;
 pub(crate) mod known_answer;
 mod loader;

@@ -9,8 +9,8 @@ mod sparse;
 mod tiles;
 
 use std::alloc::{self, Layout};
+use std::ptr;
 use std::sync::{LazyLock, OnceLock};
-use std::{process, ptr};
 
 use half::{bf16, f16};
 use rayon::{ThreadPool, ThreadPoolBuilder};
@@ -104,8 +104,8 @@ fn on_threads(work: impl FnOnce() + Send) -> Result<()> {
         work();
         return Ok(());
     }
-    match OWN.get_or_init(|| (process::id(), start())) {
-        (owner, Ok(pool)) if *owner == process::id() => pool.install(work),
+    match OWN.get_or_init(|| (super::fork::depth(), start())) {
+        (owner, Ok(pool)) if *owner == super::fork::depth() => pool.install(work),
         _ => start()?.install(work),
     }
     Ok(())

@@ -8,8 +8,8 @@ mod sparse;
 
 use std::ffi::{CStr, c_char, c_void};
 use std::path::Path;
+use std::ptr;
 use std::sync::OnceLock;
-use std::{process, ptr};
 
 #[cfg(feature = "cli")]
 pub(crate) use graph::{Event, Graph};
@@ -17,7 +17,7 @@ pub(crate) use graph::{Event, Graph};
 use super::loader::{self, Runtime};
 use super::{
     Backend, BackendKind, DeviceInfo, Kernel, OperandRule, Probe, Queue, Serving, Support,
-    Unavailable, Workspace, abi,
+    Unavailable, Workspace, abi, fork,
 };
 use crate::problem::{Layout, Operation, Pass, Problem, Shape};
 use crate::view::View;
@@ -27,7 +27,7 @@ pub(crate) struct Shim {
     kind: BackendKind,
     table: &'static abi::gmm_shim,
     kernels: Vec<Kernel>,
-    /// The process that started the runtime.
+    /// The depth of forks of the process that started the runtime.
     owner: OnceLock<u32>,
 }
 
@@ -179,7 +179,7 @@ impl Shim {
 
     /// A forked child has the runtime's state but none of its threads, so a call may wait for ever.
     fn refuse_after_fork(&self) -> Result<()> {
-        let own = process::id();
+        let own = fork::depth();
         if *self.owner.get_or_init(|| own) == own {
             return Ok(());
         }
