@@ -82,7 +82,8 @@ fn a_stress_run_passes_on_a_wider_device() {
     let variables = [ON_AMD, ("GROUPMM_EMULATOR_CUS", "24")];
     let stress = ["check", "--quick", "--stress", "40", "--seed", "1"];
     let report_of = |arguments| report(&emulating("gfx942"), arguments, &variables);
-    assert!(report_of(&stress[..])["from_graphs"].as_u64() > Some(0));
+    let tally = report_of(&stress[..]);
+    assert!(["from_graphs", "with_bad_offsets"].iter().all(|kind| tally[kind].as_u64() > Some(0)));
     assert_eq!(report_of(&["check", "--quick", "long_weight"])["failed"], 0);
 }
 

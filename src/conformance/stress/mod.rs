@@ -18,6 +18,7 @@ use fastrand::Rng;
 use self::memory::History;
 use self::trial::Trial;
 use super::periodic::{Layer, Pass};
+use super::scratch::Scratch;
 use super::{Context, Shortfall, Verdict, ensure};
 use crate::{DType, Device, Error, Options, Stream};
 
@@ -126,25 +127,31 @@ fn run_rounds(
     };
     let mut workers = (0..threads).map(worker).collect::<Verdict<Vec<_>>>()?;
 
-    let mut busy = Stream::new(device)?;
+    let busy = Stream::new(device)?;
     let (sizes, width) = context.scaled((&[2048; 4][..], 2048), (&[40; 2][..], 64));
     let layer = Layer { sizes, k: width, n: width, dtype: DType::Bf16, is_real: false };
     let mut rival = layer.prepare(&busy, Pass::Forward)?;
 
     let (start, mut history) = (Instant::now(), History::start());
-    while tally.rounds == 0 || start.elapsed() < duration {
+    let kinds_of_round = if device.is_cpu() { 1 } else { 2 };
+    while tally.rounds < kinds_of_round || start.elapsed() < duration {
         // Every other round shows that good offsets leave the flag alone.
-        let is_hostile = tally.rounds % 2 == 1 && !device.is_cpu();
+        let is_hostile = tally.rounds % kinds_of_round == 1;
         on_threads(&mut workers, |worker| worker.build(&context, is_hostile))?;
 
         let max_sms = rng.bool().then(|| rng.usize(1..=device.sms()).max(device.sms() / 4));
         let mut plan = rival.plan(&Options { max_sms, ..Options::default() })?;
-        plan.run(&mut busy)?; // any scratch memory is allocated before a capture begins
+        let scratch = Scratch::new(&busy, plan.workspace_bytes())?;
+        let mut compete = || {
+            // SAFETY: the scratch memory is this stream's alone, and the work is waited for.
+            unsafe { scratch.run(&mut plan, busy.queue().stream) }.and_then(|()| busy.synchronize())
+        };
+        compete()?;
         let is_running = AtomicBool::new(context.is_full);
         thread::scope(|scope| {
             let keeping_busy = scope.spawn(|| {
                 while is_running.load(Ordering::Relaxed) {
-                    plan.run(&mut busy).and_then(|()| busy.synchronize())?;
+                    compete()?;
                 }
                 Verdict::Ok(())
             });
@@ -154,6 +161,7 @@ fn run_rounds(
             is_running.store(false, Ordering::Relaxed);
             verdict.and(keeping_busy.join().expect("a launch does not panic"))
         })?;
+        compete()?; // so that a quick run's rival also follows the round's bad offsets
 
         let earlier = tally.with_bad_offsets;
         workers.iter_mut().flat_map(|one| one.trials.drain(..)).for_each(|t| tally.count(&t));
