@@ -3,6 +3,7 @@
 
 use std::collections::BTreeSet;
 use std::fs;
+use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -45,16 +46,27 @@ fn publish(partial: PathBuf, finished: &Path) -> Result<()> {
     }
 }
 
+/// Cargo hides a build script's output unless it has `-vv`, so this goes to any terminal too.
+fn show_progress(line: &str) {
+    eprintln!("{line}");
+    if let Ok(mut terminal) = fs::File::options().write(true).open("/dev/tty") {
+        // The escape sequence erases cargo's progress bar, which cargo then draws again.
+        let _ = terminal.write_all(format!("\r\x1b[K{line}\n").as_bytes());
+    }
+}
+
 /// Runs `command` to make the cached file `name`, unless it is there. `review` may reject its log,
 /// which is cached too, since another build may judge it otherwise.
 fn cached(
     name: &str,
+    progress: &str,
     mut command: Command,
     review: impl Fn(&str) -> Result<()>,
 ) -> Result<PathBuf> {
     let (shared, log_name) = (cache_folder().join("objects"), format!("{name}.log"));
     let mut folder = shared.clone();
     if ![name, &log_name].iter().all(|file| shared.join(file).exists()) {
+        show_progress(progress);
         // A sandboxed build may write only to OUT_DIR.
         let scratch = fs::create_dir_all(&shared)
             .and_then(|()| tempfile::tempdir_in(&shared))
@@ -110,7 +122,8 @@ impl Sources<'_> {
         let key = hash(texts.map(String::as_str).chain([self.identity]));
         command.args(flags).args(self.include_path().map(|folder| format!("-I{folder}")));
         command.arg(source);
-        cached(&format!("{key}.o"), command, review)
+        let progress = format!("{:>12} {}", "Compiling", source.display());
+        cached(&format!("{key}.o"), &progress, command, review)
     }
 
     /// Calls `compile` in parallel for each source that is `wanted`.
@@ -143,5 +156,6 @@ pub fn link(mut command: Command, flags: &[&str], objects: &[PathBuf]) -> Result
     let names = objects.iter().filter_map(|object| object.file_name()?.to_str());
     let key = hash(names.chain(flags.iter().copied()).chain([&*fs::read_to_string(EXPORTS)?]));
     command.args(objects).args(flags);
-    Ok(Built { path: cached(&format!("{key}.so"), command, |_| Ok(()))?, key })
+    let progress = format!("{:>12} the GPU kernels", "Linking");
+    Ok(Built { path: cached(&format!("{key}.so"), &progress, command, |_| Ok(()))?, key })
 }

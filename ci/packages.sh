@@ -31,3 +31,12 @@ tar -xf "$CARGO_TARGET_DIR"/package/groupmm-*.crate
 cmp groupmm-*/NOTICE "$repository/NOTICE"
 cargo install --quiet --locked --path groupmm-*/ --root unpacked
 works unpacked/bin/groupmm
+
+# The README's first command fetches nothing for a machine without a GPU.
+# shellcheck source=machine.sh
+source "$repository/ci/machine.sh"
+if ! has_nvidia_gpu && ! has_amd_gpu; then
+  GROUPMM_CUDA_ARCHS='' GROUPMM_HIP_ARCHS='' GROUPMM_TOOLCHAIN_DIR=$work/toolchains \
+    "$repository/ci/try.sh" | grep 'match a plain loop'
+  [[ ! -e toolchains/cuda ]]
+fi
