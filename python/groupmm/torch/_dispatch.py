@@ -10,20 +10,14 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
-from torch._C import (
-    _get_function_stack_at,
-    _is_any_autocast_enabled,
-    _is_tracing,
-    _len_torch_dispatch_stack,
-    _len_torch_function_stack,
-)
+from torch._C import _get_function_stack_at, _is_any_autocast_enabled, _len_torch_function_stack
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 from torch.utils._device import DeviceContext
 
 from .. import _native
 from . import _autocast, _gradients, _operators, _overrides
-from ._call import PLAIN, Call, Form, Settings, listed, tensors_of
+from ._call import PLAIN, Call, Form, Settings, is_traced, listed, tensors_of
 from ._refusals import needs_gradient, refuse_out
 
 _F = TypeVar("_F", bound=Callable[..., Any])
@@ -79,12 +73,7 @@ def _has_function_mode() -> bool:
 
 
 def is_watched() -> bool:
-    return bool(
-        is_dynamo_compiling()
-        or _len_torch_dispatch_stack()
-        or _is_tracing()
-        or (_len_torch_function_stack() and _has_function_mode())
-    )
+    return is_traced() or bool(_len_torch_function_stack() and _has_function_mode())
 
 
 def needs_operator(tensors: list[Tensor]) -> bool:

@@ -70,6 +70,6 @@ def empty_results(call: Call, scales: tuple[Any, ...] | None = None) -> list[Ten
     operands = a, b, bias, out, *(scales or ())[:2]
     tensors = [tensor for operand in operands for tensor in tensors_of(operand)]
     check_devices(tensors, (offs, sizes))
-    dry_run(_native.multiply, call, *[scales] * bool(scales))
+    dry_run(_native.multiply, call, scales)
     dtype = torch.bfloat16 if scales and out_dtype is None else out_dtype
     return [tensors[0].new_empty(shape, dtype=dtype) for shape in _result_shapes(call)]

@@ -1,7 +1,7 @@
 //! Puts its questions to a kernel that multiplies. Every answer is exact.
 
 use super::questions::{Lists, Question, Variant, Work, with_variants};
-use super::scales::Powers;
+use super::scales::{scale_tokens, scale_weights};
 use super::{Bench, SMS, values, view};
 use crate::problem::{Layout, Problem, Staging};
 use crate::view::View;
@@ -144,10 +144,10 @@ impl Bench {
         self.stream.write(&mut self.x, 0, &kernel.input.encode(&x))?;
         self.stream.write(&mut self.other, 0, &kernel.input.encode(stored))?;
         if let Work::Scaled(scaling) = work {
-            let of_x = Powers::scale_tokens(scaling, &mut x, k);
-            let of_other = Powers::scale_weights(scaling, &mut other, k);
+            let of_x = scale_tokens(scaling, &mut x, k);
+            let of_other = scale_weights(scaling, &mut other, k);
             for (buffer, powers) in self.scales.iter_mut().zip([of_x, of_other]) {
-                self.stream.write(buffer, 0, &powers.values)?;
+                self.stream.write(buffer, 0, &powers)?;
             }
         }
         Ok(work.sums(&x, &other, k))

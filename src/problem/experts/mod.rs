@@ -95,8 +95,9 @@ struct Projection {
 /// weight times `activation(x * w_in + bias_in) * w_out + bias_out` with the slot's expert.
 ///
 /// Sums are in f32 and in a fixed order. The first product and the activations are rounded to the
-/// type of `x`. So is the second product, unless that type is f16: there it is weighted first. A slot whose id is negative, or E or more, belongs to an expert elsewhere: it adds
-/// nothing to the result or to any gradient, whatever its weight. A repeated id counts twice.
+/// type of `x`. So is the second product, unless that type is f16: there it is weighted first.
+/// A slot whose id is negative, or E or more, belongs to an expert elsewhere: it adds nothing to the
+/// result or to any gradient, whatever its weight. A repeated id counts twice.
 ///
 /// ```
 /// use groupmm::{Activation, Device, Experts, Moe, Options, Stream, Tensor, TensorMut};
