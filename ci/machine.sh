@@ -27,3 +27,8 @@ has_rocm() {
     awk '$2 == "HIP_VERSION_MAJOR" { v += 100 * $3 } $2 == "HIP_VERSION_MINOR" { v += $3 }
       END { exit v < 604 }' "$header"
 }
+
+# For hip-runtime-sys, which does not build without them.
+hip_headers() {
+  if has_rocm; then echo "$rocm"; else echo "$toolchains/hip/usr"; fi
+}

@@ -1,60 +1,30 @@
-"""Compare the public surface with its record in api/, which has a line for each promise.
+"""Compare the public surface with its record in api/, and fail if it differs.
 
-A line that is gone would break a program written for an earlier release. New ones are recorded with
---update. It reads the installed package and command, and the output of `cargo doc`.
+--update records additions. It refuses whatever would break a program written for an earlier
+release. The command and its reports are read from the installed package, and the rest from source.
 """
 
 import argparse
-import html
-import importlib
-import inspect
+import difflib
 import json
 import os
-import pkgutil
 import re
 import subprocess
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, get_args, get_origin
 
+import griffe
 from clang.cindex import CursorKind, Index
-from typing_extensions import Unpack
 
-import groupmm
-
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).resolve().parents[1]
 
 
 def rust() -> Iterator[str]:
-    """Signatures, fields, variants and implemented traits, as the reference shows them."""
-
-    def text(markup: str) -> str:
-        markup = re.sub(r"<summary.*?</summary>", "", markup).replace("<div", " <div")
-        return " ".join(html.unescape(re.sub(r"<.*?>", "", markup)).split())
-
-    folder = ROOT / "target/doc/groupmm"
-    for page in folder.rglob("*.*.html"):
-        name = "::".join([*page.parent.relative_to(folder).parts, page.stem.partition(".")[2]])
-        if name in ("bf16", "f16"):  # their members are the half crate's
-            yield name
-            continue
-        own = page.read_text().partition('<h2 id="blanket-implementations"')[0]
-        inherent, _, traits = re.sub(r'<h2 id="(trait|synthetic)-impl', "\0", own).partition("\0")
-        for declaration in re.findall(r'<pre class="rust item-decl">(.*?)</pre>', inherent, re.S):
-            # More members may come only if it is not exhaustive.
-            whole = text(declaration).partition(" = _;")[0]  # a limit may rise
-            yield f"{name}: {whole.partition(' {')[0] if 'non_exhaustive' in whole else whole}"
-        members = r'class="code-header">(.*?)</h\d>|class="structfield.*?<code>(.*?)</code>'
-        for found in re.findall(members, inherent, re.S):
-            if not (member := text("".join(found))).startswith("impl"):
-                yield f"{name}: {member}"
-        for variant, field in re.findall(r'id="variant.(\w+).field.*?<code>(.*?)</code>', inherent):
-            yield f"{name}: {variant} has {text(field)}"
-        for header in map(text, re.findall(r'<h3 class="code-header">(.*?)</h3>', traits, re.S)):
-            # Which other automatic traits there are depends on the compiler.
-            if not re.search(r"!|\b(Freeze|\w*Unpin|\w*UnwindSafe|StructuralPartialEq)\b", header):
-                yield f"{name}: {header}"
+    for line in subprocess.check_output(ROOT / "ci/public-api/run.sh", text=True).splitlines():
+        # These depend on the compiler, or are private.
+        if not re.search(r"^impl.*(!|::(Freeze|\w*Unpin|\w*UnwindSafe|Structural\w+) for )", line):
+            yield re.sub(r"\b(core|alloc|std|[\w:]*sealed)::([a-z_]+::)*|\((_, )*_\)$", "", line)
 
 
 def c() -> Iterator[str]:
@@ -80,39 +50,42 @@ def c() -> Iterator[str]:
     yield from (f"GROUPMM_OPTIONS_INIT[{place}] = {value}" for place, value in enumerate(defaults))
 
 
-def parameters(name: str, function: Any) -> Iterator[str]:
-    """Another optional parameter at the end adds a line, and any other change alters one."""
-    given = inspect.signature(function).parameters.values()
-    required = [p for p in given if p.default is p.empty and "VAR_" not in p.kind.name]
-    yield f"{name}({', '.join('*' * (p.kind == p.KEYWORD_ONLY) + p.name for p in required)})"
-    for place, parameter in enumerate(given):
-        if get_origin(parameter.annotation) is Unpack:
-            keywords = inspect.get_annotations(get_args(parameter.annotation)[0])
-            yield from (f"{name} takes {keyword}" for keyword in keywords)
-        elif parameter not in required:
-            is_positional = parameter.kind == parameter.POSITIONAL_OR_KEYWORD
-            bare = parameter.replace(annotation=parameter.empty)
-            yield f"{name} takes {bare}" + f" as argument {place}" * is_positional
+def stubs(scope: griffe.Object | griffe.Alias, indent: str = "") -> Iterator[str]:
+    """The public members of a module or class, as Python source without annotations."""
+    for name, member in sorted(scope.all_members.items()):
+        if scope.is_module and name not in (scope.exports or ()):
+            continue
+        if scope.is_class and name.startswith("_") and name not in ("__init__", "__call__"):
+            continue
+        if member.is_class:
+            yield f"{indent}class {name}:"
+            yield from list(stubs(member, f"{indent}    ")) or [f"{indent}    ..."]
+        elif member.is_function:
+            for parameter in member.parameters:
+                parameter.annotation = None
+            yield f"{indent}def {member.signature(name=name).partition(' -> ')[0]}: ..."
+        else:
+            yield f"{indent}{name}: ..."
 
 
-def python() -> Iterator[str]:
-    found = (module.name for module in pkgutil.walk_packages(groupmm.__path__, "groupmm."))
-    for module in map(importlib.import_module, ["groupmm", *(n for n in found if "._" not in n)]):
-        yield module.__name__
-        for short in getattr(module, "__all__", ()):
-            name, value = f"{module.__name__}.{short}", getattr(module, short)
-            yield name
-            if inspect.isfunction(value):
-                yield from parameters(name, value)
-            elif inspect.isclass(value):
-                members = dict.fromkeys(inspect.get_annotations(value)) | dict(vars(value))
-                for member in members:
-                    if member.startswith("_") and member not in ("__init__", "__call__"):
-                        continue
-                    yield f"{name}.{member}"
-                    method = getattr(value, member, None)
-                    if inspect.isfunction(method) or inspect.ismethod(method):
-                        yield from parameters(f"{name}.{member}", method)
+def python(module: griffe.Module | None = None) -> Iterator[str]:
+    """The stubs of each public module, after a comment that names it."""
+    if module is None:
+        extensions = griffe.load_extensions("unpack_typeddict")
+        module = griffe.load("groupmm", search_paths=[ROOT / "python"], extensions=extensions)
+    yield from (f"# {module.path}", *stubs(module))
+    for name, member in sorted(module.members.items()):
+        if not member.is_alias and member.is_module and not name.startswith("_"):
+            yield from python(member)
+
+
+def python_breakages(*records: list[str]) -> Iterator[str]:
+    old, new = (dict(re.findall(r"^# (.*)([^#]*)", "\n".join(each), re.M)) for each in records)
+    yield from (f"the module {name}" for name in old.keys() - new.keys())
+    for name in old.keys() & new.keys():
+        modules = (griffe.visit(name, Path(name), record[name]) for record in (old, new))
+        for breakage in griffe.find_breaking_changes(*modules):
+            yield breakage.explain(griffe.ExplanationStyle.MARKDOWN).lstrip("- ")
 
 
 def output_of(*words: str) -> str:
@@ -139,18 +112,30 @@ def command(*words: str) -> Iterator[str]:
         yield from command(name)
 
 
+SURFACES = {surface.__name__: surface for surface in (rust, c, python, command, reports)}
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--update", action="store_true", help="record what is new")
-    updates, faults = parser.parse_args().update, []
-    for surface in rust, c, python, command, reports:
-        path, lines = ROOT / f"api/{surface.__name__}.txt", set(surface())
-        recorded = set(path.read_text().splitlines())
-        faults += [f"{path.name}: a release promised `{line}`" for line in sorted(recorded - lines)]
-        if updates:
-            path.write_text("".join(f"{line}\n" for line in sorted(lines | recorded)))
+    parser.add_argument("only", nargs="?", choices=SURFACES, help="leave out the others")
+    arguments, faults = parser.parse_args(), []
+    for name in [arguments.only] if arguments.only else SURFACES:
+        path = ROOT / f"api/{name}.txt"
+        recorded = path.read_text().splitlines()
+        if name == "python":
+            lines = list(python())
+            broken = list(python_breakages(recorded, lines))
+        else:  # each line is a promise
+            lines = sorted(set(SURFACES[name]()))
+            broken = [f"`{line}`" for line in recorded if line not in lines]
+        if broken:
+            faults += [f"{path.name}: this breaks {what}" for what in broken]
+        elif arguments.update:
+            path.write_text("".join(f"{line}\n" for line in lines))
         else:
-            faults += [f"{path.name}: `{line}` needs --update" for line in sorted(lines - recorded)]
+            added = (line[2:] for line in difflib.ndiff(recorded, lines) if line[0] == "+")
+            faults += [f"{path.name}: `{line}` needs --update" for line in added]
     print(*faults, sep="\n")
     return 1 if faults else 0
 
