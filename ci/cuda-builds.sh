@@ -35,12 +35,12 @@ case ${1:-} in
       -o "$work/small_tensors"
     "$work/small_tensors"
     carries sm90 "sm_90 sm_90a" sm_90 "sm80 sm90"
-    # With the system's own compiler, as users build. Every other cell has the release's sysroot.
+    # With the system's own compiler, as users build. Every other job has the release's sysroot.
     unset GROUPMM_SYSROOT_CXX
     carries sm100 sm_100 "sm_100 sm_100f" "sm80 sm100"
     cuobjdump --dump-ptx "$work/shim.so" > "$work/ptx"
     for size in 1 2; do grep --count "tcgen05.mma.cta_group::$size" "$work/ptx"; done
-    # An odd register in a descriptor is the miscompile that serving/loaders.cuh steers around.
+    # An odd register in a descriptor is the miscompile that decode/copies.cuh steers around.
     XDG_CACHE_HOME=$work target/debug/groupmm kernels > /dev/null
     cuobjdump --dump-sass "$work"/groupmm/shims/cutlass-shim-*.so | grep -o '\bdesc\[UR[0-9]*]' |
       sort -u > "$work/descriptors"

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
-# Installs groupmm in each way but the wheel's and the C library's, which other cells use, and runs
-# a product with each outside the checkout. The git URL has the last commit.
+# Installs groupmm in each way but the wheel's and the C library's, which other jobs use, and runs
+# a GEMM with each outside the checkout. The git URL has the last commit.
 set -euo pipefail
 repository=$(dirname "$(dirname "$(realpath "$0")")")
 work=$(mktemp -d)

@@ -1,10 +1,11 @@
-# The cells are defined in ci/matrix.sh. This only says where each runs.
+# The jobs are defined in ci/jobs.sh. This only says where each runs.
 name: CI
 
 on:
   push:
     branches: [main]
   pull_request:
+  # This makes the full run.
   workflow_dispatch:
 
 permissions:
@@ -13,13 +14,16 @@ permissions:
 jobs:
   no-gpu:
     runs-on: ubuntu-latest
-    # The AMD toolchain is unpacked from Debian 12's packages.
-    container: rust:1-bookworm
-    timeout-minutes: 90
+    # The AMD toolchain is unpacked from Debian 12's packages. ci/public-api reads this Rust's rustdoc.
+    container: rust:1.95-bookworm
+    timeout-minutes: ${{ github.event_name == 'workflow_dispatch' && 180 || 90 }}
     strategy:
       fail-fast: false
       matrix:
-        command: [.ci/run, ci/fetch-toolchain.sh hip && ci/mutants.sh, ci/fuzz.sh]
+        command:
+          - ${{ github.event_name == 'workflow_dispatch' && 'ci/test.sh --full' || '.ci/run' }}
+          - ci/fetch-toolchain.sh hip && ci/mutants.sh
+          - ci/fuzz.sh
     steps:
       - run: apt-get update && apt-get install --yes pkg-config python3-pip python3-venv unzip
       - uses: actions/checkout@v5
@@ -38,13 +42,13 @@ jobs:
       fail-fast: false
       matrix:
         include:
-          - { runner: nvidia, cell: cuda-gpu, cuda: all, hip: none }
-          - { runner: hopper, cell: cuda-stand-ins, cuda: all, hip: none }
-          - { runner: amd, cell: hip-gpu, cuda: none, hip: all }
+          - { runner: nvidia, job: cuda-gpu, cuda: all, hip: none }
+          - { runner: hopper, job: cuda-stand-ins, cuda: all, hip: none }
+          - { runner: amd, job: hip-gpu, cuda: none, hip: all }
     env:
       GROUPMM_CUDA_ARCHS: ${{ matrix.cuda }}
       GROUPMM_HIP_ARCHS: ${{ matrix.hip }}
       GROUPMM_TORCH_ROCM_INDEX: ${{ vars.TORCH_ROCM_INDEX }}
     steps:
       - uses: actions/checkout@v5
-      - run: ci/test.sh ${{ matrix.cell }}
+      - run: ci/test.sh ${{ matrix.job }}
