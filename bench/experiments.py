@@ -82,15 +82,13 @@ def peers(case: Case) -> Candidates:
         "cublas_4_streams": case.loop([torch.cuda.Stream() for _ in range(4)]),
     }
     if case.op != "wgrad":
-        for config in (
-            triton_peer.LONG_GROUPS if case.suite == "train" else triton_peer.SHORT_GROUPS
-        ):
+        for config in triton_peer.LARGE_M if case.suite == "train" else triton_peer.SMALL_M:
             found[f"triton/{config}"] = case.checked(
                 triton_peer.ragged_rows(case.a, case.b, case.spans, config)
             )
     if case.suite == "train":
         return found | {"dense": case.dense()}
-    # Two ceilings: a sum of as many bytes as the live weights have, and a launch with no work.
+    # Two references: a sum of as many bytes as the live weights have, and a launch with no work.
     live = sum(size > 0 for size in case.sizes) * case.b[0].numel()
     words, word = (case.b.new_zeros(count, dtype=torch.float32) for count in (live // 2, 1))
     return found | {"read": Candidate(words.sum, None), "empty": Candidate(word.zero_, None)}
@@ -116,7 +114,7 @@ def one_long_group(case: Case) -> Candidates:
     }
 
 
-def portable(case: Case) -> Candidates:
+def sm80(case: Case) -> Candidates:
     """The kernels of sm80, sm86, sm89 and sm120, on whichever GPU this is."""
     found = {
         "163_kib": case.forcing("sm80_bf16_128x256x64"),
@@ -124,7 +122,7 @@ def portable(case: Case) -> Candidates:
     }
     for name, is_large in ("stock_large", True), ("stock_small", False):
         out = torch.zeros_like(case.reference)
-        found[name] = case.checked(stock_cutlass.product(case.a, case.b, case.spans, out, is_large))
+        found[name] = case.checked(stock_cutlass.gemm(case.a, case.b, case.spans, out, is_large))
     return found
 
 
@@ -176,7 +174,7 @@ def batches(case: Case) -> Candidates:
 
 
 def unit_stride(case: Case) -> Candidates:
-    """Ragged columns, or ragged depth along the unit stride. PyTorch needs 16-byte groups there."""
+    """The ragged dimension is contiguous: N or K. PyTorch needs 16-byte groups there."""
     offs = case.offs // 8 * 8
     a, b = (
         (case.a.contiguous(), case.b.T.contiguous().T)
@@ -231,7 +229,7 @@ _OVER_PEERS = [("groupmm", peer) for peer in [*PEERS, "best_peer"]]
 EXPERIMENTS = {
     "train": Experiment(peers, [*_OVER_PEERS, ("groupmm", "dense")]),
     "portable": Experiment(
-        portable,
+        sm80,
         list(itertools.product(("163_kib", "99_kib"), ("stock_large", "stock_small"))),
         rounds=20,
     ),

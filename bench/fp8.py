@@ -1,4 +1,4 @@
-"""Time FP8 products beside PyTorch's on a GPU. docs/performance.md has the method."""
+"""Time FP8 GEMMs beside PyTorch's on a GPU. docs/performance.md has the method."""
 
 import argparse
 import itertools
@@ -69,12 +69,12 @@ def layer(tokens: int) -> dict[str, Candidate]:
     scale_in, scale_out = (
         torch.full_like(w[:, ::BLOCK, ::BLOCK], 1 / 32, dtype=torch.float32) for w in (w_in, w_out)
     )
-    wide_in, wide_out = w_in.bfloat16() / 32, w_out.bfloat16() / 32
+    bf16_in, bf16_out = w_in.bfloat16() / 32, w_out.bfloat16() / 32
     runs = {
         "fp8": lambda: moe(x, w_in, w_out, ids, weights, scale_in=scale_in, scale_out=scale_out),
-        "bf16": lambda: moe(x, wide_in, wide_out, ids, weights),
+        "bf16": lambda: moe(x, bf16_in, bf16_out, ids, weights),
     }
-    # Each of two products' rows is rounded to three bits.
+    # The input of each of the two GEMMs is rounded to three bits.
     check_close("fp8", runs["fp8"](), runs["bf16"]().float(), tolerance=2**-4)
     return {name: Candidate(run, None) for name, run in runs.items()}
 

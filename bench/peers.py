@@ -11,7 +11,7 @@ Spans = Sequence[tuple[int, int]]
 def mm_loop(
     a: Tensor, b: Tensor, spans: Spans, out: Tensor, streams: Sequence[torch.cuda.Stream] = ()
 ) -> Tensor:
-    """One `mm` for each group: ragged depth if `b` is a matrix, otherwise ragged rows."""
+    """One `mm` for each group: ragged K if `b` is a matrix, otherwise ragged rows."""
 
     def multiply(group: int, start: int, end: int) -> None:
         if b.dim() == 2:

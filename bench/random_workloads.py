@@ -5,7 +5,7 @@ import json
 import random
 from typing import Any
 
-# The depth and width of experts in public models.
+# K and N of experts in public models.
 EXPERTS = [
     (4096, 14336),
     (14336, 4096),

@@ -18,7 +18,7 @@ def random(*shape: int) -> Tensor:
 
 
 def measure(op: str, groups: int, rows: int, width: int) -> tuple[float, int]:
-    """The time and the scratch memory of one pass over even groups."""
+    """The time and the workspace size of one pass over even groups."""
     x, offs = random(groups * rows, width), torch.arange(1, groups + 1, device="cuda") * rows
     stacked = x.unflatten(0, (groups, rows))
     if op == "fwd":
@@ -35,7 +35,7 @@ def series(title: str, problems: list[tuple[int, int, int]]) -> None:
     """Each problem has ten times the work of the one before."""
     for op in "fwd", "wgrad":
         results = [measure(op, *problem) for problem in problems]
-        cells = [f"{us:.1f} µs, {scratch} B" for us, scratch in results]
+        cells = [f"{us:.1f} µs, {workspace} B" for us, workspace in results]
         growth = [f"{new[0] / old[0]:.1f}x" for old, new in itertools.pairwise(results)]
         print(f"{title}, {op}:", *cells, "time grows", *growth, sep="  ", flush=True)
 

@@ -1,4 +1,4 @@
-"""Times block-sparse products of 4096^3 in bf16, beside PyTorch's and beside the dense product."""
+"""Time block-sparse GEMMs of 4096^3 in bf16, beside PyTorch's and beside the dense GEMM."""
 
 import argparse
 import itertools
@@ -52,7 +52,7 @@ def report(block: int, density: float, with_peers: bool) -> dict[str, float]:
 
 
 def crossover(block: int, mode: str) -> float:
-    """The density at which the dense product takes as long, by bisection."""
+    """The density at which the dense GEMM takes as long, by bisection."""
     low, high = 0.0, 1.0
     for _ in range(6):
         middle = (low + high) / 2
@@ -64,7 +64,7 @@ def crossover(block: int, mode: str) -> float:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--alone", action="store_true", help="leave out PyTorch's sparse products")
+    parser.add_argument("--alone", action="store_true", help="leave out PyTorch's sparse GEMMs")
     parser.add_argument("--crossovers", action="store_true", help="find where dense wins")
     arguments, blocks = parser.parse_args(), (16, 32, 64, 128)
     torch.manual_seed(0)

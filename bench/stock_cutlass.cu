@@ -11,11 +11,11 @@ using cutlass::gemm::GemmShape;
 using cutlass::layout::ColumnMajor;
 using cutlass::layout::RowMajor;
 
-template <class LayoutA, class LayoutB, int kCols, int kDepth, int kStages>
+template <class LayoutA, class LayoutB, int kBlockN, int kBlockK, int kStages>
 using Gemm = cutlass::gemm::device::GemmGrouped<typename cutlass::gemm::kernel::DefaultGemmGrouped<
     bf16, LayoutA, ComplexTransform::kNone, 8, bf16, LayoutB, ComplexTransform::kNone, 8, bf16,
     RowMajor, float, cutlass::arch::OpClassTensorOp, cutlass::arch::Sm80,
-    GemmShape<128, kCols, kDepth>, GemmShape<64, 64, kDepth>, GemmShape<16, 8, 16>,
+    GemmShape<128, kBlockN, kBlockK>, GemmShape<64, 64, kBlockK>, GemmShape<16, 8, 16>,
     cutlass::epilogue::thread::LinearCombination<bf16, 8, float, float>,
     cutlass::gemm::threadblock::GemmBatchedIdentityThreadblockSwizzle, kStages>::GemmKernel>;
 

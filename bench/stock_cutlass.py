@@ -35,10 +35,8 @@ def build() -> None:
     subprocess.run([nvcc, *flags, "-cudadevrt=none", SOURCE, "-o", LIBRARY], check=True)
 
 
-def product(
-    a: Tensor, b: Tensor, spans: Spans, out: Tensor, is_large: bool
-) -> Callable[[], Tensor]:
-    """Ragged depth if `b` is a matrix, otherwise ragged rows. Making the tables is not timed."""
+def gemm(a: Tensor, b: Tensor, spans: Spans, out: Tensor, is_large: bool) -> Callable[[], Tensor]:
+    """Ragged K if `b` is a matrix, otherwise ragged rows. Making the tables is not timed."""
     kernel = ctypes.CDLL(str(LIBRARY)).stock_grouped_gemm
     kernel.restype = ctypes.c_bool
     if b.dim() == 2:
@@ -49,7 +47,7 @@ def product(
         groups = [
             (a[start:end], w, out[start:end]) for (start, end), w in zip(spans, b, strict=True)
         ]
-    # It cannot take zero depth, and balances best with the deepest groups first.
+    # It cannot take K = 0, and balances best with the groups of largest K first.
     groups = sorted((group for group in groups if group[0].numel()), key=lambda g: -len(g[1]))
     shapes = [[*d.shape, len(right)] for _, right, d in groups]
     columns = [[x.data_ptr() for x in g] + [max(x.stride()) for x in g] for g in groups]

@@ -23,7 +23,7 @@ TOLERANCE = 1e-2
 
 @dataclass
 class Candidate:
-    """`expected` gives what `run` must return. Only a ceiling has none."""
+    """`expected` gives what `run` must return. It is None if there is nothing to check."""
 
     run: Callable[[], Any]
     expected: Callable[[], Tensor] | None

@@ -1,6 +1,6 @@
 """A Triton shrink and expand for Q, K and V, on rows that are sorted by adapter.
 
-Its table of tiles is built on the host, and not timed. A split shrink adds with atomics.
+Its table of tiles is built on the host, and not timed. A split-K shrink adds with atomics.
 """
 
 from collections.abc import Callable
@@ -14,10 +14,10 @@ from torch import Tensor
 
 
 class Config(NamedTuple):
-    rows: int
-    depth: int
-    splits: int
-    cols: int
+    block_m: int
+    block_k: int
+    split_k: int
+    block_n: int
 
 
 CONFIGS = [
@@ -30,9 +30,11 @@ CONFIGS = [
 
 
 @triton.jit
-def _tile(tiles: tl.tensor, ranks: tl.tensor, ROWS: tl.constexpr, RANK: tl.constexpr) -> tl.tensor:
+def _tile(
+    tiles: tl.tensor, ranks: tl.tensor, BLOCK_M: tl.constexpr, RANK: tl.constexpr
+) -> tl.tensor:
     tile = tiles + 3 * tl.program_id(0)
-    adapter, rows = tl.load(tile), tl.load(tile + 1) + tl.arange(0, ROWS)[:, None]
+    adapter, rows = tl.load(tile), tl.load(tile + 1) + tl.arange(0, BLOCK_M)[:, None]
     return adapter, rows, rows < tl.load(tile + 2), tl.arange(0, RANK) < tl.load(ranks + adapter)
 
 
@@ -45,25 +47,25 @@ def _shrink(
     ranks: tl.tensor,
     K: tl.constexpr,
     RANK: tl.constexpr,
-    ROWS: tl.constexpr,
-    DEPTH: tl.constexpr,
-    SPLITS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_K: tl.constexpr,
+    SPLIT_K: tl.constexpr,
 ) -> None:
-    adapter, rows, is_live, is_ranked = _tile(tiles, ranks, ROWS, RANK)
+    adapter, rows, is_live, is_ranked = _tile(tiles, ranks, BLOCK_M, RANK)
     which, cols = tl.program_id(2), tl.arange(0, RANK)[None, :]
-    depths = tl.program_id(1) * (K // SPLITS) + tl.arange(0, DEPTH)
-    x = x + rows * K + depths[None, :]
-    a = a + ((adapter * 3 + which) * RANK + cols) * K + depths[:, None]
-    sums = tl.zeros((ROWS, RANK), tl.float32)
-    for step in range(0, K // SPLITS, DEPTH):
-        sums = tl.dot(
-            tl.load(x + step, is_live, 0.0), tl.load(a + step, is_ranked[None, :], 0.0), sums
+    ks = tl.program_id(1) * (K // SPLIT_K) + tl.arange(0, BLOCK_K)
+    x = x + rows * K + ks[None, :]
+    a = a + ((adapter * 3 + which) * RANK + cols) * K + ks[:, None]
+    acc = tl.zeros((BLOCK_M, RANK), tl.float32)
+    for k_start in range(0, K // SPLIT_K, BLOCK_K):
+        acc = tl.dot(
+            tl.load(x + k_start, is_live, 0.0), tl.load(a + k_start, is_ranked[None, :], 0.0), acc
         )
     h = h + (rows * 3 + which) * RANK + cols
-    if SPLITS == 1:
-        tl.store(h, sums, is_live)
+    if SPLIT_K == 1:
+        tl.store(h, acc, is_live)
     else:
-        tl.atomic_add(h, sums, is_live & is_ranked[None, :], sem="relaxed")
+        tl.atomic_add(h, acc, is_live & is_ranked[None, :], sem="relaxed")
 
 
 @triton.jit
@@ -75,15 +77,15 @@ def _expand(
     ranks: tl.tensor,
     N: tl.constexpr,
     RANK: tl.constexpr,
-    ROWS: tl.constexpr,
-    COLS: tl.constexpr,
+    BLOCK_M: tl.constexpr,
+    BLOCK_N: tl.constexpr,
 ) -> None:
-    adapter, rows, is_live, is_ranked = _tile(tiles, ranks, ROWS, RANK)
-    which, depths = tl.program_id(2), tl.arange(0, RANK)
-    cols = tl.program_id(1) * COLS + tl.arange(0, COLS)[None, :]
-    h = tl.load(h + (rows * 3 + which) * RANK + depths[None, :], is_live, 0.0)
+    adapter, rows, is_live, is_ranked = _tile(tiles, ranks, BLOCK_M, RANK)
+    which, ks = tl.program_id(2), tl.arange(0, RANK)
+    cols = tl.program_id(1) * BLOCK_N + tl.arange(0, BLOCK_N)[None, :]
+    h = tl.load(h + (rows * 3 + which) * RANK + ks[None, :], is_live, 0.0)
     b = tl.load(
-        b + ((adapter * 3 + which) * RANK + depths[:, None]) * N + cols, is_ranked[:, None], 0.0
+        b + ((adapter * 3 + which) * RANK + ks[:, None]) * N + cols, is_ranked[:, None], 0.0
     )
     y = y + (rows * 3 + which) * N + cols
     tl.store(y, tl.load(y, is_live) + tl.dot(h.to(b.dtype), b), is_live)
@@ -93,18 +95,18 @@ def pair(
     y: Tensor, x: Tensor, a: Tensor, b: Tensor, spans: Spans, ranks: Tensor, config: Config
 ) -> Callable[[], Tensor]:
     """`y` is [T, 3, N], `a` [S, 3, R, K] and `b` [S, 3, R, N]."""
-    (*_, rank, k), n, (rows, depth, splits, cols) = a.shape, b.shape[-1], config
+    (*_, rank, k), n, (block_m, block_k, split_k, block_n) = a.shape, b.shape[-1], config
     table = [
-        (g, row, end) for g, (start, end) in enumerate(spans) for row in range(start, end, rows)
+        (g, row, end) for g, (start, end) in enumerate(spans) for row in range(start, end, block_m)
     ]
     tiles = torch.tensor(table, dtype=torch.int32, device=x.device)
     h = x.new_empty(len(x), 3, rank, dtype=torch.float32)
 
     def run() -> Tensor:
-        if splits > 1:
+        if split_k > 1:
             h.zero_()
-        _shrink[len(table), splits, 3](x, a, h, tiles, ranks, k, rank, rows, depth, splits)
-        _expand[len(table), n // cols, 3](h, b, y, tiles, ranks, n, rank, rows, cols)
+        _shrink[len(table), split_k, 3](x, a, h, tiles, ranks, k, rank, block_m, block_k, split_k)
+        _expand[len(table), n // block_n, 3](h, b, y, tiles, ranks, n, rank, block_m, block_n)
         return y
 
     return run

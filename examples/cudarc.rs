@@ -1,4 +1,4 @@
-//! Runs a product on buffers and a stream that cudarc owns.
+//! Runs a grouped GEMM on buffers and a stream that cudarc owns.
 #![allow(unsafe_code)]
 
 use cudarc::driver::{CudaContext, DevicePtr, DevicePtrMut};
@@ -34,9 +34,9 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             Product::ragged_rows(a, b, Groups::offsets(ends))?.plan(d, &Options::default())?;
 
         let bytes = plan.workspace_bytes();
-        let mut scratch = stream.alloc_zeros::<u8>(bytes)?;
-        let (workspace, _writing) = scratch.device_ptr_mut(&stream);
-        // SAFETY: the stream is live and on that device, and frees the scratch memory in its order.
+        let mut buffer = stream.alloc_zeros::<u8>(bytes)?;
+        let (workspace, _writing) = buffer.device_ptr_mut(&stream);
+        // SAFETY: the stream is live and on that device, and frees the workspace in stream order.
         unsafe { raw::run(&mut plan, stream.cu_stream().cast(), workspace as usize, bytes) }?;
     }
 

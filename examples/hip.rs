@@ -1,4 +1,4 @@
-//! Runs a product on memory and a stream that the program made with `hip-runtime-sys`.
+//! Runs a grouped GEMM on memory and a stream that the program made with `hip-runtime-sys`.
 #![allow(unsafe_code)]
 
 use std::ptr;
@@ -60,13 +60,13 @@ fn main() -> Result<()> {
     let product = Product::ragged_rows(a, b, Groups::offsets(offsets))?;
     let mut plan = product.plan(d, &Options::default())?;
     let bytes = plan.workspace_bytes();
-    let scratch = Memory::holding(&vec![0u8; bytes])?;
+    let workspace = Memory::holding(&vec![0u8; bytes])?;
 
     let mut stream = ptr::null_mut();
     // SAFETY: the stream is live and on that device, and has finished before the result is read.
     unsafe {
         check(hipStreamCreate(&mut stream))?;
-        hip::run(&mut plan, stream, scratch.0, bytes)?;
+        hip::run(&mut plan, stream, workspace.0, bytes)?;
         check(hipStreamSynchronize(stream))?;
         check(hipStreamDestroy(stream))?;
         let to = result.as_mut_ptr().cast();

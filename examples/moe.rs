@@ -1,4 +1,4 @@
-//! One expert layer's product, on a GPU if there is one, checked against a plain loop.
+//! One grouped GEMM of an expert layer, on a GPU if there is one, checked against a plain loop.
 
 use groupmm::{Device, Groups, Options, Product, Stream, Tensor, TensorMut, bf16};
 

@@ -1,7 +1,8 @@
-/* groupmm's C API: many matrix products of different sizes in one launch.
+/* groupmm's C API: grouped GEMM, or many matrix products of different sizes in one launch.
  *
- * For each group g it computes out[g] = alpha * a[g] * b[g] + bias[g], summed in f32 and rounded
- * once. Any thread may call any function. None aborts the process, or changes the current device.
+ * For each group g it computes out[g] = alpha * a[g] * b[g] + bias[g], accumulated in f32 and
+ * rounded once. Any thread may call any function. None aborts the process, or changes the current
+ * device.
  *
  *   groupmm_problem problem = GROUPMM_PROBLEM_INIT;
  *   ... set its form, device and operands ...
@@ -43,8 +44,8 @@ typedef struct groupmm_device {
   int32_t index; /* in that runtime's numbering; 0 for the CPU */
 } groupmm_device;
 
-/* Factors are BF16, F16 or F32, and a bias or an output is their type or F32. With scales they are
- * both of one FP8 format, and a bias or an output is any of those three. */
+/* `a` and `b` are BF16, F16 or F32, and a bias or an output is their type or F32. With scales they
+ * are both of one FP8 format, and a bias or an output is any of those three. */
 typedef enum groupmm_dtype {
   GROUPMM_BF16 = 1,
   GROUPMM_F16 = 2,
@@ -76,11 +77,11 @@ typedef struct groupmm_operand {
 /* T is the ragged dimension, and G the number of groups. Any stack of G may be a list. */
 typedef enum groupmm_form {
   GROUPMM_RAGGED_ROWS = 1,    /* [T, K] x [G, K, N] -> [T, N] */
-  GROUPMM_RAGGED_DEPTH = 2,   /* [M, T] x [T, N] -> [G, M, N] */
+  GROUPMM_RAGGED_DEPTH = 2,   /* ragged K: [M, T] x [T, N] -> [G, M, N] */
   GROUPMM_RAGGED_COLUMNS = 3, /* [G, M, K] x [K, T] -> [M, T] */
   GROUPMM_BATCHED = 4,        /* [G, M, K] x [G, K, N] -> [G, M, N] */
   GROUPMM_LIST = 5,           /* three lists, in which each group has its own M, N and K */
-  /* A bias's gradient, with no `b`. `a` is [T, N] with sizes or offsets, or else [G, M, N], and
+  /* A bias gradient, with no `b`. `a` is [T, N] with sizes or offsets, or else [G, M, N], and
    * `out` is [G, N]. A list of [M, N] gives a list of [N]. */
   GROUPMM_COLUMN_SUMS = 6
 } groupmm_form;
@@ -113,7 +114,7 @@ typedef struct groupmm_problem {
 
 typedef struct groupmm_options {
   size_t struct_size;
-  float alpha;             /* scales the product, but not the bias or the old output */
+  float alpha;             /* scales a * b, but not the bias or the old output */
   int32_t accumulate;      /* adds to the output */
   int32_t keep_tail;       /* leaves the rows past the last group alone */
   int32_t batch_invariant; /* makes each ragged row's bits independent of the other rows */
@@ -131,6 +132,7 @@ typedef struct groupmm_weights {
   int64_t offset, shape[2], strides[2]; /* left as zeros without `addresses` */
 } groupmm_weights;
 
+/* One output of a call on segments, such as Q, K or V, and the weights that produce it. */
 typedef struct groupmm_slice {
   groupmm_tensor out;   /* [T, N] */
   groupmm_weights a, b; /* `b` is only for GROUPMM_LORA */
@@ -139,7 +141,7 @@ typedef struct groupmm_slice {
 typedef enum groupmm_segment_form {
   GROUPMM_SHRINK = 1, /* out = scale * x * a, where a rank limits N and the rest is as the tail */
   GROUPMM_EXPAND = 2, /* the same, where a rank limits K */
-  /* out += scale * x * a * b for each slice, such as Q, K and V, where `a` is [S, K, R] and `b`
+  /* out += scale * x * a * b for each output, such as Q, K and V, where `a` is [S, K, R] and `b`
    * [S, R, N]. x * a is rounded to the type of `x`. */
   GROUPMM_LORA = 3
 } groupmm_segment_form;
@@ -161,7 +163,7 @@ typedef struct groupmm_segments {
   int32_t reserved;
 } groupmm_segments;
 
-/* Makes `out` and `scales` stand for `x`, as the `a` and `scale_a` of an FP8 product. A scale is
+/* Makes `out` and `scales` stand for `x`, as the `a` and `scale_a` of an FP8 GEMM. A scale is
  * the largest magnitude among its elements over the format's largest value, but at least FLT_MIN.
  * Each element is divided by it, and rounded to nearest even. */
 typedef struct groupmm_quantization {
@@ -172,7 +174,7 @@ typedef struct groupmm_quantization {
   groupmm_tensor scales;
 } groupmm_quantization;
 
-/* The first four have a gate. A row of the first product is then its gates and then its ups. */
+/* The first four have a gate. Each row of the first GEMM's output is gates and then ups. */
 typedef enum groupmm_activation {
   GROUPMM_SWIGLU = 1,     /* silu(gate) * up */
   GROUPMM_GEGLU = 2,      /* gelu(gate) * up */
@@ -189,11 +191,11 @@ typedef enum groupmm_activation {
 
 typedef enum groupmm_pass { GROUPMM_FORWARD = 1, GROUPMM_BACKWARD = 2 } groupmm_pass;
 
-/* A layer of E experts. Each token becomes the sum, over its slots, of the slot's weight times
- * activation(x * w_in + bias_in) * w_out + bias_out with the slot's expert. The first product and
- * the activations are rounded to the type of `x`. So is the second, but in F16 that is weighted
- * first. A slot whose id is negative, or E or more, belongs to
- * an expert elsewhere, and adds nothing.
+/* A layer of E experts. A slot is one of a token's top_k choices. Each token becomes the sum, over
+ * its slots, of the routing weight times activation(x * w_in + bias_in) * w_out + bias_out with the
+ * slot's expert. The first GEMM's output and the activations are rounded to the type of `x`. So is
+ * the second GEMM's output, but in F16 the routing weight is applied first. A slot whose id is
+ * negative, or E or more, belongs to an expert on another rank, and adds nothing.
  *
  * The activations have a width of I. W is 2 I with a gate, and else I. A pass ignores the fields
  * that are only the other's, so one struct serves both. */
@@ -289,7 +291,7 @@ typedef struct groupmm_sparse {
 #endif
 #define GROUPMM_OPTIONS_INIT {sizeof(groupmm_options), 1.0f, 0, 0, 0, 0, 0, 0}
 
-/* The library's, such as "1.2.3". */
+/* The library's version, such as "1.2.3". */
 const char* groupmm_version(void);
 
 /* Why this thread's last failed call failed, or "". It is valid until its next failure. */
@@ -299,10 +301,10 @@ const char* groupmm_last_error(void);
 groupmm_status groupmm_preferred_device(groupmm_device* device);
 
 /* Loads the device's kernels now, instead of in the first call. It is never required. It returns
- * GROUPMM_UNAVAILABLE if some kind of call has no kernel that passes its known-answer test. */
+ * GROUPMM_UNAVAILABLE if some kind of call has no kernel that passes its self-test. */
 groupmm_status groupmm_init(groupmm_device device);
 
-/* Checks a problem as groupmm_run would, and gives the scratch memory that it needs. That does not
+/* Checks a problem as groupmm_run would, and gives the workspace size that it needs. That does not
  * depend on the values of sizes or offsets. `options` may be NULL for the defaults. */
 groupmm_status groupmm_workspace_bytes(const groupmm_problem* problem,
                                        const groupmm_options* options, size_t* bytes);
@@ -320,14 +322,14 @@ groupmm_status groupmm_workspace_bytes(const groupmm_problem* problem,
 groupmm_status groupmm_run(const groupmm_problem* problem, const groupmm_options* options,
                            void* workspace, size_t workspace_bytes, void* stream);
 
-/* The same two, for segments. */
+/* The same two functions, for segments. */
 groupmm_status groupmm_segments_workspace_bytes(const groupmm_segments* segments,
                                                 const groupmm_options* options, size_t* bytes);
 groupmm_status groupmm_segments_run(const groupmm_segments* segments,
                                     const groupmm_options* options, void* workspace,
                                     size_t workspace_bytes, void* stream);
 
-/* For quantising. Of the options, only `max_sms` counts. */
+/* For quantising. Of the options, only `max_sms` has an effect. */
 groupmm_status groupmm_quantization_workspace_bytes(const groupmm_quantization* quantization,
                                                     const groupmm_options* options, size_t* bytes);
 groupmm_status groupmm_quantization_run(const groupmm_quantization* quantization,
@@ -344,14 +346,14 @@ groupmm_status groupmm_moe_run(const groupmm_moe* moe, const groupmm_options* op
 /* The size of a layout's tables. It does not read `tables`. */
 groupmm_status groupmm_layout_bytes(const groupmm_layout* layout, size_t* bytes);
 
-/* For filling them. No option counts. */
+/* For filling a layout's tables. No option has any effect. */
 groupmm_status groupmm_indexing_workspace_bytes(const groupmm_indexing* indexing,
                                                 const groupmm_options* options, size_t* bytes);
 groupmm_status groupmm_indexing_run(const groupmm_indexing* indexing,
                                     const groupmm_options* options, void* workspace,
                                     size_t workspace_bytes, void* stream);
 
-/* For a block-sparse product. */
+/* For a block-sparse GEMM. */
 groupmm_status groupmm_sparse_workspace_bytes(const groupmm_sparse* sparse,
                                               const groupmm_options* options, size_t* bytes);
 groupmm_status groupmm_sparse_run(const groupmm_sparse* sparse, const groupmm_options* options,

@@ -153,8 +153,8 @@ fn lora_adds_each_row_s_own_adapter() -> Result<()> {
     let segments = Segments::per_row(&[1, -1, 0]).ranks(&[1, 2]).scales(&[2.0f32, 1.0]);
     let (x, a, b) =
         (Tensor::new(&x, &[3, 1])?, Tensor::new(&a, &[2, 1, 2])?, Tensor::new(&b, &[2, 2, 1])?);
-    let slice = (TensorMut::new(&mut y, &[3, 1])?, a.clone().into(), b.into());
-    lora(x.clone(), [slice], &segments, &Options::default())?.run(&mut stream)?;
+    let output = (TensorMut::new(&mut y, &[3, 1])?, a.clone().into(), b.into());
+    lora(x.clone(), [output], &segments, &Options::default())?.run(&mut stream)?;
     assert_eq!(stream.download(&y)?, [5.5, 0.5, 30.5]);
 
     let refusal = Product::segments(x, a, &segments, RankDim::K).unwrap_err().to_string();

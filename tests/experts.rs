@@ -1,4 +1,4 @@
-//! What expert layers, FP8 products and quantising refuse. Results are the conformance suite's
+//! What expert layers, FP8 GEMMs and quantising refuse. Results are the conformance suite's
 //! business.
 #![allow(unsafe_code)]
 
@@ -51,9 +51,9 @@ impl Tensors {
         unsafe { raw::tensor_mut(Device::cpu(), address, dtype, shape, &strides) }.unwrap()
     }
 
-    fn plan_product(&self, scaling: Scaling) -> Result<()> {
+    fn plan_gemm(&self, scaling: Scaling) -> Result<()> {
         let [a, b] = [["a", "scale_a"], ["b", "scale_b"]]
-            .map(|[factor, scale]| (self.input(factor), self.input(scale)));
+            .map(|[operand, scale]| (self.input(operand), self.input(scale)));
         Product::fp8(a, b, Groups::sizes(&[1, 2]), scaling)?
             .plan(self.output("out"), &Options::default())
             .map(drop)
@@ -95,7 +95,7 @@ impl Tensors {
     }
 }
 
-const PRODUCT: &[Entry] = &[
+const GEMM: &[Entry] = &[
     ("a", E4m3, &[3, 200]),
     ("b", E4m3, &[2, 200, 300]),
     ("scale_a", F32, &[3, 2]),
@@ -139,8 +139,8 @@ fn assert_refused<T>(result: Result<T>, cause: &str) {
 }
 
 #[test]
-fn the_calls_that_other_tests_spoil_are_valid() -> Result<()> {
-    Tensors::new(&[], PRODUCT).plan_product(Scaling::Block)?;
+fn the_calls_that_other_tests_corrupt_are_valid() -> Result<()> {
+    Tensors::new(&[], GEMM).plan_gemm(Scaling::Block)?;
     Tensors::new(&[], QUANTISING).plan_quantising()?;
     Tensors::new(&[], LAYER).plan_training()?;
     Tensors::new(FP8_WEIGHTS, LAYER).plan_forward(false, &Options::default())
@@ -159,8 +159,8 @@ fn scales_of_the_wrong_shape_get_the_right_one(
     #[case] of_b: &'static [usize],
     #[case] cause: &str,
 ) {
-    let tensors = Tensors::new(&[("scale_a", F32, of_a), ("scale_b", F32, of_b)], PRODUCT);
-    assert_refused(tensors.plan_product(scaling), cause);
+    let tensors = Tensors::new(&[("scale_a", F32, of_a), ("scale_b", F32, of_b)], GEMM);
+    assert_refused(tensors.plan_gemm(scaling), cause);
 }
 
 #[rstest]
@@ -169,13 +169,13 @@ fn scales_of_the_wrong_shape_get_the_right_one(
 #[case(("b", U8, &[2, 200, 300][..]), "`b` is u8, but MXFP4")]
 #[case(("scale_a", Bf16, &[3, 2][..]), "`scale_a` is bf16, but it must be f32")]
 #[case(("out", E4m3, &[3, 300][..]), "`out` is e4m3, but it must be bf16, f16 or f32")]
-fn an_fp8_product_names_a_wrong_type(#[case] change: Entry, #[case] cause: &str) {
-    assert_refused(Tensors::new(&[change], PRODUCT).plan_product(Scaling::Block), cause);
+fn an_fp8_gemm_names_a_wrong_type(#[case] change: Entry, #[case] cause: &str) {
+    assert_refused(Tensors::new(&[change], GEMM).plan_gemm(Scaling::Block), cause);
 }
 
 #[test]
 fn fp8_without_scales_is_refused() {
-    let tensors = Tensors::new(&[], PRODUCT);
+    let tensors = Tensors::new(&[], GEMM);
     let (a, b) = (tensors.input("a"), tensors.input("b"));
     assert_refused(Product::ragged_rows(a, b, Groups::sizes(&[1, 2])), "needs its scales");
 }
@@ -248,7 +248,7 @@ fn a_layer_names_a_wrong_setting() {
 #[case(LAYER, ["d_bias_in", "dw_in"], Tensors::plan_training)]
 #[case(QUANTISING, ["out", "x"], Tensors::plan_quantising)]
 #[case(QUANTISING, ["scales", "out"], Tensors::plan_quantising)]
-#[case(PRODUCT, ["out", "scale_b"], |tensors: &Tensors| tensors.plan_product(Scaling::Block))]
+#[case(GEMM, ["out", "scale_b"], |tensors: &Tensors| tensors.plan_gemm(Scaling::Block))]
 fn an_output_overlaps_nothing(
     #[case] valid: &[Entry],
     #[case] aliases: [&'static str; 2],

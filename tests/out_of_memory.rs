@@ -97,10 +97,10 @@ fn long_lists() {
             .plan(each_of(out, &[1, 1]), &Options::default())?
             .run(stream)
     });
-    // Leading dimensions with no single stride are staged.
+    // Outer dimensions with no single stride are copied through the workspace.
     survives(8.0, |out, stream| {
-        let staged = (0..MANY).map(|_| Tensor::strided(&[2f32; 2], 0, &[2, 2, 1], &[0, 1, 1]));
-        Product::column_sums(list(staged), None)?
+        let strided = (0..MANY).map(|_| Tensor::strided(&[2f32; 2], 0, &[2, 2, 1], &[0, 1, 1]));
+        Product::column_sums(list(strided), None)?
             .plan(each_of(out, &[1]), &Options::default())?
             .run(stream)
     });
@@ -119,21 +119,21 @@ fn an_id_for_each_row_is_copied_once() {
 }
 
 #[test]
-fn many_adapters_and_many_slices() {
+fn many_adapters_and_many_outputs() {
     let one = |adapters| all(&[2f32], &[adapters, 1, 1]).map(Weights::from);
     survives(11.0, |out, stream| {
         let segments = Segments::new(Groups::sizes(all(&[1], &[MANY])?))
             .ranks(all(&[1], &[MANY])?)
             .scales(all(&[0.5f32], &[MANY])?);
-        let slice = (TensorMut::new(out, &[MANY, 1])?, many(&[2.0], &[1, 1]).into(), one(MANY)?);
-        groupmm::lora(all(&[2f32], &[MANY, 1])?, [slice], &segments, &Options::default())?
+        let output = (TensorMut::new(out, &[MANY, 1])?, many(&[2.0], &[1, 1]).into(), one(MANY)?);
+        groupmm::lora(all(&[2f32], &[MANY, 1])?, [output], &segments, &Options::default())?
             .run(stream)
     });
     survives(15.0, |out, stream| {
-        let slices = each_of(out, &[1, 1]).into_iter();
-        let slices = slices.map(|y| (y, one(1).unwrap(), one(1).unwrap()));
+        let outputs = each_of(out, &[1, 1]).into_iter();
+        let outputs = outputs.map(|y| (y, one(1).unwrap(), one(1).unwrap()));
         let segments = Segments::per_row(&[0]);
-        groupmm::lora(all(&[2f32], &[1, 1])?, slices, &segments, &Options::default())?.run(stream)
+        groupmm::lora(all(&[2f32], &[1, 1])?, outputs, &segments, &Options::default())?.run(stream)
     });
 }
 
@@ -183,7 +183,7 @@ fn a_layer_of_many_experts() {
 }
 
 #[test]
-fn a_layout_of_many_lines_and_blocks() {
+fn a_layout_of_many_block_rows_and_blocks() {
     survives(32.0, |out, stream| {
         let layout = BlockLayout::from_mask(stream, all(&[1u8], &[MANY, 1])?, 16)?;
         let blocks = Sparse::new(all(&[2f32], &[MANY, 16, 16])?, &layout);

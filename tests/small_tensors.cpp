@@ -5,16 +5,16 @@
 #include <cstring>
 
 // Whether bit 85 alone is cleared in a map that had every bit set.
-static bool is_mended(uint64_t span_bytes) {
-  CUtensorMap map, mended;
+static bool is_patched(uint64_t span_bytes) {
+  CUtensorMap map, patched;
   std::memset(&map, 0xff, sizeof map);
-  std::memset(&mended, 0xff, sizeof mended);
-  reinterpret_cast<unsigned char*>(&mended)[85 / 8] ^= 1 << 85 % 8;
+  std::memset(&patched, 0xff, sizeof patched);
+  reinterpret_cast<unsigned char*>(&patched)[85 / 8] ^= 1 << 85 % 8;
   groupmm::mend_small_tensor(map, span_bytes);
-  return std::memcmp(&map, &mended, sizeof map) == 0;
+  return std::memcmp(&map, &patched, sizeof map) == 0;
 }
 
 int main() {
-  assert(is_mended(0) && is_mended((128 << 10) - 1));
-  assert(!is_mended(128 << 10));
+  assert(is_patched(0) && is_patched((128 << 10) - 1));
+  assert(!is_patched(128 << 10));
 }

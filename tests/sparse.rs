@@ -1,4 +1,4 @@
-//! Layouts, and what block-sparse products refuse. Results are the conformance suite's business.
+//! Layouts, and what block-sparse GEMMs refuse. Results are the conformance suite's business.
 
 use groupmm::{BlockLayout, Device, Error, Options, Result, Sparse, Stream, Tensor, TensorMut};
 use groupmm::{dsd, sdd};
@@ -42,7 +42,7 @@ fn a_refused_update_leaves_the_layout_as_it_was() {
 }
 
 #[test]
-fn a_layout_of_the_most_lines_takes_memory_only_for_those() {
+fn a_layout_of_the_most_block_rows_takes_memory_only_for_those() {
     let starts = vec![0; (1 << 20) + 1];
     let shape = [1, 1 << 20, 1 << 20];
     BlockLayout::from_bsr(&mut cpu(), (&starts).into(), (&[0; 0]).into(), shape, 128).unwrap();

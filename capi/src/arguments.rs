@@ -226,11 +226,11 @@ pub unsafe fn plan<'a>(
         let (problem, options) = (sized("problem", problem)?, options(settings)?);
         let device = device_from(problem.device)?;
         let input = |name, given| operand(name, given, device, raw::tensor);
-        let factors = [input("a", &problem.a)?, input("b", &problem.b)?];
+        let operands = [input("a", &problem.a)?, input("b", &problem.b)?];
         let groups = groups(&problem, device)?;
         let mut product = match problem.is_scaled() {
-            true => fp8::product(&problem, device, factors, groups)?,
-            false => product(problem.form, factors, groups)?,
+            true => fp8::product(&problem, device, operands, groups)?,
+            false => product(problem.form, operands, groups)?,
         };
         let bias = input("bias", &problem.bias)?;
         if !is_absent(&bias) {

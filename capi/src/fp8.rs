@@ -1,4 +1,4 @@
-//! Reads the header's structs for FP8 products and for quantising.
+//! Reads the header's structs for FP8 GEMMs and for quantising.
 
 use groupmm::{Device, Groups, Operand, Plan, Product, Result, Scaling, Tensor, quantize_fp8, raw};
 

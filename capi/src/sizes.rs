@@ -10,7 +10,7 @@ use crate::types::*;
 /// A struct that may grow at the end. Its fields take any bits, and those that it gains default to 0.
 pub trait Growing: Default {
     /// The offsets of the fields that it may end before.
-    const CUTS: &[usize];
+    const VALID_ENDS: &[usize];
 }
 
 const fn size_of_field<T, F>(_: fn(&T) -> &F) -> usize {
@@ -21,7 +21,7 @@ const fn size_of_field<T, F>(_: fn(&T) -> &F) -> usize {
 macro_rules! growing {
     ($($struct:ident { $($field:ident),* ; $last:ident })+) => {$(
         impl Growing for $struct {
-            const CUTS: &[usize] = &[$(offset_of!($struct, $field)),*];
+            const VALID_ENDS: &[usize] = &[$(offset_of!($struct, $field)),*];
         }
         // A field in what was padding would leave the size as it was, and be read from garbage.
         const _: () = assert!(
@@ -53,7 +53,8 @@ pub unsafe fn sized<T: Growing>(name: &str, pointer: *const T) -> Result<T> {
     }
     // SAFETY: the caller's promise.
     let (given, known) = (unsafe { pointer.cast::<usize>().read_unaligned() }, size_of::<T>());
-    if given != known && !(T::CUTS.contains(&given) && given.is_multiple_of(align_of::<T>())) {
+    if given != known && !(T::VALID_ENDS.contains(&given) && given.is_multiple_of(align_of::<T>()))
+    {
         let rule = match given > known {
             true => ", and use a library at least as new as the header",
             false => ", since no earlier header has that size",

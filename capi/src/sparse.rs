@@ -1,4 +1,4 @@
-//! Reads the header's structs for block-sparse products and their layouts.
+//! Reads the header's structs for block-sparse GEMMs and their layouts.
 
 use groupmm::{BlockLayout, Device, Plan, Result, Sparse, dds, dsd, raw, sdd};
 

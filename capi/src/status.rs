@@ -38,6 +38,6 @@ pub fn guard(body: impl FnOnce() -> Result<()>) -> groupmm_status {
         Err(_) => (GROUPMM_INTERNAL_ERROR, "groupmm panicked; stderr has the cause".to_owned()),
     };
     let message = CString::new(message.replace('\0', " ")).unwrap_or_default();
-    _ = MESSAGE.try_with(|slot| slot.replace(message));
+    _ = MESSAGE.try_with(|last| last.replace(message));
     status
 }

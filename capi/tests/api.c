@@ -158,7 +158,7 @@ static void test_null_pointers(void) {
   FAILS(groupmm_workspace_bytes(&p, NULL, NULL), INVALID_ARGUMENT, "`bytes` is NULL");
   FAILS(groupmm_preferred_device(NULL), INVALID_ARGUMENT, "`device` is NULL");
 
-  /* Leading dimensions that have no single stride go through the workspace. */
+  /* Outer dimensions that have no single stride go through the workspace. */
   p.a.tensor = (groupmm_tensor){x, GROUPMM_F32, 3, {2, 2, 2}, {1, 2, 1}};
   p.out.tensor = dense(out, 3, 2, 2, 1);
   EXPECT(groupmm_workspace_bytes(&p, NULL, &bytes) == GROUPMM_OK && bytes > 0);

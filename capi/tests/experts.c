@@ -84,7 +84,7 @@ static void test_training(void) {
   HOLDS(dw_out, 23, 6);
 }
 
-/* One token, whose first product is a gate of 2 and an up of 3. */
+/* One token, whose first GEMM gives a gate of 2 and an up of 3. */
 static void test_activations(void) {
   float gate_and_up[] = {2, 3}, one = 1;
   const double silu = 2 / (1 + exp(-2)), gelu = 1 + erf(sqrt(2));
@@ -164,7 +164,7 @@ static void test_refused_layers(void) {
 }
 
 /* Two rows of two, in one group whose weights are two ones with a scale of 3. */
-static void test_fp8_products(groupmm_dtype format, float largest, uint8_t one) {
+static void test_fp8_gemms(groupmm_dtype format, float largest, uint8_t one) {
   float rows[] = {2 * largest, 16, 1, -largest / 4}, scales[2], three = 3;
   uint8_t codes[4], ones[] = {one, one};
   int32_t size = 2;
@@ -208,7 +208,7 @@ int main(void) {
   test_an_earlier_size();
   test_fp8_weights();
   test_refused_layers();
-  test_fp8_products(GROUPMM_E4M3, 448, 0x38);
-  test_fp8_products(GROUPMM_E4M3_FNUZ, 240, 0x40);
+  test_fp8_gemms(GROUPMM_E4M3, 448, 0x38);
+  test_fp8_gemms(GROUPMM_E4M3_FNUZ, 240, 0x40);
   return report();
 }

@@ -1,4 +1,4 @@
-/* Block-sparse products on the CPU: that each field reaches the library as what it is named. */
+/* Block-sparse GEMMs on the CPU: that each field reaches the library as what it is named. */
 #include "expect.h"
 
 enum { SIDE = 16, AREA = SIDE * SIDE };
@@ -8,7 +8,7 @@ static int32_t tables[64];
 
 /* Two block rows by three block columns, with blocks at (1, 0) and (1, 2). */
 static int32_t row_starts[] = {0, 0, 2}, columns[] = {0, 2};
-static float blocks[2 * AREA], line[3 * SIDE], out[2 * AREA];
+static float blocks[2 * AREA], vector[3 * SIDE], out[2 * AREA];
 
 static groupmm_indexing indexing(void) {
   groupmm_indexing given = GROUPMM_INDEXING_INIT;
@@ -51,27 +51,27 @@ static void test_layouts(void) {
   FAILS(fill(&given), INVALID_ARGUMENT, "null address");
 }
 
-static void test_products(void) {
+static void test_gemms(void) {
   const groupmm_indexing given = indexing();
   groupmm_sparse p = GROUPMM_SPARSE_INIT;
   const groupmm_tensor batched = {blocks, GROUPMM_F32, 4, {1, 2, SIDE, SIDE}, {0, AREA, SIDE, 1}};
   for (int i = 0; i < 2 * AREA; ++i) blocks[i] = i < AREA ? 1 : 10;
-  for (int i = 0; i < 3 * SIDE; ++i) line[i] = 1 + i / SIDE;
+  for (int i = 0; i < 3 * SIDE; ++i) vector[i] = 1 + i / SIDE;
   EXPECT(fill(&given) == GROUPMM_OK);
   p.device = given.device, p.layout = given.layout;
 
-  p.mode = GROUPMM_DSD, p.a = batched, p.b = dense(line, 2, 3 * SIDE, 1, 1);
+  p.mode = GROUPMM_DSD, p.a = batched, p.b = dense(vector, 2, 3 * SIDE, 1, 1);
   p.out = dense(out, 2, 2 * SIDE, 1, 1);
   EXPECT(multiply(&p) == GROUPMM_OK && out[0] == 0 && out[SIDE] == SIDE * (1 + 10 * 3));
 
-  p.mode = GROUPMM_DDS, p.a = dense(line, 2, 1, 3 * SIDE, 1), p.b = batched;
+  p.mode = GROUPMM_DDS, p.a = dense(vector, 2, 1, 3 * SIDE, 1), p.b = batched;
   p.out = dense(out, 2, 1, 2 * SIDE, 1), out[SIDE] = 0;
   FAILS(multiply(&p), INVALID_ARGUMENT, "`b` is 32 x 48 by the layout");
   p.is_transposed = 1;
   EXPECT(multiply(&p) == GROUPMM_OK && out[0] == 0 && out[SIDE] == SIDE * (1 + 10 * 3));
 
   p.mode = GROUPMM_SDD, p.is_transposed = 0;
-  p.a = dense(line, 2, 2 * SIDE, 1, 1), p.b = dense(line, 2, 1, 3 * SIDE, 1);
+  p.a = dense(vector, 2, 2 * SIDE, 1, 1), p.b = dense(vector, 2, 1, 3 * SIDE, 1);
   p.out = dense(out, 3, 2, SIDE, SIDE);
   EXPECT(multiply(&p) == GROUPMM_OK && out[0] == 2 * 1 && out[2 * AREA - 1] == 2 * 3);
 
@@ -83,6 +83,6 @@ static void test_products(void) {
 
 int main(void) {
   test_layouts();
-  test_products();
+  test_gemms();
   return report();
 }

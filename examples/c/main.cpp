@@ -75,10 +75,10 @@ struct Matrices {
 // `layout` has a letter for A and then one for B. NT is the weight gradient, which accumulates.
 void run_pass(const std::string& layout, Matrices A, Matrices B, Matrices D, Matrices bias) {
   const bool transa = layout[0] == 'T', transb = layout[1] == 'T', grad = transb;
-  constexpr int64_t kScratchBytes = 1 << 20;
-  const std::unique_ptr<void, void (*)(void*)> memory{allocate(kScratchBytes), release};
-  const Tensor scratch{memory.get(), 1, kScratchBytes, {}, kDevice};
-  TensorHandle workspace[] = {&scratch};
+  constexpr int64_t kWorkspaceBytes = 1 << 20;
+  const std::unique_ptr<void, void (*)(void*)> memory{allocate(kWorkspaceBytes), release};
+  const Tensor buffer{memory.get(), 1, kWorkspaceBytes, {}, kDevice};
+  TensorHandle workspace[] = {&buffer};
   Matrices absent(0, 0);
 
   multi_tensor_gemm(A.handles.data(), B.handles.data(), D.handles.data(), bias.handles.data(),
@@ -88,12 +88,12 @@ void run_pass(const std::string& layout, Matrices A, Matrices B, Matrices D, Mat
 
   for (int i = 0; i < kExperts; ++i) {
     const Matrix &a = A.each[i], &b = B.each[i], &d = D.each[i], &offset = bias.each[i];
-    const int64_t depth = transb ? b.tensor.rows : b.tensor.columns;
+    const int64_t k_size = transb ? b.tensor.rows : b.tensor.columns;
     d.verify(layout, [&](int64_t row, int64_t column) {
       float sum = grad                 ? d.initial(row, column)
                   : offset.tensor.rows ? offset.initial(0, column)
                                        : 0;
-      for (int64_t k = 0; k < depth; ++k) {
+      for (int64_t k = 0; k < k_size; ++k) {
         sum += b.initial(row, k, transb) * a.initial(k, column, transa);
       }
       return sum;
@@ -101,7 +101,7 @@ void run_pass(const std::string& layout, Matrices A, Matrices B, Matrices D, Mat
     if (!grad) continue;
     offset.verify("the bias's gradient", [&](int64_t, int64_t column) {
       float sum = 0;
-      for (int64_t token = 0; token < depth; ++token) sum += b.initial(token, column);
+      for (int64_t token = 0; token < k_size; ++token) sum += b.initial(token, column);
       return sum;
     });
   }

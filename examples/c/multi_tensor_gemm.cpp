@@ -50,28 +50,28 @@ void multi_tensor_gemm(const TensorHandle* A, const TensorHandle* B, TensorHandl
     }
   }
 
-  groupmm_problem product = GROUPMM_PROBLEM_INIT;
-  product.form = GROUPMM_LIST;
-  product.device = D[0]->device;
-  product.a = list(lefts);
-  product.b = list(rights);
-  product.out = list(outputs);
-  if (!grad) product.bias = list(biases);
+  groupmm_problem gemm = GROUPMM_PROBLEM_INIT;
+  gemm.form = GROUPMM_LIST;
+  gemm.device = D[0]->device;
+  gemm.a = list(lefts);
+  gemm.b = list(rights);
+  gemm.out = list(outputs);
+  if (!grad) gemm.bias = list(biases);
 
   groupmm_options options = GROUPMM_OPTIONS_INIT;
   options.accumulate = accumulate;
   options.max_sms = math_sm_count;
 
-  // One stream orders both calls, so they can share their scratch memory.
-  const Tensor& scratch = *workspace[0];
-  require(groupmm_run(&product, &options, scratch.data, scratch.columns, stream));
+  // One stream orders both calls, so they can share their workspace.
+  const Tensor& buffer = *workspace[0];
+  require(groupmm_run(&gemm, &options, buffer.data, buffer.columns, stream));
   if (grad) {
-    groupmm_problem sums = GROUPMM_PROBLEM_INIT;
-    sums.form = GROUPMM_COLUMN_SUMS;
-    sums.device = product.device;
-    sums.a = list(summed);
-    sums.out = list(biases);
+    groupmm_problem bias_gradient = GROUPMM_PROBLEM_INIT;
+    bias_gradient.form = GROUPMM_COLUMN_SUMS;
+    bias_gradient.device = gemm.device;
+    bias_gradient.a = list(summed);
+    bias_gradient.out = list(biases);
     options.accumulate = false;
-    require(groupmm_run(&sums, &options, scratch.data, scratch.columns, stream));
+    require(groupmm_run(&bias_gradient, &options, buffer.data, buffer.columns, stream));
   }
 }

@@ -1,12 +1,12 @@
 //! Operands that are nearly right, side by side in one allocation. Right ones reach deep into the
 //! library, and each flaw that the fuzzer adds tries one of its rules.
 
-mod product;
+mod gemm;
 
 use groupmm::DType;
 use libfuzzer_sys::arbitrary::Unstructured;
 
-pub use self::product::{Form, Operands};
+pub use self::gemm::{Form, Operands};
 
 const ARENA_BYTES: usize = 1 << 17;
 pub const FLOATS: [DType; 3] = [DType::F32, DType::Bf16, DType::F16];
@@ -163,8 +163,8 @@ impl<'a> Arena<'a> {
         for (&len, &stride) in it.shape.iter().zip(&it.strides) {
             let reach = (len - 1).checked_mul(stride)?.checked_mul(size)?;
             (reach < ARENA_BYTES && places.len().checked_mul(len)? <= ARENA_BYTES).then_some(())?;
-            let line = |&place: &usize| (0..len).map(move |i| place + i * stride * size);
-            places = places.iter().flat_map(line).collect();
+            let along_axis = |&place: &usize| (0..len).map(move |i| place + i * stride * size);
+            places = places.iter().flat_map(along_axis).collect();
         }
         (places[places.len() - 1] + size <= ARENA_BYTES).then_some(places)
     }
@@ -174,7 +174,7 @@ impl<'a> Arena<'a> {
         !self.has_stray_table
     }
 
-    /// Lends `run` scratch memory for a call that was accepted, if all of it lies in the arena. No
+    /// Lends `run` a workspace for a call that was accepted, if all of it lies in the arena. No
     /// output may then share a byte with another operand, and no other byte may change. The next
     /// call has operands of its own.
     pub fn verify(&mut self, workspace_bytes: usize, run: impl FnOnce(usize)) {

@@ -1,4 +1,4 @@
-//! The C API's structs for products, FP8, segments, layers, quantising and block-sparse products.
+//! The C API's structs for GEMMs, FP8, segments, layers, quantising and block-sparse GEMMs.
 #![no_main]
 
 use std::ffi::c_void;
@@ -30,7 +30,8 @@ fn in_c(it: Described) -> groupmm_tensor {
         DType::I32 => GROUPMM_I32,
         DType::I64 => GROUPMM_I64,
         DType::E4m3 => GROUPMM_E4M3,
-        _ => GROUPMM_E4M3_FNUZ,
+        DType::E4m3Fnuz => GROUPMM_E4M3_FNUZ,
+        other => unreachable!("the C API has no {other}"),
     };
     let (data, rank) = (ptr::with_exposed_provenance_mut(it.address), it.shape.len() as i32);
     groupmm_tensor { data, dtype, rank, shape: axes(&it.shape), strides: axes(&it.strides) }
@@ -132,34 +133,34 @@ impl Maker<'_> {
         groupmm_operand { list: pointer, list_length, ..Default::default() }
     }
 
-    fn product(&mut self, dtype: DType) {
+    fn gemm(&mut self, dtype: DType) {
         let mut call = groupmm_problem { form: self.variant(6), device: CPU, ..Default::default() };
         call.struct_size = self.0.choices.nearly(size_of_val(&call) as i64) as usize;
         let form = match call.form {
-            GROUPMM_RAGGED_DEPTH => Form::Depth,
+            GROUPMM_RAGGED_DEPTH => Form::RaggedK,
             GROUPMM_RAGGED_COLUMNS => Form::Columns,
             GROUPMM_BATCHED => Form::Batched,
             GROUPMM_LIST => Form::List,
-            GROUPMM_COLUMN_SUMS => Form::ColumnSums,
+            GROUPMM_COLUMN_SUMS => Form::BiasGradient,
             _ => Form::Rows,
         };
         let (extents @ [g, t, _, n, k], mut input) = (self.0.choices.extents(), dtype);
         if self.0.choices.flag() && (form == Form::Rows || self.0.choices.is_flawed()) {
             (input, call.scaling) = (DType::E4m3, self.variant(3));
-            let (deep, wide) = (k.div_ceil(128), n.div_ceil(128));
+            let (k_blocks, n_blocks) = (k.div_ceil(128), n.div_ceil(128));
             let [of_a, of_b]: [&[usize]; 2] = match call.scaling {
                 GROUPMM_TENSOR_SCALES => [&[1], &[g]],
                 GROUPMM_ROW_SCALES => [&[t], &[g, n]],
-                _ => [&[t, deep], &[g, deep, wide]],
+                _ => [&[t, k_blocks], &[g, k_blocks, n_blocks]],
             };
             [call.scale_a, call.scale_b] = [of_a, of_b].map(|shape| self.input(DType::F32, shape));
         }
-        let (given, mut lists) = (self.0.product(form, [input, dtype], extents), Vec::new());
+        let (given, mut lists) = (self.0.gemm(form, [input, dtype], extents), Vec::new());
         let bias = given.bias.unwrap_or(Operand::List(Vec::new()));
         [call.a, call.b, call.bias, call.out] =
             [given.a, given.b, bias, given.out].map(|it| self.operand(it, &mut lists));
         *if given.are_sizes { &mut call.sizes } else { &mut call.offs } =
-            given.cuts.map(in_c).unwrap_or_default();
+            given.offsets.map(in_c).unwrap_or_default();
         call.groups_on_host = self.0.choices.flag().into();
         self.call(&call, groupmm_workspace_bytes, groupmm_run);
     }
@@ -311,7 +312,7 @@ impl Maker<'_> {
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let mut maker = Maker(Arena::new(bytes));
-    let kinds = [Maker::product, Maker::segments, Maker::layer, Maker::quantization, Maker::sparse];
+    let kinds = [Maker::gemm, Maker::segments, Maker::layer, Maker::quantization, Maker::sparse];
     let (make, dtype) = (maker.0.choices.one_of(&kinds), maker.0.choices.one_of(&FLOATS));
     make(&mut maker, dtype);
 });

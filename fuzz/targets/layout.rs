@@ -1,5 +1,5 @@
-//! Layouts from masks and from BSR indices. One is accepted only if it is valid, and then gives
-//! the right product, as it is and transposed.
+//! Layouts from masks and from BSR indices. One is accepted only if it is valid, and then gives the
+//! right result, as it is and transposed.
 #![no_main]
 
 use groupmm::{BlockLayout, Device, Options, Sparse, Stream, Tensor, TensorMut, dsd};
@@ -12,11 +12,13 @@ fn blocks_of(shape: [usize; 3], starts: &[i64], columns: &[i64]) -> Option<Vec<[
         && (starts[0], starts[starts.len() - 1]) == (0, columns.len() as i64)
         && starts.is_sorted()
         && columns.iter().all(|&col| col >= 0 && (col as usize) < cols);
-    let line = |(line, ends): (usize, &[i64])| {
+    let block_row = |(block_row, ends): (usize, &[i64])| {
         let columns = &columns[ends[0] as usize..ends[1] as usize];
-        Vec::from_iter(columns.iter().map(|&col| [line / rows, line % rows, col as usize]))
+        Vec::from_iter(
+            columns.iter().map(|&col| [block_row / rows, block_row % rows, col as usize]),
+        )
     };
-    is_valid.then(|| starts.windows(2).enumerate().flat_map(line).collect())
+    is_valid.then(|| starts.windows(2).enumerate().flat_map(block_row).collect())
 }
 
 /// Block i is full of i + 1, and each block row of the dense column has a number of its own.
@@ -45,8 +47,10 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let side = choices.nearly(side) as usize;
     let mut mask = Vec::from_iter((0..heads * rows * cols).map(|_| choices.below(2) as i64));
     let (mut starts, mut columns) = (vec![0], Vec::new());
-    for line in 0..heads * rows {
-        columns.extend((0..cols).filter(|col| mask[line * cols + col] == 1).map(|col| col as i64));
+    for block_row in 0..heads * rows {
+        columns.extend(
+            (0..cols).filter(|col| mask[block_row * cols + col] == 1).map(|col| col as i64),
+        );
         starts.push(columns.len() as i64);
     }
     let shape = sizes.map(|len| choices.nearly(len as i64) as usize);

@@ -1,4 +1,4 @@
-//! Products of every form, through the Rust API.
+//! GEMMs of every form, through the Rust API.
 #![no_main]
 
 use groupmm::{DType, Device, Groups, Operand, Options, Plan, Product, Result, Tensor, raw};
@@ -13,7 +13,7 @@ fn plan(arena: &mut Arena) -> Option<Result<Plan<'static>>> {
     use Form::*;
 
     let choices = &mut arena.choices;
-    let form = choices.one_of(&[Rows, Columns, Depth, Wgrad, ColumnSums, Batched, List]);
+    let form = choices.one_of(&[Rows, Columns, RaggedK, Wgrad, BiasGradient, Batched, List]);
     let extents = choices.extents();
     let input = choices.one_of(&FLOATS);
     let output = choices.one_of(&[input, DType::F32]);
@@ -22,19 +22,20 @@ fn plan(arena: &mut Arena) -> Option<Result<Plan<'static>>> {
     options.batch_invariant = choices.flag();
     options.max_sms = choices.is_flawed().then(|| choices.wild() as usize);
     options.rows_hint = choices.is_flawed().then(|| choices.wild() as usize);
-    let Operands { a, b, bias, out, cuts, are_sizes } =
-        arena.product(form, [input, output], extents);
+    let Operands { a, b, bias, out, offsets, are_sizes } =
+        arena.gemm(form, [input, output], extents);
 
     let planned = || {
         let (a, b) = (a.try_map(tensor)?, b.try_map(tensor)?);
         let one = |operand: &Operand<Tensor<'static>>| operand.as_slice()[0].clone();
-        let cut = |cuts| if are_sizes { Groups::sizes(cuts) } else { Groups::offsets(cuts) };
-        let mut product = match (form, cuts.as_ref().map(tensor).transpose()?.map(cut)) {
+        let to_groups =
+            |offsets| if are_sizes { Groups::sizes(offsets) } else { Groups::offsets(offsets) };
+        let mut product = match (form, offsets.as_ref().map(tensor).transpose()?.map(to_groups)) {
             (Rows, Some(groups)) => Product::ragged_rows(one(&a), b, groups),
             (Columns, Some(groups)) => Product::ragged_columns(a, one(&b), groups),
-            (Depth, Some(groups)) => Product::ragged_depth(one(&a), one(&b), groups),
+            (RaggedK, Some(groups)) => Product::ragged_depth(one(&a), one(&b), groups),
             (Wgrad, Some(groups)) => Product::wgrad(one(&a), one(&b), groups),
-            (ColumnSums, groups) => Product::column_sums(a, groups),
+            (BiasGradient, groups) => Product::column_sums(a, groups),
             (Batched, _) => Product::batched(a, b),
             _ => Product::list(a.as_slice().to_vec(), b.as_slice().to_vec()),
         }?;

@@ -18,7 +18,7 @@ const GPU_WARM_UPS: usize = 3;
 const GPU_ROUNDS: usize = 40;
 const CPU_BUDGET: Duration = Duration::from_millis(300);
 
-/// 512 MiB of f32, which is twice the last cache of an MI300X.
+/// 512 MiB of f32, which is twice the last-level cache of an MI300X.
 const FLUSH_SHAPE: [usize; 3] = [512, 1024, 256];
 
 #[derive(clap::Args)]
@@ -34,7 +34,7 @@ pub(super) struct Arguments {
     dtype: Option<DType>,
 }
 
-/// Evicts a GPU's cache by reading, which leaves no dirty lines to write back.
+/// Evicts a GPU's caches by reading, which leaves no dirty cache lines to write back.
 struct Flush {
     rows: Buffer<f32>,
     sums: Buffer<f32>,

@@ -23,7 +23,7 @@ pub(super) struct Arguments {
     /// Instead of the cases, run random problems on many threads and streams for this long
     #[arg(long, value_name = "SECONDS", conflicts_with = "cases")]
     stress: Option<u32>,
-    /// Which random problems those are
+    /// The seed of those random problems
     #[arg(long, requires = "stress", conflicts_with = "cases", default_value_t = 0)]
     seed: u64,
 }
@@ -36,7 +36,7 @@ fn known_prefix(prefix: &str) -> Result<String, String> {
     }
 }
 
-/// Its place in `STATUSES`, and any reason.
+/// The report's index in `STATUSES`, and the reason if it has one.
 fn status(report: &Report) -> (usize, Option<&str>) {
     match &report.verdict {
         Ok(()) => (0, None),
@@ -46,7 +46,7 @@ fn status(report: &Report) -> (usize, Option<&str>) {
     }
 }
 
-/// Why a run in which nothing failed has shown nothing either, if so.
+/// If the run passed without testing anything, says why.
 fn vacuity(device: Device, passed: usize) -> Option<String> {
     let has_run = |name: &String| {
         device

@@ -41,7 +41,7 @@ enum Command {
     Run(run::Arguments),
     /// Run the conformance suite on the device at hand
     Check(check::Arguments),
-    /// Check and then time grouped products
+    /// Check and then time grouped GEMMs
     Bench(bench::Arguments),
 }
 
@@ -71,15 +71,15 @@ fn table<const N: usize>(header: [&str; N], rows: impl IntoIterator<Item = [Stri
     rows.iter().map(line).collect::<Vec<_>>().join("\n")
 }
 
-/// On stderr, and only if that is a terminal.
-fn progress(steps: usize) -> ProgressBar {
+/// A progress bar on stderr, which shows only if that is a terminal.
+fn progress(length: usize) -> ProgressBar {
     let style = ProgressStyle::with_template("{bar:30} {pos}/{len} {wide_msg}");
-    ProgressBar::new(steps as u64)
+    ProgressBar::new(length as u64)
         .with_style(style.expect("it is valid"))
         .with_finish(ProgressFinish::AndClear)
 }
 
-/// Fails unless the host has room for what so much JSON may become. Its parser would abort instead.
+/// Fails unless the host has memory to parse this much JSON. The parser would abort instead.
 fn ensure_room_to_parse(json_bytes: usize) -> crate::Result<()> {
     const MOST_GROWTH: usize = 32;
     let mut room = Vec::<u8>::new();

@@ -15,7 +15,7 @@ use crate::{Buffer, DType, Device, Groups, Operand, Options, Product, Stream, Te
 
 const NAMES: [&str; 5] = ["a", "b", "offs", "sizes", "bias"];
 
-/// What other calls take. A tensor with such a name is meant to change the result.
+/// Arguments of other calls. A tensor with such a name is meant to change the result.
 const OPTIONS: [&str; 7] = ["alpha", "beta", "scale", "ranks", "ids", "accumulate", "keep_tail"];
 
 const TYPES: [(Dtype, DType); 5] = [

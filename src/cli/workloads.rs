@@ -77,7 +77,7 @@ impl Workload {
     }
 }
 
-/// Those of the file, or the built-in ones. `suite` and `dtype` are the command's flags.
+/// Reads the file's workloads, or the built-in ones. `suite` and `dtype` are the command's flags.
 pub(super) fn read(
     path: Option<&Path>,
     suite: Option<&str>,

@@ -11,7 +11,7 @@ use crate::{Buffer, DType, Result, Stream};
 /// Elements before and after every tensor.
 const GUARD: usize = 128;
 
-/// A matrix in an array, as places in its allocation: `rows[i] + cols[j]`.
+/// A matrix in an array. Element (i, j) is at index `rows[i] + cols[j]` of the allocation.
 #[derive(Clone, Default)]
 pub(super) struct Places {
     pub rows: Vec<usize>,
@@ -38,7 +38,7 @@ pub(super) struct Array {
     buffer: Buffer<u8>,
 }
 
-/// Also returns how many elements they span, padding included.
+/// The strides of an arrangement, and how many elements they span, padding included.
 fn strides(
     dtype: DType,
     shape: &[usize],
@@ -52,15 +52,15 @@ fn strides(
     }
     let (mut strides, mut span) =
         (vec![0; shape.len()], if order == Order::Scattered { 3 } else { 1 });
-    for (depth, axis) in inner_first.into_iter().enumerate() {
+    for (level, axis) in inner_first.into_iter().enumerate() {
         strides[axis] = span;
         span *= shape[axis].max(1);
         match padding {
-            Padding::Aligned | Padding::Shifted if depth == 0 => {
+            Padding::Aligned | Padding::Shifted if level == 0 => {
                 let unit = 16 / dtype.bytes().min(2);
                 span = span.next_multiple_of(unit) + unit;
             }
-            Padding::Odd if depth == 0 => span = (span + 1) | 1,
+            Padding::Odd if level == 0 => span = (span + 1) | 1,
             _ => {}
         }
     }
@@ -99,7 +99,10 @@ impl Array {
         self.places(None).each().zip(integers).for_each(|(place, &value)| all[place] = value);
         let bytes: Vec<u8> = match self.dtype {
             DType::I64 => all.into_iter().flat_map(i64::to_ne_bytes).collect(),
-            _ => all.into_iter().flat_map(|value| (value as i32).to_ne_bytes()).collect(),
+            DType::I32 => all.into_iter().flat_map(|value| (value as i32).to_ne_bytes()).collect(),
+            DType::Bf16 | DType::F16 | DType::F32 | DType::E4m3 | DType::E4m3Fnuz | DType::U8 => {
+                unreachable!("an index is i32 or i64")
+            }
         };
         stream.write(&mut self.buffer, 0, &bytes)
     }
@@ -133,7 +136,7 @@ impl Array {
             // With its old value back, the element passes the check of all others below.
             let element = std::mem::replace(&mut found[place], self.values[place]);
             ensure!(
-                bounds.admits(element, self.dtype),
+                bounds.accepts(element, self.dtype),
                 "row {}, column {} of {name} is {element}, not within {:?}",
                 index / places.cols.len(),
                 index % places.cols.len(),
@@ -159,7 +162,7 @@ impl Array {
         bytes.chunks_exact(self.dtype.bytes()).map(|element| self.dtype.decode(element)).collect()
     }
 
-    /// An empty one is null, since it must never be read.
+    /// An empty array gets a null address, since it must never be read.
     pub fn view(&self) -> View {
         let start = self.buffer.address() + self.offset * self.dtype.bytes();
         let address = if self.shape.contains(&0) { 0 } else { start };

@@ -1,6 +1,6 @@
-//! Interval arithmetic in f64, for references that have several steps.
+//! Interval arithmetic in f64, for references that chain several operations.
 //!
-//! Each step yields the least and the most that f32 arithmetic, in any order, may make of its
+//! Each operation yields the least and the most that f32 arithmetic, in any order, may make of its
 //! inputs. Where that arithmetic is exact the two are equal, so small integers get no tolerance.
 
 use super::oracle::relative_slack;
@@ -9,8 +9,8 @@ use crate::DType;
 /// The bits in which an f32 sum is surely exact. Tensor cores may truncate the last ones.
 const EXACT_BITS: i32 = 22;
 
-/// Hopper's FP8 units keep about 14 bits within a block of depth. A block's sum is exact in this
-/// many, and otherwise within that share of its terms' magnitudes.
+/// Hopper's FP8 units keep about 14 bits within a k-block. Its sum is exact if it fits in this many
+/// bits, and is otherwise within `FP8_SLACK` of the sum of its terms' magnitudes.
 const EXACT_FP8_BITS: i32 = 13;
 const FP8_SLACK: f64 = 1.0 / 256.0;
 
@@ -26,7 +26,7 @@ impl Bounds {
         Self { low: value, high: value }
     }
 
-    /// The narrowest that hold all of them.
+    /// The smallest interval that holds all of `values`.
     pub fn around(values: impl IntoIterator<Item = f64>) -> Self {
         let nothing = Self { low: f64::INFINITY, high: f64::NEG_INFINITY };
         values.into_iter().fold(nothing, |Self { low, high }, value| {
@@ -67,7 +67,7 @@ impl Bounds {
         Self::around(self.ends().map(|end| dtype.round(end as f32).into()))
     }
 
-    /// As a factor of a later product, whose hardware may flush f16's subnormals.
+    /// The value as an operand of a later GEMM, whose hardware may flush f16's subnormals.
     pub fn stored(self, dtype: DType) -> Self {
         let Self { low, high } = self.rounded(dtype);
         let least = if dtype == DType::F16 { half::f16::MIN_POSITIVE.to_f64() } else { 0.0 };
@@ -80,15 +80,15 @@ impl Bounds {
         Self::around(self.ends().into_iter().chain(self.stored(dtype).ends()))
     }
 
-    /// Whether `found` is the one rounding to `dtype` of a value within them.
-    pub fn admits(self, found: f32, dtype: DType) -> bool {
+    /// Whether `found` is a value within the bounds, rounded once to `dtype`.
+    pub fn accepts(self, found: f32, dtype: DType) -> bool {
         let Self { low, high } = self.rounded(dtype);
         if low.is_nan() { found.is_nan() } else { (low..=high).contains(&found.into()) }
     }
 }
 
-/// The largest power of two that divides it.
-fn granule(value: f64) -> f64 {
+/// The largest power of two that divides `value`.
+fn lowest_bit(value: f64) -> f64 {
     const FRACTION_BITS: u64 = (1 << 52) - 1;
     let (size, bits) = (value.abs(), value.abs().to_bits());
     match bits & FRACTION_BITS {
@@ -106,18 +106,18 @@ pub(super) struct Sum {
     radius: f64,
     /// The sum of the terms' magnitudes.
     size: f64,
-    /// It divides every term.
-    granule: f64,
+    /// The largest power of two that divides every term.
+    lowest_bit: f64,
     terms: usize,
 }
 
 impl Sum {
     pub const EMPTY: Self =
-        Self { middle: 0.0, radius: 0.0, size: 0.0, granule: f64::INFINITY, terms: 0 };
+        Self { middle: 0.0, radius: 0.0, size: 0.0, lowest_bit: f64::INFINITY, terms: 0 };
 
     fn of(term: Bounds) -> Self {
         let (middle, radius) = ((term.low + term.high) / 2.0, (term.high - term.low) / 2.0);
-        Self { middle, radius, size: term.magnitude(), granule: granule(middle), terms: 1 }
+        Self { middle, radius, size: term.magnitude(), lowest_bit: lowest_bit(middle), terms: 1 }
     }
 
     pub fn plus(self, term: Bounds) -> Self {
@@ -126,13 +126,13 @@ impl Sum {
             middle: self.middle + other.middle,
             radius: self.radius + other.radius,
             size: self.size + other.size,
-            granule: self.granule.min(other.granule),
+            lowest_bit: self.lowest_bit.min(other.lowest_bit),
             terms: self.terms + 1,
         }
     }
 
     fn is_exact_in(self, bits: i32) -> bool {
-        self.radius == 0.0 && self.size < self.granule * f64::from(1 << bits)
+        self.radius == 0.0 && self.size < self.lowest_bit * f64::from(1 << bits)
     }
 
     fn within(self, relative_slack: f64) -> Bounds {
@@ -144,9 +144,10 @@ impl Sum {
         self.within(if is_exact { 0.0 } else { relative_slack(self.terms, false) })
     }
 
-    /// Those of one block of an FP8 product, whose `scales` may meet its factors or its sum.
+    /// The bounds of one k-block of an FP8 GEMM. A kernel may apply `scales` to the operands or to
+    /// the accumulators.
     pub fn scaled_block(self, scales: [Bounds; 2]) -> Bounds {
-        let is_power_of_two = |scale: &Bounds| scale.high == granule(scale.low);
+        let is_power_of_two = |scale: &Bounds| scale.high == lowest_bit(scale.low);
         let slack = match self.is_exact_in(EXACT_FP8_BITS) {
             true if scales.iter().all(is_power_of_two) => 0.0,
             true => relative_slack(self.terms, false),
@@ -156,28 +157,28 @@ impl Sum {
     }
 }
 
-/// The right factor of a product, whose values are known exactly.
-pub(super) struct Factor {
+/// The B operand of a GEMM, whose values are known exactly.
+pub(super) struct RightOperand {
     /// Row after row.
     values: Vec<f64>,
-    /// Of each column.
-    granules: Vec<f64>,
+    /// The largest power of two that divides all of each column.
+    lowest_bits: Vec<f64>,
 }
 
-impl Factor {
+impl RightOperand {
     pub fn new(values: Vec<f64>, cols: usize) -> Self {
-        let column = |col| values.iter().skip(col).step_by(cols).map(|&value| granule(value));
-        let granules = (0..cols).map(|col| column(col).fold(f64::INFINITY, f64::min)).collect();
-        Self { values, granules }
+        let column = |col| values.iter().skip(col).step_by(cols).map(|&value| lowest_bit(value));
+        let lowest_bits = (0..cols).map(|col| column(col).fold(f64::INFINITY, f64::min)).collect();
+        Self { values, lowest_bits }
     }
 
-    /// Each column's sum, of `left` times as many rows from number `first` on.
+    /// The dot product of `left` with each column, starting at row `first`.
     pub fn sums(&self, left: &[Bounds], first: usize) -> Vec<Sum> {
-        let cols = self.granules.len();
+        let cols = self.lowest_bits.len();
         let (mut sums, mut finest) = (vec![[0.0; 3]; cols], f64::INFINITY);
         for (k, &a) in left.iter().enumerate() {
             let a = Sum::of(a);
-            finest = finest.min(a.granule);
+            finest = finest.min(a.lowest_bit);
             for (sum, b) in sums.iter_mut().zip(&self.values[(first + k) * cols..][..cols]) {
                 sum[0] += a.middle * b;
                 sum[1] += a.radius * b.abs();
@@ -185,14 +186,14 @@ impl Factor {
             }
         }
         let terms = left.len();
-        let finish = |([middle, radius, size], granule): ([f64; 3], &f64)| Sum {
+        let finish = |([middle, radius, size], lowest_bit): ([f64; 3], &f64)| Sum {
             middle,
             radius,
             size,
-            granule: finest * granule,
+            lowest_bit: finest * lowest_bit,
             terms,
         };
-        sums.into_iter().zip(&self.granules).map(finish).collect()
+        sums.into_iter().zip(&self.lowest_bits).map(finish).collect()
     }
 }
 
@@ -201,7 +202,7 @@ mod tests {
     use super::*;
 
     fn width(terms: [f64; 2]) -> f64 {
-        let ones = Factor::new(vec![1.0; 2], 1);
+        let ones = RightOperand::new(vec![1.0; 2], 1);
         let Bounds { low, high } = ones.sums(&terms.map(Bounds::exactly), 0)[0].bounds();
         high - low
     }
@@ -215,7 +216,7 @@ mod tests {
     #[test]
     fn a_nan_is_demanded_or_refused() {
         let nan = Bounds::exactly(f64::NAN).times(Bounds::exactly(0.0)).stored(DType::F16);
-        assert!(nan.admits(f32::NAN, DType::F32) && !nan.admits(0.0, DType::F32));
-        assert!(!Bounds::around([-1.0, 1.0]).admits(f32::NAN, DType::F32));
+        assert!(nan.accepts(f32::NAN, DType::F32) && !nan.accepts(0.0, DType::F32));
+        assert!(!Bounds::around([-1.0, 1.0]).accepts(f32::NAN, DType::F32));
     }
 }

@@ -1,4 +1,4 @@
-//! A [`Spec`] made real: its tensors on a device, its call, and its check.
+//! The fixture of a [`Spec`]: its tensors on a device, its call, and its check.
 
 use std::ops::Range;
 
@@ -7,9 +7,9 @@ use fastrand::Rng;
 use super::array::{Array, Places, rows_of};
 use super::fp8::Scales;
 use super::oracle::{self, Operands, Part, Term};
-use super::scratch::Scratch;
 use super::spec::{Arrangement, Call, Spec};
 use super::subject::Subject;
+use super::workspace::Workspace;
 use super::{Shortfall, Verdict};
 use crate::view::View;
 use crate::{
@@ -23,17 +23,17 @@ pub(super) struct Fixture {
     pub d: Operand<Array>,
     bias: Operand<Array>,
     scales: Option<Scales>,
-    /// On the host or the device, with a gap after each value.
-    cuts: Buffer<u8>,
-    scratch: Scratch,
+    /// The offsets or sizes, on the host or the device, with a gap after each value.
+    offsets: Buffer<u8>,
+    workspace: Workspace,
 }
 
 /// A list's groups differ in all three dimensions.
 fn list_shape(spec: &Spec, group: usize) -> [usize; 3] {
     let vary = |len: usize, by: usize| if len == 0 { 0 } else { len + by };
-    // A depth of whole steps stays one, for the kernels that take no other.
-    let deeper = if spec.k.is_multiple_of(64) { 64 } else { 24 };
-    [spec.sizes[group], vary(spec.n, group % 3 * 8), vary(spec.k, group % 2 * deeper)]
+    // A K of whole k-blocks stays whole, for the kernels that take no K residue.
+    let extra_k = if spec.k.is_multiple_of(64) { 64 } else { 24 };
+    [spec.sizes[group], vary(spec.n, group % 3 * 8), vary(spec.k, group % 2 * extra_k)]
 }
 
 fn allocate(stream: &Stream, spec: &Spec) -> Result<[Operand<Array>; 4]> {
@@ -52,10 +52,10 @@ fn allocate(stream: &Stream, spec: &Spec) -> Result<[Operand<Array>; 4]> {
         false => Operand::One([&[groups], shape].concat()),
     };
     let absent = || Operand::List(Vec::new());
-    let [a, b, d] = match (spec.call, spec.sums_columns) {
+    let [a, b, d] = match (spec.call, spec.is_bias_gradient) {
         (Call::Rows, _) => [one(&folded(total, k)), stack(&[k, n]), one(&folded(total, n))],
         (Call::Columns, _) => [stack(&[n, k]), one(&[k, total]), one(&[n, total])],
-        (Call::Depth, _) => [one(&[k, total]), one(&[total, n]), stack(&[k, n])],
+        (Call::RaggedK, _) => [one(&[k, total]), one(&[total, n]), stack(&[k, n])],
         (Call::Wgrad, false) => [one(&folded(total, k)), one(&folded(total, n)), stack(&[k, n])],
         (Call::Wgrad, true) => [absent(), one(&folded(total, n)), stack(&[n])],
         (Call::Batched, false) => [stack(&[m, k]), stack(&[k, n]), stack(&[m, n])],
@@ -77,7 +77,7 @@ fn allocate(stream: &Stream, spec: &Spec) -> Result<[Operand<Array>; 4]> {
     let make = |shapes: Operand<Vec<usize>>, dtype, arrangement: Arrangement| {
         shapes.try_map(|shape| Array::new(stream, dtype, shape, arrangement))
     };
-    let bias_dtype = if spec.bias == Some(true) { DType::F32 } else { spec.narrow() };
+    let bias_dtype = if spec.bias == Some(true) { DType::F32 } else { spec.default_output() };
     Ok([
         make(a, input, spec.a)?,
         make(b, input, spec.b)?,
@@ -100,21 +100,21 @@ fn views(operand: &Operand<Array>) -> Operand<View> {
 impl Fixture {
     pub fn new(stream: &Stream, spec: Spec) -> Verdict<Self> {
         let [a, b, d, bias] = allocate(stream, &spec)?;
-        let home = if spec.cuts.on_device { stream.device() } else { Device::cpu() };
-        let cuts = Buffer::allocate(home, spec.sizes.len() * 2 * size_of::<i64>())?;
+        let home = if spec.offsets.on_device { stream.device() } else { Device::cpu() };
+        let offsets = Buffer::allocate(home, spec.sizes.len() * 2 * size_of::<i64>())?;
         let scales = spec.fp8.map(|fp8| Scales::new(stream, &spec, fp8)).transpose()?;
-        let scratch = Scratch::new(stream, 0)?;
-        let mut fixture = Self { spec, a, b, d, bias, scales, cuts, scratch };
+        let workspace = Workspace::new(stream, 0)?;
+        let mut fixture = Self { spec, a, b, d, bias, scales, offsets, workspace };
         // Planning comes before the values, which a refused problem does not need.
-        fixture.write_own_cuts(stream)?;
-        fixture.scratch = Scratch::new(stream, fixture.plan()?.workspace_bytes())?;
+        fixture.write_own_offsets(stream)?;
+        fixture.workspace = Workspace::new(stream, fixture.plan()?.workspace_bytes())?;
         fixture.refill(stream)?;
         stream.synchronize()?;
         Ok(fixture)
     }
 
     /// Uploads the values and sizes that `spec` now gives, and resets the output. Whatever belongs
-    /// to no product stays NaN: the tail's inputs, and the weights of an empty group.
+    /// to no GEMM stays NaN: the tail's inputs, and the weights of an empty group.
     pub fn refill(&mut self, stream: &Stream) -> Result<()> {
         let (spec, rng) = (self.spec.clone(), &mut Rng::with_seed(self.spec.seed));
         let terms: Vec<_> = self.terms(true).collect();
@@ -147,35 +147,45 @@ impl Fixture {
         if let Some(scales) = &mut self.scales {
             scales.refill(stream, &spec, rng)?;
         }
-        self.write_own_cuts(stream)
+        self.write_own_offsets(stream)
     }
 
-    fn write_own_cuts(&mut self, stream: &Stream) -> Result<()> {
+    fn write_own_offsets(&mut self, stream: &Stream) -> Result<()> {
         let spec = &self.spec;
-        let cuts = self.spans().take(spec.sizes.len());
-        let cuts: Vec<_> = cuts
-            .map(|span| if spec.cuts.are_sizes { span.len() } else { span.end } as i64)
+        let offsets = self.spans().take(spec.sizes.len());
+        let offsets: Vec<_> = offsets
+            .map(|span| if spec.offsets.are_sizes { span.len() } else { span.end } as i64)
             .collect();
-        self.write_cuts(stream, &cuts)
+        self.write_offsets(stream, &offsets)
     }
 
-    pub fn write_cuts(&mut self, stream: &Stream, cuts: &[i64]) -> Result<()> {
-        let bytes: Vec<u8> = match self.spec.cuts.is_64_bit {
-            true => cuts.iter().flat_map(|&cut| [cut, -1]).flat_map(i64::to_ne_bytes).collect(),
-            false => {
-                cuts.iter().flat_map(|&cut| [cut as i32, -1]).flat_map(i32::to_ne_bytes).collect()
+    pub fn write_offsets(&mut self, stream: &Stream, offsets: &[i64]) -> Result<()> {
+        let bytes: Vec<u8> = match self.spec.offsets.is_64_bit {
+            true => {
+                offsets.iter().flat_map(|&value| [value, -1]).flat_map(i64::to_ne_bytes).collect()
             }
+            false => offsets
+                .iter()
+                .flat_map(|&value| [value as i32, -1])
+                .flat_map(i32::to_ne_bytes)
+                .collect(),
         };
-        match self.cuts.device() {
-            home if home == stream.device() => stream.write(&mut self.cuts, 0, &bytes),
-            host => Stream::new(host)?.write(&mut self.cuts, 0, &bytes),
+        match self.offsets.device() {
+            home if home == stream.device() => stream.write(&mut self.offsets, 0, &bytes),
+            host => Stream::new(host)?.write(&mut self.offsets, 0, &bytes),
         }
     }
 
-    pub fn cuts(&self) -> View {
-        let dtype = if self.spec.cuts.is_64_bit { DType::I64 } else { DType::I32 };
-        View::new(self.cuts.device(), self.cuts.address(), dtype, &[self.spec.sizes.len()], &[2])
-            .expect("it lies in its buffer")
+    pub fn offsets(&self) -> View {
+        let dtype = if self.spec.offsets.is_64_bit { DType::I64 } else { DType::I32 };
+        View::new(
+            self.offsets.device(),
+            self.offsets.address(),
+            dtype,
+            &[self.spec.sizes.len()],
+            &[2],
+        )
+        .expect("it lies in its buffer")
     }
 
     /// Each group's part of the ragged dimension, and then the tail's.
@@ -184,7 +194,8 @@ impl Fixture {
         sizes.scan(0, |end, size| Some(std::mem::replace(end, *end + size)..*end))
     }
 
-    /// In the orientation of ragged rows, so `a` and `b` change places for ragged columns.
+    /// Each group's GEMM in the orientation of ragged rows, so `a` and `b` change places for ragged
+    /// columns.
     fn terms(&self, with_tail: bool) -> impl Iterator<Item = Term> {
         let (call, groups) = (self.spec.call, self.spec.sizes.len());
         let turned = |(array, places): Part| (array, places.transposed());
@@ -193,26 +204,27 @@ impl Fixture {
             Operand::One(array) => array.places(None),
             Operand::List(_) => Places::default(),
         };
-        // The two operands that the offsets cut, with the ragged dimension as their rows.
+        // The two operands that the offsets divide into groups, with the ragged dimension as their
+        // rows.
         let (first, second) = match call {
             Call::Rows => (packed(&self.a, false), packed(&self.d, false)),
             Call::Columns => (packed(&self.b, true), packed(&self.d, true)),
-            Call::Depth | Call::Wgrad => {
-                (packed(&self.a, call == Call::Depth), packed(&self.b, false))
+            Call::RaggedK | Call::Wgrad => {
+                (packed(&self.a, call == Call::RaggedK), packed(&self.b, false))
             }
             Call::Batched | Call::List => Default::default(),
         };
         let has_tail = with_tail && matches!(call, Call::Rows | Call::Columns);
         self.spans().take(groups + usize::from(has_tail)).enumerate().map(move |(group, span)| {
-            let cut = |places| (0, rows_of(places, &span));
+            let in_group = |places| (0, rows_of(places, &span));
             let own = |operand| of_group(operand, group);
-            let has_a = !self.spec.sums_columns;
+            let has_a = !self.spec.is_bias_gradient;
             let (a, b, d) = match call {
-                _ if group == groups => (None, Part::default(), cut(&second)),
-                Call::Rows => (Some(cut(&first)), own(&self.b), cut(&second)),
-                Call::Columns => (Some(cut(&first)), turned(own(&self.a)), cut(&second)),
-                Call::Depth | Call::Wgrad => {
-                    (has_a.then(|| turned(cut(&first))), cut(&second), own(&self.d))
+                _ if group == groups => (None, Part::default(), in_group(&second)),
+                Call::Rows => (Some(in_group(&first)), own(&self.b), in_group(&second)),
+                Call::Columns => (Some(in_group(&first)), turned(own(&self.a)), in_group(&second)),
+                Call::RaggedK | Call::Wgrad => {
+                    (has_a.then(|| turned(in_group(&first))), in_group(&second), own(&self.d))
                 }
                 Call::Batched | Call::List => {
                     (has_a.then(|| own(&self.a)), own(&self.b), own(&self.d))
@@ -233,11 +245,12 @@ impl Fixture {
         let tensors = |operand: &Operand<View>| operand.clone().map(Tensor::from_view);
         let one = |operand| tensors(operand).as_slice()[0].clone();
         let list = |operand| tensors(operand).as_slice().to_vec();
-        let cuts = Tensor::from_view(self.cuts());
-        let groups = if spec.cuts.are_sizes { Groups::sizes(cuts) } else { Groups::offsets(cuts) };
+        let offsets = Tensor::from_view(self.offsets());
+        let groups =
+            if spec.offsets.are_sizes { Groups::sizes(offsets) } else { Groups::offsets(offsets) };
         let (a, b) = (&a, &b);
         let mut product = match spec.call {
-            call if spec.sums_columns => {
+            call if spec.is_bias_gradient => {
                 Product::column_sums(tensors(b), (call == Call::Wgrad).then_some(groups))
             }
             Call::Rows => match &self.scales {
@@ -248,7 +261,7 @@ impl Fixture {
                 None => Product::ragged_rows(one(a), tensors(b), groups),
             },
             Call::Columns => Product::ragged_columns(tensors(a), one(b), groups),
-            Call::Depth => Product::ragged_depth(one(a), one(b), groups),
+            Call::RaggedK => Product::ragged_depth(one(a), one(b), groups),
             Call::Wgrad => Product::wgrad(one(a), one(b), groups),
             Call::Batched => Product::batched(tensors(a), tensors(b)),
             Call::List => Product::list(list(a), list(b)),
@@ -262,7 +275,7 @@ impl Fixture {
     pub fn launch_on(&self, stream: usize) -> Result<()> {
         // SAFETY: the cases pass live streams of the device, use a fixture on one at a time, and
         // keep it while a graph has it. Its buffers wait for the device when they are dropped.
-        unsafe { self.scratch.run(&mut self.plan()?, stream) }
+        unsafe { self.workspace.run(&mut self.plan()?, stream) }
     }
 
     pub fn outputs(&self, stream: &Stream) -> Result<Vec<Vec<f32>>> {
@@ -271,8 +284,8 @@ impl Fixture {
 }
 
 impl Subject for Fixture {
-    fn scratch(&mut self) -> &mut [Scratch] {
-        std::slice::from_mut(&mut self.scratch)
+    fn workspaces(&mut self) -> &mut [Workspace] {
+        std::slice::from_mut(&mut self.workspace)
     }
 
     fn launch(&self, stream: &Stream) -> Result<()> {

@@ -31,7 +31,8 @@ fn check_layer(context: &Context, sizes: &[usize], k: usize, n: usize) -> Verdic
     })
 }
 
-/// Copies a tensor to where its lines are far apart, and its groups lie side by side on them.
+/// Copies a tensor into a layout with a huge leading dimension, in which its groups lie side by
+/// side along the contiguous dimension.
 pub(super) fn spread(
     stream: &Stream,
     near: &View,
@@ -51,7 +52,7 @@ pub(super) fn spread(
 }
 
 /// One group spans over 4 GiB in each operand in turn. Little of that is touched, so it is quick.
-fn distant_lines(context: &Context) -> Verdict {
+fn huge_leading_dimensions(context: &Context) -> Verdict {
     const MIB: usize = 1 << 20;
     let mut stream = Stream::new(context.device)?;
     let long = |call| Spec::new(call, &[1100, 30]);
@@ -59,7 +60,7 @@ fn distant_lines(context: &Context) -> Verdict {
     let problems = [
         (long(Call::Rows), 4 * MIB),
         (long(Call::Wgrad), 4 * MIB),
-        (Spec { sums_columns: true, ..long(Call::Wgrad) }, 4 * MIB),
+        (Spec { is_bias_gradient: true, ..long(Call::Wgrad) }, 4 * MIB),
         (Spec { k: 1088, ..short.clone() }, 4 * MIB),
         (Spec { n: 1088, b: BY_COLUMNS, ..short }, 4 * MIB),
         // Here one tile spans it.
@@ -82,9 +83,9 @@ fn distant_lines(context: &Context) -> Verdict {
     })
 }
 
-/// A full run then fills that much: first with weights, then with rows.
+/// A full run also fills over 4 GiB: first with weights, then with rows.
 pub fn over_4_gib(context: &Context) -> Verdict {
-    distant_lines(context)?;
+    huge_leading_dimensions(context)?;
     if context.is_full {
         check_layer(context, &[1; 64], 4096, 14336)?;
         check_layer(context, &[524_288, 1024], 4096, 64)?;

@@ -1,11 +1,12 @@
 //! One suite for every backend and each of its kernels. `groupmm check` and `cargo test` run it.
 //!
-//! A case builds [`Spec`]s. Their tensors are surrounded and padded by NaN, their scratch memory
-//! is dirty, and every element of the output's allocation is compared with a naive f64 loop.
+//! A case builds [`Spec`]s. Their tensors are surrounded and padded by NaN, their workspace is
+//! dirty, and every element of the output's allocation is compared with a naive f64 loop.
 #![allow(unsafe_code)]
 
 mod array;
 mod bounds;
+mod decode;
 mod fixture;
 mod fp8;
 mod huge;
@@ -14,15 +15,14 @@ mod offsets;
 mod oracle;
 pub(crate) mod periodic;
 mod quantize;
-mod scratch;
 mod segments;
-mod serving;
 mod shapes;
 mod sparse;
 mod spec;
 mod streams;
 pub(crate) mod stress;
 mod subject;
+mod workspace;
 
 use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Mutex, PoisonError};
@@ -54,7 +54,7 @@ impl From<Error> for Shortfall {
     }
 }
 
-/// What a case, or one of its steps, comes to.
+/// The outcome of a case, or of one of its problems.
 pub type Verdict<T = ()> = Result<T, Shortfall>;
 
 macro_rules! ensure {
@@ -66,9 +66,16 @@ macro_rules! ensure {
 }
 use ensure;
 
-/// Runs the steps that the kernel accepts.
-fn each_accepted<T>(steps: impl IntoIterator<Item = T>, run: impl FnMut(T) -> Verdict) -> Verdict {
-    steps.into_iter().map(run).filter(|verdict| *verdict != Err(Shortfall::Unsupported)).collect()
+/// Runs the problems that the kernel accepts.
+fn each_accepted<T>(
+    problems: impl IntoIterator<Item = T>,
+    run: impl FnMut(T) -> Verdict,
+) -> Verdict {
+    problems
+        .into_iter()
+        .map(run)
+        .filter(|verdict| *verdict != Err(Shortfall::Unsupported))
+        .collect()
 }
 
 /// One run of a case.
@@ -95,10 +102,11 @@ impl Context {
         if self.device.is_cpu() { Err(Shortfall::Skipped("it needs a GPU".into())) } else { Ok(()) }
     }
 
-    /// Makes `spec` one for the kernel under test, if that does such work.
+    /// Adapts `spec` to the kernel under test, if that kernel does this kind of work.
     fn adapt(&self, mut spec: Spec) -> Verdict<Spec> {
         let Some(kernel) = self.kernel else { return Ok(spec) };
-        let operation = if spec.sums_columns { Operation::ColumnSums } else { Operation::Product };
+        let operation =
+            if spec.is_bias_gradient { Operation::ColumnSums } else { Operation::Product };
         if kernel.operation != operation || kernel.input.is_fp8() != spec.fp8.is_some() {
             return Err(Shortfall::Unsupported);
         }
@@ -135,7 +143,8 @@ pub struct Case {
     /// What `groupmm check` prints and filters by.
     pub name: &'static str,
     body: fn(&Context) -> Verdict,
-    /// It captures, reads the device's flag or fills its memory, so kernels take turns.
+    /// The case captures a graph, reads the device's bad-offsets flag or fills its memory, so it
+    /// tests one kernel at a time.
     is_exclusive: bool,
 }
 
@@ -145,17 +154,18 @@ macro_rules! cases {
     };
 }
 
-/// The first is first so that it meets a process that has launched nothing yet.
+/// All cases. `first_call_under_capture` leads because it needs a process that has launched nothing
+/// yet.
 pub const CASES: &[Case] = cases! {
     true => [streams::first_call_under_capture],
     false => [
         shapes::no_tokens,
         shapes::empty_groups,
         shapes::no_groups,
-        shapes::zero_depth_or_width,
+        shapes::zero_k_or_n,
         shapes::tails,
-        shapes::leading_dimensions,
-        shapes::odd_depth,
+        shapes::outer_dimensions,
+        shapes::odd_k,
         shapes::padded_layouts,
         shapes::sizes_around_tiles,
         shapes::widths_around_tiles,
@@ -172,12 +182,12 @@ pub const CASES: &[Case] = cases! {
         shapes::changing_row_count,
         shapes::batch_invariance,
         shapes::random_problems,
-        serving::few_rows,
-        serving::long_depths,
-        serving::wide_outputs,
+        decode::few_rows,
+        decode::long_k,
+        decode::large_n,
         segments::random_segments,
         segments::lora_ranks,
-        segments::mixed_slices,
+        segments::mixed_outputs,
         segments::unaligned_adapters,
         segments::many_adapters,
         segments::identical_lora_bits,
@@ -212,9 +222,9 @@ pub const CASES: &[Case] = cases! {
         quantize::quantize_layouts,
         quantize::quantize_ties,
         quantize::quantize_extremes,
-        sparse::sparse_empty_lines,
+        sparse::sparse_empty_rows_and_columns,
         sparse::sparse_nothing,
-        sparse::sparse_any_depth,
+        sparse::sparse_any_k,
         sparse::sparse_many_heads,
         sparse::sparse_tour,
         sparse::sparse_epilogues,
@@ -232,8 +242,8 @@ pub const CASES: &[Case] = cases! {
         offsets::bad_device_offsets,
         offsets::bad_offsets_fail_one_call,
         offsets::offsets_changed_mid_launch,
-        serving::one_bad_offset,
-        streams::known_answer_under_capture,
+        decode::one_bad_offset,
+        streams::self_test_under_capture,
         streams::known_answers,
         segments::segments_replay,
         segments::bad_device_adapters,

@@ -1,14 +1,15 @@
 //! Cases about offsets that only the device sees.
 
 use super::fixture::Fixture;
-use super::spec::{Call, Cuts};
+use super::spec::{Call, OffsetsFormat};
 use super::streams::copy;
 use super::subject::Subject;
 use super::{Context, Shortfall, Spec, Verdict, each_accepted, ensure};
 use crate::backend::shim::Graph;
 use crate::{Error, Stream};
 
-/// Whether they are sizes and 64-bit, their values, and the sizes and the tail that they come to.
+/// Bad offsets: whether they are sizes, whether they are 64-bit, their values, and the group sizes
+/// and the tail that clamping makes of them.
 type BadOffsets = ((bool, bool), [i64; 3], [usize; 3], usize);
 
 pub(super) const BAD_OFFSETS: [BadOffsets; 6] = [
@@ -20,21 +21,21 @@ pub(super) const BAD_OFFSETS: [BadOffsets; 6] = [
     ((true, true), [1, 0, 0], [0, 0, 0], 0),
 ];
 
-/// They become a running maximum clamped to the tensor, and set the flag once.
+/// Bad device offsets become a running maximum clamped to the tensor, and set the flag once.
 pub fn bad_device_offsets(context: &Context) -> Verdict {
     context.needs_gpu()?;
     let stream = Stream::new(context.device)?;
     context.device.check()?;
     for ((are_sizes, is_64_bit), given, sizes, tail) in BAD_OFFSETS {
-        let cuts = Cuts { on_device: true, are_sizes, is_64_bit };
+        let offsets = OffsetsFormat { on_device: true, are_sizes, is_64_bit };
         for spec in
             Spec::every_call(&sizes).filter(|spec| !matches!(spec.call, Call::Batched | Call::List))
         {
-            let mut fixture = match context.fixture(&stream, Spec { cuts, tail, ..spec }) {
+            let mut fixture = match context.fixture(&stream, Spec { offsets, tail, ..spec }) {
                 Err(Shortfall::Unsupported) => continue,
                 fixture => fixture?,
             };
-            fixture.write_cuts(&stream, &given)?;
+            fixture.write_offsets(&stream, &given)?;
             fixture.launch(&stream)?;
             fixture.verify(&stream)?;
             let flagged = matches!(context.device.check(), Err(Error::BadOffsets(_)));
@@ -53,7 +54,7 @@ pub fn bad_offsets_fail_one_call(context: &Context) -> Verdict {
     let ((_, given, sizes, tail), rows) = (BAD_OFFSETS[0], Spec::new(Call::Rows, &[7, 9]));
     let mut bad = context.fixture(&stream, Spec { tail, ..Spec::new(Call::Rows, &sizes) })?;
     let good = context.fixture(&stream, rows)?;
-    bad.write_cuts(&stream, &given)?;
+    bad.write_offsets(&stream, &given)?;
     let replayed = Graph::capture(&stream, || bad.launch(&stream))?;
     let bits = |fixture: &Fixture, stream: &Stream| -> Verdict<Vec<u32>> {
         Ok(fixture.outputs(stream)?.concat().into_iter().map(f32::to_bits).collect())
@@ -87,7 +88,7 @@ pub fn offsets_changed_mid_launch(context: &Context) -> Verdict {
     each_accepted(calls, |(call, groups)| {
         let with = |sizes: &[usize]| {
             let mut spec = Spec::new(call, sizes);
-            // Each worker then draws many tiles.
+            // Each persistent CTA then takes many tiles from the atomic tile counter.
             spec.options.max_sms = Some(8);
             context.fixture(&stream, spec)
         };
@@ -99,7 +100,7 @@ pub fn offsets_changed_mid_launch(context: &Context) -> Verdict {
         let replay = || unsafe { graph.replay(&stream) };
         for source in sources.iter().cycle().take(context.scaled(400, 2)) {
             replay()?;
-            copy(&racer, &working.cuts(), &source.cuts())?;
+            copy(&racer, &working.offsets(), &source.offsets())?;
         }
         racer.synchronize()?;
         working.refill(&stream)?;

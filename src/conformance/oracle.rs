@@ -7,9 +7,9 @@ use crate::DType;
 /// Which array of an operand, and where in it.
 pub(super) type Part = (usize, Places);
 
-/// One group's `d = a * b + bias`. The tail is one too, of zero depth.
+/// One group's `d = a * b + bias`. The tail is a group too, with K = 0.
 pub(super) struct Term {
-    /// Absent for column sums and for the tail.
+    /// Absent for a bias gradient and for the tail.
     pub a: Option<Part>,
     pub b: Part,
     pub d: Part,
@@ -24,24 +24,27 @@ pub(crate) struct Expected {
 }
 
 impl Expected {
-    /// Whether `found` is the one rounding to `dtype` of a value within the slack.
-    pub fn admits(self, found: f32, dtype: DType) -> bool {
+    /// Whether `found` is a value within the slack, rounded once to `dtype`.
+    pub fn accepts(self, found: f32, dtype: DType) -> bool {
         if self.value.is_nan() {
             return found.is_nan();
         }
         let round = |value: f64| match dtype {
             DType::Bf16 => half::bf16::from_f32(value as f32).to_f32(),
             DType::F16 => half::f16::from_f32(value as f32).to_f32(),
-            _ => value as f32,
+            DType::F32 => value as f32,
+            DType::E4m3 | DType::E4m3Fnuz | DType::I32 | DType::I64 | DType::U8 => {
+                unreachable!("a GEMM's output is bf16, f16 or f32")
+            }
         };
         (round(self.value - self.slack)..=round(self.value + self.slack)).contains(&found)
     }
 }
 
-/// The error of `depth` additions in any order, which tensor cores may truncate, and of the
-/// epilogue's three; relative to the sum of the terms' magnitudes. TF32 rounds both factors.
-pub(crate) fn relative_slack(depth: usize, may_use_tf32: bool) -> f64 {
-    (depth + 3) as f64 * f64::from(f32::EPSILON) + if may_use_tf32 { 2f64.powi(-10) } else { 0.0 }
+/// The error of `k` additions in any order, which tensor cores may truncate, and of the epilogue's
+/// three; relative to the sum of the terms' magnitudes. TF32 rounds both operands.
+pub(crate) fn relative_slack(k: usize, may_use_tf32: bool) -> f64 {
+    (k + 3) as f64 * f64::from(f32::EPSILON) + if may_use_tf32 { 2f64.powi(-10) } else { 0.0 }
 }
 
 pub(super) struct Operands<'a> {
@@ -57,10 +60,10 @@ pub(super) fn gather(arrays: &[Array], (index, places): &Part) -> Vec<f64> {
 }
 
 /// For each column, the sum of its terms and that of their magnitudes.
-fn row_of_product(a_row: &[f64], b: &[f64], cols: usize) -> (Vec<f64>, Vec<f64>) {
+fn row_of_gemm(a_row: &[f64], b: &[f64], cols: usize) -> (Vec<f64>, Vec<f64>) {
     let (mut sums, mut sizes) = (vec![0.0; cols], vec![0.0; cols]);
-    for (k, a) in a_row.iter().enumerate() {
-        for ((sum, size), b) in sums.iter_mut().zip(&mut sizes).zip(&b[k * cols..][..cols]) {
+    for (i, a) in a_row.iter().enumerate() {
+        for ((sum, size), b) in sums.iter_mut().zip(&mut sizes).zip(&b[i * cols..][..cols]) {
             *sum += a * b;
             *size += (a * b).abs();
         }
@@ -76,26 +79,26 @@ pub(super) fn compare(
     mut found: Vec<Vec<f32>>,
 ) -> Verdict {
     let (alpha, output) = (f64::from(spec.options.alpha), spec.output());
-    let may_use_tf32 = spec.options.allow_tf32 && spec.input == DType::F32 && !spec.sums_columns;
+    let may_use_tf32 =
+        spec.options.allow_tf32 && spec.input == DType::F32 && !spec.is_bias_gradient;
     for (group, Term { a, b, d: (array, d), bias }) in terms.enumerate() {
-        let (depth, old) = (b.1.rows.len(), &operands.d[array].values);
-        let a = a.map_or_else(|| vec![1.0; depth], |a| gather(operands.a, &a));
+        let (k, old) = (b.1.rows.len(), &operands.d[array].values);
+        let a = a.map_or_else(|| vec![1.0; k], |a| gather(operands.a, &a));
         let b = gather(operands.b, &b);
         let bias =
             bias.map_or_else(|| vec![0.0; d.cols.len()], |bias| gather(operands.bias, &bias));
         for (i, row) in d.rows.iter().enumerate() {
-            let (sums, sizes) = row_of_product(&a[i * depth..][..depth], &b, d.cols.len());
+            let (sums, sizes) = row_of_gemm(&a[i * k..][..k], &b, d.cols.len());
             for (j, col) in d.cols.iter().enumerate() {
                 let (sum, size) = (sums[j], sizes[j]);
                 let kept = if spec.options.accumulate { f64::from(old[row + col]) } else { 0.0 };
                 let size = alpha.abs() * size + bias[j].abs() + kept.abs();
-                let slack =
-                    if spec.is_real { size * relative_slack(depth, may_use_tf32) } else { 0.0 };
+                let slack = if spec.is_real { size * relative_slack(k, may_use_tf32) } else { 0.0 };
                 let value = alpha * sum + bias[j] + kept;
                 // With its old value back, the element passes the check of all others below.
                 let element = std::mem::replace(&mut found[array][row + col], old[row + col]);
                 ensure!(
-                    Expected { value, slack }.admits(element, output),
+                    Expected { value, slack }.accepts(element, output),
                     "group {group}, row {i}, column {j} is {element}, not {value}"
                 );
             }

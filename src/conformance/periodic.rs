@@ -54,7 +54,7 @@ impl Periodic {
     }
 }
 
-/// The three products of a linear layer whose weights are stored `[G, N, K]`.
+/// The three GEMMs of a linear layer whose weights are stored `[G, N, K]`.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Pass {
     Forward,
@@ -179,7 +179,7 @@ impl LargeProblem<'_> {
             let (count, value, size) = self.sum(row, col);
             let slack = if self.layer.is_real { size * relative_slack(count, false) } else { 0.0 };
             ensure!(
-                Expected { value, slack }.admits(found, dtype),
+                Expected { value, slack }.accepts(found, dtype),
                 "{:?}: row {row}, column {col} is {found}, not {value}",
                 self.pass
             );

@@ -6,8 +6,8 @@ use fastrand::Rng;
 
 use super::array::Array;
 use super::fp8::SCALINGS;
-use super::scratch::Scratch;
 use super::spec::{Arrangement, BY_COLUMNS, BY_ROWS, Order, Padding};
+use super::workspace::Workspace;
 use super::{Context, Shortfall, Verdict, ensure};
 use crate::fp8::Format;
 use crate::problem::{BLOCK, Operation};
@@ -81,12 +81,12 @@ fn check_one(
     let outputs = (TensorMut::from_view(out.view()), TensorMut::from_view(scales.view()));
     let options = Options { max_sms, ..Options::default() };
     let mut plan = quantize_fp8(Tensor::from_view(x.view()), outputs, scaling, &options)?;
-    let scratch = Scratch::new(stream, plan.workspace_bytes())?;
-    // SAFETY: the stream is live, and the arrays and the scratch memory outlive the downloads.
-    unsafe { scratch.run(&mut plan, stream.queue().stream) }?;
+    let workspace = Workspace::new(stream, plan.workspace_bytes())?;
+    // SAFETY: the stream is live, and the arrays and the workspace outlive the downloads.
+    unsafe { workspace.run(&mut plan, stream.queue().stream) }?;
 
-    let [codes, factors] = reference(&x, &out, &scales, scaling);
-    for (name, array, expected) in [("scales", &scales, factors), ("out", &out, codes)] {
+    let [codes, expected_scales] = reference(&x, &out, &scales, scaling);
+    for (name, array, expected) in [("scales", &scales, expected_scales), ("out", &out, codes)] {
         for (at, (found, wanted)) in array.download(stream)?.into_iter().zip(expected).enumerate() {
             ensure!(
                 found.to_bits() == wanted.to_bits() || (found.is_nan() && wanted.is_nan()),

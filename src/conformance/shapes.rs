@@ -5,7 +5,7 @@ use std::sync::atomic::Ordering;
 use fastrand::Rng;
 
 use super::array::Array;
-use super::spec::{Arrangement, BY_COLUMNS, BY_ROWS, Call, Cuts, Order, Padding, pick};
+use super::spec::{Arrangement, BY_COLUMNS, BY_ROWS, Call, OffsetsFormat, Order, Padding, pick};
 use super::subject::Subject;
 use super::{Context, Shortfall, Spec, Verdict, each_accepted, ensure};
 use crate::{Error, Groups, Product, Stream, Tensor};
@@ -47,17 +47,17 @@ pub fn empty_groups(context: &Context) -> Verdict {
 pub fn no_groups(context: &Context) -> Verdict {
     let specs = across(Spec::every_call(&[]), [0, 70], |spec, tail| Spec { tail, ..spec });
     let specs = across(specs, [false, true], |spec, on_device| Spec {
-        cuts: Cuts { on_device, ..spec.cuts },
+        offsets: OffsetsFormat { on_device, ..spec.offsets },
         ..spec
     });
     context.check(as_stacks_and_lists(with_all_epilogues(specs)))
 }
 
-pub fn zero_depth_or_width(context: &Context) -> Verdict {
+pub fn zero_k_or_n(context: &Context) -> Verdict {
     let specs =
         across(Spec::every_call(&[300, 0, 5]), [(0, 64), (64, 0), (0, 0)], |mut spec, (k, n)| {
             // An empty sum must not meet alpha.
-            spec.options.alpha = if k == 0 && !spec.sums_columns { f32::MAX } else { 1.0 };
+            spec.options.alpha = if k == 0 && !spec.is_bias_gradient { f32::MAX } else { 1.0 };
             Spec { k, n, tail: 3, ..spec }
         });
     context.check(as_stacks_and_lists(with_all_epilogues(specs)))
@@ -74,8 +74,8 @@ pub fn tails(context: &Context) -> Verdict {
     )))
 }
 
-/// Also those that have no single stride, as an input and as an output.
-pub fn leading_dimensions(context: &Context) -> Verdict {
+/// N-D inputs and outputs, including those whose outer dimensions have no single stride.
+pub fn outer_dimensions(context: &Context) -> Verdict {
     let specs = across(Spec::every_call(&[16, 15, 5]), [2, 3], |spec, fold| Spec {
         fold: Some(fold),
         tail: 6,
@@ -87,7 +87,7 @@ pub fn leading_dimensions(context: &Context) -> Verdict {
     context.check(across(specs, [false, true], Spec::accumulating))
 }
 
-pub fn odd_depth(context: &Context) -> Verdict {
+pub fn odd_k(context: &Context) -> Verdict {
     let spec = Spec { k: 1025, n: context.scaled(512, 24), ..Spec::new(Call::Rows, &[2, 2, 2, 2]) };
     context.check(across(
         [spec],
@@ -107,12 +107,12 @@ pub fn padded_layouts(context: &Context) -> Verdict {
         .check(across(in_all_layouts(specs), [BY_ROWS, BY_COLUMNS], |spec, d| Spec { d, ..spec }))
 }
 
-/// Then every height that a tile can have.
+/// Group sizes on each side of a tile's M, and then every partial M that a tile can have.
 pub fn sizes_around_tiles(context: &Context) -> Verdict {
     let heights: Vec<_> = (1..=context.scaled(530, 270)).step_by(context.scaled(1, 15)).collect();
-    let sweeps =
-        [Call::Rows, Call::Depth].map(|call| Spec { n: 16, k: 24, ..Spec::new(call, &heights) });
-    context.check(in_all_layouts(Spec::every_call(&[1, 63, 65, 127, 255, 257]).chain(sweeps)))
+    let every_height =
+        [Call::Rows, Call::RaggedK].map(|call| Spec { n: 16, k: 24, ..Spec::new(call, &heights) });
+    context.check(in_all_layouts(Spec::every_call(&[1, 63, 65, 127, 255, 257]).chain(every_height)))
 }
 
 pub fn widths_around_tiles(context: &Context) -> Verdict {
@@ -148,14 +148,18 @@ pub fn many_groups(context: &Context) -> Verdict {
     let sizes = Vec::from_iter((0..context.scaled(65_536, 9_000)).map(|g| has_a_row(g).into()));
     let specs = [Call::Rows, Call::Wgrad]
         .map(|call| Spec { n: 8, k: 8, ..Spec::new(call, &sizes) }.accumulating(!context.is_full));
-    let sums = Spec { sums_columns: true, ..specs[1].clone() };
-    context.check(across(specs.into_iter().chain([sums]), [false, true], |spec, on_device| Spec {
-        cuts: Cuts { on_device, are_sizes: true, is_64_bit: on_device },
-        ..spec
-    }))
+    let bias_gradient = Spec { is_bias_gradient: true, ..specs[1].clone() };
+    context.check(across(
+        specs.into_iter().chain([bias_gradient]),
+        [false, true],
+        |spec, on_device| Spec {
+            offsets: OffsetsFormat { on_device, are_sizes: true, is_64_bit: on_device },
+            ..spec
+        },
+    ))
 }
 
-/// Longer than one launch's parameters.
+/// Lists that are too long for one launch's parameters.
 pub fn long_lists(context: &Context) -> Verdict {
     let sizes: Vec<_> = (0..300).map(|group| group % 5).collect();
     let specs = Spec::every_call(&sizes)
@@ -181,7 +185,7 @@ pub fn nan_stays_in_its_group(context: &Context) -> Verdict {
     context.check(in_all_layouts(specs))
 }
 
-/// Bounds from the type and the depth, which TF32 or a 16-bit sum would break.
+/// The error bounds follow from the type and K. TF32 or 16-bit accumulators would break them.
 pub fn real_values(context: &Context) -> Verdict {
     let specs = across(Spec::every_call(&[700, 9]), [8, 1100], |spec, k| Spec {
         k,
@@ -197,16 +201,18 @@ pub fn real_values(context: &Context) -> Verdict {
     context.check(across(specs, [false, true], |spec, f32_output| Spec { f32_output, ..spec }))
 }
 
-/// Each block then takes many tiles of mixed kinds, one after another.
+/// With so few SMs, each persistent CTA takes many tiles of mixed kinds.
 pub fn few_sms(context: &Context) -> Verdict {
     let specs = across(Spec::every_call(&[300, 0, 17, 130]), [1, 2, 7], |mut spec, sms| {
         spec.options.max_sms = Some(sms);
         Spec { n: 328, k: context.scaled(328, 40), tail: 20, as_lists: sms == 2, ..spec }
     });
-    // On Hopper the last groups get shorter tiles, and a deep tile claims the next one midway.
+    // On Hopper the last groups get tiles with a smaller M, and with a long K a CTA claims its next
+    // tile midway through the current one.
     let rows = Spec { n: 136, k: 776, tail: 20, ..Spec::new(Call::Rows, &[2300, 200, 0, 30]) };
-    let depth = Spec { n: 520, k: 264, b: BY_COLUMNS, ..Spec::new(Call::Depth, &[701, 0, 777]) };
-    let long = across([rows, depth], [false, true], |mut spec, as_lists| {
+    let ragged_k =
+        Spec { n: 520, k: 264, b: BY_COLUMNS, ..Spec::new(Call::RaggedK, &[701, 0, 777]) };
+    let long = across([rows, ragged_k], [false, true], |mut spec, as_lists| {
         spec.options.max_sms = Some(8);
         Spec { as_lists, ..spec }
     });
@@ -214,7 +220,8 @@ pub fn few_sms(context: &Context) -> Verdict {
     context.check(across(specs, [false, true], Spec::accumulating))
 }
 
-/// Each role and epilogue of a kernel once, over several tiles: little enough for a race checker.
+/// Runs each warp role and epilogue of a kernel once, over several tiles. It is small enough for a
+/// race checker.
 pub fn short_tour(context: &Context) -> Verdict {
     let small = |call| {
         let mut spec = Spec { n: 136, k: 136, tail: 3, ..Spec::new(call, &[133, 0, 9]) };
@@ -225,14 +232,14 @@ pub fn short_tour(context: &Context) -> Verdict {
         Spec { k: 328, b: BY_COLUMNS, bias: Some(false), ..small(Call::Rows) },
         Spec { as_lists: true, ..small(Call::Rows).accumulating(true) },
         Spec { f32_output: true, as_lists: true, ..small(Call::Wgrad).accumulating(true) },
-        Spec { b: BY_COLUMNS, ..small(Call::Depth) },
+        Spec { b: BY_COLUMNS, ..small(Call::RaggedK) },
         Spec { n: 8, ..small(Call::Columns) },
-        Spec { sums_columns: true, ..small(Call::Wgrad) },
+        Spec { is_bias_gradient: true, ..small(Call::Wgrad) },
     ])
 }
 
-/// Nothing is compiled or tuned at run time: every row count needs the same scratch memory, and
-/// gets the kernel that it would have got before any of them ran.
+/// Nothing is compiled or tuned at run time: every row count needs the same workspace, and gets the
+/// kernel that it would have got before any of them ran.
 pub fn changing_row_count(context: &Context) -> Verdict {
     let stream = Stream::new(context.device)?;
     let spec = |rows: usize| Spec { n: 16, k: 16, ..Spec::new(Call::Rows, &[1000, rows - 1000]) };
@@ -251,7 +258,10 @@ pub fn changing_row_count(context: &Context) -> Verdict {
         fixture.verify(&stream)?;
     }
     ensure!(choices()? == before, "running the calls changed their kernels from {before:?}");
-    ensure!(before.iter().all(|choice| choice.1 == before[0].1), "scratch sizes vary: {before:?}");
+    ensure!(
+        before.iter().all(|choice| choice.1 == before[0].1),
+        "workspace sizes vary: {before:?}"
+    );
     Ok(())
 }
 
@@ -306,7 +316,7 @@ pub(super) fn random_problem(seed: u64) -> Spec {
         _ => rng.usize(1..most),
     };
     let sizes: Vec<_> = (0..seed % 6).map(|_| length(300)).collect();
-    // Mostly the widths that a copy engine can store.
+    // Mostly widths that TMA can store.
     let unit = if seed.is_multiple_of(4) { 1 } else { 8 };
     let [n, k] = [300, 330].map(|most| length(most).next_multiple_of(unit));
     Spec::random(&sizes, n, k, seed)
@@ -316,36 +326,36 @@ pub fn random_problems(context: &Context) -> Verdict {
     context.check((0..context.scaled(1000, 100)).map(random_problem))
 }
 
-/// So few and so long that a GPU sums them in pieces.
-pub(super) fn random_long_depth(context: &Context, seed: u64) -> Spec {
+/// The groups are so few and so long that a GPU uses split-K.
+pub(super) fn random_long_k(context: &Context, seed: u64) -> Spec {
     let (rng, longest) = (&mut Rng::with_seed(!seed), context.scaled(12_000, 3000));
     let mut sizes = vec![longest + rng.usize(..1000)];
     sizes.extend((0..seed % 4).map(|_| pick(rng, &[0, 1, 512, 513, 700, longest / 2])));
     rng.shuffle(&mut sizes);
     let widths = context.scaled(&[1, 8, 24, 35, 72][..], &[3, 8, 16]);
     let mut spec = Spec::random(&sizes, pick(rng, widths), pick(rng, widths), seed);
-    spec.call = pick(rng, &[Call::Wgrad, Call::Wgrad, Call::Depth]);
-    spec.sums_columns &= spec.call == Call::Wgrad;
+    spec.call = pick(rng, &[Call::Wgrad, Call::Wgrad, Call::RaggedK]);
+    spec.is_bias_gradient &= spec.call == Call::Wgrad;
     spec.options.max_sms = None;
     spec
 }
 
 pub fn long_weight_gradients(context: &Context) -> Verdict {
-    let drawn = (0..context.scaled(40, 6)).map(|seed| random_long_depth(context, seed));
+    let drawn = (0..context.scaled(40, 6)).map(|seed| random_long_k(context, seed));
     let plain = Spec { n: 16, k: 8, ..Spec::new(Call::Wgrad, &[4000]) };
-    let sums = Spec { sums_columns: true, ..plain.clone() };
+    let bias_gradient = Spec { is_bias_gradient: true, ..plain.clone() };
     if context.kernel.is_none() && !context.device.is_cpu() {
         let fixture = context.fixture(
             &Stream::new(context.device)?,
             Spec { n: 256, ..Spec::new(Call::Wgrad, &[20_000]) },
         )?;
         let reason = fixture.plan()?.explain().reason;
-        ensure!(reason.contains("in pieces"), "one long group is not cut: {reason}");
+        ensure!(reason.contains("in pieces"), "one long group gets no split-K: {reason}");
     }
-    context.check(drawn.chain([plain, sums]))
+    context.check(drawn.chain([plain, bias_gradient]))
 }
 
-/// Long runs of empty groups lie between the others, which a search for a tile must leap.
+/// Long runs of empty groups lie between the others, which the tile scheduler must skip.
 pub(super) fn random_with_many_groups(seed: u64) -> Spec {
     let rng = &mut Rng::with_seed(!seed);
     let mut sizes = vec![0; pick(rng, &[511, 512, 513, 575, 2048, 4160])];
@@ -356,7 +366,7 @@ pub(super) fn random_with_many_groups(seed: u64) -> Spec {
     }
     let (call, as_lists) = (pick(rng, &[Call::Rows, Call::Rows, Call::Wgrad]), false);
     let mut spec = Spec { call, as_lists, ..Spec::random(&sizes, 8, 8, seed) };
-    spec.sums_columns &= call == Call::Wgrad;
+    spec.is_bias_gradient &= call == Call::Wgrad;
     // Empty groups then have nothing to write, and so no tiles.
     if call == Call::Wgrad {
         (spec.options.accumulate, spec.bias) = (true, None);

@@ -12,7 +12,7 @@ use crate::{DType, Kernel, Options};
 pub(super) enum Call {
     Rows,
     Columns,
-    Depth,
+    RaggedK,
     Wgrad,
     Batched,
     List,
@@ -20,7 +20,7 @@ pub(super) enum Call {
 
 impl Call {
     pub const ALL: [Self; 6] =
-        [Self::Rows, Self::Columns, Self::Depth, Self::Wgrad, Self::Batched, Self::List];
+        [Self::Rows, Self::Columns, Self::RaggedK, Self::Wgrad, Self::Batched, Self::List];
 }
 
 /// The order of a tensor's dimensions in memory.
@@ -37,9 +37,9 @@ pub(super) enum Order {
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(super) enum Padding {
     None,
-    /// Lines begin on 16 bytes, and have a gap between them.
+    /// The leading dimension is padded, and is a multiple of 16 bytes.
     Aligned,
-    /// Neither the tensor nor its lines begin on 4 bytes.
+    /// The leading dimension is odd, and the address is one element off alignment.
     Odd,
     /// Aligned strides, from an address that is not.
     Shifted,
@@ -69,7 +69,7 @@ impl Arrangement {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq)]
-pub(super) struct Cuts {
+pub(super) struct OffsetsFormat {
     pub on_device: bool,
     pub are_sizes: bool,
     pub is_64_bit: bool,
@@ -80,13 +80,13 @@ pub(super) struct Cuts {
 #[derive(Debug, Clone)]
 pub struct Spec {
     pub(super) call: Call,
-    /// Sums the columns of the right factor instead. For `Wgrad`, `Batched` and `List`.
-    pub(super) sums_columns: bool,
+    /// Sums the columns of `b` instead, as a bias gradient does. For `Wgrad`, `Batched` and `List`.
+    pub(super) is_bias_gradient: bool,
     /// Along the ragged dimension. They are a list's rows, and a batch only counts them.
     pub(super) sizes: Vec<usize>,
     /// Rows past the last group. They hold NaN.
     pub(super) tail: usize,
-    /// The other two dimensions. Ragged depth takes `k` as its M, and a batch has `m` rows.
+    /// The other two dimensions. Ragged K takes `k` as its M, and a batch has `m` rows.
     pub(super) m: usize,
     pub(super) n: usize,
     pub(super) k: usize,
@@ -99,11 +99,12 @@ pub struct Spec {
     pub(super) d: Arrangement,
     /// Whether per-group operands are lists instead of stacks.
     pub(super) as_lists: bool,
-    /// Where leading dimensions are allowed and this divides the rows, they are [fold, rows / fold].
+    /// Where an operand may be N-D and this divides its rows, its outer dimensions are [fold, rows
+    /// / fold].
     pub(super) fold: Option<usize>,
     /// Whether there is a bias, and if so whether it is f32.
     pub(super) bias: Option<bool>,
-    pub(super) cuts: Cuts,
+    pub(super) offsets: OffsetsFormat,
     /// A group whose inputs are all NaN.
     pub(super) poisoned: Option<usize>,
     pub(super) is_real: bool,
@@ -115,7 +116,7 @@ impl Spec {
     pub(super) fn new(call: Call, sizes: &[usize]) -> Self {
         Self {
             call,
-            sums_columns: false,
+            is_bias_gradient: false,
             sizes: sizes.into(),
             tail: 0,
             m: 40,
@@ -130,7 +131,7 @@ impl Spec {
             as_lists: false,
             fold: None,
             bias: None,
-            cuts: Cuts { on_device: true, are_sizes: false, is_64_bit: false },
+            offsets: OffsetsFormat { on_device: true, are_sizes: false, is_64_bit: false },
             poisoned: None,
             is_real: false,
             options: Options::default(),
@@ -138,11 +139,11 @@ impl Spec {
         }
     }
 
-    /// One for each call, and for each kind of column sums.
+    /// One spec for each call, and for each form of bias gradient.
     pub(super) fn every_call(sizes: &[usize]) -> impl Iterator<Item = Self> + Clone + use<> {
-        let sums = [Call::Wgrad, Call::Batched, Call::List]
-            .map(|call| Self { sums_columns: true, ..Self::new(call, sizes) });
-        Call::ALL.map(|call| Self::new(call, sizes)).into_iter().chain(sums)
+        let bias_gradients = [Call::Wgrad, Call::Batched, Call::List]
+            .map(|call| Self { is_bias_gradient: true, ..Self::new(call, sizes) });
+        Call::ALL.map(|call| Self::new(call, sizes)).into_iter().chain(bias_gradients)
     }
 
     pub(super) fn accumulating(mut self, accumulate: bool) -> Self {
@@ -150,12 +151,14 @@ impl Spec {
         self
     }
 
-    /// A kernel for one layout, depth or kind of output would refuse most problems, so this gives
-    /// them its own, unless the case chose a layout.
+    /// A kernel that takes only one layout, multiple of K or output type would refuse most
+    /// problems, so this adapts the problem to it. A layout that the case chose is kept.
     pub(super) fn suit(&mut self, kernel: &Kernel) {
         let [a, b] = kernel.factors;
-        if let Some(fp8) = self.fp8.as_mut().filter(|fp8| !kernel.outputs.contains(&fp8.narrow)) {
-            fp8.narrow = kernel.outputs[0];
+        if let Some(fp8) =
+            self.fp8.as_mut().filter(|fp8| !kernel.outputs.contains(&fp8.default_output))
+        {
+            fp8.default_output = kernel.outputs[0];
         }
         self.f32_output ^= !kernel.outputs.contains(&self.output());
         self.bias = self.bias.filter(|_| kernel.adds_bias);
@@ -163,8 +166,8 @@ impl Spec {
         self.options.max_sms = kernel.fit_sms(self.options.max_sms);
         self.n = kernel.output.fit(self.n);
         self.k = a.fit(self.k);
-        let passes_factors_as_they_are = !matches!(self.call, Call::Columns | Call::Wgrad);
-        if passes_factors_as_they_are && (self.a, self.b) == (BY_ROWS, BY_ROWS) {
+        let keeps_operand_order = !matches!(self.call, Call::Columns | Call::Wgrad);
+        if keeps_operand_order && (self.a, self.b) == (BY_ROWS, BY_ROWS) {
             let arrangement = |rule: OperandRule| match rule.layout {
                 Some(Layout::ColumnMajor) => BY_COLUMNS,
                 _ => BY_ROWS,
@@ -190,7 +193,11 @@ impl Spec {
             as_lists: rng.bool(),
             fold: pick(rng, &[None, None, Some(2), Some(3)]),
             bias: pick(rng, &[None, None, Some(false), Some(true)]),
-            cuts: Cuts { on_device: rng.bool(), are_sizes: rng.bool(), is_64_bit: rng.bool() },
+            offsets: OffsetsFormat {
+                on_device: rng.bool(),
+                are_sizes: rng.bool(),
+                is_64_bit: rng.bool(),
+            },
             poisoned: pick(rng, &[None, None, Some(0), Some(1)]),
             is_real: rng.usize(..4) == 0,
             options: Options {
@@ -209,12 +216,12 @@ impl Spec {
     }
 
     /// The type of a bias and of the output, where they are not f32.
-    pub(super) fn narrow(&self) -> DType {
-        self.fp8.map_or(self.input, |fp8| fp8.narrow)
+    pub(super) fn default_output(&self) -> DType {
+        self.fp8.map_or(self.input, |fp8| fp8.default_output)
     }
 
     pub(super) fn output(&self) -> DType {
-        if self.f32_output { DType::F32 } else { self.narrow() }
+        if self.f32_output { DType::F32 } else { self.default_output() }
     }
 
     pub(super) fn total(&self) -> usize {

@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering;
 
 use super::fixture::Fixture;
-use super::spec::{Call, Cuts};
+use super::spec::{Call, OffsetsFormat};
 use super::subject::Subject;
 use super::{Context, Spec, Verdict, ensure};
 use crate::backend::known_answer;
@@ -27,8 +27,8 @@ pub fn first_call_under_capture(context: &Context) -> Verdict {
     context.needs_gpu()?;
     let stream = Stream::new(context.device)?;
     let sizes: Vec<_> = (0..64).map(|group| group * 7 % 23).collect();
-    let cuts = Cuts { on_device: true, are_sizes: true, is_64_bit: true };
-    let spec = Spec { as_lists: true, f32_output: true, cuts, ..Spec::new(Call::Wgrad, &sizes) };
+    let offsets = OffsetsFormat { on_device: true, are_sizes: true, is_64_bit: true };
+    let spec = Spec { as_lists: true, f32_output: true, offsets, ..Spec::new(Call::Wgrad, &sizes) };
     let mut fixture = context.fixture(&stream, spec.accumulating(true))?;
     let graph = Graph::capture(&stream, || fixture.launch(&stream))?;
     for _ in 0..3 {
@@ -111,7 +111,7 @@ impl Bank {
         Ok(Self { buffer, first })
     }
 
-    fn slot(&self, round: usize) -> View {
+    fn entry(&self, round: usize) -> View {
         View { address: self.first.address + round * self.first.span_bytes(), ..self.first.clone() }
     }
 
@@ -142,22 +142,22 @@ pub fn unsynchronised_rounds(context: &Context) -> Verdict {
     let parts = |fixture: &Fixture| {
         let [a, b, d] =
             [&fixture.a, &fixture.b, &fixture.d].map(|operand| operand.as_slice()[0].allocation());
-        ([a, b, fixture.cuts()], d)
+        ([a, b, fixture.offsets()], d)
     };
     let (inputs, output) = parts(&working);
     let bank = Bank::new(&stream, output.dtype, &output.shape(), VARIANTS + rounds)?;
-    for (slot, fixture) in variants.iter().enumerate() {
+    for (entry, fixture) in variants.iter().enumerate() {
         fixture.launch(&stream)?;
         fixture.verify(&stream)?;
-        copy(&stream, &bank.slot(slot), &parts(fixture).1)?;
+        copy(&stream, &bank.entry(entry), &parts(fixture).1)?;
     }
     for round in 0..rounds {
         let (sources, _) = parts(&variants[round % VARIANTS]);
         inputs.iter().zip(&sources).try_for_each(|(to, from)| copy(&stream, to, from))?;
         working.launch(&stream)?;
-        copy(&stream, &bank.slot(VARIANTS + round), &output)?;
+        copy(&stream, &bank.entry(VARIANTS + round), &output)?;
     }
-    let wrong = bank.first_change(&stream, VARIANTS)?.map(|slot| slot - VARIANTS);
+    let wrong = bank.first_change(&stream, VARIANTS)?.map(|entry| entry - VARIANTS);
     ensure!(wrong.is_none(), "round {wrong:?} is not that of its own inputs");
     Ok(())
 }
@@ -173,7 +173,7 @@ pub fn identical_bits(context: &Context) -> Verdict {
     for repeat in 0..repeats {
         fixture.launch(&stream)?;
         let sums = Product::column_sums(Tensor::from_view(fixture.d.as_slice()[0].view()), None)?;
-        let out = Operand::One(TensorMut::from_view(bank.slot(repeat)));
+        let out = Operand::One(TensorMut::from_view(bank.entry(repeat)));
         sums.plan(out, &Options { kernel: kernel.clone(), ..Options::default() })?
             .run(&mut stream)?;
     }
@@ -184,20 +184,21 @@ pub fn identical_bits(context: &Context) -> Verdict {
     Ok(())
 }
 
-/// A kernel's first use may come while its caller captures. The test must not spoil the graph.
-pub fn known_answer_under_capture(context: &Context) -> Verdict {
-    let (device, mut bench) = (context.device, None);
+/// A kernel's first use may come while its caller captures. Its self-test must not invalidate the
+/// capture.
+pub fn self_test_under_capture(context: &Context) -> Verdict {
+    let (device, mut buffers) = (context.device, None);
     let stream = Stream::new(device)?;
-    let sums_columns =
+    let is_bias_gradient =
         context.kernel.is_some_and(|kernel| kernel.operation == Operation::ColumnSums);
     let mut fixture =
-        context.fixture(&stream, Spec { sums_columns, ..Spec::new(Call::Wgrad, &[9, 30]) })?;
+        context.fixture(&stream, Spec { is_bias_gradient, ..Spec::new(Call::Wgrad, &[9, 30]) })?;
     let name = &fixture.plan()?.kernel().name;
     let (index, _) =
         device.indexed_kernels().find(|(_, kernel)| kernel.name == *name).expect("it is listed");
     let mut passed = false;
     let mut test_and_launch = || {
-        passed = known_answer::run(device, &mut bench, index)?;
+        passed = known_answer::run(device, &mut buffers, index)?;
         fixture.launch(&stream)
     };
     if device.is_cpu() {
@@ -207,21 +208,21 @@ pub fn known_answer_under_capture(context: &Context) -> Verdict {
         replay_anew(&graph, &mut fixture, &stream)?;
         stream.synchronize()?;
     }
-    ensure!(passed, "{name} failed its known-answer test");
+    ensure!(passed, "{name} failed its self-test");
     fixture.verify(&stream)
 }
 
-/// A kernel that has run on its hardware skips the test, yet a fault in that would disable the
-/// kernel on every other.
+/// A kernel that has run on its hardware skips the self-test, yet a fault in the self-test would
+/// disable the kernel on every other GPU.
 pub fn known_answers(context: &Context) -> Verdict {
-    let (device, mut bench) = (context.device, None);
+    let (device, mut buffers) = (context.device, None);
     let is_wanted = |kernel: &Kernel| context.kernel.is_none_or(|only| only.name == kernel.name);
     for (index, kernel) in device.fitting_kernels().filter(|(_, kernel)| is_wanted(kernel)) {
         let passed = match kernel.support {
-            Support::RunOnHardware => known_answer::run(device, &mut bench, index)?,
+            Support::RunOnHardware => known_answer::run(device, &mut buffers, index)?,
             _ => device.trusts(index)?,
         };
-        ensure!(passed, "{} failed its known-answer test", kernel.name);
+        ensure!(passed, "{} failed its self-test", kernel.name);
         context.checked.fetch_add(1, Ordering::Relaxed);
     }
     Ok(())

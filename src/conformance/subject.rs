@@ -3,15 +3,15 @@
 use fastrand::Rng;
 
 use super::Verdict;
-use super::scratch::Scratch;
+use super::workspace::Workspace;
 use crate::{Result, Stream};
 
 pub(super) trait Subject: Send {
-    fn scratch(&mut self) -> &mut [Scratch];
+    fn workspaces(&mut self) -> &mut [Workspace];
 
     /// Puts bad values into tables on the device, if it has any that the device is sure to flag, and
     /// says whether it did. `verify` then expects what the contract makes of them.
-    fn spoil(&mut self, _stream: &Stream, _rng: &mut Rng) -> Result<bool> {
+    fn corrupt(&mut self, _stream: &Stream, _rng: &mut Rng) -> Result<bool> {
         Ok(false)
     }
 
@@ -20,8 +20,8 @@ pub(super) trait Subject: Send {
         Ok(())
     }
 
-    /// Plans anew and queues the call, on scratch memory that the last call left dirty. Like
-    /// `update`, it neither waits nor allocates on the device.
+    /// Plans anew and queues the call, on a workspace that the last call left dirty. Like `update`,
+    /// it neither waits nor allocates on the device.
     fn launch(&self, stream: &Stream) -> Result<()>;
 
     /// Checks the outputs, and what surrounds them, after one launch since the last refill.

@@ -43,7 +43,7 @@ fn run_multiplies(folder: Folder, #[case] entries: &[Entry<'_>], #[case] expecte
 #[case::option(Some(file(&[A, B, OFFS, ("scale_a", Dtype::F32, &[1], &[2.0])])), "a tensor \"scale_a\"")]
 #[case::both(Some(file(&[A, B, OFFS, SIZES])), "both `offs` and `sizes`")]
 #[case::f64(Some(file(&[("a", Dtype::F64, A.2, A.3), B, OFFS])), "`a` is F64")]
-#[case::depth(Some(file(&[("a", A.1, &[2, 3], A.3), B, SIZES])), "3 columns, but `b` has 2 rows")]
+#[case::mismatched_k(Some(file(&[("a", A.1, &[2, 3], A.3), B, SIZES])), "3 columns, but `b` has 2 rows")]
 #[case::offsets(Some(file(&[A, B, ("offs", Dtype::I32, &[2], &[1.0, 4.0])])), "`offs[1]` is 4")]
 fn a_bad_input_is_named_and_the_old_output_stays(
     folder: Folder,
@@ -166,7 +166,7 @@ fn listings_describe_every_backend_and_kernel(folder: Folder) {
     for kernel in folder.json(&["kernels"]).as_array().unwrap() {
         let [name, architecture] =
             ["name", "architecture"].map(|key| kernel[key].as_str().unwrap());
-        // The portable kernels are named for sm80, whose instructions they use wherever they run.
+        // The sm80 (mma.sync) kernels keep that name on every later GPU.
         assert_eq!(kernel["tuned"], name.starts_with(architecture) || name.starts_with("sm80_"));
         let support = match kernel["backend"].as_str().unwrap() {
             "ck" => "run on the interpreter",
@@ -194,7 +194,7 @@ fn a_stress_run_follows_its_seed(folder: Folder) {
 
 #[rstest]
 fn check_counts_each_outcome_apart(folder: Folder) {
-    let arguments = ["check", "odd_depth", "bad_device_o", "--json"];
+    let arguments = ["check", "odd_k", "bad_device_o", "--json"];
     let (succeeded, stdout, _) = folder.run(&arguments, &[("GROUPMM_BACKEND", "cpu")]);
     let report: Value = serde_json::from_str(&stdout).unwrap();
     assert!(succeeded);
@@ -204,14 +204,14 @@ fn check_counts_each_outcome_apart(folder: Folder) {
     );
     assert!(!folder.run(&arguments, &[("GROUPMM_KERNEL", "nonsense")]).0);
     assert!(!folder.run(&["check", "nonsense"], &[]).0);
-    folder.fails(&["check", "odd_depth", "--seed", "1"], &[], "--seed");
+    folder.fails(&["check", "odd_k", "--seed", "1"], &[], "--seed");
 }
 
 #[rstest]
 #[case::all_skipped("", "bad_device_offsets", Some("none of these cases ran"))]
-#[case::of_other_work("cpu_sparse_f32", "odd_depth", Some("cpu_sparse_f32, which ran nothing"))]
+#[case::of_other_work("cpu_sparse_f32", "odd_k", Some("cpu_sparse_f32, which ran nothing"))]
 #[case::never_launched("cpu_f32", "mismatched_depth", Some("cpu_f32, which ran nothing"))]
-#[case::launched("cpu_f32", "odd_depth", None)]
+#[case::launched("cpu_f32", "odd_k", None)]
 #[case::its_known_answers("cpu_sparse_f32", "known_answers", None)]
 fn check_fails_if_nothing_ran(
     folder: Folder,

@@ -25,7 +25,8 @@ pub fn file_with(entries: &[Entry], metadata: &[(&str, &str)]) -> Vec<u8> {
             Dtype::I64 | Dtype::F64 => (value as i64).to_le_bytes().to_vec(),
             Dtype::BF16 => groupmm::bf16::from_f32(value).to_le_bytes().to_vec(),
             Dtype::F16 => groupmm::f16::from_f32(value).to_le_bytes().to_vec(),
-            _ => value.to_le_bytes().to_vec(),
+            Dtype::F32 => value.to_le_bytes().to_vec(),
+            other => unimplemented!("no test writes {other}"),
         };
         values.iter().flat_map(element).collect()
     };

@@ -18,9 +18,9 @@ fn rows(cols: usize, dtype: DType) -> Result<Tensor> {
 }
 
 /// The references are in f32, since candle does not multiply bf16 on the CPU.
-fn widen<const N: usize>(tensors: [&Tensor; N]) -> Result<[Tensor; N]> {
-    let wide = tensors.iter().map(|tensor| tensor.to_dtype(DType::F32));
-    Ok(wide.collect::<Result<Vec<_>>>()?.try_into().expect("there are N"))
+fn upcast<const N: usize>(tensors: [&Tensor; N]) -> Result<[Tensor; N]> {
+    let floats = tensors.iter().map(|tensor| tensor.to_dtype(DType::F32));
+    Ok(floats.collect::<Result<Vec<_>>>()?.try_into().expect("there are N"))
 }
 
 fn compare(name: &str, found: &Tensor, expected: &Tensor) -> Result<()> {
@@ -49,7 +49,7 @@ fn check_moe(dtype: DType) -> Result<()> {
 
     let y = ops::moe(&x, [&w_in, &w_out], &ids, &shares)?;
 
-    let [x, w_in, w_out] = widen([&x, &w_in, &w_out])?;
+    let [x, w_in, w_out] = upcast([&x, &w_in, &w_out])?;
     let mut expected = x.zeros_like()?;
     for expert in 0..experts {
         let hidden = x.matmul(&w_in.i(expert)?)?;
@@ -74,7 +74,7 @@ fn check_lora(dtype: DType) -> Result<()> {
     let keys = qkv.narrow(1, HIDDEN, HIDDEN)?;
     ops::add_lora(&keys, &x, [&a, &b], &ids, &Tensor::new(&scales, &Device::Cpu)?)?;
 
-    let [x, a, b, q, mut k, v] = widen([&x, &a, &b, &q?, &k?, &v?])?;
+    let [x, a, b, q, mut k, v] = upcast([&x, &a, &b, &q?, &k?, &v?])?;
     for (adapter, scale) in scales.into_iter().enumerate() {
         let uses = ids.eq(adapter as i64)?.to_dtype(DType::F32)?.unsqueeze(1)?;
         let update = (x.matmul(&a.i(adapter)?)?.matmul(&b.i(adapter)?)? * f64::from(scale))?;

@@ -1,9 +1,9 @@
-//! The scales of an FP8 product, and the reference that applies them.
+//! The scales of an FP8 GEMM, and the reference that applies them.
 
 use fastrand::Rng;
 
 use crate::conformance::array::Array;
-use crate::conformance::bounds::{Bounds, Factor, Sum};
+use crate::conformance::bounds::{Bounds, RightOperand, Sum};
 use crate::conformance::oracle::{Operands, Term, gather};
 use crate::conformance::spec::Arrangement;
 use crate::conformance::{Spec, Verdict};
@@ -13,21 +13,21 @@ use crate::{DType, Result, Scaling, Stream};
 /// About 1e-23. The product of two such scales is 0 in f32.
 const TINY: f32 = 1.0 / (1u128 << 76) as f32;
 
-/// What makes a [`Spec`] of ragged rows an FP8 product.
+/// What makes a [`Spec`] of ragged rows an FP8 GEMM.
 #[derive(Debug, Clone, Copy)]
 pub(in crate::conformance) struct Fp8 {
     pub scaling: Scaling,
     /// The type of a bias and of the output, where they are not f32.
-    pub narrow: DType,
+    pub default_output: DType,
     pub scales: Arrangement,
     /// A group whose weights have tiny scales, as do every other of its rows.
     pub tiny: Option<usize>,
 }
 
-/// A row times weights, a block of depth at a time. `scales` takes a block and a column.
+/// Multiplies a row by the weights, one k-block at a time. `scales` takes a k-block and a column.
 pub(in crate::conformance) fn scaled_sums(
     row: &[Bounds],
-    (weights, cols): (&Factor, usize),
+    (weights, cols): (&RightOperand, usize),
     scales: impl Fn(usize, usize) -> [Bounds; 2],
 ) -> Vec<Sum> {
     let mut totals = vec![Sum::EMPTY; cols];
@@ -48,11 +48,11 @@ pub(in crate::conformance) struct Scales {
 impl Scales {
     pub fn new(stream: &Stream, spec: &Spec, fp8: Fp8) -> Result<Self> {
         let (groups, rows) = (spec.sizes.len(), spec.total());
-        let [deep, wide] = [spec.k, spec.n].map(|length| length.div_ceil(BLOCK));
+        let [k_blocks, n_blocks] = [spec.k, spec.n].map(|length| length.div_ceil(BLOCK));
         let (a, b) = match fp8.scaling {
             Scaling::Tensor => (vec![1], vec![groups]),
             Scaling::Row => (vec![rows], vec![groups, spec.n]),
-            Scaling::Block => (vec![rows, deep], vec![groups, deep, wide]),
+            Scaling::Block => (vec![rows, k_blocks], vec![groups, k_blocks, n_blocks]),
         };
         let make = |shape: &[usize]| Array::new(stream, DType::F32, shape, fp8.scales);
         Ok(Self { fp8, a: make(&a)?, b: make(&b)? })
@@ -74,7 +74,7 @@ impl Scales {
         }
     }
 
-    /// Those that no product needs stay NaN, as do a poisoned group's.
+    /// Scales that no GEMM needs stay NaN, as do those of a poisoned group.
     pub fn refill(&mut self, stream: &Stream, spec: &Spec, rng: &mut Rng) -> Result<()> {
         self.a.values.fill(f32::NAN);
         self.b.values.fill(f32::NAN);
@@ -117,11 +117,11 @@ impl Scales {
         let (mut expected, mut row) = (Vec::new(), 0);
         for (group, Term { a, b, d: (_, d), bias }) in terms.enumerate() {
             let a = a.map_or_else(Vec::new, |(_, a)| operands.a[0].exact_values(&a));
-            let depth = b.1.rows.len();
-            let weights = Factor::new(gather(operands.b, &b), spec.n);
+            let k = b.1.rows.len();
+            let weights = RightOperand::new(gather(operands.b, &b), spec.n);
             let bias = bias.map(|(index, bias)| operands.bias[index].exact_values(&bias));
             for (i, start) in d.rows.iter().enumerate() {
-                let sums = scaled_sums(&a[i * depth..][..depth], (&weights, spec.n), |block, j| {
+                let sums = scaled_sums(&a[i * k..][..k], (&weights, spec.n), |block, j| {
                     let left = self.a.exact_value(self.place_in_a(row, block));
                     [left, self.b.exact_value(self.place_in_b(group, block, j))]
                 });

@@ -5,15 +5,16 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI, TAU};
 use crate::Activation;
 use crate::conformance::bounds::{Bounds, Sum};
 
-/// An activation, and its slopes along each column of the first product that it depends on.
+/// An activation, and its derivative with respect to each output column of the first GEMM that it
+/// depends on.
 pub(super) struct Activated {
     pub value: Bounds,
     pub gate: (usize, Bounds),
     pub up: Option<(usize, Bounds)>,
 }
 
-/// A curve's height and its slope.
-fn curve_at(activation: Activation, x: f64) -> [f64; 2] {
+/// The activation function's value and its derivative.
+fn evaluate(activation: Activation, x: f64) -> [f64; 2] {
     let swish = |alpha: f64| {
         let sigmoid = 1.0 / (1.0 + (-alpha * x).exp());
         [x * sigmoid, sigmoid + alpha * x * sigmoid * (1.0 - sigmoid)]
@@ -22,7 +23,7 @@ fn curve_at(activation: Activation, x: f64) -> [f64; 2] {
     match activation {
         Activation::SwiGlu | Activation::Silu => swish(1.0),
         Activation::GptOss { limit, .. } if x > limit.into() => {
-            [curve_at(activation, limit.into())[0], 0.0]
+            [evaluate(activation, limit.into())[0], 0.0]
         }
         Activation::GptOss { alpha, .. } => swish(alpha.into()),
         Activation::GeGlu | Activation::Gelu => {
@@ -40,7 +41,7 @@ fn curve_at(activation: Activation, x: f64) -> [f64; 2] {
     }
 }
 
-fn curve_within(activation: Activation, gate: Bounds) -> [Bounds; 2] {
+fn evaluate_within(activation: Activation, gate: Bounds) -> [Bounds; 2] {
     let slack = match activation {
         Activation::Relu | Activation::Relu2 => 0.0,
         // A few roundings of terms as large as the gate, and an extremum between the ends.
@@ -49,11 +50,11 @@ fn curve_within(activation: Activation, gate: Bounds) -> [Bounds; 2] {
                 + (gate.high - gate.low).powi(2)
         }
     };
-    let [low, high] = gate.ends().map(|x| curve_at(activation, x));
+    let [low, high] = gate.ends().map(|x| evaluate(activation, x));
     [0, 1].map(|part| Bounds::around([low[part], high[part]]).widened(slack))
 }
 
-/// Activation number `col` of `inner`, from a row of the first product.
+/// Activation number `col` of `inner`, from a row of the first GEMM's output.
 pub(super) fn activate(
     activation: Activation,
     hidden: &[Bounds],
@@ -65,19 +66,19 @@ pub(super) fn activate(
         Activation::GptOss { .. } => (2 * col, Some(2 * col + 1)),
         _ => (col, (hidden.len() > inner).then_some(inner + col)),
     };
-    let (factor, passes) = match (activation, up.map(|up| hidden[up].ends())) {
+    let (multiplier, up_slope) = match (activation, up.map(|up| hidden[up].ends())) {
         (Activation::GptOss { limit, .. }, Some(ends)) => {
             let limit = f64::from(limit);
             let clamped = Bounds::around(ends.map(|up| up.clamp(-limit, limit)));
-            let passes = ends.map(|up| if up.abs() > limit { 0.0 } else { 1.0 });
-            (Sum::EMPTY.plus(clamped).plus(one).bounds(), Bounds::around(passes))
+            let up_slope = ends.map(|up| if up.abs() > limit { 0.0 } else { 1.0 });
+            (Sum::EMPTY.plus(clamped).plus(one).bounds(), Bounds::around(up_slope))
         }
         (_, ends) => (ends.map_or(one, Bounds::around), one),
     };
-    let [height, slope] = curve_within(activation, hidden[gate]);
+    let [value, slope] = evaluate_within(activation, hidden[gate]);
     Activated {
-        value: height.times(factor),
-        gate: (gate, slope.times(factor)),
-        up: up.map(|up| (up, height.times(passes))),
+        value: value.times(multiplier),
+        gate: (gate, slope.times(multiplier)),
+        up: up.map(|up| (up, value.times(up_slope))),
     }
 }

@@ -1,4 +1,4 @@
-//! A [`Layer`] made real: its tensors on a device, its calls, and its check.
+//! The fixture of a [`Layer`]: its tensors on a device, its calls, and its check.
 
 use fastrand::Rng;
 
@@ -6,8 +6,8 @@ use super::layer::{Gradient, Layer};
 use super::oracle::Reference;
 use crate::conformance::array::{Array, Places};
 use crate::conformance::bounds::Sum;
-use crate::conformance::scratch::Scratch;
 use crate::conformance::subject::Subject;
+use crate::conformance::workspace::Workspace;
 use crate::conformance::{Shortfall, Verdict};
 use crate::fp8::Format;
 use crate::problem::BLOCK;
@@ -20,14 +20,14 @@ pub(super) struct Fixture {
     pub dy: Array,
     ids: Array,
     pub expert_weights: Array,
-    /// For each product, as are the next two.
+    /// One for each of the two GEMMs, as are the next two fields.
     weights: [Operand<Array>; 2],
     pub biases: [Option<Array>; 2],
     pub scales: Option<[Array; 2]>,
     pub y: Array,
     saved: Option<Array>,
     gradients: Vec<(Gradient, Operand<Array>)>,
-    scratch: Scratch,
+    workspace: Workspace,
 }
 
 fn input(array: &Array) -> Tensor<'_> {
@@ -98,16 +98,16 @@ impl Fixture {
             y: rows(layer.output())?,
             saved: layer.gradients.as_ref().map(saved).transpose()?,
             gradients: layer.gradients.iter().flatten().map(gradient).collect::<Result<_>>()?,
-            scratch: Scratch::new(stream, 0)?,
+            workspace: Workspace::new(stream, 0)?,
             layer,
         };
         let bytes = fixture.plans()?.iter().map(Plan::workspace_bytes).fold(0, usize::max);
-        fixture.scratch = Scratch::new(stream, bytes)?;
+        fixture.workspace = Workspace::new(stream, bytes)?;
         Ok(fixture)
     }
 
-    pub fn weights_of(&self, product: usize, expert: usize) -> (&Array, Places) {
-        match &self.weights[product] {
+    pub fn weights_of(&self, gemm: usize, expert: usize) -> (&Array, Places) {
+        match &self.weights[gemm] {
             Operand::One(stack) => (stack, stack.places(Some(expert))),
             Operand::List(arrays) => (&arrays[expert], arrays[expert].places(None)),
         }
@@ -219,7 +219,7 @@ impl Fixture {
         Ok(vec![forward, backward])
     }
 
-    /// Those of the result and of all gradients.
+    /// The bits of the result and of all gradients.
     pub fn bits(&self, stream: &Stream) -> Result<Vec<u32>> {
         let gradients = self.gradients.iter().flat_map(|(_, gradient)| gradient.as_slice());
         let outputs = gradients.chain([&self.y]).map(|array| array.download(stream));
@@ -257,7 +257,7 @@ impl Fixture {
 }
 
 /// An element of `x` that quantising often changes, but whose block has a power of two for a scale
-/// and sums exactly in FP8 units. Otherwise the second product's bounds would hide a fault.
+/// and sums exactly in FP8 units. Otherwise the second GEMM's bounds would hide a fault.
 fn quantisable(rng: &mut Rng, format: Format, token: usize, col: usize) -> f32 {
     let unit = if format.largest > 256.0 { 8.0 } else { 4.0 };
     let most = (format.largest / unit) as i32;
@@ -266,14 +266,14 @@ fn quantisable(rng: &mut Rng, format: Format, token: usize, col: usize) -> f32 {
 }
 
 impl Subject for Fixture {
-    fn scratch(&mut self) -> &mut [Scratch] {
-        std::slice::from_mut(&mut self.scratch)
+    fn workspaces(&mut self) -> &mut [Workspace] {
+        std::slice::from_mut(&mut self.workspace)
     }
 
     fn launch(&self, stream: &Stream) -> Result<()> {
         // SAFETY: the cases use a fixture on one stream, and keep it while a graph has it. Its
         // buffers wait for the device when they are dropped.
-        let run = |plan| unsafe { self.scratch.run(plan, stream.queue().stream) };
+        let run = |plan| unsafe { self.workspace.run(plan, stream.queue().stream) };
         self.plans()?.iter_mut().try_for_each(run)
     }
 

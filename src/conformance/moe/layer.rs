@@ -58,7 +58,7 @@ pub(super) struct Layer {
     pub expert_weights: DType,
     /// Of the result and of the other gradients.
     pub f32_outputs: bool,
-    /// For each product, whether it has a bias, and if so whether that is f32.
+    /// For each GEMM, whether it has a bias, and if so whether that is f32.
     pub biases: [Option<bool>; 2],
     /// Of `x`, `y`, their gradients and what is saved.
     pub rows: Arrangement,
@@ -183,7 +183,7 @@ impl Layer {
         slots
     }
 
-    /// The depth and the width of each product.
+    /// K and N of each GEMM.
     pub fn extents(&self) -> [[usize; 2]; 2] {
         use Activation::{GeGlu, GeGluTanh, GptOss, SwiGlu};
         let has_gate = matches!(self.activation, SwiGlu | GeGlu | GeGluTanh | GptOss { .. });

@@ -16,7 +16,7 @@ use crate::backend::shim::Graph;
 use crate::problem::Operation;
 use crate::{Activation, DType, Kernel, Stream};
 
-/// Makes `layer` one for `kernel`, if that has code of its own for layers.
+/// Adapts `layer` to `kernel`, if that kernel has code of its own for layers.
 fn adapt(context: &Context, kernel: &Kernel, mut layer: Layer) -> Verdict<Layer> {
     let serves = match kernel.operation {
         // Scaled down, each layer runs in its own type alone.
@@ -35,7 +35,7 @@ fn fixture(context: &Context, stream: &Stream, layer: Layer) -> Verdict<Fixture>
         None => layer,
     };
     let mut fixture = Fixture::new(stream, layer)?;
-    // A plan does without an activating kernel where that cannot serve.
+    // A plan does without the fused activation where that kernel cannot serve.
     if let Some(kernel) = context.kernel.filter(|k| k.operation == Operation::ActivatedProduct)
         && fixture.plans()?.iter().all(|plan| plan.kernel().name != kernel.name)
     {
@@ -129,12 +129,12 @@ pub fn moe_lopsided_routing(context: &Context) -> Verdict {
 pub fn moe_sizes_around_tiles(context: &Context) -> Verdict {
     let full = [15, 16, 17, 63, 64, 65, 0, 127, 128, 129, 255, 256, 257, 511, 512, 513];
     let layer = Layer::new(context.scaled(&full[..], &[17, 64, 129]), 4, [16, 8]);
-    let serving = Layer { gradients: None, ..layer.clone() };
-    let layers = [layer, serving].map(|layer| vec![layer; context.scaled(6, 1)]).concat();
+    let inference = Layer { gradients: None, ..layer.clone() };
+    let layers = [layer, inference].map(|layer| vec![layer; context.scaled(6, 1)]).concat();
     each(context, varied(layers, &GATINGS), verify)
 }
 
-/// The deepest have more steps than any pipeline has stages.
+/// The largest K has more k-blocks than any pipeline has stages.
 pub fn moe_widths_around_tiles(context: &Context) -> Verdict {
     let full = [8, 56, 64, 72, 128, 136, 200, 264, 392].into_iter();
     let full = Vec::from_iter([520, 264, 8, 328, 64, 136, 72, 200, 56].into_iter().zip(full));
@@ -142,14 +142,14 @@ pub fn moe_widths_around_tiles(context: &Context) -> Verdict {
     let layers = widths.iter().flat_map(|&widths| {
         let layer = Layer::new(&[context.scaled(133, 9), 5], 2, widths.into());
         let biased = Layer { biases: [Some(false); 2], ..layer.clone() };
-        let serving = Layer { gradients: None, ..layer.clone() };
+        let inference = Layer { gradients: None, ..layer.clone() };
         // Four, so that each kind meets each activation.
-        [biased.clone(), layer, serving, biased].into_iter().take(context.scaled(4, 1))
+        [biased.clone(), layer, inference, biased].into_iter().take(context.scaled(4, 1))
     });
     each(context, varied(layers, &GATINGS), verify)
 }
 
-/// Each block then takes many tiles, one after another.
+/// With so few SMs, each persistent CTA takes many tiles.
 pub fn moe_few_sms(context: &Context) -> Verdict {
     let layer = match context.is_full {
         true => Layer::new(&[300, 0, 17], 2, [72, 264]),
@@ -197,13 +197,13 @@ pub fn moe_gradients(context: &Context) -> Verdict {
     each(context, varied([adding, listed].into_iter().chain(alone), &GATINGS), verify)
 }
 
-/// It reaches its own result and gradients, and those of its experts.
+/// A token's NaN reaches only its own result and gradients, and the gradients of its experts.
 pub fn moe_nan_stays_in_its_token(context: &Context) -> Verdict {
     let layer = Layer { poisoned: Some(3), ..Layer::new(&[13, 20, 5], 2, [16, 8]) };
     each(context, varied(vec![layer; context.scaled(3, 2)], &GATINGS), verify)
 }
 
-/// The second product and its gradient overflow f16 until they are weighted.
+/// The second GEMM and its gradient overflow f16 until the routing weights are applied.
 pub fn moe_f16_range(context: &Context) -> Verdict {
     let layers = GATINGS.map(|activation| Layer {
         activation,
@@ -296,7 +296,7 @@ pub fn moe_identical_bits(context: &Context) -> Verdict {
 pub fn moe_batch_invariance(context: &Context) -> Verdict {
     let (size, hidden, inner) = context.scaled((600, 1032, 264), (20, 264, 8));
     let layer = real(Layer::new(&[size, size], 3, [hidden, inner]));
-    // In f32, no rounding of a product hides the order of its sum.
+    // In f32, no rounding of a GEMM's output hides the order of its sum.
     let mut alone = Layer { kept: Some(1), gradients: None, input: DType::F32, ..layer };
     alone.options.batch_invariant = true;
     let first_row = |fixture: &Fixture, stream: &Stream| -> Verdict<Vec<u32>> {

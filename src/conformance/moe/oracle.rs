@@ -3,7 +3,7 @@
 use super::activation::activate;
 use super::fixture::Fixture;
 use crate::DType;
-use crate::conformance::bounds::{Bounds, Factor, Sum};
+use crate::conformance::bounds::{Bounds, RightOperand, Sum};
 use crate::conformance::fp8::scaled_sums;
 use crate::fp8::Format;
 use crate::problem::BLOCK;
@@ -16,33 +16,33 @@ pub(super) struct Reference {
     pub saved: Vec<Bounds>,
     pub dx: Vec<Sum>,
     pub d_expert_weights: Vec<Sum>,
-    /// For each product.
+    /// One for each of the two GEMMs.
     pub d_weights: [Vec<Sum>; 2],
     pub d_biases: [Vec<Sum>; 2],
 }
 
-/// One expert's part in one of the products.
+/// One expert's part in one of the two GEMMs.
 struct Projection<'a> {
     fixture: &'a Fixture,
     expert: usize,
-    product: usize,
-    forward: Factor,
-    backward: Factor,
+    gemm: usize,
+    forward: RightOperand,
+    backward: RightOperand,
 }
 
 impl<'a> Projection<'a> {
-    fn new(fixture: &'a Fixture, expert: usize, product: usize) -> Self {
-        let [k, n] = fixture.layer.extents()[product];
-        let (array, places) = fixture.weights_of(product, expert);
-        let forward = Factor::new(array.gather(&places), n);
-        let backward = Factor::new(array.gather(&places.transposed()), k);
-        Self { fixture, expert, product, forward, backward }
+    fn new(fixture: &'a Fixture, expert: usize, gemm: usize) -> Self {
+        let [k, n] = fixture.layer.extents()[gemm];
+        let (array, places) = fixture.weights_of(gemm, expert);
+        let forward = RightOperand::new(array.gather(&places), n);
+        let backward = RightOperand::new(array.gather(&places.transposed()), k);
+        Self { fixture, expert, gemm, forward, backward }
     }
 
     /// Quantises the row by blocks first.
     fn sums_in_fp8(&self, row: &[Bounds]) -> Option<Vec<Sum>> {
         let layer = &self.fixture.layer;
-        let (format, scales) = (layer.fp8?, &self.fixture.scales.as_ref()?[self.product]);
+        let (format, scales) = (layer.fp8?, &self.fixture.scales.as_ref()?[self.gemm]);
         let (mut codes, mut own_scales) = (Vec::new(), Vec::new());
         let divide = |a: f64, b: f64| f64::from(a as f32 / b as f32);
         for block in row.chunks(BLOCK) {
@@ -58,7 +58,7 @@ impl<'a> Projection<'a> {
             }));
             own_scales.push(Bounds::around(scale));
         }
-        let weights = (&self.forward, layer.extents()[self.product][1]);
+        let weights = (&self.forward, layer.extents()[self.gemm][1]);
         Some(scaled_sums(&codes, weights, |block, col| {
             let place = scales.place(&[self.expert, block, col / BLOCK]);
             [own_scales[block], scales.exact_value(place)]
@@ -66,7 +66,7 @@ impl<'a> Projection<'a> {
     }
 
     fn bias(&self, col: usize) -> Option<Bounds> {
-        let bias = self.fixture.biases[self.product].as_ref()?;
+        let bias = self.fixture.biases[self.gemm].as_ref()?;
         Some(bias.exact_value(bias.place(&[self.expert, col])))
     }
 
@@ -104,7 +104,7 @@ impl Reference {
         let [y, dx, d_expert_weights] = [layer.hidden, layer.hidden, layer.top_k].map(per_token);
         let mut reference = Self { y, dx, d_expert_weights, ..Self::default() };
         for (expert, slots) in layer.slots_by_expert().into_iter().enumerate() {
-            let projections = [0, 1].map(|product| Projection::new(fixture, expert, product));
+            let projections = [0, 1].map(|gemm| Projection::new(fixture, expert, gemm));
             let mut trace = Trace::default();
             for slot in slots {
                 reference.add_slot(fixture, &projections, slot, &mut trace);
@@ -142,18 +142,18 @@ impl Reference {
         }
 
         self.saved.extend(&hidden);
-        let (mut d_hidden, mut weighted, mut score) = (hidden, Vec::new(), Sum::EMPTY);
+        let (mut d_hidden, mut weighted, mut d_weight) = (hidden, Vec::new(), Sum::EMPTY);
         for (one, gradient) in activated.into_iter().zip(second.backward.sums(&dy, 0)) {
             let value = one.value.perhaps_stored(dtype);
             let gradient = gradient.bounds().perhaps_stored(unweighted);
-            score = score.plus(value.times(gradient));
+            d_weight = d_weight.plus(value.times(gradient));
             weighted.push(value.times(weight).stored(dtype));
             for (col, slope) in [one.gate].into_iter().chain(one.up) {
                 d_hidden[col] = gradient.times(weight).times(slope).stored(dtype);
             }
         }
         let biased = (0..width).filter_map(|col| Some(second.bias(col)?.times(dy[col])));
-        self.d_expert_weights[slot] = biased.fold(score, Sum::plus);
+        self.d_expert_weights[slot] = biased.fold(d_weight, Sum::plus);
         let dx = first.backward.sums(&d_hidden, 0).into_iter();
         add_row(&mut self.dx[token * width..], dx.map(|sum| sum.bounds().stored(dtype)));
 
@@ -165,13 +165,13 @@ impl Reference {
         trace.d_hidden.push(d_hidden);
     }
 
-    fn add_expert(&mut self, [[width, wide], [inner, _]]: [[usize; 2]; 2], trace: Trace) {
-        let [x, dy] = [trace.x, trace.dy].map(|rows| Factor::new(rows, width));
-        let columns = Vec::from_iter((0..wide).map(|j| x.sums(&column(&trace.d_hidden, j), 0)));
+    fn add_expert(&mut self, [[width, n_in], [inner, _]]: [[usize; 2]; 2], trace: Trace) {
+        let [x, dy] = [trace.x, trace.dy].map(|rows| RightOperand::new(rows, width));
+        let columns = Vec::from_iter((0..n_in).map(|j| x.sums(&column(&trace.d_hidden, j), 0)));
         self.d_weights[0].extend((0..width).flat_map(|i| columns.iter().map(move |sums| sums[i])));
         let rows = (0..inner).flat_map(|i| dy.sums(&column(&trace.weighted_activations, i), 0));
         self.d_weights[1].extend(rows);
-        let summed = [(trace.d_hidden, wide), (trace.weighted_dy, width)];
+        let summed = [(trace.d_hidden, n_in), (trace.weighted_dy, width)];
         for (sums, (rows, cols)) in self.d_biases.iter_mut().zip(summed) {
             sums.extend(
                 (0..cols).map(|j| column(&rows, j).into_iter().fold(Sum::EMPTY, Sum::plus)),

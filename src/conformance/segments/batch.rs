@@ -7,7 +7,7 @@ use crate::{DType, Options, RankDim};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum Call {
-    Product(RankDim),
+    Gemm(RankDim),
     Lora,
 }
 
@@ -39,7 +39,7 @@ pub enum Values {
 #[derive(Debug, Clone)]
 pub struct Batch {
     pub call: Call,
-    /// Each one's rows and id.
+    /// Each segment's row count and adapter id.
     pub segments: Vec<(usize, i64)>,
     pub tail: usize,
     pub ids: Ids,
@@ -47,12 +47,12 @@ pub struct Batch {
     pub ranks: Option<Vec<i64>>,
     pub scales: Option<Vec<f32>>,
     pub k: usize,
-    /// Each slice's R and N. A product has one slice, and no R.
-    pub slices: Vec<[usize; 2]>,
+    /// Each output's R and N. A single GEMM has one output, and no R.
+    pub outputs: Vec<[usize; 2]>,
     pub storage: Storage,
     /// Of `x`, the weights and the outputs.
     pub arrangements: [Arrangement; 3],
-    /// Of the first slice's weights, if that differs.
+    /// Of the first output's weights, if that differs.
     pub first_weights: Option<Arrangement>,
     pub tables_on_device: bool,
     pub is_64_bit: bool,
@@ -65,7 +65,7 @@ pub struct Batch {
 
 impl Batch {
     /// Each segment has an adapter of its own.
-    pub fn new(call: Call, sizes: &[usize], k: usize, slices: &[[usize; 2]]) -> Self {
+    pub fn new(call: Call, sizes: &[usize], k: usize, outputs: &[[usize; 2]]) -> Self {
         Self {
             call,
             segments: sizes.iter().copied().zip(0..).collect(),
@@ -75,7 +75,7 @@ impl Batch {
             ranks: None,
             scales: None,
             k,
-            slices: slices.into(),
+            outputs: outputs.into(),
             storage: Storage::Stack,
             arrangements: [BY_ROWS; 3],
             first_weights: None,
@@ -98,13 +98,12 @@ impl Batch {
             1..5 => rng.usize(1..20).next_multiple_of(unit),
             _ => rng.usize(1..most).next_multiple_of(unit),
         };
-        let call =
-            [Call::Product(RankDim::N), Call::Product(RankDim::K), Call::Lora][rng.usize(..3)];
+        let call = [Call::Gemm(RankDim::N), Call::Gemm(RankDim::K), Call::Lora][rng.usize(..3)];
         let sizes = Vec::from_iter((0..rng.usize(..6)).map(|_| length(rng, 50, 1)));
-        let slices = (0..if call == Call::Lora { rng.usize(1..6) } else { 1 })
+        let outputs = (0..if call == Call::Lora { rng.usize(1..6) } else { 1 })
             .map(|_| [length(rng, 70, unit), length(rng, 300, unit)]);
-        let slices = Vec::from_iter(slices);
-        let mut batch = Self::new(call, &sizes, length(rng, 600, unit), &slices);
+        let outputs = Vec::from_iter(outputs);
+        let mut batch = Self::new(call, &sizes, length(rng, 600, unit), &outputs);
 
         batch.ids = [Ids::Absent, Ids::PerSegment, Ids::PerRow][rng.usize(..3)];
         if batch.ids != Ids::Absent {
@@ -135,8 +134,8 @@ impl Batch {
     }
 
     /// Gives some rows an id past the stack, or their adapter a bad rank, if a GPU would see that.
-    pub fn spoil(&mut self, rng: &mut Rng) -> bool {
-        let has_work = self.k > 0 && !self.slices.as_flattened().contains(&0);
+    pub fn corrupt(&mut self, rng: &mut Rng) -> bool {
+        let has_work = self.k > 0 && !self.outputs.as_flattened().contains(&0);
         let used = self.segments.iter_mut().filter(|(rows, id)| *rows > 0 && *id >= 0);
         let Some((_, id)) = rng.choice(Vec::from_iter(used)) else { return false };
         let huge = if self.is_64_bit { 1 << 32 } else { i32::MAX.into() };
@@ -159,25 +158,25 @@ impl Batch {
 
     fn most_rank(&self) -> usize {
         match self.call {
-            Call::Product(RankDim::N) => self.slices[0][1],
-            Call::Product(RankDim::K) => self.k,
-            Call::Lora => self.slices.iter().map(|[rank, _]| *rank).fold(usize::MAX, usize::min),
+            Call::Gemm(RankDim::N) => self.outputs[0][1],
+            Call::Gemm(RankDim::K) => self.k,
+            Call::Lora => self.outputs.iter().map(|[rank, _]| *rank).fold(usize::MAX, usize::min),
         }
     }
 
-    /// The shapes of the weights that a slice's rows meet in turn.
+    /// The shapes of the weights that the rows are multiplied by, in turn, for one output.
     pub fn weight_shapes(&self, [rank, n]: [usize; 2]) -> Vec<[usize; 2]> {
         if self.call == Call::Lora { vec![[self.k, rank], [rank, n]] } else { vec![[self.k, n]] }
     }
 
-    /// The part of those within an adapter's rank, which is clamped as a GPU does it.
-    pub fn used_shapes(&self, slice: [usize; 2], adapter: usize) -> Vec<[usize; 2]> {
+    /// The part of those shapes within an adapter's rank, which is clamped as a GPU does it.
+    pub fn used_shapes(&self, output: [usize; 2], adapter: usize) -> Vec<[usize; 2]> {
         let rank = self.ranks.as_ref().map_or(usize::MAX, |ranks| ranks[adapter].max(0) as usize);
         let limit = |(turn, [k, n]): (usize, [usize; 2])| match (self.call, turn) {
-            (Call::Product(RankDim::K), _) | (Call::Lora, 1) => [k.min(rank), n],
+            (Call::Gemm(RankDim::K), _) | (Call::Lora, 1) => [k.min(rank), n],
             _ => [k, n.min(rank)],
         };
-        self.weight_shapes(slice).into_iter().enumerate().map(limit).collect()
+        self.weight_shapes(output).into_iter().enumerate().map(limit).collect()
     }
 
     pub fn row_ids(&self) -> Vec<i64> {
@@ -189,7 +188,7 @@ impl Batch {
         ids
     }
 
-    /// Each row's, if it has one.
+    /// Each row's adapter, if it has one.
     pub fn row_adapters(&self) -> Vec<Option<usize>> {
         let known = |id| usize::try_from(id).ok().filter(|&id| id < self.adapters);
         self.row_ids().into_iter().map(known).collect()

@@ -1,13 +1,13 @@
-//! A [`Batch`] made real. Whatever must not be read is NaN: the rows that have no adapter, the
+//! The fixture of a [`Batch`]. Whatever must not be read is NaN: the rows that have no adapter, the
 //! adapters that have no rows, and all that lies past a rank.
 
 use fastrand::Rng;
 
 use super::batch::{Batch, Call, Ids, Storage, Values};
 use crate::conformance::array::{Array, Places};
-use crate::conformance::scratch::Scratch;
 use crate::conformance::spec::Arrangement;
 use crate::conformance::subject::Subject;
+use crate::conformance::workspace::Workspace;
 use crate::conformance::{Verdict, ensure};
 use crate::view::View;
 use crate::{Buffer, DType, Device, Groups, Plan, Product, Result, Segments, Stream};
@@ -28,7 +28,10 @@ impl Table {
         let encode = |value: f64| match self.dtype {
             DType::I64 => (value as i64).to_ne_bytes().to_vec(),
             DType::I32 => (value as i32).to_ne_bytes().to_vec(),
-            _ => (value as f32).to_ne_bytes().to_vec(),
+            DType::F32 => (value as f32).to_ne_bytes().to_vec(),
+            DType::Bf16 | DType::F16 | DType::E4m3 | DType::E4m3Fnuz | DType::U8 => {
+                unreachable!("a table is i32, i64 or f32")
+            }
         };
         let bytes = Vec::from_iter(values.into_iter().flat_map(|x| [x, 1e9]).flat_map(encode));
         let stream = Stream::new(self.buffer.device())?;
@@ -44,13 +47,13 @@ impl Table {
 }
 
 /// A matrix for each adapter.
-struct Factor {
+struct AdapterWeights {
     storage: Storage,
     arrays: Vec<Array>,
     addresses: Table,
 }
 
-impl Factor {
+impl AdapterWeights {
     fn new(
         stream: &Stream,
         home: Device,
@@ -103,11 +106,11 @@ impl Factor {
 pub(super) struct Fixture {
     pub batch: Batch,
     x: Array,
-    /// Each one's output and factors.
-    slices: Vec<(Array, Vec<Factor>)>,
+    /// Each output, and the weights that produce it.
+    outputs: Vec<(Array, Vec<AdapterWeights>)>,
     /// The ends, ids, ranks and scales.
     tables: [Table; 4],
-    scratch: Scratch,
+    workspace: Workspace,
 }
 
 impl Fixture {
@@ -115,13 +118,13 @@ impl Fixture {
         let home = if batch.tables_on_device { stream.device() } else { Device::cpu() };
         let (rows, segments) = (batch.row_ids().len(), batch.segments.len());
         let x = Array::new(stream, batch.input, &[rows, batch.k], batch.arrangements[0])?;
-        let slice = |(index, &slice): (usize, &[usize; 2])| {
-            let y = Array::new(stream, batch.output(), &[rows, slice[1]], batch.arrangements[2])?;
+        let output = |(index, &output): (usize, &[usize; 2])| {
+            let y = Array::new(stream, batch.output(), &[rows, output[1]], batch.arrangements[2])?;
             let own = batch.first_weights.filter(|_| index == 0).unwrap_or(batch.arrangements[1]);
-            let factor = |shape| Factor::new(stream, home, &batch, shape, own);
-            Ok((y, batch.weight_shapes(slice).into_iter().map(factor).collect::<Result<_>>()?))
+            let operand = |shape| AdapterWeights::new(stream, home, &batch, shape, own);
+            Ok((y, batch.weight_shapes(output).into_iter().map(operand).collect::<Result<_>>()?))
         };
-        let slices = batch.slices.iter().enumerate().map(slice).collect::<Result<_>>()?;
+        let outputs = batch.outputs.iter().enumerate().map(output).collect::<Result<_>>()?;
         let integer = if batch.is_64_bit { DType::I64 } else { DType::I32 };
         let tables = [
             Table::new(home, integer, segments)?,
@@ -129,9 +132,9 @@ impl Fixture {
             Table::new(home, integer, batch.adapters)?,
             Table::new(home, DType::F32, batch.adapters)?,
         ];
-        let mut fixture = Self { batch, x, slices, tables, scratch: Scratch::new(stream, 0)? };
+        let mut fixture = Self { batch, x, outputs, tables, workspace: Workspace::new(stream, 0)? };
         fixture.refill(stream)?;
-        fixture.scratch = Scratch::new(stream, fixture.plan()?.workspace_bytes())?;
+        fixture.workspace = Workspace::new(stream, fixture.plan()?.workspace_bytes())?;
         Ok(fixture)
     }
 
@@ -155,29 +158,29 @@ impl Fixture {
         let (adapters, x) = (batch.row_adapters(), self.x.places(None));
         self.x.values.fill(f32::NAN);
         for (row, adapter) in adapters.iter().enumerate() {
-            let depth = adapter.map_or(0, |at| batch.used_shapes(batch.slices[0], at)[0][0]);
-            fill(&mut self.x, &x.rows[row..=row], &x.cols[..depth]);
+            let k = adapter.map_or(0, |at| batch.used_shapes(batch.outputs[0], at)[0][0]);
+            fill(&mut self.x, &x.rows[row..=row], &x.cols[..k]);
         }
         self.x.upload(stream)?;
 
         let is_used = |adapter: &usize| adapters.contains(&Some(*adapter));
-        for ((y, factors), &slice) in self.slices.iter_mut().zip(&batch.slices) {
+        for ((y, operands), &output) in self.outputs.iter_mut().zip(&batch.outputs) {
             if batch.accumulates() || batch.options.keep_tail {
                 let Places { rows, cols } = y.places(None);
                 fill(y, &rows, &cols);
             }
             y.upload(stream)?;
-            for (turn, factor) in factors.iter_mut().enumerate() {
-                factor.arrays.iter_mut().for_each(|array| array.values.fill(f32::NAN));
+            for (turn, operand) in operands.iter_mut().enumerate() {
+                operand.arrays.iter_mut().for_each(|array| array.values.fill(f32::NAN));
                 let mut addresses = vec![0.0; batch.adapters];
                 for adapter in (0..batch.adapters).filter(is_used) {
                     let ([k, n], (array, places)) =
-                        (batch.used_shapes(slice, adapter)[turn], factor.of(adapter));
-                    fill(&mut factor.arrays[array], &places.rows[..k], &places.cols[..n]);
-                    addresses[adapter] = factor.arrays[array].view().address as f64;
+                        (batch.used_shapes(output, adapter)[turn], operand.of(adapter));
+                    fill(&mut operand.arrays[array], &places.rows[..k], &places.cols[..n]);
+                    addresses[adapter] = operand.arrays[array].view().address as f64;
                 }
-                factor.arrays.iter_mut().try_for_each(|array| array.upload(stream))?;
-                factor.addresses.write(addresses)?;
+                operand.arrays.iter_mut().try_for_each(|array| array.upload(stream))?;
+                operand.addresses.write(addresses)?;
             }
         }
 
@@ -196,8 +199,8 @@ impl Fixture {
 
     /// Makes every address null, although rows use some.
     pub fn lose_addresses(&mut self) -> Result<()> {
-        let mut factors = self.slices.iter_mut().flat_map(|(_, factors)| factors);
-        factors.try_for_each(|factor| factor.addresses.write(vec![0.0; self.batch.adapters]))
+        let mut operands = self.outputs.iter_mut().flat_map(|(_, operands)| operands);
+        operands.try_for_each(|operand| operand.addresses.write(vec![0.0; self.batch.adapters]))
     }
 
     fn plan(&self) -> Result<Plan<'_>> {
@@ -215,39 +218,40 @@ impl Fixture {
         }
         let (x, out) =
             (Tensor::from_view(self.x.view()), |y: &Array| TensorMut::from_view(y.view()));
-        if let (Call::Product(rank_dim), (y, factors)) = (batch.call, &self.slices[0]) {
-            let product = Product::segments(x, factors[0].weights()?, &segments, rank_dim)?;
+        if let (Call::Gemm(rank_dim), (y, operands)) = (batch.call, &self.outputs[0]) {
+            let product = Product::segments(x, operands[0].weights()?, &segments, rank_dim)?;
             return product.plan(out(y), &batch.options);
         }
-        let slices = self.slices.iter();
-        let slices = slices.map(|(y, pair)| Ok((out(y), pair[0].weights()?, pair[1].weights()?)));
-        crate::lora(x, slices.collect::<Result<Vec<_>>>()?, &segments, &batch.options)
+        let outputs = self.outputs.iter();
+        let outputs = outputs.map(|(y, pair)| Ok((out(y), pair[0].weights()?, pair[1].weights()?)));
+        crate::lora(x, outputs.collect::<Result<Vec<_>>>()?, &segments, &batch.options)
     }
 
-    pub fn outputs(&self, stream: &Stream) -> Result<Vec<Vec<f32>>> {
-        self.slices.iter().map(|(y, _)| y.download(stream)).collect()
+    pub fn download_outputs(&self, stream: &Stream) -> Result<Vec<Vec<f32>>> {
+        self.outputs.iter().map(|(y, _)| y.download(stream)).collect()
     }
 
     pub fn first_row(&self, stream: &Stream) -> Result<Vec<f32>> {
-        let (places, values) = (self.slices[0].0.places(None), self.slices[0].0.download(stream)?);
+        let (places, values) =
+            (self.outputs[0].0.places(None), self.outputs[0].0.download(stream)?);
         Ok(places.cols.iter().map(|col| values[places.rows[0] + col]).collect())
     }
 
-    /// What one launch makes of a slice's allocation, by a naive loop in f64.
-    fn expected(&self, slice: usize) -> Vec<f32> {
-        let (batch, (y, factors)) = (&self.batch, &self.slices[slice]);
+    /// What one launch makes of an output's allocation, by a naive loop in f64.
+    fn expected(&self, output: usize) -> Vec<f32> {
+        let (batch, (y, operands)) = (&self.batch, &self.outputs[output]);
         let round = |dtype: DType, value: f64| dtype.decode(&dtype.encode(&[value as f32]));
         let (x, places, mut expected) = (self.x.places(None), y.places(None), y.values.clone());
         for (row, adapter) in batch.row_adapters().into_iter().enumerate() {
             let mut sums = Vec::new();
             if let Some(adapter) = adapter {
                 sums.extend(x.cols.iter().map(|col| f64::from(self.x.values[x.rows[row] + col])));
-                for (factor, shape) in
-                    factors.iter().zip(batch.used_shapes(batch.slices[slice], adapter))
+                for (operand, shape) in
+                    operands.iter().zip(batch.used_shapes(batch.outputs[output], adapter))
                 {
                     let rounded =
                         Vec::from_iter(sums.iter().map(|&sum| round(batch.input, sum).into()));
-                    sums = factor.multiply(&rounded, adapter, shape);
+                    sums = operand.multiply(&rounded, adapter, shape);
                 }
                 let scale = batch.options.alpha * batch.scales.as_ref().map_or(1.0, |s| s[adapter]);
                 sums.iter_mut().for_each(|sum| *sum *= f64::from(scale));
@@ -266,12 +270,12 @@ impl Fixture {
 }
 
 impl Subject for Fixture {
-    fn scratch(&mut self) -> &mut [Scratch] {
-        std::slice::from_mut(&mut self.scratch)
+    fn workspaces(&mut self) -> &mut [Workspace] {
+        std::slice::from_mut(&mut self.workspace)
     }
 
-    fn spoil(&mut self, stream: &Stream, rng: &mut Rng) -> Result<bool> {
-        if !self.batch.spoil(rng) {
+    fn corrupt(&mut self, stream: &Stream, rng: &mut Rng) -> Result<bool> {
+        if !self.batch.corrupt(rng) {
             return Ok(false);
         }
         self.refill(stream).map(|()| true)
@@ -279,16 +283,16 @@ impl Subject for Fixture {
 
     fn launch(&self, stream: &Stream) -> Result<()> {
         // SAFETY: the stream is live, and the fixture's buffers wait for the device when dropped.
-        unsafe { self.scratch.run(&mut self.plan()?, stream.queue().stream) }
+        unsafe { self.workspace.run(&mut self.plan()?, stream.queue().stream) }
     }
 
     fn verify(&self, stream: &Stream) -> Verdict {
-        for (slice, found) in self.outputs(stream)?.into_iter().enumerate() {
-            for (place, (found, wanted)) in found.into_iter().zip(self.expected(slice)).enumerate()
+        for (output, found) in self.download_outputs(stream)?.into_iter().enumerate() {
+            for (place, (found, wanted)) in found.into_iter().zip(self.expected(output)).enumerate()
             {
                 ensure!(
                     found == wanted || (found.is_nan() && wanted.is_nan()),
-                    "element {place} of slice {slice} is {found}, not {wanted}, in {:?}",
+                    "element {place} of output {output} is {found}, not {wanted}, in {:?}",
                     self.batch
                 );
             }

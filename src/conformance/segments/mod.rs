@@ -14,8 +14,8 @@ use crate::backend::shim::Graph;
 use crate::problem::Operation;
 use crate::{DType, Error, Options, RankDim, Stream};
 
-const SHRINK: Call = Call::Product(RankDim::N);
-const EXPAND: Call = Call::Product(RankDim::K);
+const SHRINK: Call = Call::Gemm(RankDim::N);
+const EXPAND: Call = Call::Gemm(RankDim::K);
 
 fn fixture(context: &Context, stream: &Stream, mut batch: Batch) -> Verdict<Fixture> {
     if let Some(kernel) = context.kernel {
@@ -83,8 +83,8 @@ pub fn lora_ranks(context: &Context) -> Verdict {
     each(context, [ones, one_row, mixed].into_iter().chain(alone).flat_map(both_layouts), verify)
 }
 
-/// The first slice's weights may be stored the other way, or be empty and so have no layout.
-pub fn mixed_slices(context: &Context) -> Verdict {
+/// The first output's weights may be stored the other way, or be empty and so have no layout.
+pub fn mixed_outputs(context: &Context) -> Verdict {
     let batches = [[16, 24], [0, 24], [16, 0]].into_iter().flat_map(|first| {
         let batch = Batch::new(Call::Lora, &[3, 18], 40, &[first, [16, 32]]);
         [BY_ROWS, BY_COLUMNS].map(|own| Batch { first_weights: Some(own), ..batch.clone() })
@@ -130,7 +130,7 @@ pub fn identical_lora_bits(context: &Context) -> Verdict {
     each(context, [shrink, sorted].map(real), |fixture, stream| {
         let bits = || -> Verdict<Vec<u32>> {
             fixture.launch(stream)?;
-            Ok(fixture.outputs(stream)?[0].iter().map(|value| value.to_bits()).collect())
+            Ok(fixture.download_outputs(stream)?[0].iter().map(|value| value.to_bits()).collect())
         };
         let first = bits()?;
         for repeat in 0..context.scaled(1000, 2) {

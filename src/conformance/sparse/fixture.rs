@@ -5,10 +5,10 @@ use fastrand::Rng;
 use super::task::{Bsr, Task};
 use crate::conformance::Verdict;
 use crate::conformance::array::{Array, Places};
-use crate::conformance::bounds::{Bounds, Factor};
-use crate::conformance::scratch::Scratch;
+use crate::conformance::bounds::{Bounds, RightOperand};
 use crate::conformance::spec::{Arrangement, Order, Padding, pick};
 use crate::conformance::subject::Subject;
+use crate::conformance::workspace::Workspace;
 use crate::problem::Mode;
 use crate::view::View;
 use crate::{BlockLayout, DType, Plan, Result, Sparse, Stream, Tensor, TensorMut, dds, dsd, sdd};
@@ -20,8 +20,8 @@ pub(super) struct Fixture {
     /// The row starts and the columns.
     indices: [Array; 2],
     layout: BlockLayout,
-    /// For the layout, and for the product.
-    scratch: Vec<Scratch>,
+    /// One for the layout's update, and one for the GEMM.
+    workspaces: Vec<Workspace>,
 }
 
 impl Fixture {
@@ -45,21 +45,21 @@ impl Fixture {
             task.bsr.shape,
             task.block,
         )?;
-        let mut fixture = Self { task, arrays, indices, layout, scratch: Vec::new() };
+        let mut fixture = Self { task, arrays, indices, layout, workspaces: Vec::new() };
         fixture.refill(stream)?;
         let bytes = [fixture.plan_update()?.workspace_bytes(), fixture.plan()?.workspace_bytes()];
         for bytes in bytes {
-            fixture.scratch.push(Scratch::new(stream, bytes)?);
+            fixture.workspaces.push(Workspace::new(stream, bytes)?);
         }
         Ok(fixture)
     }
 
-    /// The matrices that each product of the oracle takes from `a` and `b`, and gives to `out`.
-    fn products(&self) -> Vec<[Places; 3]> {
+    /// The matrices that each GEMM of the oracle takes from `a` and `b`, and gives to `out`.
+    fn gemms(&self) -> Vec<[Places; 3]> {
         let Task { mode, batch, block, is_transposed, ref bsr, .. } = self.task;
         let matrix = |side: usize, entry: usize, group: usize| {
             let (array, [.., rows, cols]) = (&self.arrays[side], self.task.shapes()[side]);
-            let entry = if side < 2 && self.task.shares_factors { 0 } else { entry };
+            let entry = if side < 2 && self.task.shares_operands { 0 } else { entry };
             let (corner, origin) = (array.place(&[entry, group]), array.place(&[]));
             let places = Places {
                 rows: (0..rows).map(|row| array.place(&[0, 0, row]) - origin).collect(),
@@ -69,8 +69,8 @@ impl Fixture {
             let Places { rows, cols } = if is_turned { places.transposed() } else { places };
             Places { rows, cols: cols.into_iter().map(|col| corner + col).collect() }
         };
-        let strip = |places: &[usize], at: usize| places[at * block..][..block].to_vec();
-        let rows_at = |of: Places, at| Places { rows: strip(&of.rows, at), ..of };
+        let block_at = |places: &[usize], at: usize| places[at * block..][..block].to_vec();
+        let rows_at = |of: Places, at| Places { rows: block_at(&of.rows, at), ..of };
         // `dds` is the transpose of `dsd`.
         let ([left, right], is_turned) =
             if mode == Mode::Dds { ([1, 0], !is_transposed) } else { ([0, 1], is_transposed) };
@@ -80,32 +80,32 @@ impl Fixture {
         let (blocks, [heads, rows, _]) =
             (Vec::from_iter(bsr.blocks().into_iter().map(turn)), turn(bsr.shape));
 
-        let mut products = Vec::new();
+        let mut gemms = Vec::new();
         for entry in 0..batch {
             if mode == Mode::Sdd {
-                products.extend(blocks.iter().enumerate().map(|(index, &[head, row, col])| {
+                gemms.extend(blocks.iter().enumerate().map(|(index, &[head, row, col])| {
                     let b = rows_at(matrix(1, entry, head).transposed(), col).transposed();
                     [rows_at(matrix(0, entry, head), row), b, matrix(2, entry, index)]
                 }));
                 continue;
             }
-            let first = products.len();
-            products.extend((0..heads * rows).map(|line| {
-                let b = Places { rows: Vec::new(), ..matrix(right, entry, line / rows) };
+            let first = gemms.len();
+            gemms.extend((0..heads * rows).map(|block_row| {
+                let b = Places { rows: Vec::new(), ..matrix(right, entry, block_row / rows) };
                 let a = Places { cols: Vec::new(), ..matrix(left, entry, 0) };
-                [a, b, rows_at(matrix(2, entry, line / rows), line % rows)]
+                [a, b, rows_at(matrix(2, entry, block_row / rows), block_row % rows)]
             }));
             for (index, &[head, row, col]) in blocks.iter().enumerate() {
-                let [a, b, _] = &mut products[first + head * rows + row];
+                let [a, b, _] = &mut gemms[first + head * rows + row];
                 a.cols.extend(matrix(left, entry, index).cols);
-                b.rows.extend(strip(&matrix(right, entry, head).rows, col));
+                b.rows.extend(block_at(&matrix(right, entry, head).rows, col));
             }
         }
         if mode == Mode::Dds {
             let turn = |[b, a, d]: [Places; 3]| [a, b, d].map(Places::transposed);
-            return products.into_iter().map(turn).collect();
+            return gemms.into_iter().map(turn).collect();
         }
-        products
+        gemms
     }
 
     /// Uploads the indices and new values. What no live block reads stays NaN.
@@ -116,11 +116,11 @@ impl Fixture {
             true => DType::Bf16.round((rng.f32() + 0.01) * if rng.bool() { 1.0 } else { -1.0 }),
             false => rng.i32(-2..=2) as f32,
         };
-        let products = self.products();
+        let gemms = self.gemms();
         for (side, array) in self.arrays.iter_mut().enumerate() {
             array.values.fill(f32::NAN);
             if side < 2 || task.options.accumulate {
-                for places in &products {
+                for places in &gemms {
                     places[side].each().for_each(|place| array.values[place] = draw());
                 }
             }
@@ -143,7 +143,7 @@ impl Fixture {
 
     pub fn views(&self) -> [View; 3] {
         let mut views = self.arrays.each_ref().map(Array::view);
-        if self.task.shares_factors {
+        if self.task.shares_operands {
             views[..2].iter_mut().for_each(|view| view.axes[0].stride = 0);
         }
         views
@@ -169,12 +169,12 @@ impl Fixture {
 }
 
 impl Subject for Fixture {
-    fn scratch(&mut self) -> &mut [Scratch] {
-        &mut self.scratch
+    fn workspaces(&mut self) -> &mut [Workspace] {
+        &mut self.workspaces
     }
 
-    /// Each is mended to the value that it replaces.
-    fn spoil(&mut self, stream: &Stream, rng: &mut Rng) -> Result<bool> {
+    /// Each bad index is clamped back to the value that it replaces.
+    fn corrupt(&mut self, stream: &Stream, rng: &mut Rng) -> Result<bool> {
         let Bsr { shape: [_, _, cols], mut starts, mut columns } = self.task.bsr.clone();
         let (huge, last) = (i64::from(i32::MAX), starts.len() - 1);
         starts[pick(rng, &[0, last])] = pick(rng, &[-1, -huge, huge]);
@@ -191,29 +191,29 @@ impl Subject for Fixture {
 
     /// Queues the layout's update from the indices on the device.
     fn update(&mut self, stream: &Stream) -> Result<()> {
-        let scratch = std::mem::take(&mut self.scratch);
+        let workspaces = std::mem::take(&mut self.workspaces);
         // SAFETY: the stream is live, and all memory is in buffers, which wait when dropped.
         let outcome = self
             .plan_update()
-            .and_then(|mut plan| unsafe { scratch[0].run(&mut plan, stream.queue().stream) });
-        self.scratch = scratch;
+            .and_then(|mut plan| unsafe { workspaces[0].run(&mut plan, stream.queue().stream) });
+        self.workspaces = workspaces;
         outcome
     }
 
     fn launch(&self, stream: &Stream) -> Result<()> {
         // SAFETY: as in `update`.
-        unsafe { self.scratch[1].run(&mut self.plan()?, stream.queue().stream) }
+        unsafe { self.workspaces[1].run(&mut self.plan()?, stream.queue().stream) }
     }
 
     fn verify(&self, stream: &Stream) -> Verdict {
         let ([a, b, out], options) = (&self.arrays, &self.task.options);
         let mut expected = vec![Bounds::exactly(f64::NAN); out.values.len()];
         let alpha = Bounds::exactly(options.alpha.into());
-        for [left, right, result] in self.products() {
-            let factor = Factor::new(b.gather(&right), right.cols.len());
+        for [left, right, result] in self.gemms() {
+            let operand = RightOperand::new(b.gather(&right), right.cols.len());
             for (row, to) in left.rows.iter().zip(&result.rows) {
                 let terms = Vec::from_iter(left.cols.iter().map(|col| a.exact_value(row + col)));
-                for (sum, col) in factor.sums(&terms, 0).into_iter().zip(&result.cols) {
+                for (sum, col) in operand.sums(&terms, 0).into_iter().zip(&result.cols) {
                     let old = if options.accumulate { out.values[to + col].into() } else { 0.0 };
                     let ends = sum.bounds().times(alpha).ends();
                     expected[to + col] = Bounds::around(ends.map(|end| end + old));

@@ -1,4 +1,4 @@
-//! Cases about block-sparse products and their layouts.
+//! Cases about block-sparse GEMMs and their layouts.
 
 mod fixture;
 mod task;
@@ -58,7 +58,7 @@ fn some(context: &Context, step: usize, all: impl IntoIterator<Item = Task>) -> 
 }
 
 /// An empty head, and an empty block row and block column in another.
-pub fn sparse_empty_lines(context: &Context) -> Verdict {
+pub fn sparse_empty_rows_and_columns(context: &Context) -> Verdict {
     let bsr = Bsr::of([2, 3, 3], |[head, row, col]| head == 1 && row != 1 && col != 0);
     let blocks = context.scaled(&BLOCKS[..], &[16]);
     each(context, blocks.iter().flat_map(|&block| every_way(&bsr, block, 24)), verify)
@@ -79,10 +79,10 @@ pub fn sparse_nothing(context: &Context) -> Verdict {
 }
 
 /// Triton needed a multiple of 32.
-pub fn sparse_any_depth(context: &Context) -> Verdict {
-    let depths = context.scaled(&[1, 8, 16, 48, 63, 64, 65, 136, 1000][..], &[16, 48, 73]);
-    let task = |&depth| Task::new(Mode::Sdd, Bsr::random([1, 2, 5], 0.6, 1), 16, depth);
-    each(context, depths.iter().map(task), verify)
+pub fn sparse_any_k(context: &Context) -> Verdict {
+    let ks = context.scaled(&[1, 8, 16, 48, 63, 64, 65, 136, 1000][..], &[16, 48, 73]);
+    let task = |&k| Task::new(Mode::Sdd, Bsr::random([1, 2, 5], 0.6, 1), 16, k);
+    each(context, ks.iter().map(task), verify)
 }
 
 /// Triton returned too many blocks for this.
@@ -90,12 +90,13 @@ pub fn sparse_many_heads(context: &Context) -> Verdict {
     if context.kernel.is_some() {
         return Err(Shortfall::Unsupported);
     }
-    let (batch, shape, depth) = context.scaled((4, [8, 64, 64], 512), (2, [3, 2, 2], 8));
-    let task = Task::new(Mode::Sdd, Bsr::random(shape, context.scaled(0.02, 0.5), 2), 16, depth);
+    let (batch, shape, k) = context.scaled((4, [8, 64, 64], 512), (2, [3, 2, 2], 8));
+    let task = Task::new(Mode::Sdd, Bsr::random(shape, context.scaled(0.02, 0.5), 2), 16, k);
     each(context, [Task { batch, input: DType::F32, ..task }], verify)
 }
 
-/// Each size of block with each operand by rows and by columns, in lines of more than one tile.
+/// Each size of block with each operand by rows and by columns, with block rows that span more than
+/// one tile.
 pub fn sparse_tour(context: &Context) -> Verdict {
     let mut tasks = Vec::new();
     for (block, mode) in BLOCKS.into_iter().flat_map(|block| MODES.map(|mode| (block, mode))) {
@@ -127,7 +128,7 @@ pub fn sparse_epilogues(context: &Context) -> Verdict {
     each(context, some(context, 5, tasks), verify)
 }
 
-/// More columns than one band of tiles, and one line far longer than the rest.
+/// More columns than one swizzle group of tiles has, and one block row far longer than the rest.
 pub fn sparse_long_and_wide(context: &Context) -> Verdict {
     let side = context.scaled(70, 18);
     let arrow = Bsr::of([1, side, side], |[_, row, col]| row == 1 || col == 0);
@@ -171,7 +172,7 @@ pub fn sparse_random(context: &Context) -> Verdict {
     each(context, (0..context.scaled(150, 8)).map(|seed| random_task(context, seed)), verify)
 }
 
-/// Real values, whose sums round, give the same bits whichever block takes a tile.
+/// Real values, whose sums round, give the same bits whichever CTA takes a tile.
 pub fn sparse_identical_bits(context: &Context) -> Verdict {
     let (side, free) = context.scaled((12, 520), (2, 24));
     let tasks = every_way(&Bsr::random([1, side, side], 0.7, 5), 32, free);
@@ -211,7 +212,7 @@ pub fn sparse_replay(context: &Context) -> Verdict {
     })
 }
 
-/// Each of these is mended to the same layout.
+/// Each of these bad indices is clamped to the same layout.
 pub fn sparse_bad_device_indices(context: &Context) -> Verdict {
     context.needs_gpu()?;
     context.device.check()?;
@@ -240,7 +241,8 @@ pub fn sparse_bad_device_indices(context: &Context) -> Verdict {
     })
 }
 
-/// Each operand's lines span over 4 GiB. Little of that is touched, so it is quick.
+/// A huge leading dimension makes each operand span over 4 GiB. Little of that is touched, so it is
+/// quick.
 pub fn sparse_over_4_gib(context: &Context) -> Verdict {
     let tasks = MODES.map(|mode| Task::new(mode, Bsr::of([1, 2, 2], |at| at[2] == 1), 16, 32));
     each(context, tasks, |fixture, stream| {

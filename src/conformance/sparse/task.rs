@@ -21,8 +21,8 @@ impl Bsr {
     pub fn of(shape: [usize; 3], mut has: impl FnMut([usize; 3]) -> bool) -> Self {
         let [heads, rows, cols] = shape;
         let (mut starts, mut columns) = (vec![0], Vec::new());
-        for line in 0..heads * rows {
-            let live = (0..cols).filter(|&col| has([line / rows, line % rows, col]));
+        for block_row in 0..heads * rows {
+            let live = (0..cols).filter(|&col| has([block_row / rows, block_row % rows, col]));
             columns.extend(live.map(|col| col as i64));
             starts.push(columns.len() as i64);
         }
@@ -37,11 +37,11 @@ impl Bsr {
     /// Each block's head, row and column.
     pub fn blocks(&self) -> Vec<[usize; 3]> {
         let rows = self.shape[1];
-        let of_line = |(line, ends): (usize, &[i64])| {
+        let of_block_row = |(block_row, ends): (usize, &[i64])| {
             let columns = self.columns[ends[0] as usize..ends[1] as usize].iter();
-            columns.map(move |&col| [line / rows, line % rows, col as usize])
+            columns.map(move |&col| [block_row / rows, block_row % rows, col as usize])
         };
-        self.starts.windows(2).enumerate().flat_map(of_line).collect()
+        self.starts.windows(2).enumerate().flat_map(of_block_row).collect()
     }
 }
 
@@ -56,8 +56,8 @@ pub(super) struct Task {
     pub free: usize,
     /// Of `a`, `b` and `out`.
     pub arrangements: [Arrangement; 3],
-    /// Whether the factors have one batch entry, which all share.
-    pub shares_factors: bool,
+    /// Whether `a` and `b` have one batch entry, which all share.
+    pub shares_operands: bool,
     pub input: DType,
     pub writes_f32: bool,
     /// Otherwise its values are small integers, whose sums are exact.
@@ -76,7 +76,7 @@ impl Task {
             batch: 1,
             free,
             arrangements: [BY_ROWS; 3],
-            shares_factors: false,
+            shares_operands: false,
             input: DType::Bf16,
             writes_f32: false,
             is_real: false,
@@ -107,7 +107,7 @@ impl Task {
             is_transposed: rng.bool(),
             batch: rng.usize(1..3),
             arrangements: [(); 3].map(|()| Arrangement::random(rng)),
-            shares_factors: rng.usize(..8) == 0,
+            shares_operands: rng.usize(..8) == 0,
             input: pick(rng, &DType::FLOATS),
             writes_f32: rng.usize(..5) == 0,
             options,

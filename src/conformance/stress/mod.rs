@@ -1,8 +1,8 @@
 //! Random problems of every kind, on many threads and streams at once, for as long as asked.
 //!
-//! A round has three phases, since freeing memory or reading the device's flag waits for all streams
-//! and would spoil a capture. Its problems are built; then run, verified and run many times more; and
-//! then dropped.
+//! A round has three phases, since freeing memory or reading the device's flag waits for all
+//! streams and would invalidate a capture. Its problems are built; then run, verified and run many
+//! times more; and then dropped.
 
 mod memory;
 mod trial;
@@ -18,7 +18,7 @@ use fastrand::Rng;
 use self::memory::History;
 use self::trial::Trial;
 use super::periodic::{Layer, Pass};
-use super::scratch::Scratch;
+use super::workspace::Workspace;
 use super::{Context, Shortfall, Verdict, ensure};
 use crate::{DType, Device, Error, Options, Stream};
 
@@ -141,10 +141,11 @@ fn run_rounds(
 
         let max_sms = rng.bool().then(|| rng.usize(1..=device.sms()).max(device.sms() / 4));
         let mut plan = rival.plan(&Options { max_sms, ..Options::default() })?;
-        let scratch = Scratch::new(&busy, plan.workspace_bytes())?;
+        let workspace = Workspace::new(&busy, plan.workspace_bytes())?;
         let mut compete = || {
-            // SAFETY: the scratch memory is this stream's alone, and the work is waited for.
-            unsafe { scratch.run(&mut plan, busy.queue().stream) }.and_then(|()| busy.synchronize())
+            // SAFETY: the workspace is this stream's alone, and the work is waited for.
+            unsafe { workspace.run(&mut plan, busy.queue().stream) }
+                .and_then(|()| busy.synchronize())
         };
         compete()?;
         let is_running = AtomicBool::new(context.is_full);

@@ -12,8 +12,8 @@ use crate::{Kernel, Stream};
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
-    Product,
-    LongDepth,
+    Gemm,
+    LongK,
     ManyGroups,
     Fp8,
     Segments,
@@ -24,8 +24,8 @@ pub enum Kind {
 impl Kind {
     pub fn name(self) -> &'static str {
         match self {
-            Self::Product => "products",
-            Self::LongDepth => "long weight gradients",
+            Self::Gemm => "products",
+            Self::LongK => "long weight gradients",
             Self::ManyGroups => "thousands of groups",
             Self::Fp8 => "FP8 products",
             Self::Segments => "segments and LoRA",
@@ -37,12 +37,12 @@ impl Kind {
     fn random(rng: &mut Rng) -> Self {
         match rng.usize(..32) {
             0 => Self::ManyGroups,
-            1..3 => Self::LongDepth,
+            1..3 => Self::LongK,
             3..6 => Self::Fp8,
             6..11 => Self::Segments,
             11..14 => Self::Layer,
             14..18 => Self::Sparse,
-            _ => Self::Product,
+            _ => Self::Gemm,
         }
     }
 
@@ -51,7 +51,7 @@ impl Kind {
             Operation::Product if kernel.input.is_fp8() => self == Self::Fp8,
             Operation::Product if kernel.takes_segments && self == Self::Segments => true,
             Operation::Product | Operation::ColumnSums => {
-                matches!(self, Self::Product | Self::LongDepth | Self::ManyGroups)
+                matches!(self, Self::Gemm | Self::LongK | Self::ManyGroups)
             }
             Operation::ActivatedProduct | Operation::Pass => self == Self::Layer,
             Operation::SparseProduct => self == Self::Sparse,
@@ -59,28 +59,28 @@ impl Kind {
     }
 }
 
-/// Spoils some of a ragged problem's device offsets and returns them, if they are then bad. The
+/// Corrupts some of a ragged problem's device offsets and returns them, if they are then bad. The
 /// spec gets the groups that the contract makes of them: a running maximum, clamped to the tensor.
-fn spoil(spec: &mut Spec, rng: &mut Rng) -> Option<Vec<i64>> {
-    let (cuts, total) = (spec.cuts, spec.total() as i128);
-    if !cuts.on_device || matches!(spec.call, Call::Batched | Call::List) {
+fn corrupt(spec: &mut Spec, rng: &mut Rng) -> Option<Vec<i64>> {
+    let (offsets, total) = (spec.offsets, spec.total() as i128);
+    if !offsets.on_device || matches!(spec.call, Call::Batched | Call::List) {
         return None;
     }
-    let extremes = if cuts.is_64_bit { 1 << 40 } else { i32::MAX.into() };
+    let extremes = if offsets.is_64_bit { 1 << 40 } else { i32::MAX.into() };
     let (mut given, mut is_bad) = (Vec::new(), false);
     let (mut honest, mut claimed, mut end, count) = (0, 0, 0, spec.sizes.len());
     for size in &mut spec.sizes {
         honest += *size as i64;
         let value = match rng.usize(..count.max(2)) {
             0 => pick(rng, &[-1, extremes, -extremes, total as i64 + 1, 0]),
-            _ if cuts.are_sizes => *size as i64,
+            _ if offsets.are_sizes => *size as i64,
             _ => honest,
         };
         given.push(value);
-        claimed = i128::from(value) + if cuts.are_sizes { claimed } else { 0 };
-        let mended = claimed.clamp(end, total);
-        (*size, end) = ((mended - end) as usize, mended);
-        is_bad |= mended != claimed;
+        claimed = i128::from(value) + if offsets.are_sizes { claimed } else { 0 };
+        let clamped = claimed.clamp(end, total);
+        (*size, end) = ((clamped - end) as usize, clamped);
+        is_bad |= clamped != claimed;
     }
     spec.tail = (total - end) as usize;
     is_bad.then_some(given)
@@ -110,7 +110,11 @@ impl Trial {
             Err(Shortfall::Unsupported) => Self::new(context, stream, kind, seed, is_hostile),
             made => made,
         }?;
-        trial.subject.scratch().iter_mut().try_for_each(|scratch| scratch.add_guards(stream))?;
+        trial
+            .subject
+            .workspaces()
+            .iter_mut()
+            .try_for_each(|workspace| workspace.add_guards(stream))?;
         Ok(Self { is_captured: !context.device.is_cpu() && rng.usize(..3) == 0, ..trial })
     }
 
@@ -121,27 +125,27 @@ impl Trial {
         seed: u64,
         is_hostile: bool,
     ) -> Verdict<Self> {
-        let (spoils, rng) = (is_hostile && seed >> 32 & 1 == 0, &mut Rng::with_seed(seed));
+        let (corrupts, rng) = (is_hostile && seed >> 32 & 1 == 0, &mut Rng::with_seed(seed));
         let mut has_bad_offsets = false;
-        let mut product = |mut spec: Spec| {
-            let given = spoils.then(|| spoil(&mut spec, rng)).flatten();
+        let mut gemm = |mut spec: Spec| {
+            let given = corrupts.then(|| corrupt(&mut spec, rng)).flatten();
             let mut fixture = context.fixture(stream, spec)?;
             if let Some(given) = given {
-                fixture.write_cuts(stream, &given)?;
+                fixture.write_offsets(stream, &given)?;
                 has_bad_offsets = true;
             }
             Verdict::<Box<Fixture>>::Ok(fixture.into())
         };
         let mut subject: Box<dyn Subject> = match kind {
-            Kind::Product => product(shapes::random_problem(seed))?,
-            Kind::LongDepth => product(shapes::random_long_depth(context, seed))?,
-            Kind::ManyGroups => product(shapes::random_with_many_groups(seed))?,
-            Kind::Fp8 => product(fp8::random_problem(context, seed))?,
+            Kind::Gemm => gemm(shapes::random_problem(seed))?,
+            Kind::LongK => gemm(shapes::random_long_k(context, seed))?,
+            Kind::ManyGroups => gemm(shapes::random_with_many_groups(seed))?,
+            Kind::Fp8 => gemm(fp8::random_problem(context, seed))?,
             Kind::Segments => segments::random_subject(context, stream, seed)?,
             Kind::Layer => moe::random_subject(context, stream, seed)?,
             Kind::Sparse => sparse::random_subject(context, stream, seed)?,
         };
-        has_bad_offsets |= spoils && subject.spoil(stream, rng)?;
+        has_bad_offsets |= corrupts && subject.corrupt(stream, rng)?;
         Ok(Self { kind, is_captured: false, has_bad_offsets, subject, graph: None })
     }
 
@@ -165,6 +169,6 @@ impl Trial {
     }
 
     pub fn verify_guards(&mut self, stream: &Stream) -> Verdict {
-        self.subject.scratch().iter().try_for_each(|scratch| scratch.verify_guards(stream))
+        self.subject.workspaces().iter().try_for_each(|workspace| workspace.verify_guards(stream))
     }
 }

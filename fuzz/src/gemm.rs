@@ -1,4 +1,4 @@
-//! The operands of a product of any form, for the Rust and the C API alike.
+//! The operands of a GEMM of any form, for the Rust and the C API alike.
 
 use groupmm::{DType, Operand};
 
@@ -8,10 +8,10 @@ use crate::{Arena, Described};
 pub enum Form {
     Rows,
     Columns,
-    Depth,
-    /// Ragged depth, with `a` transposed.
+    RaggedK,
+    /// Ragged K, with `a` transposed.
     Wgrad,
-    ColumnSums,
+    BiasGradient,
     Batched,
     List,
 }
@@ -21,7 +21,7 @@ pub struct Operands {
     pub b: Operand<Described>,
     pub bias: Option<Operand<Described>>,
     pub out: Operand<Described>,
-    pub cuts: Option<Described>,
+    pub offsets: Option<Described>,
     pub are_sizes: bool,
 }
 
@@ -40,28 +40,28 @@ impl Arena<'_> {
     }
 
     /// `t` is the ragged length, and `g` the number of groups.
-    pub fn product(
+    pub fn gemm(
         &mut self,
         form: Form,
         [input, output]: [DType; 2],
         [g, t, m, n, k]: [usize; 5],
     ) -> Operands {
         let (are_sizes, has_bias) = (self.choices.flag(), self.choices.flag());
-        let mut cuts = self.choices.ends(g, t);
+        let mut offsets = self.choices.ends(g, t);
         if are_sizes {
-            (1..g).rev().for_each(|i| cuts[i] -= cuts[i - 1]);
+            (1..g).rev().for_each(|i| offsets[i] -= offsets[i - 1]);
         }
         // Those of `a`, `b` and the output. A shape of three lengths has a matrix for each group.
         let shapes: [&[usize]; 3] = match form {
             Form::Rows => [&[t, k], &[g, k, n], &[t, n]],
             Form::Columns => [&[g, n, k], &[k, t], &[n, t]],
-            Form::Depth => [&[m, t], &[t, n], &[g, m, n]],
+            Form::RaggedK => [&[m, t], &[t, n], &[g, m, n]],
             Form::Wgrad => [&[t, m], &[t, n], &[g, m, n]],
-            Form::ColumnSums => [&[t, n], &[], &[g, n]],
+            Form::BiasGradient => [&[t, n], &[], &[g, n]],
             Form::Batched | Form::List => [&[g, m, k], &[g, k, n], &[g, m, n]],
         };
         let is_list = form == Form::List;
-        let cuts = (form != Form::Batched && !is_list).then(|| self.table(&[g], &cuts));
+        let offsets = (form != Form::Batched && !is_list).then(|| self.table(&[g], &offsets));
         let read = |dtype| move |arena: &mut Self, shape: &[usize]| arena.input(dtype, shape);
         let write = |arena: &mut Self, shape: &[usize]| arena.output(output, shape);
         let [a, b] = [0, 1].map(|side| match shapes[side] {
@@ -75,6 +75,6 @@ impl Arena<'_> {
             Form::Rows | Form::Columns => write(self, shapes[2]).into(),
             _ => self.per_group(is_list, shapes[2], write),
         };
-        Operands { a, b, bias, out, cuts, are_sizes }
+        Operands { a, b, bias, out, offsets, are_sizes }
     }
 }

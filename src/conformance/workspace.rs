@@ -1,4 +1,5 @@
-//! Scratch memory at its least helpful: dirty, on an odd address, and with no byte to spare.
+//! The worst workspace that the contract allows: dirty, at an odd address, and with no byte to
+//! spare.
 
 use super::{Verdict, ensure};
 use crate::backend::WORKSPACE_ALIGNMENT;
@@ -6,14 +7,15 @@ use crate::{Buffer, Error, Plan, Result, Stream, raw};
 
 const DIRT: u8 = 0xff;
 
-pub(super) struct Scratch {
+pub(super) struct Workspace {
     buffer: Buffer<u8>,
-    /// How many bytes lie behind it. One more lies before it.
+    /// How many guard bytes follow the workspace. That many and one more precede it.
     guard: usize,
 }
 
-impl Scratch {
-    /// It ends with its allocation, so that a sanitizer or the interpreter sees any access past it.
+impl Workspace {
+    /// The workspace ends where its allocation does, so that a sanitizer or the interpreter sees
+    /// any access past it.
     pub fn new(stream: &Stream, bytes: usize) -> Result<Self> {
         Self::with_guard(stream, bytes, 0)
     }
@@ -29,7 +31,8 @@ impl Scratch {
         self.buffer.len() - 1 - 2 * self.guard
     }
 
-    /// Puts it between guard bytes instead, which show a stray write without such a tool.
+    /// Puts the workspace between guard bytes instead, which show a stray write without a
+    /// sanitizer.
     pub fn add_guards(&mut self, stream: &Stream) -> Result<()> {
         Self::with_guard(stream, self.len(), 4 * WORKSPACE_ALIGNMENT).map(|new| *self = new)
     }
@@ -37,7 +40,7 @@ impl Scratch {
     pub fn verify_guards(&self, stream: &Stream) -> Verdict {
         for start in [0, self.guard + 1 + self.len()] {
             let bytes = stream.read(&self.buffer, start, self.guard)?;
-            ensure!(bytes.iter().all(|&byte| byte == DIRT), "a write missed the scratch memory");
+            ensure!(bytes.iter().all(|&byte| byte == DIRT), "a write missed the workspace");
         }
         Ok(())
     }

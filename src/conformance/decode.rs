@@ -1,24 +1,24 @@
-//! Cases about ragged rows as a server has them: a few to a group, and many groups with none.
+//! Cases about ragged rows as decode has them: a few rows to a group, and many groups with none.
 
 use super::shapes::across;
-use super::spec::{BY_COLUMNS, BY_ROWS, Call, Cuts};
+use super::spec::{BY_COLUMNS, BY_ROWS, Call, OffsetsFormat};
 use super::subject::Subject;
 use super::{Context, Shortfall, Spec, Verdict, ensure};
 use crate::{Error, Stream};
 
-/// Only the kernels for short groups, and the library's own choice, have code that these cases are for.
-fn needs_short_groups(context: &Context) -> Verdict {
+/// These cases test only the small-M kernels and the library's own choice.
+fn needs_small_m_kernel(context: &Context) -> Verdict {
     let is_other =
         context.kernel.is_some_and(|kernel| !kernel.takes_segments && kernel.serving.is_none());
     if is_other { Err(Shortfall::Unsupported) } else { Ok(()) }
 }
 
 fn check(context: &Context, specs: Vec<Spec>) -> Verdict {
-    needs_short_groups(context)?;
+    needs_small_m_kernel(context)?;
     context.check(across(specs, [BY_ROWS, BY_COLUMNS], |spec, b| Spec { b, ..spec }))
 }
 
-/// Counts around a block's threads, with fewer rows than groups and with more.
+/// Group counts around the number of threads in a CTA, with fewer rows than groups and with more.
 pub fn few_rows(context: &Context) -> Verdict {
     let mut specs = Vec::new();
     for &groups in context.scaled(&[1, 127, 128, 129, 257, 512, 513][..], &[129]) {
@@ -27,36 +27,38 @@ pub fn few_rows(context: &Context) -> Verdict {
         for (sizes, tail) in
             [(Vec::from_iter((0..groups).map(sparse)), 2), ((0..groups).map(dense).collect(), 67)]
         {
-            let cuts = Cuts { on_device: true, are_sizes: false, is_64_bit: groups % 2 == 0 };
-            specs.push(Spec { n: 8, k: 8, tail, cuts, ..Spec::new(Call::Rows, &sizes) });
+            let offsets =
+                OffsetsFormat { on_device: true, are_sizes: false, is_64_bit: groups % 2 == 0 };
+            specs.push(Spec { n: 8, k: 8, tail, offsets, ..Spec::new(Call::Rows, &sizes) });
         }
     }
     check(context, across(specs, [false, true], Spec::accumulating))
 }
 
-/// Eight blocks that share a depth then get no step, one, or more than their stages hold.
-pub fn long_depths(context: &Context) -> Verdict {
+/// Eight CTAs that split K then get no k-block, one, or more than their stages hold.
+pub fn long_k(context: &Context) -> Verdict {
     let spec = Spec { n: 40, tail: 1, ..Spec::new(Call::Rows, &[3, 0, 18]) };
     let specs = across([spec], [264, context.scaled(10_504, 2312)], |spec, k| Spec { k, ..spec });
     check(context, across(specs, [None, Some(true)], |spec, bias| Spec { bias, ..spec }))
 }
 
-/// With so few SMs a block sweeps through several tiles, whose steps do or do not fill its stages.
-pub fn wide_outputs(context: &Context) -> Verdict {
+/// With so few SMs a CTA loops over several tiles along N, whose k-blocks may or may not fill its
+/// stages.
+pub fn large_n(context: &Context) -> Verdict {
     let mut spec = Spec { tail: 2, ..Spec::new(Call::Rows, &[context.scaled(70, 17), 0, 3]) };
     (spec.n, spec.options.max_sms) = (context.scaled(2312, 1032), Some(2));
-    let depths = context.scaled(&[8, 16, 24, 48, 64, 100, 128, 192, 264][..], &[24]);
-    let specs = depths.iter().map(|&k| Spec { k, ..spec.clone() });
+    let ks = context.scaled(&[8, 16, 24, 48, 64, 100, 128, 192, 264][..], &[24]);
+    let specs = ks.iter().map(|&k| Spec { k, ..spec.clone() });
     let specs = across(specs, [false, true], |spec, adds| {
         Spec { bias: adds.then_some(false), ..spec }.accumulating(adds)
     });
     check(context, specs)
 }
 
-/// Every block must notice it, however far it lies from the block's own group.
+/// Every CTA must notice a bad offset, however far it lies from the CTA's own group.
 pub fn one_bad_offset(context: &Context) -> Verdict {
     context.needs_gpu()?;
-    needs_short_groups(context)?;
+    needs_small_m_kernel(context)?;
     let stream = Stream::new(context.device)?;
     context.device.check()?;
     for bad in [40, 199, 299] {
@@ -68,7 +70,7 @@ pub fn one_bad_offset(context: &Context) -> Verdict {
         ends[bad] -= 3;
         let mut fixture =
             context.fixture(&stream, Spec { n: 8, k: 8, tail, ..Spec::new(Call::Rows, &sizes) })?;
-        fixture.write_cuts(&stream, &ends)?;
+        fixture.write_offsets(&stream, &ends)?;
         fixture.launch(&stream)?;
         fixture.verify(&stream)?;
         let flagged = matches!(context.device.check(), Err(Error::BadOffsets(_)));
