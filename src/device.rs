@@ -1,15 +1,15 @@
 //! Devices, found once and kept for the life of the process.
 
-use std::collections::HashMap;
 use std::fmt;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{LazyLock, Mutex, OnceLock, PoisonError};
 
-use crate::backend::{
-    Backend, DeviceInfo, Probe, Queue, Unavailable, ck, cpu, cutlass, known_answer,
-};
-use crate::problem::Operation;
-use crate::{BackendKind, Error, Kernel, Result, Support, settings};
+use crate::backend::shim::Shim;
+use crate::backend::{Backend, Probe, Queue, Unavailable, ck, cpu, cutlass};
+use crate::error::{Error, Result};
+use crate::ir::{BackendKind, DeviceInfo, Kernel, Operation, Support};
+use crate::selftest::SelfTest;
+use crate::settings;
 
 /// A GPU, or the CPU. Finding and describing one creates no GPU context.
 #[derive(Clone, Copy)]
@@ -20,12 +20,11 @@ struct Entry {
     backend: &'static dyn Backend,
     ordinal: usize,
     info: DeviceInfo,
-    /// For each of the backend's kernels, whether it passed its known-answer test.
+    /// For each of the backend's kernels, whether it passed its self-test.
     verdicts: Vec<OnceLock<bool>>,
     /// For each of them, whether it has been launched.
     has_run: Vec<AtomicBool>,
-    /// One for each context in which a test has run, since the caller may destroy an earlier one.
-    benches: Mutex<HashMap<u64, Option<known_answer::Bench>>>,
+    self_test: Mutex<SelfTest>,
 }
 
 type Found = Result<Vec<Device>, Unavailable>;
@@ -36,7 +35,7 @@ pub(crate) fn register(kind: BackendKind, probe: Probe) -> Found {
         let verdicts = backend.kernels().iter().map(|_| OnceLock::new()).collect();
         let has_run = backend.kernels().iter().map(|_| AtomicBool::new(false)).collect();
         let entry =
-            Entry { kind, backend, ordinal, info, verdicts, has_run, benches: Mutex::default() };
+            Entry { kind, backend, ordinal, info, verdicts, has_run, self_test: Mutex::default() };
         Device(Box::leak(Box::new(entry)))
     };
     Ok(infos.into_iter().enumerate().map(device).collect())
@@ -145,7 +144,7 @@ impl Device {
         &self.0.info.architecture
     }
 
-    /// A GPU's multiprocessors or compute units, or the CPU's threads.
+    /// A GPU's SMs or compute units, or the CPU's threads.
     pub fn sms(self) -> usize {
         self.0.info.sms
     }
@@ -173,10 +172,10 @@ impl Device {
         )))
     }
 
-    /// Does now what a first call would: loads the kernels, and runs the known-answer test of
+    /// Does now what a first call would: loads the kernels, and runs the self-test of
     /// each that has not run on such hardware. It is never required.
     ///
-    /// It fails with [`Error::Unavailable`] if that leaves some kind of call, such as products in
+    /// It fails with [`Error::Unavailable`] if that leaves some kind of call, such as GEMMs in
     /// f16, without a kernel. Calls of other kinds still work.
     pub fn init(self) -> Result<()> {
         self.usable()?;
@@ -185,9 +184,9 @@ impl Device {
         for (index, kernel) in self.fitting_kernels() {
             if self.trusts(index)? { &mut passed } else { &mut failed }.push(kernel);
         }
-        // A layer does without an activated product.
+        // A layer does without a fused activation.
         failed.retain(|kernel| {
-            kernel.operation != Operation::ActivatedProduct
+            kernel.operation != Operation::ActivatedGemm
                 && !passed.iter().any(|other| other.stands_in_for(kernel))
         });
         if failed.is_empty() {
@@ -195,7 +194,7 @@ impl Device {
         }
         let names = Vec::from_iter(failed.iter().map(|kernel| kernel.name.as_str())).join(", ");
         Err(Error::Unavailable(format!(
-            "these kernels failed their known-answer test on {self}, and no other does their work: \
+            "these kernels failed their self-test on {self}, and no other does their work: \
              {names}"
         )))
     }
@@ -235,6 +234,11 @@ impl Device {
         self.0.backend
     }
 
+    /// For what only GPUs have.
+    pub(crate) fn shim(self) -> Result<&'static Shim> {
+        self.backend().as_shim().ok_or_else(|| Error::Unavailable(format!("{self} is no GPU")))
+    }
+
     pub(crate) fn info(self) -> &'static DeviceInfo {
         &self.0.info
     }
@@ -249,7 +253,7 @@ impl Device {
         all.filter(move |(_, kernel)| kernel.runs_on(self.info().architecture_id))
     }
 
-    /// Those for which it has the multiprocessors and the shared memory. No other is ever chosen.
+    /// Those for which it has the SMs and the shared memory. No other is ever chosen.
     pub(crate) fn fitting_kernels(self) -> impl Iterator<Item = (usize, &'static Kernel)> {
         let DeviceInfo { sms, shared_bytes, .. } = *self.info();
         self.indexed_kernels()
@@ -283,13 +287,12 @@ impl Device {
             return Ok(passed);
         }
         // It fails after a fork, which is no fault of the kernel's. The parent may have held the lock.
-        let context =
-            self.backend().as_shim().map_or(Ok(0), |shim| shim.context_id(self.default_queue()))?;
-        let mut benches = self.0.benches.lock().unwrap_or_else(PoisonError::into_inner);
+        self.shim()?.refuse_after_fork()?;
+        let mut self_test = self.0.self_test.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(&passed) = verdict.get() {
             return Ok(passed); // another thread ran the test meanwhile
         }
-        let cause = match known_answer::run(self, benches.entry(context).or_default(), index) {
+        let cause = match self_test.passes(self.shim()?, self.info(), self.default_queue(), index) {
             Ok(true) => return Ok(*verdict.get_or_init(|| true)),
             Ok(false) => "its answer was wrong".to_owned(),
             Err(error @ Error::OutOfMemory(_)) => return Err(error),
@@ -297,7 +300,7 @@ impl Device {
         };
         let name = &kernel.name;
         settings::log(|| {
-            tracing::warn!("{name} failed its test on {self} and is disabled: {cause}")
+            tracing::warn!("{name} failed its self-test on {self} and is disabled: {cause}")
         });
         Ok(*verdict.get_or_init(|| false))
     }

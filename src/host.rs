@@ -5,7 +5,7 @@ use std::fmt::Write;
 
 use smallvec::{Array, SmallVec};
 
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
 pub(crate) fn out_of_memory(bytes: usize) -> Error {
     // There may be no room for the message either.

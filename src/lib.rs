@@ -1,4 +1,4 @@
-//! Grouped GEMM: many matrix products of different sizes in one launch, on an NVIDIA or AMD GPU or
+//! Grouped GEMM: many matrix multiplications of different sizes in one launch, on an NVIDIA or AMD GPU or
 //! the CPU. For each group, `d = alpha * a * b + bias`, plus the old `d` when accumulating.
 //!
 //! A [`Product`] checks the inputs, [`Product::plan`] adds the output and chooses a kernel, and
@@ -33,14 +33,15 @@ pub mod cli;
 #[doc(hidden)]
 pub mod conformance;
 mod device;
-mod dtype;
 mod error;
-mod fp8;
 mod host;
+mod ir;
+mod ops;
 mod options;
 mod plan;
-mod problem;
 pub mod raw;
+mod select;
+mod selftest;
 mod settings;
 mod stream;
 mod tensor;
@@ -48,16 +49,14 @@ mod tensor;
 mod testing;
 mod view;
 
-pub use backend::{BackendKind, Kernel, Support};
 pub use device::{BackendStatus, Device, devices, kernels};
-pub use dtype::{DType, Element};
 pub use error::{Error, Result};
-pub use fp8::{E4m3, E4m3Fnuz};
 pub use half::{bf16, f16};
+pub use ir::{BackendKind, DType, E4m3, E4m3Fnuz, Element, Kernel, RankDim, Support};
+pub use ir::{MAX_DIMENSION, MAX_GROUPS, Scaling};
+pub use ops::{Activation, Experts, Moe, MoeGradients, quantize_fp8};
+pub use ops::{BlockLayout, Groups, Product, Segments, Sparse, Weights, dds, dsd, lora, sdd};
 pub use options::Options;
 pub use plan::{Explanation, Plan};
-pub use problem::{Activation, Experts, Moe, MoeGradients, Scaling, quantize_fp8};
-pub use problem::{BlockLayout, Sparse, dds, dsd, sdd};
-pub use problem::{Groups, MAX_DIMENSION, MAX_GROUPS, Product, RankDim, Segments, Weights, lora};
 pub use stream::{Buffer, Stream};
 pub use tensor::{Operand, Storage, Tensor, TensorMut};

@@ -1,10 +1,12 @@
 //! What a caller may set beside the operands.
 
+use crate::ir::{Epilogue, Hints};
+
 /// Settings of one call. Start from [`Options::default`] and set fields.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
 pub struct Options {
-    /// Scales the product, but not the bias or the old output. 1 by default.
+    /// Scales `a * b`, but not the bias or the old output. 1 by default.
     pub alpha: f32,
     /// Adds to the output instead of overwriting it.
     pub accumulate: bool,
@@ -14,7 +16,7 @@ pub struct Options {
     pub batch_invariant: bool,
     /// Lets a GPU round f32 inputs to TF32, for its tensor cores.
     pub allow_tf32: bool,
-    /// Occupies at most this many of a GPU's multiprocessors. The CPU ignores it.
+    /// Occupies at most this many of a GPU's SMs. The CPU ignores it.
     pub max_sms: Option<usize>,
     /// For ragged rows: how many rows a non-empty group usually has. It only guides the choice
     /// of kernel, which otherwise assumes even groups.
@@ -35,5 +37,17 @@ impl Default for Options {
             rows_hint: None,
             kernel: None,
         }
+    }
+}
+
+impl Options {
+    pub(crate) fn epilogue(&self) -> Epilogue {
+        let Self { alpha, accumulate, keep_tail, .. } = *self;
+        Epilogue { alpha, accumulate, keep_tail, ..Epilogue::default() }
+    }
+
+    pub(crate) fn hints(&self) -> Hints {
+        let Self { batch_invariant, allow_tf32, max_sms, rows_hint, .. } = *self;
+        Hints { batch_invariant, allow_tf32, max_sms, rows_hint }
     }
 }

@@ -7,7 +7,8 @@ use tracing::{Dispatch, Level, dispatcher};
 use tracing_subscriber::filter::Targets;
 use tracing_subscriber::layer::SubscriberExt;
 
-use crate::{BackendKind, Error, Result};
+use crate::error::{Error, Result};
+use crate::ir::BackendKind;
 
 /// An empty variable counts as unset.
 fn variable(name: &str) -> Option<String> {

@@ -4,7 +4,12 @@
 use std::marker::PhantomData;
 
 use crate::backend::Queue;
-use crate::{Device, Element, Error, Result, host};
+#[cfg(feature = "cli")]
+use crate::backend::shim::Graph;
+use crate::device::Device;
+use crate::error::{Error, Result, require};
+use crate::host;
+use crate::ir::Element;
 
 /// Elements in a device's memory. Dropping it waits for any work that may still use it.
 #[derive(Debug)]
@@ -58,20 +63,20 @@ impl<T: Element> Drop for Buffer<T> {
     }
 }
 
-/// An ordered queue of work on one device, with scratch memory of its own.
+/// An ordered queue of work on one device, with a workspace of its own.
 /// On the CPU, work is done by the time that the call returns.
 #[derive(Debug)]
 pub struct Stream {
     device: Device,
     queue: Queue,
-    scratch: Option<Buffer<u8>>,
+    workspace: Option<Buffer<u8>>,
 }
 
 impl Stream {
     /// A new stream, which runs independently of all others.
     pub fn new(device: Device) -> Result<Self> {
         let queue = device.backend().create_stream(device.default_queue())?;
-        Ok(Self { device, queue, scratch: None })
+        Ok(Self { device, queue, workspace: None })
     }
 
     /// The device that it runs on.
@@ -109,10 +114,16 @@ impl Stream {
     }
 
     /// The address of at least `bytes` bytes. They only ever grow, so a warm call allocates none.
-    pub(crate) fn scratch(&mut self, bytes: usize) -> Result<usize> {
-        let held = self.scratch.take().filter(|scratch| scratch.len >= bytes);
-        let scratch = held.map_or_else(|| Buffer::allocate(self.device, bytes), Ok)?;
-        Ok(self.scratch.insert(scratch).address)
+    pub(crate) fn workspace(&mut self, bytes: usize) -> Result<usize> {
+        let held = self.workspace.take().filter(|workspace| workspace.len >= bytes);
+        let workspace = held.map_or_else(|| Buffer::allocate(self.device, bytes), Ok)?;
+        Ok(self.workspace.insert(workspace).address)
+    }
+
+    /// Records what `queue_work` puts on it, without running that.
+    #[cfg(feature = "cli")]
+    pub(crate) fn capture(&self, queue_work: impl FnOnce() -> Result<()>) -> Result<Graph> {
+        Graph::capture(self.device.shim()?, self.queue, queue_work)
     }
 
     /// Queues the filling of every byte.
@@ -170,7 +181,7 @@ impl Stream {
 
     pub(crate) fn serve(&self, what: &str, device: Device) -> Result<()> {
         let own = self.device;
-        crate::error::require!(device == own, "{what} is on {device}, but the stream is on {own}");
+        require!(device == own, "{what} is on {device}, but the stream is on {own}");
         Ok(())
     }
 

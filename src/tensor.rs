@@ -2,12 +2,14 @@
 
 use std::marker::PhantomData;
 
-use crate::error::require;
-use crate::view::{View, dense_strides};
-use crate::{Buffer, DType, Device, Element, Result};
+use crate::device::Device;
+use crate::error::{Result, require};
+use crate::ir::{DType, Element, dense_strides};
+use crate::stream::Buffer;
+use crate::view::View;
 
 mod sealed {
-    use crate::{DType, Device};
+    use super::{DType, Device};
 
     pub struct Span {
         pub device: Device,

@@ -1,18 +1,9 @@
 //! Where a tensor's elements lie, with no claim on them. `Tensor` adds the borrow.
 
-use smallvec::SmallVec;
-
-use crate::error::require;
-use crate::{DType, Device, Result, host};
-
-pub(crate) type Axes = SmallVec<[Axis; 3]>;
-
-/// The stride counts elements.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) struct Axis {
-    pub len: usize,
-    pub stride: usize,
-}
+use crate::device::Device;
+use crate::error::{Result, require};
+use crate::host;
+use crate::ir::{Axes, Axis, DType};
 
 #[derive(Debug, Clone)]
 pub(crate) struct View {
@@ -20,15 +11,6 @@ pub(crate) struct View {
     pub address: usize,
     pub dtype: DType,
     pub axes: Axes,
-}
-
-/// The strides of a dense, row-major tensor. They saturate, for `View::new` to refuse.
-pub(crate) fn dense_strides(shape: &[usize]) -> SmallVec<[usize; 3]> {
-    let mut strides = SmallVec::<[usize; 3]>::from_elem(1, shape.len());
-    for axis in (1..shape.len()).rev() {
-        strides[axis - 1] = strides[axis].saturating_mul(shape[axis].max(1));
-    }
-    strides
 }
 
 impl View {
@@ -82,7 +64,7 @@ impl View {
             return 0;
         }
         let reaches = self.axes.iter().map(|axis| (axis.len - 1).saturating_mul(axis.stride));
-        reaches.fold(1, usize::saturating_add).saturating_mul(self.dtype.bytes())
+        self.dtype.bytes_of(reaches.fold(1, usize::saturating_add))
     }
 
     /// Swaps the last two axes, if there are two.

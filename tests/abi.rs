@@ -5,7 +5,7 @@ use std::{env, fs};
 use rstest::rstest;
 
 #[rstest]
-#[case::shim("include/groupmm_shim_sparse.h", "gmm", "src/backend/abi.rs")]
+#[case::shim("include/groupmm_shim.h", "gmm", "src/backend/abi.rs")]
 #[case::c_api("include/groupmm.h", "groupmm", "capi/src/types.rs")]
 #[ignore = "it needs libclang, which ci/test.sh provides"]
 fn bindings_match_the_header(#[case] header: &str, #[case] prefix: &str, #[case] bindings: &str) {

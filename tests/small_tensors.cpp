@@ -10,7 +10,7 @@ static bool is_patched(uint64_t span_bytes) {
   std::memset(&map, 0xff, sizeof map);
   std::memset(&patched, 0xff, sizeof patched);
   reinterpret_cast<unsigned char*>(&patched)[85 / 8] ^= 1 << 85 % 8;
-  groupmm::mend_small_tensor(map, span_bytes);
+  groupmm::patch_small_tensor(map, span_bytes);
   return std::memcmp(&map, &patched, sizeof map) == 0;
 }
 

@@ -9,7 +9,8 @@ use libloading::Library;
 
 use super::loader::Runtime;
 use super::shim::Shim;
-use super::{BackendKind, Probe, Unavailable, loader, version_name};
+use super::{Probe, Unavailable, loader, version_name};
+use crate::ir::BackendKind;
 
 const IMAGE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/ck-shim.so"));
 

@@ -6,7 +6,8 @@ use std::sync::LazyLock;
 use libloading::Library;
 
 use super::shim::Shim;
-use super::{BackendKind, Probe, Unavailable, loader, version_name};
+use super::{Probe, Unavailable, loader, version_name};
+use crate::ir::BackendKind;
 
 const IMAGE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/cutlass-shim.so"));
 

@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 
 use libloading::Library;
 
-use super::abi::{GMM_ABI_VERSION, gmm_shim};
+use super::abi::gmm_shim;
 
 /// A vendor's library. It is never unloaded, since it may have started threads.
 pub(super) struct Runtime {
@@ -77,7 +77,7 @@ fn open(path: io::Result<PathBuf>) -> Result<Library, String> {
         .map_err(|error| describe(&error))
 }
 
-/// The shim's table, with all of its entries set. The library is never unloaded.
+/// The shim's table. The library is never unloaded.
 pub(super) fn load(
     cache: Option<&Path>,
     name: &str,
@@ -87,25 +87,13 @@ pub(super) fn load(
     let library = cached.map_or_else(|| open(memory_file(name, image)), Ok)?;
     let library = Box::leak(Box::new(library));
 
-    // SAFETY: that is the symbol's type in groupmm_shim.h, for every ABI version.
+    // SAFETY: that is the symbol's type in groupmm_shim.h.
     let entry =
         unsafe { library.get::<unsafe extern "C" fn() -> *const gmm_shim>("groupmm_shim_entry") };
     // SAFETY: it takes nothing and throws nothing.
     let table = unsafe { entry.map_err(|error| describe(&error))?() };
-    if table.is_null() {
-        return Err("it failed to start".into());
-    }
-    // SAFETY: every version's table begins with these two fields.
-    let [version, size] = unsafe { table.cast::<[u32; 2]>().read() };
-    if version != GMM_ABI_VERSION {
-        return Err(format!("it has ABI version {version}, but the core has {GMM_ABI_VERSION}"));
-    }
-    let needed = size_of::<gmm_shim>();
-    if (size as usize) < needed {
-        return Err(format!("its table has {size} bytes, but the core needs {needed}"));
-    }
-    // SAFETY: the table is static, has our layout, and is never written.
-    Ok(unsafe { &*table })
+    // SAFETY: the table is static and never written. The core was built with the same header.
+    unsafe { table.as_ref() }.ok_or_else(|| "it failed to start".into())
 }
 
 #[cfg(all(test, target_os = "linux"))]

@@ -1,4 +1,4 @@
-//! What runs a checked problem: the CPU, or a vendor's shim. Nothing here validates operands.
+//! What runs checked work: the CPU, or a vendor's shim. Nothing here validates operands.
 #![allow(unsafe_code)]
 
 #[rustfmt::skip]
@@ -7,82 +7,11 @@ pub(crate) mod ck;
 pub(crate) mod cpu;
 pub(crate) mod cutlass;
 mod fork;
-mod kernel;
-pub(crate) mod known_answer;
 mod loader;
-pub(crate) mod select;
 pub(crate) mod shim;
 
-use std::fmt;
-
-pub use kernel::{Kernel, Support};
-pub(crate) use kernel::{OperandRule, Serving};
-
-use crate::Result;
-use crate::problem::{Pass, Problem};
-use crate::view::View;
-
-pub(crate) const WORKSPACE_ALIGNMENT: usize = abi::GMM_WORKSPACE_ALIGNMENT as usize;
-/// It divides the depth of the pieces into which a shim cuts groups.
-pub(crate) const PIECE_GRANULE: usize = abi::GMM_PIECE_GRANULE as usize;
-/// How many f32 a backend may keep in scratch memory while it quantises a whole tensor.
-pub(crate) const MOST_MAXIMA: usize = abi::GMM_MOST_MAXIMA as usize;
-/// How many columns the blocks of one run of a layout have together, at most.
-pub(crate) const RUN_COLS: usize = abi::GMM_RUN_COLS as usize;
-
-/// A family of devices, and the kernels for them.
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum BackendKind {
-    /// NVIDIA GPUs.
-    Cutlass,
-    /// AMD GPUs.
-    Ck,
-    /// The host.
-    Cpu,
-}
-
-impl BackendKind {
-    /// The name of its runtime.
-    pub(crate) fn runtime(self) -> &'static str {
-        match self {
-            Self::Cutlass => "CUDA",
-            Self::Ck => "HIP",
-            Self::Cpu => "CPU",
-        }
-    }
-}
-
-/// As `GROUPMM_BACKEND` names it.
-impl fmt::Display for BackendKind {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Cutlass => "cutlass",
-            Self::Ck => "ck",
-            Self::Cpu => "cpu",
-        })
-    }
-}
-
-/// What a backend reports of one device.
-#[derive(Debug, Clone, Default)]
-pub(crate) struct DeviceInfo {
-    pub name: String,
-    pub architecture: String,
-    /// In the vendor's numbering: 90 for sm90, and 0x942 for gfx942.
-    pub architecture_id: u32,
-    /// Multiprocessors, or the CPU's threads.
-    pub sms: usize,
-    /// The most shared memory, or LDS, that one block can have.
-    pub shared_bytes: usize,
-    pub memory_bytes: Option<u64>,
-}
-
-impl DeviceInfo {
-    pub fn sms_within(&self, limit: Option<usize>) -> usize {
-        limit.map_or(self.sms, |most| most.min(self.sms))
-    }
-}
+use crate::error::Result;
+use crate::ir::{Axis, DType, DeviceInfo, Kernel, Work};
 
 /// A backend that loaded, or why it did not.
 pub(crate) type Probe = Result<(&'static dyn Backend, Vec<DeviceInfo>), Unavailable>;
@@ -123,7 +52,7 @@ fn version_name(version: u32) -> String {
 }
 
 /// A device of the backend, and a stream on it. Stream 0 is the default one.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Queue {
     pub device: i32,
     pub stream: usize,
@@ -131,14 +60,28 @@ pub(crate) struct Queue {
     pub keeps_programmatic_edges: bool,
 }
 
-/// The addresses of a launch's scratch memory.
-#[derive(Debug, Clone, Copy, Default)]
-pub(crate) struct Workspace {
-    /// Where the offsets of staged operands count from. All steps of a plan share it.
-    pub staged: usize,
-    /// The kernel's own `workspace_bytes`.
-    pub own: usize,
+/// Work for one kernel.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Launch<'a> {
+    pub work: &'a Work,
+    /// Its place in the backend's list.
+    pub kernel: usize,
+    pub device: &'a DeviceInfo,
+    /// The address that the offsets of scratch count from. All steps of a plan share it.
+    pub scratch: usize,
+    /// The address of the kernel's own `workspace_bytes`.
+    pub workspace: usize,
 }
+
+impl<'a> Launch<'a> {
+    /// It has no addresses yet.
+    pub fn new(work: &'a Work, kernel: usize, device: &'a DeviceInfo) -> Self {
+        Self { work, kernel, device, scratch: 0, workspace: 0 }
+    }
+}
+
+/// A tensor's address and axes.
+pub(crate) type Strided<'a> = (usize, &'a [Axis]);
 
 /// Addresses are in the memory of the queue's device, unless a method says otherwise.
 pub(crate) trait Backend: Send + Sync {
@@ -156,35 +99,30 @@ pub(crate) trait Backend: Send + Sync {
         Ok(false)
     }
 
-    /// The most multiprocessors that can share a tile in the queue's context.
+    /// The most SMs that can share a tile in the queue's context.
     fn largest_cluster(&self, _queue: Queue) -> Result<usize> {
         Ok(1)
     }
 
-    fn workspace_bytes(&self, kernel: usize, problem: &Problem) -> Result<usize>;
+    /// The launch's addresses do not count.
+    fn workspace_bytes(&self, launch: Launch) -> Result<usize>;
 
     /// Queues the work and returns without waiting.
     ///
     /// # Safety
-    /// The kernel accepts the problem. Its tensors and the workspace stay alive until the stream
-    /// has passed this, and earlier steps fill the tables that it has there.
-    unsafe fn launch(
+    /// The kernel accepts the work. Its tensors and the workspace stay alive until the stream has
+    /// passed this, and earlier steps fill the tables that it has there.
+    unsafe fn launch(&self, queue: Queue, launch: Launch) -> Result<()>;
+
+    /// # Safety
+    /// Both have that type and one shape, are not empty, do not overlap, and outlive the work.
+    unsafe fn copy_strided(
         &self,
         queue: Queue,
-        kernel: usize,
-        problem: &Problem,
-        workspace: Workspace,
+        to: Strided,
+        from: Strided,
+        dtype: DType,
     ) -> Result<()>;
-
-    /// The same for a pass, whose kernel has no workspace of its own.
-    ///
-    /// # Safety
-    /// As for `launch`.
-    unsafe fn sweep(&self, queue: Queue, kernel: usize, pass: &Pass, staged: usize) -> Result<()>;
-
-    /// # Safety
-    /// The views have one shape and type, are not empty, do not overlap, and outlive the work.
-    unsafe fn copy_strided(&self, queue: Queue, to: &View, from: &View) -> Result<()>;
 
     /// `bytes` is not 0. The memory suits any element type, and may be read at once.
     fn allocate(&self, queue: Queue, bytes: usize) -> Result<usize>;

@@ -9,7 +9,7 @@ use serde_json::json;
 
 use super::workloads::{self, Workload};
 use super::{Outcome, progress, table};
-use crate::backend::shim::{Event, Graph};
+use crate::backend::shim::Event;
 use crate::conformance::Shortfall;
 use crate::conformance::periodic::{LargeProblem, Layer, Pass};
 use crate::{Buffer, DType, Device, Options, Product, Stream, Tensor, TensorMut};
@@ -64,13 +64,13 @@ fn time_on_gpu(problem: &mut LargeProblem, flush: &mut Flush) -> Result<Vec<f64>
     let workspace = Buffer::<u8>::allocate(plan.device(), plan.workspace_bytes())?;
     // SAFETY: the workspace and the tensors outlive the graph, and wait for it when dropped.
     let queue_call = || unsafe { plan.launch(flush.stream.queue(), workspace.address()) };
-    let (graph, mut spans) = (Graph::capture(&flush.stream, queue_call)?, Vec::new());
+    let (graph, mut spans) = (flush.stream.capture(queue_call)?, Vec::new());
     for _ in 0..GPU_WARM_UPS + GPU_ROUNDS {
         flush.queue()?;
-        let start = Event::record(&flush.stream)?;
+        let start = Event::record(flush.stream.device().shim()?, flush.stream.queue())?;
         // SAFETY: as above.
-        unsafe { graph.replay(&flush.stream) }?;
-        spans.push((start, Event::record(&flush.stream)?));
+        unsafe { graph.replay(flush.stream.queue()) }?;
+        spans.push((start, Event::record(flush.stream.device().shim()?, flush.stream.queue())?));
     }
     spans[GPU_WARM_UPS..].iter().map(|(start, end)| Ok(start.microseconds_until(end)?)).collect()
 }

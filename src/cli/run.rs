@@ -10,7 +10,8 @@ use safetensors::{Dtype, SafeTensors};
 use serde_json::json;
 
 use super::{Outcome, ensure_room_to_parse};
-use crate::view::{View, dense_strides};
+use crate::ir::dense_strides;
+use crate::view::View;
 use crate::{Buffer, DType, Device, Groups, Operand, Options, Product, Stream, Tensor, TensorMut};
 
 const NAMES: [&str; 5] = ["a", "b", "offs", "sizes", "bias"];

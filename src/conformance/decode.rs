@@ -4,12 +4,14 @@ use super::shapes::across;
 use super::spec::{BY_COLUMNS, BY_ROWS, Call, OffsetsFormat};
 use super::subject::Subject;
 use super::{Context, Shortfall, Spec, Verdict, ensure};
+use crate::ir::Features;
 use crate::{Error, Stream};
 
 /// These cases test only the small-M kernels and the library's own choice.
 fn needs_small_m_kernel(context: &Context) -> Verdict {
-    let is_other =
-        context.kernel.is_some_and(|kernel| !kernel.takes_segments && kernel.serving.is_none());
+    let is_other = context
+        .kernel
+        .is_some_and(|kernel| !kernel.takes(Features::SEGMENTS) && !kernel.is_for_decode());
     if is_other { Err(Shortfall::Unsupported) } else { Ok(()) }
 }
 

@@ -31,7 +31,7 @@ pub use spec::Spec;
 
 use self::fixture::Fixture;
 use self::subject::Subject;
-use crate::problem::Operation;
+use crate::ir::Operation;
 use crate::{DType, Device, Error, Kernel, Stream, settings};
 
 /// Why a case did not pass.
@@ -106,8 +106,8 @@ impl Context {
     fn adapt(&self, mut spec: Spec) -> Verdict<Spec> {
         let Some(kernel) = self.kernel else { return Ok(spec) };
         let operation =
-            if spec.is_bias_gradient { Operation::ColumnSums } else { Operation::Product };
-        if kernel.operation != operation || kernel.input.is_fp8() != spec.fp8.is_some() {
+            if spec.is_bias_gradient { Operation::BiasGradient } else { Operation::Gemm };
+        if kernel.operation != operation || kernel.is_quantized() != spec.fp8.is_some() {
             return Err(Shortfall::Unsupported);
         }
         spec.input = kernel.input;
@@ -169,7 +169,7 @@ pub const CASES: &[Case] = cases! {
         shapes::padded_layouts,
         shapes::sizes_around_tiles,
         shapes::widths_around_tiles,
-        shapes::mismatched_depth,
+        shapes::mismatched_k,
         shapes::many_groups,
         shapes::many_groups_of_any_form,
         shapes::long_weight_gradients,
@@ -244,7 +244,7 @@ pub const CASES: &[Case] = cases! {
         offsets::offsets_changed_mid_launch,
         decode::one_bad_offset,
         streams::self_test_under_capture,
-        streams::known_answers,
+        streams::self_tests,
         segments::segments_replay,
         segments::bad_device_adapters,
         moe::moe_replay,
@@ -289,9 +289,7 @@ impl Case {
             let failure = match kernel {
                 None if verdict == Err(Shortfall::Unsupported) => Some("no kernel served"),
                 // It then refuses every problem, which must not pass for being unsupported.
-                Some(kernel) if is_disabled(device, kernel) => {
-                    Some("it failed its known-answer test")
-                }
+                Some(kernel) if is_disabled(device, kernel) => Some("it failed its self-test"),
                 _ => None,
             };
             let verdict = failure.map_or(verdict, |what| Err(Shortfall::Failed(what.into())));

@@ -5,7 +5,6 @@ use super::spec::{Call, OffsetsFormat};
 use super::streams::copy;
 use super::subject::Subject;
 use super::{Context, Shortfall, Spec, Verdict, each_accepted, ensure};
-use crate::backend::shim::Graph;
 use crate::{Error, Stream};
 
 /// Bad offsets: whether they are sizes, whether they are 64-bit, their values, and the group sizes
@@ -55,15 +54,15 @@ pub fn bad_offsets_fail_one_call(context: &Context) -> Verdict {
     let mut bad = context.fixture(&stream, Spec { tail, ..Spec::new(Call::Rows, &sizes) })?;
     let good = context.fixture(&stream, rows)?;
     bad.write_offsets(&stream, &given)?;
-    let replayed = Graph::capture(&stream, || bad.launch(&stream))?;
+    let replayed = stream.capture(|| bad.launch(&stream))?;
     let bits = |fixture: &Fixture, stream: &Stream| -> Verdict<Vec<u32>> {
         Ok(fixture.outputs(stream)?.concat().into_iter().map(f32::to_bits).collect())
     };
 
     // SAFETY: the graph captured this fixture, whose buffers wait for the device when dropped.
-    unsafe { replayed.replay(&stream) }?;
+    unsafe { replayed.replay(stream.queue()) }?;
     let untouched = bits(&good, &stream)?;
-    Graph::capture(&stream, || good.launch(&stream))?;
+    stream.capture(|| good.launch(&stream))?;
     let refused = matches!(good.plan()?.run(&mut stream), Err(Error::BadOffsets(_)));
     ensure!(refused, "the call after bad offsets did not report them");
     ensure!(bits(&good, &stream)? == untouched, "the call that reported them wrote its output");
@@ -95,9 +94,9 @@ pub fn offsets_changed_mid_launch(context: &Context) -> Verdict {
         let (even, mut lopsided) = (vec![3; groups], vec![0; groups]);
         lopsided[1] = 3 * groups;
         let (mut working, sources) = (with(&even)?, [with(&even)?, with(&lopsided)?]);
-        let graph = Graph::capture(&stream, || working.launch(&stream))?;
+        let graph = stream.capture(|| working.launch(&stream))?;
         // SAFETY: the graph captured `working`, whose buffers wait for the device when dropped.
-        let replay = || unsafe { graph.replay(&stream) };
+        let replay = || unsafe { graph.replay(stream.queue()) };
         for source in sources.iter().cycle().take(context.scaled(400, 2)) {
             replay()?;
             copy(&racer, &working.offsets(), &source.offsets())?;

@@ -6,7 +6,8 @@ use fastrand::Rng;
 use super::oracle::{Expected, relative_slack};
 use super::{Verdict, ensure};
 use crate::host;
-use crate::view::{View, dense_strides};
+use crate::ir::dense_strides;
+use crate::view::View;
 use crate::{Buffer, DType, Groups, Options, Plan, Product, Result, Stream, Tensor, TensorMut};
 
 /// Prime, so that an address that wraps at a power of two reads another value.

@@ -9,12 +9,11 @@ use super::fp8::SCALINGS;
 use super::spec::{Arrangement, BY_COLUMNS, BY_ROWS, Order, Padding};
 use super::workspace::Workspace;
 use super::{Context, Shortfall, Verdict, ensure};
-use crate::fp8::Format;
-use crate::problem::{BLOCK, Operation};
+use crate::ir::{BLOCK, Operation};
 use crate::{DType, Options, Scaling, Stream, Tensor, TensorMut, quantize_fp8};
 
 /// The element at a row and a column, for that format.
-type Value = fn(&mut Rng, [usize; 2], Format) -> f32;
+type Value = fn(&mut Rng, [usize; 2], DType) -> f32;
 
 #[derive(Debug, Clone, Copy)]
 struct Sheet {
@@ -54,7 +53,7 @@ fn reference(x: &Array, out: &Array, scales: &Array, scaling: Scaling) -> [Vec<f
             *most = size;
         }
     }
-    let largest = Format::of(out.dtype).largest;
+    let largest = out.dtype.largest();
     let scale = |most: f32| (most / largest).clamp(f32::MIN_POSITIVE, f32::INFINITY);
     let scales = Vec::from_iter(maxima.into_iter().map(scale));
     for (i, j) in elements() {
@@ -75,7 +74,7 @@ fn check_one(
     let shape = if scaling == Scaling::Tensor { vec![1] } else { scaling.shape_for(rows, cols) };
     let mut scales = Array::new(stream, DType::F32, &shape, arrangements[2])?;
     let rng = &mut Rng::with_seed(cols as u64);
-    x.fill(None, |row, col| value(rng, [row, col], Format::of(format)));
+    x.fill(None, |row, col| value(rng, [row, col], format));
     [&mut x, &mut out, &mut scales].into_iter().try_for_each(|array| array.upload(stream))?;
 
     let outputs = (TensorMut::from_view(out.view()), TensorMut::from_view(scales.view()));
@@ -100,7 +99,7 @@ fn check_one(
 
 /// Each sheet with each scaling and to each format. Scaled down, the formats take turns.
 fn check(context: &Context, sheets: impl IntoIterator<Item = Sheet>) -> Verdict {
-    if context.kernel.is_some_and(|kernel| kernel.operation != Operation::Pass) {
+    if context.kernel.is_some_and(|kernel| kernel.operation != Operation::Aux) {
         return Err(Shortfall::Unsupported);
     }
     let stream = Stream::new(context.device)?;
@@ -136,10 +135,10 @@ pub fn quantize_layouts(context: &Context) -> Verdict {
 
 /// The scale is 1 or 7, and the elements over it lie halfway between each two codes.
 pub fn quantize_ties(context: &Context) -> Verdict {
-    fn tie(col: usize, format: Format) -> f32 {
+    fn tie(col: usize, format: DType) -> f32 {
         let code = (col % BLOCK) as u8;
-        let middle = (format.decode(code) + format.decode(code.saturating_sub(1))) / 2.0;
-        let size = if middle < format.largest && code > 0 { middle } else { format.largest };
+        let middle = (format.decode(&[code]) + format.decode(&[code.saturating_sub(1)])) / 2.0;
+        let size = if middle < format.largest() && code > 0 { middle } else { format.largest() };
         if col < BLOCK { size } else { -size }
     }
     let sheet = Sheet::new(2, 2 * BLOCK);

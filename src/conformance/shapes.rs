@@ -126,7 +126,7 @@ pub fn widths_around_tiles(context: &Context) -> Verdict {
     }))
 }
 
-pub fn mismatched_depth(context: &Context) -> Verdict {
+pub fn mismatched_k(context: &Context) -> Verdict {
     context.adapt(Spec::new(Call::Rows, &[]))?;
     let stream = Stream::new(context.device)?;
     let x = Array::new(&stream, context.input(), &[32, 256], BY_ROWS)?;
@@ -350,7 +350,7 @@ pub fn long_weight_gradients(context: &Context) -> Verdict {
             Spec { n: 256, ..Spec::new(Call::Wgrad, &[20_000]) },
         )?;
         let reason = fixture.plan()?.explain().reason;
-        ensure!(reason.contains("in pieces"), "one long group gets no split-K: {reason}");
+        ensure!(reason.contains("split-K"), "one long group gets no split-K: {reason}");
     }
     context.check(drawn.chain([plain, bias_gradient]))
 }

@@ -3,8 +3,9 @@
 use fastrand::Rng;
 
 use super::fp8::Fp8;
-use crate::backend::OperandRule;
-use crate::problem::Layout;
+use crate::ir::Features;
+use crate::ir::Layout;
+use crate::ir::OperandRule;
 use crate::{DType, Kernel, Options};
 
 /// Which constructor of `Product` it goes through.
@@ -154,17 +155,17 @@ impl Spec {
     /// A kernel that takes only one layout, multiple of K or output type would refuse most
     /// problems, so this adapts the problem to it. A layout that the case chose is kept.
     pub(super) fn suit(&mut self, kernel: &Kernel) {
-        let [a, b] = kernel.factors;
+        let [a, b, _] = kernel.rules;
         if let Some(fp8) =
             self.fp8.as_mut().filter(|fp8| !kernel.outputs.contains(&fp8.default_output))
         {
             fp8.default_output = kernel.outputs[0];
         }
         self.f32_output ^= !kernel.outputs.contains(&self.output());
-        self.bias = self.bias.filter(|_| kernel.adds_bias);
-        self.options.accumulate &= kernel.accumulates;
+        self.bias = self.bias.filter(|_| kernel.takes(Features::BIAS));
+        self.options.accumulate &= kernel.takes(Features::ACCUMULATE);
         self.options.max_sms = kernel.fit_sms(self.options.max_sms);
-        self.n = kernel.output.fit(self.n);
+        self.n = kernel.rules[2].fit(self.n);
         self.k = a.fit(self.k);
         let keeps_operand_order = !matches!(self.call, Call::Columns | Call::Wgrad);
         if keeps_operand_order && (self.a, self.b) == (BY_ROWS, BY_ROWS) {

@@ -6,10 +6,11 @@ use super::fixture::Fixture;
 use super::spec::{Call, OffsetsFormat};
 use super::subject::Subject;
 use super::{Context, Spec, Verdict, ensure};
-use crate::backend::known_answer;
 use crate::backend::shim::Graph;
-use crate::problem::Operation;
-use crate::view::{View, dense_strides};
+use crate::ir::Operation;
+use crate::ir::dense_strides;
+use crate::selftest::SelfTest;
+use crate::view::View;
 use crate::{Buffer, DType, Operand, Options, Product, Result, Stream, Support};
 use crate::{Kernel, Tensor, TensorMut};
 
@@ -19,7 +20,7 @@ pub(super) fn replay_anew(graph: &Graph, fixture: &mut Fixture, stream: &Stream)
     fixture.spec.seed += 1;
     fixture.refill(stream)?;
     // SAFETY: the graph captured this fixture, whose buffers wait for the device when dropped.
-    unsafe { graph.replay(stream) }
+    unsafe { graph.replay(stream.queue()) }
 }
 
 /// Device sizes and 64 separate f32 gradients, whose host list is gone before the first replay.
@@ -30,7 +31,7 @@ pub fn first_call_under_capture(context: &Context) -> Verdict {
     let offsets = OffsetsFormat { on_device: true, are_sizes: true, is_64_bit: true };
     let spec = Spec { as_lists: true, f32_output: true, offsets, ..Spec::new(Call::Wgrad, &sizes) };
     let mut fixture = context.fixture(&stream, spec.accumulating(true))?;
-    let graph = Graph::capture(&stream, || fixture.launch(&stream))?;
+    let graph = stream.capture(|| fixture.launch(&stream))?;
     for _ in 0..3 {
         replay_anew(&graph, &mut fixture, &stream)?;
         fixture.verify(&stream)?;
@@ -46,7 +47,7 @@ pub fn graphs_share_nothing(context: &Context) -> Verdict {
         let stream = Stream::new(context.device)?;
         let spec = Spec { as_lists: true, n: 304, tail: 5, ..Spec::new(call, &[300, 0, 41, 9]) };
         let fixture = context.fixture(&stream, spec)?;
-        let graph = Graph::capture(&stream, || fixture.launch(&stream))?;
+        let graph = stream.capture(|| fixture.launch(&stream))?;
         captured.push((fixture, graph, stream));
     }
     context.check([Spec {
@@ -63,7 +64,7 @@ pub fn graphs_share_nothing(context: &Context) -> Verdict {
     }
     for (_, graph, stream) in captured.iter().cycle().take(context.scaled(400, 4)) {
         // SAFETY: its fixture is alive beside it.
-        unsafe { graph.replay(stream) }?;
+        unsafe { graph.replay(stream.queue()) }?;
     }
     captured.iter().try_for_each(|(fixture, _, stream)| fixture.verify(stream))?;
     for canary in &canaries {
@@ -94,7 +95,14 @@ pub fn new_thread(context: &Context) -> Verdict {
 /// Queues a kernel that copies between two allocations of one shape.
 pub(super) fn copy(stream: &Stream, to: &View, from: &View) -> Result<()> {
     // SAFETY: the callers' views lie in distinct buffers, which wait for the device when dropped.
-    unsafe { stream.device().backend().copy_strided(stream.queue(), to, from) }
+    unsafe {
+        stream.device().backend().copy_strided(
+            stream.queue(),
+            (to.address, &to.axes),
+            (from.address, &from.axes),
+            to.dtype,
+        )
+    }
 }
 
 /// Room for one result of each round.
@@ -187,42 +195,43 @@ pub fn identical_bits(context: &Context) -> Verdict {
 /// A kernel's first use may come while its caller captures. Its self-test must not invalidate the
 /// capture.
 pub fn self_test_under_capture(context: &Context) -> Verdict {
-    let (device, mut buffers) = (context.device, None);
+    context.needs_gpu()?;
+    let (device, mut self_test) = (context.device, SelfTest::default());
     let stream = Stream::new(device)?;
     let is_bias_gradient =
-        context.kernel.is_some_and(|kernel| kernel.operation == Operation::ColumnSums);
+        context.kernel.is_some_and(|kernel| kernel.operation == Operation::BiasGradient);
     let mut fixture =
         context.fixture(&stream, Spec { is_bias_gradient, ..Spec::new(Call::Wgrad, &[9, 30]) })?;
     let name = &fixture.plan()?.kernel().name;
     let (index, _) =
         device.indexed_kernels().find(|(_, kernel)| kernel.name == *name).expect("it is listed");
     let mut passed = false;
-    let mut test_and_launch = || {
-        passed = known_answer::run(device, &mut buffers, index)?;
+    let test_and_launch = || {
+        passed = self_test.passes(device.shim()?, device.info(), device.default_queue(), index)?;
         fixture.launch(&stream)
     };
-    if device.is_cpu() {
-        test_and_launch()?;
-    } else {
-        let graph = Graph::capture(&stream, test_and_launch)?;
-        replay_anew(&graph, &mut fixture, &stream)?;
-        stream.synchronize()?;
-    }
+    let graph = stream.capture(test_and_launch)?;
+    replay_anew(&graph, &mut fixture, &stream)?;
+    stream.synchronize()?;
     ensure!(passed, "{name} failed its self-test");
     fixture.verify(&stream)
 }
 
 /// A kernel that has run on its hardware skips the self-test, yet a fault in the self-test would
 /// disable the kernel on every other GPU.
-pub fn known_answers(context: &Context) -> Verdict {
-    let (device, mut buffers) = (context.device, None);
+pub fn self_tests(context: &Context) -> Verdict {
+    context.needs_gpu()?;
+    let (device, mut self_test) = (context.device, SelfTest::default());
     let is_wanted = |kernel: &Kernel| context.kernel.is_none_or(|only| only.name == kernel.name);
     for (index, kernel) in device.fitting_kernels().filter(|(_, kernel)| is_wanted(kernel)) {
         let passed = match kernel.support {
-            Support::RunOnHardware => known_answer::run(device, &mut buffers, index)?,
+            Support::RunOnHardware => {
+                self_test.passes(device.shim()?, device.info(), device.default_queue(), index)?
+            }
             _ => device.trusts(index)?,
         };
         ensure!(passed, "{} failed its self-test", kernel.name);
+        device.note_launch(index);
         context.checked.fetch_add(1, Ordering::Relaxed);
     }
     Ok(())

@@ -2,7 +2,7 @@
 //! spare.
 
 use super::{Verdict, ensure};
-use crate::backend::WORKSPACE_ALIGNMENT;
+use crate::ir::WORKSPACE_ALIGNMENT;
 use crate::{Buffer, Error, Plan, Result, Stream, raw};
 
 const DIRT: u8 = 0xff;

@@ -9,7 +9,7 @@ use std::ffi::c_void;
 
 use crate::backend::Queue;
 use crate::error::require;
-use crate::problem::Grid;
+use crate::ops::checked_grid;
 use crate::view::View;
 use crate::{BlockLayout, DType, Device, Plan, Result, Tensor, TensorMut, Weights};
 
@@ -61,7 +61,7 @@ pub unsafe fn weight_pointers<'a>(
 
 /// How many `i32` the tables of a [`block_layout`] have.
 pub fn block_layout_len(shape: [usize; 3], block: usize, blocks: usize) -> Result<usize> {
-    Grid::new(shape, block, blocks).map(|grid| grid.table_len())
+    checked_grid(shape, block, blocks).map(|grid| grid.table_len())
 }
 
 /// A layout of so many `blocks`, whose tables are at `address` on `device`.
@@ -70,7 +70,7 @@ pub fn block_layout_len(shape: [usize; 3], block: usize, blocks: usize) -> Resul
 ///
 /// # Safety
 /// As for [`tensor_mut`], of [`block_layout_len`] aligned `i32`, for as long as the layout lives. By
-/// the time that a product runs, an update with these sizes has filled them.
+/// the time that a GEMM runs, an update with these sizes has filled them.
 pub unsafe fn block_layout(
     device: Device,
     address: usize,
@@ -78,10 +78,10 @@ pub unsafe fn block_layout(
     block: usize,
     blocks: usize,
 ) -> Result<BlockLayout> {
-    Grid::new(shape, block, blocks).map(|grid| BlockLayout::at(grid, device, address))
+    checked_grid(shape, block, blocks).map(|grid| BlockLayout::at(grid, device, address))
 }
 
-/// Queues `plan` on a foreign stream, with the caller's scratch memory, which may be dirty. It
+/// Queues `plan` on a foreign stream, with the caller's workspace, which may be dirty. It
 /// neither waits nor allocates device memory, so a graph can capture it. On the CPU, `stream` is
 /// ignored and the work is done when this returns. Outside a capture it reports an earlier call's bad
 /// offsets, as [`Plan::run`] does.

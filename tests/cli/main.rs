@@ -210,9 +210,9 @@ fn check_counts_each_outcome_apart(folder: Folder) {
 #[rstest]
 #[case::all_skipped("", "bad_device_offsets", Some("none of these cases ran"))]
 #[case::of_other_work("cpu_sparse_f32", "odd_k", Some("cpu_sparse_f32, which ran nothing"))]
-#[case::never_launched("cpu_f32", "mismatched_depth", Some("cpu_f32, which ran nothing"))]
+#[case::never_launched("cpu_f32", "mismatched_k", Some("cpu_f32, which ran nothing"))]
 #[case::launched("cpu_f32", "odd_k", None)]
-#[case::its_known_answers("cpu_sparse_f32", "known_answers", None)]
+#[case::its_own_reference("cpu_sparse_f32", "self_tests", Some("none of these cases ran"))]
 fn check_fails_if_nothing_ran(
     folder: Folder,
     #[case] kernel: &str,

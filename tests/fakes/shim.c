@@ -1,18 +1,12 @@
 /* A shim for the loader's tests. Its one device is host memory, and it computes only f32
- * products, plain or activated. Macros make it misbehave. */
+ * GEMMs, plain or activated. Macros make it misbehave. */
 #include <math.h>
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
-#include "groupmm_shim_experts.h"
+#include "groupmm_shim.h"
 
-#ifndef VERSION
-#define VERSION GMM_ABI_VERSION
-#endif
-#ifndef TABLE_BYTES
-#define TABLE_BYTES sizeof(gmm_shim)
-#endif
 #ifndef TABLE
 #define TABLE &table
 #endif
@@ -25,7 +19,7 @@
 #ifndef FAULT
 #define FAULT NO_FAULT
 #endif
-/* If it is 1, the caller destroys its context after each known-answer test, and makes another. */
+/* If it is 1, the caller destroys its context after each self-test, and makes another. */
 #ifndef CHANGES_CONTEXT
 #define CHANGES_CONTEXT 0
 #endif
@@ -46,23 +40,28 @@ enum {
   GATES,
   HIDDEN,
   HIDDEN_GRADIENT,
-  DOTS
+  PARTIALS
 };
 
 /* In order of their claimed speed. There is a fourth if FOURTH has its further fields. */
 enum { WRONG, FAILING, RIGHT };
 
-#define KERNEL(name, rate, ...) \
-  {name,                        \
-   "sm80",                      \
-   80,                          \
-   89,                          \
-   .input = GMM_F32,            \
-   .tile_m = 64,                \
-   .tile_n = 64,                \
-   .tile_k = 8,                 \
-   .sms_per_tile = 1,           \
-   .macs_per_cycle = rate,      \
+static const gmm_format_pair f32 = {{GMM_F32}, {GMM_F32}}, f16 = {{GMM_F16}, {GMM_F16}};
+
+#define KERNEL(name, speed, ...)                                                               \
+  {name,                                                                                       \
+   "sm80",                                                                                     \
+   80,                                                                                         \
+   89,                                                                                         \
+   .formats = &f32,                                                                            \
+   .format_count = 1,                                                                          \
+   .outputs = 1 << GMM_F32,                                                                    \
+   .features = GMM_TAKES_RAGGED_ROWS | GMM_TAKES_RAGGED_K | GMM_TAKES_LIST | GMM_TAKES_ALPHA | \
+               GMM_TAKES_OPERAND_LISTS | GMM_TAKES_BIAS | GMM_TAKES_ACCUMULATE |               \
+               GMM_TAKES_SPLIT_K,                                                              \
+   .tile = {64, 64, 8},                                                                        \
+   .sms_per_tile = 1,                                                                          \
+   .macs_per_cycle = speed,                                                                    \
    __VA_ARGS__}
 static const gmm_kernel kernels[] = {
     KERNEL("wrong", 3),
@@ -95,78 +94,81 @@ static gmm_matrix of(const gmm_operand* operand, int group) {
   return matrix;
 }
 
-/* One row, from its `sums`. Its curves are those of the known-answer test. */
-static void activate(const gmm_launch* launch, int row, const float* sums) {
-  const gmm_activating* given = launch->activating;
-  const gmm_activation f = given->activation;
+/* One row, from its `sums`. Its functions are those of the self-test. */
+static void activate(const gmm_gemm* gemm, int row, const float* sums) {
+  const gmm_activation* given = gemm->epilogue.activation;
+  const gmm_formula f = given->formula;
   const float* hidden = given->is_backward ? at(given->hidden, row, 0) : sums;
   if (!given->is_backward && given->hidden.data && FAULT != HIDDEN) {
-    memcpy(at(given->hidden, row, 0), sums, launch->shape.n * sizeof(float));
+    memcpy(at(given->hidden, row, 0), sums, gemm->shape.n * sizeof(float));
   }
   for (int col = 0; col < given->width; ++col) {
     const int alternates = f.gating == GMM_INTERLEAVED && FAULT != GATES;
     const int gate = alternates ? 2 * col : col, up = alternates ? gate + 1 : given->width + col;
     const float x = fminf(hidden[gate], f.limit), u = f.gating == GMM_UNGATED ? 0 : hidden[up];
-    const float factor = fmaxf(fminf(u, f.limit), -f.limit) + f.up_offset;
+    const float up_term = fmaxf(fminf(u, f.limit), -f.limit) + f.up_offset;
     const float sigmoid = 1 / (1 + expf(-f.linear * x));
-    const int squares = f.curve == GMM_SQUARED_RELU;
+    const int squares = f.function == GMM_SQUARED_RELU;
     const float height = x * (squares ? fmaxf(x, 0) : sigmoid);
     const float slope = squares ? 2 * fmaxf(x, 0) : sigmoid + f.linear * height * (1 - sigmoid);
     const float weight = given->is_backward ? given->weight_of_row[row] : 1;
-    *at(launch->d.first, row, col) = weight * height * factor;
+    *at(gemm->d.first, row, col) = weight * height * up_term;
     if (!given->is_backward) continue;
     const float gradient = (FAULT == HIDDEN_GRADIENT ? 1 : weight) * sums[col];
     float* gradients = at(given->hidden_gradient, row, 0);
-    gradients[gate] = hidden[gate] > f.limit ? 0 : gradient * slope * factor;
+    gradients[gate] = hidden[gate] > f.limit ? 0 : gradient * slope * up_term;
     if (f.gating != GMM_UNGATED) gradients[up] = fabsf(u) > f.limit ? 0 : gradient * height;
-    float* dot = at(given->dots, row, FAULT == DOTS ? 0 : col / GMM_BLOCK);
-    *dot = (col % GMM_BLOCK ? *dot : 0) + sums[col] * height * factor;
+    float* partial = at(given->partials, row, FAULT == PARTIALS ? 0 : col / GMM_BLOCK);
+    *partial = (col % GMM_BLOCK ? *partial : 0) + sums[col] * height * up_term;
   }
 }
 
-static void multiply(const gmm_launch* launch, int group) {
-  const int is_list = launch->form == GMM_LIST, is_gradient = launch->form == GMM_RAGGED_DEPTH;
+static void multiply(const gmm_gemm* gemm, int kernel, int group) {
+  const int is_list = gemm->form == GMM_LIST, is_gradient = gemm->form == GMM_RAGGED_K;
   if (is_list && FAULT == LISTED_SHAPES) return;
-  const gmm_shape shape = is_list ? launch->shapes[group] : launch->shape;
-  int rows[] = {0, shape.m}, depths[] = {0, shape.k};
+  const gmm_shape shape = is_list ? gemm->shapes[group] : gemm->shape;
+  int rows[] = {0, shape.m}, ks[] = {0, shape.k};
   if (!is_list) {
-    const int32_t* ends = launch->offsets.data;
-    int* ragged = is_gradient ? depths : rows;
+    const int32_t* ends = gemm->offsets.data;
+    int* ragged = is_gradient ? ks : rows;
     ragged[0] = group ? ends[group - 1] : 0, ragged[1] = ends[group];
   }
-  const int takes_the_first = FAULT == LISTED_WEIGHTS && launch->b.list && !is_list;
-  const gmm_matrix a = of(&launch->a, group), b = of(&launch->b, takes_the_first ? 0 : group);
+  const int takes_the_first = FAULT == LISTED_WEIGHTS && gemm->b.list && !is_list;
+  const gmm_matrix a = of(&gemm->a, group), b = of(&gemm->b, takes_the_first ? 0 : group);
   for (int row = rows[0]; row < rows[1]; ++row) {
     float sums[shape.n];
     for (int col = 0; col < shape.n; ++col) {
-      float sum = launch->kernel == WRONG || FAULT == SUMS;
-      for (int i = depths[0]; i < depths[1]; ++i) sum += *at(a, row, i) * *at(b, i, col);
-      sums[col] = (FAULT == ALPHA ? 1 : launch->alpha) * sum;
-      if (launch->has_bias && FAULT != BIAS) sums[col] += *at(of(&launch->bias, group), 0, col);
-      if (launch->activating) continue;
-      float* d = at(of(&launch->d, group), row, col);
-      *d = sums[col] + (launch->accumulate && FAULT != ACCUMULATION ? *d : 0);
+      float sum = kernel == WRONG || FAULT == SUMS;
+      for (int i = ks[0]; i < ks[1]; ++i) sum += *at(a, row, i) * *at(b, i, col);
+      sums[col] = (FAULT == ALPHA ? 1 : gemm->epilogue.alpha) * sum;
+      if (gemm->epilogue.has_bias && FAULT != BIAS)
+        sums[col] += *at(of(&gemm->epilogue.bias, group), 0, col);
+      if (gemm->epilogue.activation) continue;
+      float* d = at(of(&gemm->d, group), row, col);
+      *d = sums[col] + (gemm->epilogue.accumulate && FAULT != ACCUMULATION ? *d : 0);
     }
-    if (launch->activating) activate(launch, row, sums);
+    if (gemm->epilogue.activation) activate(gemm, row, sums);
   }
 }
 
 static gmm_status launch(gmm_queue queue, const gmm_launch* launch, gmm_error* error) {
+  const gmm_gemm* gemm = &launch->work.gemm;
   if (queue.stream && (uintptr_t)queue.stream != context) {
     strcpy(error->message, "the context is destroyed");
     return GMM_FAILED;
   }
-  const int is_known = kernels[launch->kernel].operation != GMM_COLUMN_SUMS && !launch->segments;
-  if (launch->kernel == FAILING || launch->input != GMM_F32 || !is_known) {
+  const int is_known = kernels[launch->kernel].operation != GMM_BIAS_GRADIENT && !gemm->segments;
+  if (launch->kernel == FAILING || gemm->a.format.element != GMM_F32 || !is_known) {
     strcpy(error->message, "no kernel image");
     return GMM_FAILED;
   }
-  for (uint32_t group = 0; group < launch->groups; ++group) multiply(launch, group);
-  const int keeps_tail = launch->accumulate || (launch->keep_tail && FAULT != KEPT_TAIL);
-  if (launch->form == GMM_RAGGED_ROWS && !keeps_tail) {
-    const int32_t* ends = launch->offsets.data;
-    for (int row = ends[launch->groups - 1]; row < launch->shape.m; ++row) {
-      memset(at(launch->d.first, row, 0), 0, launch->shape.n * sizeof(float));
+  for (uint32_t group = 0; group < gemm->groups; ++group) multiply(gemm, launch->kernel, group);
+  const int keeps_tail =
+      gemm->epilogue.accumulate || (gemm->epilogue.keep_tail && FAULT != KEPT_TAIL);
+  if (gemm->form == GMM_RAGGED_ROWS && !keeps_tail) {
+    const int32_t* ends = gemm->offsets.data;
+    for (int row = ends[gemm->groups - 1]; row < gemm->shape.m; ++row) {
+      memset(at(gemm->d.first, row, 0), 0, gemm->shape.n * sizeof(float));
     }
   }
   return GMM_OK;
@@ -217,8 +219,6 @@ static gmm_status outside_capture(gmm_queue q, void (*work)(void*), void* argume
 }
 
 static const gmm_shim table = {
-    .abi_version = VERSION,
-    .struct_size = TABLE_BYTES,
     .runtime_version = 13000,
     .kernel_count = sizeof kernels / sizeof *kernels,
     .kernels = kernels,

@@ -2,20 +2,20 @@
 
 use std::f32::consts::{FRAC_1_SQRT_2, TAU};
 
-use crate::problem::{Curve, Formula};
+use crate::ir::{Formula, Function};
 
 /// An activation, and its slopes along its gate and its up.
-pub(crate) struct Activated {
+pub(super) struct Activated {
     pub value: f32,
     pub by_gate: f32,
     pub by_up: f32,
 }
 
 /// Its value and its slope. A NaN stays one.
-fn curve_at(curve: Curve, x: f32) -> (f32, f32) {
+fn evaluate(function: Function, x: f32) -> (f32, f32) {
     let positive = if x < 0.0 { 0.0 } else { x };
-    match curve {
-        Curve::SigmoidWeighted { linear, cubic } => {
+    match function {
+        Function::SigmoidWeighted { linear, cubic } => {
             let bend = cubic * x * x;
             let sigmoid = 1.0 / (1.0 + (-x * (linear + bend)).exp());
             let spread = sigmoid * (1.0 - sigmoid);
@@ -23,22 +23,22 @@ fn curve_at(curve: Curve, x: f32) -> (f32, f32) {
             let rise = if spread == 0.0 { 0.0 } else { x * spread * (linear + 3.0 * bend) };
             (x * sigmoid, sigmoid + rise)
         }
-        Curve::Gelu => {
+        Function::Gelu => {
             let below = 0.5 * (1.0 + libm::erff(x * FRAC_1_SQRT_2));
             (x * below, below + x * (-0.5 * x * x).exp() / TAU.sqrt())
         }
-        Curve::Relu => (positive, if x <= 0.0 { 0.0 } else { 1.0 }),
-        Curve::SquaredRelu => (positive * positive, 2.0 * positive),
+        Function::Relu => (positive, if x <= 0.0 { 0.0 } else { 1.0 }),
+        Function::SquaredRelu => (positive * positive, 2.0 * positive),
     }
 }
 
-pub(crate) fn activate(formula: &Formula, gate: f32, up: f32) -> Activated {
-    let Formula { curve, limit, up_offset, .. } = *formula;
-    let (height, slope) = curve_at(curve, if gate > limit { limit } else { gate });
-    let factor = up.clamp(-limit, limit) + up_offset;
+pub(super) fn activate(formula: &Formula, gate: f32, up: f32) -> Activated {
+    let Formula { function, limit, up_offset, .. } = *formula;
+    let (height, slope) = evaluate(function, if gate > limit { limit } else { gate });
+    let up_term = up.clamp(-limit, limit) + up_offset;
     Activated {
-        value: height * factor,
-        by_gate: if gate > limit { 0.0 } else { slope * factor },
+        value: height * up_term,
+        by_gate: if gate > limit { 0.0 } else { slope * up_term },
         by_up: if up.abs() > limit { 0.0 } else { height },
     }
 }

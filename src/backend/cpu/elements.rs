@@ -2,11 +2,7 @@
 
 use std::ptr;
 
-use half::{bf16, f16};
-
-use crate::DType;
-use crate::fp8::Format;
-use crate::problem::{Matrix, Typed};
+use crate::ir::{DType, Matrix, Number, Typed, with_element};
 
 #[derive(Clone, Copy)]
 pub(super) struct Elements {
@@ -31,26 +27,12 @@ impl Elements {
 
     pub fn get(&self, row: usize, col: usize) -> f32 {
         // SAFETY: the promise of `new`, and the type is the matrix's.
-        unsafe {
-            match self.dtype {
-                DType::Bf16 => self.at::<bf16>(row, col).read().to_f32(),
-                DType::F16 => self.at::<f16>(row, col).read().to_f32(),
-                DType::F32 => self.at::<f32>(row, col).read(),
-                other => unreachable!("no pass reads {other} as a number"),
-            }
-        }
+        with_element!(self.dtype, |T| unsafe { self.at::<T>(row, col).read().upcast() })
     }
 
     pub fn set(&self, row: usize, col: usize, value: f32) {
         // SAFETY: as in `get`.
-        unsafe {
-            match self.dtype {
-                DType::Bf16 => self.at::<bf16>(row, col).write(bf16::from_f32(value)),
-                DType::F16 => self.at::<f16>(row, col).write(f16::from_f32(value)),
-                DType::F32 => self.at::<f32>(row, col).write(value),
-                fp8 => self.at::<u8>(row, col).write(Format::of(fp8).encode(value)),
-            }
-        }
+        with_element!(self.dtype, |T| unsafe { self.at::<T>(row, col).write(T::downcast(value)) })
     }
 
     pub fn integer(&self, row: usize, col: usize) -> i64 {
@@ -58,7 +40,8 @@ impl Elements {
         unsafe {
             match self.dtype {
                 DType::I64 => self.at::<i64>(row, col).read(),
-                _ => self.at::<i32>(row, col).read().into(),
+                DType::I32 => self.at::<i32>(row, col).read().into(),
+                other => unreachable!("no index is {other}"),
             }
         }
     }

@@ -1,7 +1,7 @@
-//! Fills a layout's tables, in time linear in its lines and blocks.
+//! Fills a layout's tables, in time linear in its block rows, block columns and blocks.
 
 use super::elements::Elements;
-use crate::problem::{Grid, Indexing, Lines};
+use crate::ir::{BlockRows, Grid, Indexing};
 
 /// `length_class` gives no more for any layout.
 const CLASSES: usize = 4 * u32::BITS as usize;
@@ -22,39 +22,39 @@ fn take_next(next: &mut i32) -> usize {
     *next as usize - 1
 }
 
-fn put<const N: usize>(table: &mut [i32], start: usize, index: usize, row: [usize; N]) {
-    table[start + index * N..][..N].copy_from_slice(&row.map(|value| value as i32));
+fn put<const N: usize>(table: &mut [i32], start: usize, index: usize, values: [usize; N]) {
+    table[start + index * N..][..N].copy_from_slice(&values.map(|value| value as i32));
 }
 
-/// `blocks` gives each one's line and its place in that, in the order in which they are stored.
-/// `ends` is scratch memory, with a place for each line.
+/// `blocks` gives each one's block row and column, in the order in which they are stored.
+/// `ends` is scratch, with a place for each block row.
 fn fill(
     (table, ends): (&mut [i32], &mut [i32]),
-    (grid, set): (Grid, Lines),
+    (grid, set): (Grid, BlockRows),
     blocks: impl Iterator<Item = (usize, usize)> + Clone,
 ) {
-    find_starts(ends, blocks.clone().map(|(line, _)| line));
-    for (block, (line, place)) in blocks.enumerate() {
-        put(table, set.entries, take_next(&mut ends[line]), [place, block]);
+    find_starts(ends, blocks.clone().map(|(row, _)| row));
+    for (block, (row, col)) in blocks.enumerate() {
+        put(table, set.entries, take_next(&mut ends[row]), [col, block]);
     }
 
     let starts = [&0].into_iter().chain(&*ends);
-    let lines = starts.zip(&*ends).map(|(&start, &end)| (start as usize, end as usize));
+    let ranges = starts.zip(&*ends).map(|(&start, &end)| (start as usize, end as usize));
     let longest_first = |(start, end): (usize, usize)| CLASSES - 1 - length_class(end - start);
-    let (mut next, mut runs) = ([0; CLASSES], 0);
-    find_starts(&mut next, lines.clone().map(longest_first));
-    for (line, (start, end)) in lines.enumerate() {
+    let (mut next, mut spans) = ([0; CLASSES], 0);
+    find_starts(&mut next, ranges.clone().map(longest_first));
+    for (row, (start, end)) in ranges.enumerate() {
         let place = take_next(&mut next[longest_first((start, end))]);
-        put(table, set.by_length, place, [line, start, end]);
-        for first in (start..end).step_by(grid.blocks_per_run()) {
-            put(table, set.runs, runs, [line, first, end.min(first + grid.blocks_per_run())]);
-            runs += 1;
+        put(table, set.by_length, place, [row, start, end]);
+        for first in (start..end).step_by(grid.blocks_per_span()) {
+            put(table, set.spans, spans, [row, first, end.min(first + grid.blocks_per_span())]);
+            spans += 1;
         }
     }
-    table[set.run_count] = runs as i32;
+    table[set.span_count] = spans as i32;
 }
 
-/// Four classes for each doubling. Lines of one class keep their order, so that those which run
+/// Four classes for each doubling. Block rows of one class keep their order, so that those which run
 /// together belong to few heads and share their dense operand in the cache.
 fn length_class(length: usize) -> usize {
     let halvings = (length / 4).checked_ilog2().unwrap_or(0) as usize;
@@ -62,7 +62,7 @@ fn length_class(length: usize) -> usize {
 }
 
 /// # Safety
-/// As for `Backend::sweep`.
+/// As for `Backend::launch`.
 pub(super) unsafe fn run(indexing: &Indexing, workspace: usize) {
     let grid = indexing.grid;
     let words = |address, len| {
@@ -72,18 +72,18 @@ pub(super) unsafe fn run(indexing: &Indexing, workspace: usize) {
         }
     };
     let table = words(indexing.table.locate(workspace), grid.table_len());
-    let row_ends = words(workspace + indexing.mended_starts, grid.heads * grid.rows);
-    let col_ends = words(workspace + indexing.sort.0.bounds, grid.heads * grid.cols);
+    let row_ends = words(workspace + indexing.clamped_starts, grid.heads * grid.rows);
+    let col_ends = words(workspace + indexing.sort.routing.bounds, grid.heads * grid.cols);
     // SAFETY: the caller's promise, and validation gave both their lengths.
     let [starts, columns] = [indexing.row_starts, indexing.columns]
         .map(|index| unsafe { Elements::new(index, workspace) });
     // They were valid when they were planned, and are borrowed until now.
-    let start = |line| starts.integer(line, 0) as usize;
-    let blocks = (0..grid.heads * grid.rows).flat_map(|line| {
-        (start(line)..start(line + 1)).map(move |block| (line, columns.integer(block, 0) as usize))
+    let start = |row| starts.integer(row, 0) as usize;
+    let blocks = (0..grid.heads * grid.rows).flat_map(|row| {
+        (start(row)..start(row + 1)).map(move |block| (row, columns.integer(block, 0) as usize))
     });
-    let turned = |(line, col)| (line / grid.rows * grid.cols + col, line % grid.rows);
-    let [rows, cols] = grid.lines();
+    let transposed = |(row, col)| (row / grid.rows * grid.cols + col, row % grid.rows);
+    let [rows, cols] = grid.block_rows();
     fill((table, row_ends), (grid, rows), blocks.clone());
-    fill((table, col_ends), (grid, cols), blocks.map(turned));
+    fill((table, col_ends), (grid, cols), blocks.map(transposed));
 }

@@ -1,10 +1,10 @@
 //! The CPU backend. Its streams are the calling thread: work is done when a call returns.
 
-pub(super) mod activation;
+mod activation;
+mod auxiliary;
 mod block;
 mod elements;
 mod indexing;
-mod passes;
 mod sparse;
 mod tiles;
 
@@ -12,26 +12,34 @@ use std::alloc::{self, Layout};
 use std::ptr;
 use std::sync::{LazyLock, OnceLock};
 
-use half::{bf16, f16};
 use rayon::{ThreadPool, ThreadPoolBuilder};
 
-use self::block::Float;
-use super::{Backend, BackendKind, DeviceInfo, Kernel, Probe, Queue, Support, Workspace};
+use super::{Backend, Launch, Probe, Queue, Strided};
+use crate::error::{Error, Result};
 use crate::host::out_of_memory;
-use crate::problem::{Operation, Pass, Problem};
-use crate::view::{Axis, View};
-use crate::{DType, E4m3, E4m3Fnuz, Error, Result};
+use crate::ir::{BackendKind, DType, DeviceInfo, Features, Format, Kernel, Operation, Schedule};
+use crate::ir::{Scaling, Support, Work};
 
 struct Cpu {
     kernels: Vec<Kernel>,
 }
 
-fn kernel(operation: Operation, input: DType) -> Kernel {
-    let job = match operation {
-        Operation::ColumnSums => "column_sums_",
-        Operation::Pass => "passes_",
-        Operation::SparseProduct => "sparse_",
-        _ => "",
+/// Its code takes any formats, since it upcasts each operand to f32 by itself.
+fn kernel(operation: Operation, formats: Vec<[Format; 2]>) -> Kernel {
+    let (input, is_quantised) = (formats[0][0].element, formats[0][0].scales.is_some());
+    let epilogue =
+        Features::OPERAND_LISTS | Features::ALPHA | Features::BIAS | Features::ACCUMULATE;
+    let rows = epilogue | Features::RAGGED_ROWS | Features::GATHER | Features::SCATTER;
+    let others = epilogue | Features::RAGGED_K | Features::BATCHED | Features::LIST;
+    let (job, features) = match operation {
+        Operation::Gemm if is_quantised => ("", rows),
+        Operation::Gemm => ("", rows | others | Features::SEGMENTS),
+        Operation::BiasGradient => ("bias_gradient_", others),
+        Operation::SparseGemm => {
+            ("sparse_", Features::BATCHED | Features::ALPHA | Features::ACCUMULATE)
+        }
+        Operation::Aux => ("aux_", Features::empty()),
+        Operation::ActivatedGemm => unreachable!("it activates in an auxiliary kernel"),
     };
     Kernel {
         name: format!("cpu_{job}{input}"),
@@ -44,34 +52,29 @@ fn kernel(operation: Operation, input: DType) -> Kernel {
         architecture_ids: 0..=0,
         excluded_architecture_id: None,
         operation,
+        formats,
+        features,
         uses_tf32: false,
+        upcasts: is_quantised,
         alignment_bytes: 0,
-        factors: Default::default(),
-        output: Default::default(),
-        takes_segments: !input.is_fp8(),
-        only_ragged_rows: false,
-        adds_bias: true,
-        accumulates: true,
-        takes_block_scales: true,
-        widens: input.is_fp8(),
-        tile: tiles::TILE,
-        trims_rows: true,
-        row_overhead: 0,
+        rules: Default::default(),
         shared_bytes: 0,
         sms_per_tile: 1,
+        tile: tiles::TILE,
         macs_per_cycle: 16,
-        serving: None,
+        schedule: Schedule::Persistent { trims_rows: true, row_overhead: 0 },
     }
 }
 
+pub(crate) static CPU: LazyLock<&dyn Backend> = LazyLock::new(|| {
+    use Operation::{Aux, BiasGradient, Gemm, SparseGemm};
+    let for_each_type = |operation| DType::FLOATS.map(|it| kernel(operation, vec![[it.into(); 2]]));
+    let plain = [Gemm, BiasGradient, Aux, SparseGemm].into_iter().flat_map(for_each_type);
+    let fp8 = DType::FP8.map(|dtype| kernel(Gemm, Scaling::ALL.map(|it| it.formats(dtype)).into()));
+    Box::leak(Box::new(Cpu { kernels: plain.chain(fp8).collect() }))
+});
+
 pub(crate) fn probe() -> Probe {
-    static CPU: LazyLock<Cpu> = LazyLock::new(|| {
-        let for_each_type = |operation| DType::FLOATS.map(|input| kernel(operation, input));
-        let operations =
-            [Operation::Product, Operation::ColumnSums, Operation::Pass, Operation::SparseProduct];
-        let fp8 = DType::FP8.map(|input| kernel(Operation::Product, input));
-        Cpu { kernels: operations.into_iter().flat_map(for_each_type).chain(fp8).collect() }
-    });
     let info = DeviceInfo {
         name: "CPU".into(),
         architecture: std::env::consts::ARCH.into(),
@@ -79,7 +82,7 @@ pub(crate) fn probe() -> Probe {
         sms: std::thread::available_parallelism().map_or(1, usize::from),
         ..DeviceInfo::default()
     };
-    Ok((&*CPU, vec![info]))
+    Ok((*CPU, vec![info]))
 }
 
 fn bytes_at(address: usize) -> *mut u8 {
@@ -113,7 +116,7 @@ fn on_threads(work: impl FnOnce() + Send) -> Result<()> {
 
 /// # Safety
 /// As for `Backend::copy_strided`, of the given axes at the given addresses.
-unsafe fn copy_axes(to: (usize, &[Axis]), from: (usize, &[Axis]), bytes: usize) {
+unsafe fn copy_axes(to: Strided, from: Strided, bytes: usize) {
     let (Some((to_axis, to_rest)), Some((from_axis, from_rest))) =
         (to.1.split_first(), from.1.split_first())
     else {
@@ -124,18 +127,6 @@ unsafe fn copy_axes(to: (usize, &[Axis]), from: (usize, &[Axis]), bytes: usize) 
         let (to, from) = (to.0 + i * to_axis.stride * bytes, from.0 + i * from_axis.stride * bytes);
         // SAFETY: these are slices of both.
         unsafe { copy_axes((to, to_rest), (from, from_rest), bytes) };
-    }
-}
-
-/// # Safety
-/// As for `Backend::launch`, and the types are the problem's.
-unsafe fn multiply<In: Float, Out: Float>(problem: &Problem, workspace: usize) {
-    // SAFETY: the caller's promise.
-    unsafe {
-        match &problem.sparsity {
-            Some(sparsity) => sparse::run::<In, Out>(problem, sparsity),
-            None => tiles::run::<In, Out>(problem, workspace),
-        }
     }
 }
 
@@ -153,42 +144,32 @@ impl Backend for Cpu {
         Ok(false)
     }
 
-    fn workspace_bytes(&self, _: usize, _: &Problem) -> Result<usize> {
+    fn workspace_bytes(&self, _: Launch) -> Result<usize> {
         Ok(0)
     }
 
-    unsafe fn launch(
+    unsafe fn launch(&self, _: Queue, Launch { work, scratch, .. }: Launch) -> Result<()> {
+        // SAFETY: the caller's promise.
+        on_threads(|| unsafe {
+            match work {
+                Work::Aux(aux) => auxiliary::run(aux, scratch),
+                Work::Gemm(gemm) => match &gemm.sparsity {
+                    Some(sparsity) => sparse::run(gemm, sparsity, scratch),
+                    None => gemm.outputs().for_each(|output| tiles::run(output, scratch)),
+                },
+            }
+        })
+    }
+
+    unsafe fn copy_strided(
         &self,
         _: Queue,
-        _: usize,
-        problem: &Problem,
-        workspace: Workspace,
+        to: Strided,
+        from: Strided,
+        dtype: DType,
     ) -> Result<()> {
-        let run = match (problem.input, problem.output) {
-            (DType::Bf16, DType::Bf16) => multiply::<bf16, bf16>,
-            (DType::Bf16, _) => multiply::<bf16, f32>,
-            (DType::F16, DType::F16) => multiply::<f16, f16>,
-            (DType::F16, _) => multiply::<f16, f32>,
-            (DType::E4m3, DType::Bf16) => tiles::run::<E4m3, bf16>,
-            (DType::E4m3, DType::F16) => tiles::run::<E4m3, f16>,
-            (DType::E4m3, _) => tiles::run::<E4m3, f32>,
-            (DType::E4m3Fnuz, DType::Bf16) => tiles::run::<E4m3Fnuz, bf16>,
-            (DType::E4m3Fnuz, DType::F16) => tiles::run::<E4m3Fnuz, f16>,
-            (DType::E4m3Fnuz, _) => tiles::run::<E4m3Fnuz, f32>,
-            _ => multiply::<f32, f32>,
-        };
-        // SAFETY: the caller's promise, and the types are the problem's.
-        on_threads(|| problem.slices().for_each(|slice| unsafe { run(slice, workspace.staged) }))
-    }
-
-    unsafe fn sweep(&self, _: Queue, _: usize, pass: &Pass, staged: usize) -> Result<()> {
         // SAFETY: the caller's promise.
-        on_threads(|| unsafe { passes::run(pass, staged) })
-    }
-
-    unsafe fn copy_strided(&self, _: Queue, to: &View, from: &View) -> Result<()> {
-        // SAFETY: the caller's promise.
-        unsafe { copy_axes((to.address, &to.axes), (from.address, &from.axes), to.dtype.bytes()) };
+        unsafe { copy_axes(to, from, dtype.bytes()) };
         Ok(())
     }
 

@@ -1,51 +1,49 @@
-//! Cuts a problem into tiles of the output, for rayon's threads. The cuts depend on shapes alone,
-//! so the result does not depend on the number of threads.
+//! Cuts a GEMM into tiles of the output, for rayon's threads. The tiles depend on shapes alone, so
+//! the result does not depend on the number of threads.
 
 use std::cell::RefCell;
 use std::ops::Range;
 
-use half::{bf16, f16};
 use rayon::prelude::*;
 
-use super::block::{Block, Float};
+use super::block::Block;
 use super::elements::Elements;
-use crate::problem::{
-    Adapters, BLOCK, Form, Matrix, Offsets, Operation, Placement, Problem, Run, Shape, Typed,
-};
-use crate::{DType, Scaling};
+use crate::ir::{Adapters, DType, Extent, Form, Gemm, Matrix, Offsets, Operand, Placement};
+use crate::ir::{Segment, Shape};
 
-/// Tall and wide enough that packing the operands costs a few percent. `k` is how deep 16-bit
-/// operands are widened at a time, so that the copies stay in the cache.
+/// Tall and wide enough that packing the operands costs a few percent. `k` is how much of narrower
+/// operands is upcast at a time, so that the copies stay in the cache.
 pub(super) const TILE: Shape = Shape { m: 512, n: 512, k: 256 };
 
 /// A smaller output gets narrower tiles, so that more threads have one.
 const ENOUGH_TILES: usize = 8;
 
-/// Up to this many rows, transposing their sums costs less than `gemm`'s transposing of `b`.
+/// Up to this many rows, transposing the accumulators costs less than `gemm`'s transposing of `b`.
 const FEW_ROWS: usize = 192;
 
 /// `gemm` picks its method and its blocking by shape. With `batch_invariant` it always sees this
 /// many rows, densely packed and padded with zeros.
 const INVARIANT_ROWS: usize = 32;
 
-/// One group's operands, or the tail's: that is a group of zero depth with no bias.
-struct Group<'a, In, Out> {
-    /// Absent for column sums.
-    a: Option<Block<'a, In>>,
-    b: Block<'a, In>,
-    d: Block<'a, Out>,
+/// One group's operands, or the tail's: that is a group with a K of 0 and no bias.
+#[derive(Clone, Copy)]
+struct Group<'a> {
+    /// Absent for a bias gradient.
+    a: Option<Block<'a>>,
+    b: Block<'a>,
+    d: Block<'a>,
     index: usize,
-    /// Among the ragged rows.
-    first_row: usize,
-    scale: f32,
+    /// Where its part of each operand begins along M and K.
+    start: [usize; 2],
+    alpha: f32,
 }
 
 #[derive(Default)]
 struct Buffers {
     a: Vec<f32>,
     b: Vec<f32>,
-    sums: Vec<f32>,
-    turned_sums: Vec<f32>,
+    accumulators: Vec<f32>,
+    transposed: Vec<f32>,
     bias: Vec<f32>,
 }
 
@@ -59,281 +57,287 @@ fn cut(len: usize, most: usize, index: usize) -> Range<usize> {
     (index * step).min(len)..((index + 1) * step).min(len)
 }
 
-/// Made only by `run`, whose caller keeps the problem's memory alive.
+/// Made only by `run`, whose caller keeps the GEMM's memory alive.
 struct Work<'a> {
-    problem: &'a Problem,
+    gemm: &'a Gemm,
     workspace: usize,
     is_invariant: bool,
+    /// Whether `gemm` can read both inputs where they are.
+    is_direct: bool,
     /// The most rows and columns in a tile.
     tile: [usize; 2],
 }
 
-fn writes_tail(Problem { geometry, options, .. }: &Problem) -> bool {
-    geometry.form == Form::RaggedRows && !options.accumulate && !options.keep_tail
+fn writes_tail(Gemm { geometry, epilogue, .. }: &Gemm) -> bool {
+    geometry.form == Form::RaggedRows && !epilogue.accumulate && !epilogue.keep_tail
+}
+
+fn is_plain_f32(operand: &Operand) -> bool {
+    operand.format == DType::F32.into() && operand.row_index.is_none()
 }
 
 impl<'a> Work<'a> {
-    fn new(problem: &'a Problem, workspace: usize) -> Self {
-        let geometry = &problem.geometry;
+    fn new(gemm: &'a Gemm, workspace: usize) -> Self {
+        let geometry = &gemm.geometry;
         let is_rows = geometry.form == Form::RaggedRows;
         let shapes = (0..if is_rows { 1 } else { geometry.groups }).map(|g| geometry.shape_of(g));
         let elements: usize = shapes.map(|shape| shape.m * shape.n).sum();
-        let is_invariant = is_rows && problem.options.batch_invariant;
+        let is_invariant = is_rows && gemm.hints.batch_invariant;
+        let is_direct =
+            is_plain_f32(&gemm.a) && is_plain_f32(&gemm.b) && !geometry.a_is_ones && !is_invariant;
         let tile = match elements / (TILE.m * TILE.n) {
             _ if is_invariant => [INVARIANT_ROWS, TILE.n],
             ..ENOUGH_TILES => [TILE.m, TILE.n / 2],
             _ => [TILE.m, TILE.n],
         };
-        Self { problem, workspace, is_invariant, tile }
+        Self { gemm, workspace, is_invariant, is_direct, tile }
     }
 
     /// # Safety
-    /// `T` is the operand's type, and `extent` is that of its matrix for the group.
-    unsafe fn block<T: Float>(
-        &self,
-        placement: &Placement,
-        group: usize,
-        extent: [usize; 2],
-    ) -> Block<'a, T> {
-        let (matrix, skipped) = match placement {
-            _ if extent.contains(&0) => (Default::default(), 0),
-            Placement::Strided { first, group_stride } => (*first, group * group_stride),
-            Placement::List(matrices) => (matrices.get(group), 0),
+    /// An earlier step has left so many i32 at that offset in the workspace.
+    unsafe fn table(&self, offset: usize, len: usize) -> &'a [i32] {
+        let first = std::ptr::with_exposed_provenance(self.workspace + offset);
+        // SAFETY: the caller's promise, and a GEMM writes no table.
+        unsafe { std::slice::from_raw_parts(first, len) }
+    }
+
+    fn row_index(&self, operand: &Operand) -> Option<&'a [i32]> {
+        // SAFETY: it has a place for each ragged row.
+        operand.row_index.map(|offset| unsafe { self.table(offset, self.gemm.geometry.shape.m) })
+    }
+
+    /// # Safety
+    /// `extent` is that of the operand's matrix for the group.
+    unsafe fn block(&self, operand: &Operand, group: usize, extent: Extent) -> Block<'a> {
+        let matrix = match &operand.placement {
+            _ if extent.0 == 0 || extent.1 == 0 => Default::default(),
+            Placement::Stack(stack) => stack.get(group, operand.dtype()),
+            Placement::List(matrices) => matrices.get(group),
             Placement::Pointers { first, addresses } => {
-                (*first, addresses.on_host()[group] as usize / size_of::<T>())
+                let address = first.address + addresses.on_host()[group] as usize;
+                Matrix { address, ..*first }
             }
         };
-        let address = matrix.locate(self.workspace) + skipped * size_of::<T>();
-        // SAFETY: the caller's promise, and no output overlaps an input.
-        unsafe { Block::new(address, extent, [matrix.row_stride, matrix.col_stride]) }
+        // SAFETY: the caller's promise, no output overlaps an input, and an index is valid.
+        unsafe {
+            Block::new(matrix.typed(operand.dtype()), self.workspace, extent)
+                .indexed(self.row_index(operand))
+        }
     }
 
     fn ends(&self) -> Option<&'a [i32]> {
-        let geometry = &self.problem.geometry;
-        match geometry.offsets {
+        match self.gemm.geometry.offsets {
             Offsets::Host(ref ends) => Some(ends),
-            Offsets::Staged(offset) => {
-                let ends = std::ptr::with_exposed_provenance(self.workspace + offset);
-                // SAFETY: an earlier step wrote them, and this one does not.
-                Some(unsafe { std::slice::from_raw_parts(ends, geometry.groups) })
+            // SAFETY: that is what such offsets are.
+            Offsets::Scratch(offset) => {
+                Some(unsafe { self.table(offset, self.gemm.geometry.groups) })
             }
-            _ => None,
+            Offsets::None | Offsets::Device { .. } => None,
         }
     }
 
-    /// Gives widened FP8 its values. `corner` is the first row, depth and column of the two parts.
+    /// Gives a copy of quantised elements their values. It begins at `[row, col]` of the operand.
     ///
     /// # Safety
-    /// Both are this thread's own copies.
-    unsafe fn scale(&self, [a, b]: [Block<f32>; 2], group: usize, corner: [usize; 3]) {
-        let (Some(scales), [row, depth, col]) = (self.problem.scales, corner) else { return };
-        let address = scales.b.first.address + group * scales.b.group_stride * size_of::<f32>();
-        let span = if scales.scaling == Scaling::Block { BLOCK } else { 1 };
-        // SAFETY: the caller's promise, and validation gave the scales the factors' extents.
+    /// If the operand has scales, `copy` is this thread's own.
+    unsafe fn dequantize(
+        &self,
+        copy: Block,
+        operand: &Operand,
+        group: usize,
+        [row, col]: [usize; 2],
+    ) {
+        let Some(format) = operand.format.scales else { return };
+        let index = self.row_index(operand);
+        // SAFETY: the caller's promise, and there are a scale and any zero point for each block.
         unsafe {
-            let [of_a, of_b] = [scales.a, Matrix { address, ..scales.b.first }]
-                .map(|matrix| Elements::new(Typed { matrix, dtype: DType::F32 }, self.workspace));
-            a.scale(&|i, k| of_a.get(row + i, (depth + k) / BLOCK));
-            b.scale(&|k, j| of_b.get((depth + k) / BLOCK, (col + j) / span));
+            let [scales, zeros] =
+                [(operand.scales, format.dtype), (operand.zero_points, operand.dtype())].map(
+                    |(stack, dtype)| {
+                        Elements::new(stack.get(group, dtype).typed(dtype), self.workspace)
+                    },
+                );
+            copy.update(|value, i, j| {
+                let row = index.map_or(row + i, |index| index[row + i] as usize);
+                let (i, j) = (row / format.block[0], (col + j) / format.block[1]);
+                (value - if format.has_zero_points { zeros.get(i, j) } else { 0.0 })
+                    * scales.get(i, j)
+            });
         }
     }
 
-    /// Of segments, a run takes a group's place. It writes these columns.
-    fn run_as_group<In: Float, Out: Float>(
+    /// A segment takes a group's place. It writes these columns.
+    fn segment_as_group(
         &self,
         adapters: &Adapters,
-        Run { rows, adapter, depth, .. }: &Run,
+        segment: &Segment,
         cols: Range<usize>,
-    ) -> Group<'a, In, Out> {
-        let (problem, Shape { m, n, k }) = (self.problem, self.problem.geometry.shape);
-        let scale = adapter.and_then(|at| adapters.scales.on_host().get(at)).unwrap_or(&1.0);
-        // SAFETY: `run` checked the types, and a rank is within the geometry's extents.
+    ) -> Group<'a> {
+        let (gemm, Shape { m, n, k }) = (self.gemm, self.gemm.geometry.shape);
+        let (rows, index) = (&segment.rows, segment.adapter.unwrap_or(0));
+        let scale = segment.adapter.and_then(|at| adapters.scales.on_host().get(at));
+        // SAFETY: a rank is within the geometry's extents.
         let (a, b, d) = unsafe {
             (
-                self.block(&problem.a.placement, 0, [m, k]),
-                self.block(&problem.b.placement, adapter.unwrap_or(0), [*depth, cols.len()]),
-                self.block(&problem.d.placement, 0, [m, n]),
+                self.block(&gemm.a, 0, (m, k)),
+                self.block(&gemm.b, index, (segment.k, cols.len())),
+                self.block(&gemm.d, 0, (m, n)),
             )
         };
-        let (a, d) = (Some(a.part(rows.clone(), 0..*depth)), d.part(rows.clone(), cols));
-        Group { a, b, d, index: 0, first_row: rows.start, scale: problem.options.alpha * scale }
+        let (a, d) = (Some(a.part(rows.clone(), 0..segment.k)), d.part(rows.clone(), cols));
+        let alpha = gemm.epilogue.alpha * scale.unwrap_or(&1.0);
+        Group { a, b, d, index, start: [rows.start, 0], alpha }
     }
 
-    fn group<In: Float, Out: Float>(&self, index: usize) -> Group<'a, In, Out> {
-        let (problem, geometry) = (self.problem, &self.problem.geometry);
+    fn group(&self, index: usize) -> Group<'a> {
+        let (gemm, geometry) = (self.gemm, &self.gemm.geometry);
         let Shape { m, n, k } = geometry.shape_of(index);
         let k = if index < geometry.groups { k } else { 0 };
-        let (mut rows, mut depths) = (0..m, 0..k);
+        let (mut rows, mut ks) = (0..m, 0..k);
         if let Some(ends) = self.ends() {
             let end = |group: usize| ends.get(group).map_or(m, |&end| end as usize);
-            let ragged = if geometry.form == Form::RaggedRows { &mut rows } else { &mut depths };
+            let ragged = if geometry.form == Form::RaggedRows { &mut rows } else { &mut ks };
             *ragged = index.checked_sub(1).map_or(0, end)..end(index);
         }
-        let has_a = geometry.operation == Operation::Product;
-        // SAFETY: `run` checked the types, and the extents are the geometry's.
+        // SAFETY: the extents are the geometry's.
         let (a, b, d) = unsafe {
             (
-                has_a.then(|| self.block(&problem.a.placement, index, [m, k])),
-                self.block(&problem.b.placement, index, [k, n]),
-                self.block(&problem.d.placement, index, [m, n]),
+                (!geometry.a_is_ones).then(|| self.block(&gemm.a, index, (m, k))),
+                self.block(&gemm.b, index, (k, n)),
+                self.block(&gemm.d, index, (m, n)),
             )
         };
-        let a = a.map(|a| a.part(rows.clone(), depths.clone()));
+        let (a, start) = (a.map(|a| a.part(rows.clone(), ks.clone())), [rows.start, ks.start]);
         Group {
             a,
-            b: b.part(depths, 0..n),
-            first_row: rows.start,
+            b: b.part(ks, 0..n),
             d: d.part(rows, 0..n),
             index,
-            scale: problem.options.alpha,
+            start,
+            alpha: gemm.epilogue.alpha,
         }
     }
 
-    fn load_bias(&self, group: usize, n: usize, cols: Range<usize>, to: &mut Vec<f32>) {
-        to.clear();
-        to.resize(cols.len(), 0.0);
-        let bias = self.problem.bias.as_ref().filter(|_| group < self.problem.geometry.groups);
-        // SAFETY: a bias is one row of n, in its own type.
-        unsafe {
-            match bias {
-                Some((rows, DType::F32)) => {
-                    self.block::<f32>(rows, group, [1, n]).part(0..1, cols).widen_into(to)
-                }
-                Some((rows, DType::F16)) => {
-                    self.block::<f16>(rows, group, [1, n]).part(0..1, cols).widen_into(to)
-                }
-                Some((rows, _)) => {
-                    self.block::<bf16>(rows, group, [1, n]).part(0..1, cols).widen_into(to)
-                }
-                None => {}
-            }
-        }
-    }
-
-    fn is_better_turned<In: Float>(&self, b: Block<In>, rows: usize) -> bool {
+    fn is_better_transposed(&self, b: Block, rows: usize) -> bool {
         b.is_by_columns() && (self.is_invariant || (2..=FEW_ROWS.min(b.rows / 4)).contains(&rows))
     }
 
-    /// Leaves the tile's sums at the start of `buffers.sums`. `place` is its group, first row and
-    /// first column.
-    fn sum<In: Float>(
-        &self,
-        a: Option<Block<In>>,
-        b: Block<In>,
-        rows: usize,
-        place: [usize; 3],
-        buffers: &mut Buffers,
-    ) {
+    /// Leaves a tile's result at the start of `buffers.accumulators`. `first_col` is the tile's.
+    fn main_loop(&self, tile: &Group, first_col: usize, buffers: &mut Buffers) {
+        let (Group { b, start: [first_row, first_k], .. }, rows) = (*tile, tile.d.rows);
         let padded_rows = if self.is_invariant { INVARIANT_ROWS } else { rows };
-        buffers.sums.resize(padded_rows * b.cols, 0.0);
+        buffers.accumulators.resize(padded_rows * b.cols, 0.0);
         if b.rows == 0 {
-            return buffers.sums.fill(0.0);
+            return buffers.accumulators.fill(0.0);
         }
-        let sums = if self.is_better_turned(b, rows) {
-            buffers.turned_sums.resize(buffers.sums.len(), 0.0);
-            Block::dense(&mut buffers.turned_sums, padded_rows).transposed()
+        let is_transposed = self.is_better_transposed(b, rows);
+        let accumulators = if is_transposed {
+            buffers.transposed.resize(buffers.accumulators.len(), 0.0);
+            Block::dense(&mut buffers.transposed, padded_rows).transposed()
         } else {
-            Block::dense(&mut buffers.sums, b.cols)
+            Block::dense(&mut buffers.accumulators, b.cols)
         };
-        let is_direct = In::DTYPE == DType::F32 && a.is_some() && !self.is_invariant;
-        let step = if is_direct { b.rows } else { TILE.k };
-        for first in (0..b.rows).step_by(step) {
-            let depths = first..b.rows.min(first + step);
-            let a = match a.map(|a| a.part(0..rows, depths.clone())) {
-                Some(a) if !self.is_invariant => a.as_f32(&mut buffers.a),
+        let block_k = if self.is_direct { b.rows } else { TILE.k };
+        for k in (0..b.rows).step_by(block_k) {
+            let ks = k..b.rows.min(k + block_k);
+            let a = match tile.a.map(|a| a.part(0..rows, ks.clone())) {
+                Some(a) if self.is_direct => a,
+                Some(a) if !self.is_invariant => a.upcast(&mut buffers.a),
                 padded_or_ones => {
                     buffers.a.clear();
                     let filler = if padded_or_ones.is_some() { 0.0 } else { 1.0 };
-                    buffers.a.resize(padded_rows * depths.len(), filler);
-                    padded_or_ones.inspect(|a| a.widen_into(&mut buffers.a));
-                    Block::dense(&mut buffers.a, depths.len())
+                    buffers.a.resize(padded_rows * ks.len(), filler);
+                    padded_or_ones.inspect(|a| a.upcast_into(&mut buffers.a));
+                    Block::dense(&mut buffers.a, ks.len())
                 }
             };
-            let b = b.part(depths, 0..b.cols).as_f32(&mut buffers.b);
-            let [group, row, col] = place;
-            // SAFETY: the sums are a buffer of this thread's own, and so is widened FP8.
+            let b = b.part(ks, 0..b.cols);
+            let b = if is_plain_f32(&self.gemm.b) { b } else { b.upcast(&mut buffers.b) };
+            // SAFETY: the accumulators are this thread's own, and so is what has been upcast.
             unsafe {
-                self.scale([a.part(0..rows, 0..a.cols), b], group, [row, first, col]);
-                sums.multiply(a, b, first > 0);
+                let live = a.part(0..rows, 0..a.cols);
+                self.dequantize(live, &self.gemm.a, tile.index, [first_row, first_k + k]);
+                self.dequantize(b, &self.gemm.b, tile.index, [first_k + k, first_col]);
+                accumulators.multiply(a, b, k > 0);
             }
         }
-        if self.is_better_turned(b, rows) {
-            let turned = Block::dense(&mut buffers.turned_sums, padded_rows);
-            turned.transposed().widen_into(&mut buffers.sums);
+        if is_transposed {
+            let transposed = Block::dense(&mut buffers.transposed, padded_rows).transposed();
+            transposed.upcast_into(&mut buffers.accumulators);
         }
     }
 
-    fn compute_tile<In: Float, Out: Float>(
-        &self,
-        group: Group<In, Out>,
-        [rows, cols]: [Range<usize>; 2],
-        buffers: &mut Buffers,
-    ) {
-        let (options, depth) = (&self.problem.options, group.b.rows);
-        let place = [group.index, group.first_row + rows.start, cols.start];
-        let a = group.a.map(|a| a.part(rows.clone(), 0..depth));
-        let (b, d) = (group.b.part(0..depth, cols.clone()), group.d.part(rows, cols.clone()));
-        let is_bare = group.scale == 1.0 && !options.accumulate && self.problem.bias.is_none();
-        if let (Some(a), Some(b), Some(d)) = (a.and_then(Block::if_f32), b.if_f32(), d.if_f32())
-            && is_bare
-            && depth > 0
-            && !self.is_invariant
-            && !self.is_better_turned(b, d.rows)
+    fn compute_tile(&self, group: Group, [rows, cols]: [Range<usize>; 2], buffers: &mut Buffers) {
+        let (epilogue, k) = (&self.gemm.epilogue, group.b.rows);
+        let tile @ Group { a, b, d, index, alpha, .. } = Group {
+            a: group.a.map(|a| a.part(rows.clone(), 0..k)),
+            b: group.b.part(0..k, cols.clone()),
+            start: [group.start[0] + rows.start, group.start[1]],
+            d: group.d.part(rows, cols.clone()),
+            ..group
+        };
+        let is_bare = alpha == 1.0 && !epilogue.accumulate && epilogue.bias.is_none() && k > 0;
+        if let Some(a) = a.filter(|_| self.is_direct && is_bare && d.is_plain_f32())
+            && !self.is_better_transposed(b, d.rows)
         {
             // SAFETY: it is the output, which overlaps nothing, and tiles are disjoint.
             return unsafe { d.multiply(a, b, false) };
         }
 
-        self.sum(a, b, d.rows, place, buffers);
-        self.load_bias(group.index, group.d.cols, cols, &mut buffers.bias);
+        self.main_loop(&tile, cols.start, buffers);
+        buffers.bias.clear();
+        buffers.bias.resize(d.cols, 0.0);
+        if let Some(bias) = epilogue.bias.as_ref().filter(|_| index < self.gemm.geometry.groups) {
+            // SAFETY: a bias is one row of n.
+            let row = unsafe { self.block(bias, index, (1, group.d.cols)) };
+            row.part(0..1, cols).upcast_into(&mut buffers.bias);
+        }
         // An empty sum stays +0 whatever alpha is.
-        let scale = if depth > 0 { group.scale } else { 0.0 };
-        for (row, sums) in buffers.sums.chunks_exact_mut(d.cols).take(d.rows).enumerate() {
-            sums.iter_mut().zip(&buffers.bias).for_each(|(sum, bias)| *sum = scale * *sum + bias);
+        let alpha = if k > 0 { alpha } else { 0.0 };
+        for (row, values) in buffers.accumulators.chunks_exact_mut(d.cols).take(d.rows).enumerate()
+        {
+            values.iter_mut().zip(&buffers.bias).for_each(|(x, bias)| *x = alpha * *x + bias);
             // SAFETY: it is the output, no two of whose elements overlap, and tiles are disjoint.
-            unsafe { d.store_row(row, sums, options.accumulate) };
+            unsafe { d.store_row(row, values, epilogue.accumulate) };
         }
     }
 
-    /// A group holds pointers, so each thread makes its own.
-    fn compute_group<In: Float, Out: Float>(&self, make: impl Fn() -> Group<'a, In, Out> + Sync) {
-        let (problem, group) = (self.problem, make());
-        if group.b.rows == 0 && problem.options.accumulate && problem.bias.is_none() {
+    fn compute_group(&self, group: Group) {
+        if group.b.rows == 0 && self.gemm.epilogue.accumulate && self.gemm.epilogue.bias.is_none() {
             return;
         }
         let (m, n) = (group.d.rows, group.d.cols);
-        let [tile_rows, tile_cols] = self.tile;
-        let (down, across) = (m.div_ceil(tile_rows), n.div_ceil(tile_cols));
+        let [tile_m, tile_n] = self.tile;
+        let (down, across) = (m.div_ceil(tile_m), n.div_ceil(tile_n));
         (0..down * across).into_par_iter().for_each(|tile| {
-            let ranges = [cut(m, tile_rows, tile % down), cut(n, tile_cols, tile / down)];
+            let ranges = [cut(m, tile_m, tile % down), cut(n, tile_n, tile / down)];
             if !ranges.iter().any(Range::is_empty) {
-                BUFFERS.with_borrow_mut(|buffers| self.compute_tile(make(), ranges, buffers));
+                BUFFERS.with_borrow_mut(|buffers| self.compute_tile(group, ranges, buffers));
             }
         });
     }
 
-    /// The columns past its rank are zeros, as of a run that has no depth.
-    fn compute_run<In: Float, Out: Float>(&self, adapters: &Adapters, run: Run) {
-        let zeros = Run { rows: run.rows.clone(), adapter: None, depth: 0, cols: 0 };
-        let end = if writes_tail(self.problem) { self.problem.geometry.shape.n } else { run.cols };
-        for (part, cols) in [(&run, 0..run.cols), (&zeros, run.cols..end)] {
+    /// The columns past its rank are zeros, as those of a segment with a K of 0 are.
+    fn compute_segment(&self, adapters: &Adapters, segment: Segment) {
+        let zeros = Segment { rows: segment.rows.clone(), adapter: None, k: 0, n: 0 };
+        let end = if writes_tail(self.gemm) { self.gemm.geometry.shape.n } else { segment.n };
+        for (part, cols) in [(&segment, 0..segment.n), (&zeros, segment.n..end)] {
             if !cols.is_empty() {
-                self.compute_group(|| self.run_as_group::<In, Out>(adapters, part, cols.clone()));
+                self.compute_group(self.segment_as_group(adapters, part, cols));
             }
         }
     }
 }
 
 /// # Safety
-/// The problem's tensors and staged operands are alive, and nothing else writes them meanwhile.
-pub(super) unsafe fn run<In: Float, Out: Float>(problem: &Problem, workspace: usize) {
-    assert!((In::DTYPE, Out::DTYPE) == (problem.input, problem.output));
-    let (work, geometry) = (Work::new(problem, workspace), &problem.geometry);
-    if let Some(adapters) = &problem.adapters {
-        let segments = (0..geometry.groups + 1).into_par_iter();
-        let runs = segments.filter_map(|segment| adapters.run_from(geometry, segment));
-        return runs.for_each(|run| work.compute_run::<In, Out>(adapters, run));
+/// The GEMM's tensors and the workspace are alive, and nothing else writes them meanwhile.
+pub(super) unsafe fn run(gemm: &Gemm, workspace: usize) {
+    let (work, geometry) = (Work::new(gemm, workspace), &gemm.geometry);
+    if let Some(adapters) = &gemm.adapters {
+        let groups = (0..geometry.groups + 1).into_par_iter();
+        let segments = groups.filter_map(|group| adapters.segment_from(geometry, group));
+        return segments.for_each(|segment| work.compute_segment(adapters, segment));
     }
-    let groups = (0..geometry.groups + usize::from(writes_tail(problem))).into_par_iter();
-    groups.for_each(|group| work.compute_group(|| work.group::<In, Out>(group)));
+    let groups = (0..geometry.groups + usize::from(writes_tail(gemm))).into_par_iter();
+    groups.for_each(|group| work.compute_group(work.group(group)));
 }

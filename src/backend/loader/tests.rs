@@ -1,4 +1,4 @@
-//! Loading, probing and the known-answer test, against the fakes in `tests/fakes`.
+//! Loading, probing and the self-test, against the fakes in `tests/fakes`.
 
 use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
@@ -43,7 +43,7 @@ fn probe(shim: &[&str], driver: &[&str]) -> Result<Vec<Device>, String> {
     device::register(BackendKind::Cutlass, probe).map_err(|unavailable| unavailable.reason)
 }
 
-/// The kernel's name, and the product.
+/// The kernel's name, and the result.
 fn multiply(device: Device, options: &Options) -> crate::Result<(&'static str, Vec<f32>)> {
     let mut stream = Stream::new(device)?;
     let (a, b) = (stream.upload(&[1.0f32, 2.0])?, stream.upload(&[3.0f32, 4.0])?);
@@ -104,8 +104,10 @@ fn a_file_that_is_no_library_is_a_reason() {
 #[rstest]
 #[case::no_entry(&["groupmm_shim_entry=other"], &["VERSION=13000"], "groupmm_shim_entry")]
 #[case::no_table(&["TABLE=0"], &["VERSION=13000"], "failed to start")]
-#[case::other_abi(&["VERSION=99"], &["VERSION=13000"], "ABI version 99, but the core has 9")]
-#[case::short_table(&["TABLE_BYTES=16"], &["VERSION=13000"], "has 16 bytes")]
+#[case::unknown_type(&["FOURTH=.outputs=1<<20"], &["VERSION=13000"], "unknown dtype 20")]
+#[case::unknown_operation(&["FOURTH=.operation=99"], &["VERSION=13000"], "unknown operation 99")]
+#[case::unknown_feature(&["FOURTH=.features=1<<30"], &["VERSION=13000"], "unknown feature")]
+#[case::no_format(&["FOURTH=.format_count=0"], &["VERSION=13000"], "fourth takes no format")]
 #[case::no_device(&["DEVICES=0"], &["VERSION=13000"], "CUDA_VISIBLE_DEVICES")]
 #[case::driver_lacks_a_symbol(&[], &["VERSION=13000", "cuDriverGetVersion=other"], "cuDriverGetVersion")]
 #[case::old_driver(&[], &["VERSION=12040"], "CUDA 12.4, but the kernels were built with CUDA 13.0; update")]
@@ -127,8 +129,8 @@ fn a_build_without_kernels_and_a_machine_without_a_driver_are_both_named() {
 }
 
 #[test]
-fn a_later_table_and_a_later_driver_work() {
-    let devices = probe(&["TABLE_BYTES=4096", "ARCHITECTURE=86"], &["VERSION=14020"]).unwrap();
+fn a_later_driver_works() {
+    let devices = probe(&["ARCHITECTURE=86"], &["VERSION=14020"]).unwrap();
     assert_eq!((devices[0].name(), devices[0].architecture()), ("Fake GPU", "sm86"));
     assert_eq!(devices[0].usable(), Ok(()));
 }
@@ -150,7 +152,7 @@ fn kernels_that_fail_their_test_are_passed_over(#[values(false, true)] inits: bo
     assert_eq!(multiply(device, &Options::default()), Ok(("right", vec![3.0, 8.0])));
     let forced = Options { kernel: Some("wrong".into()), ..Options::default() };
     let Err(Error::Unsupported(reason)) = multiply(device, &forced) else { panic!() };
-    assert!(reason.contains("known-answer"), "{reason}");
+    assert!(reason.contains("self-test"), "{reason}");
 }
 
 #[test]
@@ -179,7 +181,12 @@ fn init_fails_if_no_kernel_does_all_that_it_claims(
 
 #[rstest]
 fn init_fails_if_one_kind_of_call_has_no_kernel(
-    #[values(".operation=GMM_COLUMN_SUMS", ".input=GMM_F16", ".is_for_segments=1")] kind: &str,
+    #[values(
+        ".operation=GMM_BIAS_GRADIENT",
+        ".formats=&f16",
+        ".features=GMM_TAKES_RAGGED_ROWS|GMM_TAKES_SEGMENTS"
+    )]
+    kind: &str,
 ) {
     let device = probe(&[&format!("FOURTH={kind}")], &["VERSION=13000"]).unwrap()[0];
     let Err(Error::Unavailable(reason)) = device.init() else { panic!("it passed") };
@@ -189,15 +196,15 @@ fn init_fails_if_one_kind_of_call_has_no_kernel(
 
 #[test]
 fn init_does_not_test_a_kernel_that_the_device_has_no_room_for() {
-    let device = probe(&["FOURTH=.input=GMM_F16,.shared_bytes=1"], &["VERSION=13000"]).unwrap()[0];
+    let device = probe(&["FOURTH=.formats=&f16,.shared_bytes=1"], &["VERSION=13000"]).unwrap()[0];
     assert_eq!((device.init(), device.has_disabled(3)), (Ok(()), false));
 }
 
 #[rstest]
 fn an_activated_kernel_passes_only_if_it_is_right(
-    #[values("NO_FAULT", "GATES", "HIDDEN", "HIDDEN_GRADIENT", "DOTS")] fault: &str,
+    #[values("NO_FAULT", "GATES", "HIDDEN", "HIDDEN_GRADIENT", "PARTIALS")] fault: &str,
 ) {
-    let defines = ["FOURTH=.operation=GMM_ACTIVATED_PRODUCT", &format!("FAULT={fault}")];
+    let defines = ["FOURTH=.operation=GMM_ACTIVATED_GEMM", &format!("FAULT={fault}")];
     let device = probe(&defines, &["VERSION=13000"]).unwrap()[0];
     assert_eq!((device.init(), device.has_disabled(3)), (Ok(()), fault != "NO_FAULT"));
 }
@@ -224,8 +231,12 @@ fn each_disabled_kernel_gets_one_warning() {
     let log = fs::read_to_string(log.path()).unwrap();
     let warnings = Vec::from_iter(log.lines().filter(|line| line.contains("WARN")));
     let [wrong, failing] = warnings[..] else { panic!("{log}") };
-    assert!(wrong.contains("wrong failed its test") && wrong.ends_with("its answer was wrong"));
-    assert!(failing.contains("failing failed its test") && failing.ends_with("no kernel image"));
+    assert!(
+        wrong.contains("wrong failed its self-test") && wrong.ends_with("its answer was wrong")
+    );
+    assert!(
+        failing.contains("failing failed its self-test") && failing.ends_with("no kernel image")
+    );
 }
 
 #[cfg(feature = "cli")]
@@ -235,13 +246,13 @@ fn the_suite_fails_a_kernel_that_is_disabled() {
 
     let device = probe(&[], &["VERSION=13000"]).unwrap()[0];
     device.init().unwrap();
-    let case = CASES.iter().find(|case| case.name == "mismatched_depth").unwrap();
+    let case = CASES.iter().find(|case| case.name == "mismatched_k").unwrap();
     let verdicts = Vec::from_iter(case.run(device, true).into_iter().map(|report| report.verdict));
-    let disabled = || Err(Shortfall::Failed("it failed its known-answer test".into()));
+    let disabled = || Err(Shortfall::Failed("it failed its self-test".into()));
     assert_eq!(verdicts, [Ok(()), disabled(), disabled(), Ok(())]);
 
     let (_, verdict) = crate::conformance::stress::run(device, true, Default::default(), |_| {});
-    assert_eq!(verdict, Err(Shortfall::Failed("wrong failed its known-answer test".into())));
+    assert_eq!(verdict, Err(Shortfall::Failed("wrong failed its self-test".into())));
 }
 
 #[test]

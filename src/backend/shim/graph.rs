@@ -4,7 +4,7 @@ use std::ffi::c_void;
 use std::ptr;
 
 use super::{Queue, Shim, abi, call};
-use crate::{Error, Result, Stream};
+use crate::error::{Error, Result};
 
 /// One of the runtime's objects. Its queue is the default one, since the stream may go first.
 struct Handle {
@@ -14,11 +14,8 @@ struct Handle {
 }
 
 impl Handle {
-    fn empty(stream: &Stream) -> Result<Self> {
-        let device = stream.device();
-        let no_gpu = || Error::Unavailable(format!("{device} has no events or graphs"));
-        let shim = device.backend().as_shim().ok_or_else(no_gpu)?;
-        Ok(Self { shim, queue: device.default_queue().into(), object: ptr::null_mut() })
+    fn empty(shim: &'static Shim, queue: Queue) -> Self {
+        Self { shim, queue: Queue { stream: 0, ..queue }.into(), object: ptr::null_mut() }
     }
 }
 
@@ -33,10 +30,10 @@ impl Shim {
 pub(crate) struct Event(Handle);
 
 impl Event {
-    pub fn record(stream: &Stream) -> Result<Self> {
-        let mut event = Handle::empty(stream)?;
+    pub fn record(shim: &'static Shim, queue: Queue) -> Result<Self> {
+        let mut event = Handle::empty(shim, queue);
         // SAFETY: the stream is alive, and the call writes one pointer.
-        unsafe { call!(event.shim, record_event(stream.queue().into(), &mut event.object)) }?;
+        unsafe { call!(event.shim, record_event(queue.into(), &mut event.object)) }?;
         Ok(Self(event))
     }
 
@@ -64,8 +61,12 @@ unsafe impl Send for Graph {}
 
 impl Graph {
     /// Records what `queue_work` puts on the stream, without running it.
-    pub fn capture(stream: &Stream, queue_work: impl FnOnce() -> Result<()>) -> Result<Self> {
-        let (mut graph, queue) = (Handle::empty(stream)?, stream.queue().into());
+    pub fn capture(
+        shim: &'static Shim,
+        queue: Queue,
+        queue_work: impl FnOnce() -> Result<()>,
+    ) -> Result<Self> {
+        let (mut graph, queue) = (Handle::empty(shim, queue), queue.into());
         // SAFETY: the stream is alive.
         unsafe { call!(graph.shim, begin_capture(queue)) }?;
         let queued = queue_work();
@@ -77,9 +78,9 @@ impl Graph {
 
     /// # Safety
     /// All device memory that the captured work uses is alive until the stream has passed this.
-    pub unsafe fn replay(&self, stream: &Stream) -> Result<()> {
+    pub unsafe fn replay(&self, queue: Queue) -> Result<()> {
         // SAFETY: the graph and stream are alive, and the caller answers for the rest.
-        unsafe { call!(self.0.shim, launch_graph(stream.queue().into(), self.0.object)) }
+        unsafe { call!(self.0.shim, launch_graph(queue.into(), self.0.object)) }
     }
 }
 

@@ -1,12 +1,12 @@
 //! The one wrapper of the shim ABI, for every vendor: statuses become results.
 
-mod experts;
+mod auxiliary;
+mod gemm;
 #[cfg(feature = "cli")]
 mod graph;
-mod launch;
-mod sparse;
+mod types;
 
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{c_char, c_void};
 use std::path::Path;
 use std::ptr;
 use std::sync::OnceLock;
@@ -14,14 +14,11 @@ use std::sync::OnceLock;
 #[cfg(feature = "cli")]
 pub(crate) use graph::{Event, Graph};
 
+use self::gemm::Base;
 use super::loader::{self, Runtime};
-use super::{
-    Backend, BackendKind, DeviceInfo, Kernel, OperandRule, Probe, Queue, Serving, Support,
-    Unavailable, Workspace, abi, fork,
-};
-use crate::problem::{Layout, Operation, Pass, Problem, Shape};
-use crate::view::View;
-use crate::{DType, Error, Result};
+use super::{Backend, Launch, Probe, Queue, Strided, Unavailable, abi, fork};
+use crate::error::{Error, Result};
+use crate::ir::{BackendKind, DType, DeviceInfo, Kernel, Work};
 
 pub(crate) struct Shim {
     kind: BackendKind,
@@ -45,7 +42,7 @@ macro_rules! call {
                 let status = entry($($argument,)* &mut error);
                 $shim.outcome(status, &error)
             }
-            None => Err(crate::Error::Runtime(concat!("the shim lacks ", stringify!($entry)).into())),
+            None => Err(Error::Runtime(concat!("the shim lacks ", stringify!($entry)).into())),
         })
     };
 }
@@ -68,77 +65,17 @@ impl From<Queue> for abi::gmm_queue {
     }
 }
 
-fn read_rule(rule: abi::gmm_operand_rule) -> OperandRule {
-    let given = |value: u32| (value > 0).then_some(value as usize);
-    OperandRule {
-        layout: match rule.layout {
-            abi::GMM_ROW_MAJOR => Some(Layout::RowMajor),
-            abi::GMM_COLUMN_MAJOR => Some(Layout::ColumnMajor),
-            _ => None,
-        },
-        line_granule: given(rule.line_granule),
-        max_line_stride_bytes: given(rule.max_line_stride_bytes),
-    }
-}
-
-/// # Safety
-/// The descriptor's strings are valid.
-unsafe fn read_kernel(backend: BackendKind, row: &abi::gmm_kernel) -> Kernel {
-    // SAFETY: the caller's promise.
-    let string = |text| unsafe { CStr::from_ptr(text) }.to_string_lossy().into_owned();
-    let input = match row.input {
-        abi::GMM_BF16 => DType::Bf16,
-        abi::GMM_F16 => DType::F16,
-        abi::GMM_E4M3 => DType::E4m3,
-        abi::GMM_E4M3_FNUZ => DType::E4m3Fnuz,
-        _ => DType::F32,
+/// Lends the description to `call`, since it points at tables that live only that long.
+fn describe<R>(launch: Launch, call: impl FnOnce(&abi::gmm_launch) -> R) -> Result<R> {
+    let finish = |max_sms, (kind, work)| {
+        let (sms, kernel) = (launch.device.sms_within(max_sms), launch.kernel as u32);
+        let (shares_sms, workspace) = ((sms < launch.device.sms).into(), pointer(launch.workspace));
+        call(&abi::gmm_launch { kernel, sms: sms as u32, shares_sms, workspace, kind, work })
     };
-    Kernel {
-        name: string(row.name),
-        backend,
-        architecture: string(row.architecture),
-        input,
-        outputs: match row.outputs {
-            abi::GMM_ONLY_INPUT_TYPE => vec![input],
-            abi::GMM_ONLY_F32 => vec![DType::F32],
-            _ => input.outputs().into(),
-        },
-        support: match row.support {
-            abi::GMM_RUN_ON_HARDWARE => Support::RunOnHardware,
-            abi::GMM_INTERPRETED => Support::RunOnInterpreter,
-            _ => Support::OnlyCompiled,
-        },
-        is_tuned: row.tuned != 0,
-        architecture_ids: row.first_architecture_id..=row.last_architecture_id,
-        excluded_architecture_id: (row.excluded_architecture_id > 0)
-            .then_some(row.excluded_architecture_id),
-        operation: match row.operation {
-            abi::GMM_COLUMN_SUMS => Operation::ColumnSums,
-            abi::GMM_ACTIVATED_PRODUCT => Operation::ActivatedProduct,
-            abi::GMM_PASS => Operation::Pass,
-            abi::GMM_SPARSE_PRODUCT => Operation::SparseProduct,
-            _ => Operation::Product,
-        },
-        uses_tf32: row.uses_tf32 != 0,
-        alignment_bytes: row.alignment_bytes as usize,
-        tile: Shape { m: row.tile_m as usize, n: row.tile_n as usize, k: row.tile_k as usize },
-        factors: [row.a, row.b].map(read_rule),
-        output: read_rule(row.d),
-        takes_segments: row.is_for_segments != 0,
-        // No serving kernel takes another form.
-        only_ragged_rows: row.is_for_segments != 0 || row.blocks_per_sm > 0,
-        adds_bias: row.lacks_bias == 0,
-        accumulates: row.lacks_accumulate == 0,
-        takes_block_scales: row.lacks_block_scales == 0,
-        widens: row.widens != 0,
-        trims_rows: row.trims_rows != 0,
-        row_overhead: row.row_overhead as usize,
-        shared_bytes: row.shared_bytes as usize,
-        sms_per_tile: row.sms_per_tile as usize,
-        macs_per_cycle: row.macs_per_cycle as usize,
-        serving: (row.blocks_per_sm > 0).then_some(Serving {
-            blocks_per_sm: row.blocks_per_sm as usize,
-            sweeps: row.sweeps != 0,
+    match launch.work {
+        Work::Aux(aux) => Ok(finish(aux.max_sms, Base(launch.scratch).aux(aux.kind))),
+        Work::Gemm(given) => Base(launch.scratch).with_gemm(given, |&gemm| {
+            finish(given.hints.max_sms, (abi::GMM_LAUNCH_GEMM, abi::gmm_work { gemm }))
         }),
     }
 }
@@ -168,8 +105,8 @@ impl Shim {
     ) -> Result<Self, String> {
         let table = loader::load(cache, name, image)?;
         // SAFETY: the table points at that many static descriptors.
-        let read = |index| unsafe { read_kernel(kind, &*table.kernels.add(index)) };
-        let kernels = (0..table.kernel_count as usize).map(read).collect();
+        let read = |index| unsafe { types::read_kernel(kind, &*table.kernels.add(index)) };
+        let kernels = (0..table.kernel_count as usize).map(read).collect::<Result<_, _>>()?;
         Ok(Self { kind, table, kernels, owner: OnceLock::new() })
     }
 
@@ -178,7 +115,7 @@ impl Shim {
     }
 
     /// A forked child has the runtime's state but none of its threads, so a call may wait for ever.
-    fn refuse_after_fork(&self) -> Result<()> {
+    pub(crate) fn refuse_after_fork(&self) -> Result<()> {
         let own = fork::depth();
         if *self.owner.get_or_init(|| own) == own {
             return Ok(());
@@ -243,7 +180,7 @@ impl Shim {
     }
 
     /// Runs `work` so that it may allocate and wait even while this thread captures a graph.
-    pub(super) fn outside_capture(&self, queue: Queue, mut work: &mut dyn FnMut()) -> Result<()> {
+    pub(crate) fn outside_capture(&self, queue: Queue, mut work: &mut dyn FnMut()) -> Result<()> {
         unsafe extern "C" fn trampoline(work: *mut c_void) {
             // SAFETY: it is the reference below, which outlives the call.
             let work = unsafe { &mut *work.cast::<&mut dyn FnMut()>() };
@@ -281,42 +218,43 @@ impl Backend for Shim {
     }
 
     fn largest_cluster(&self, queue: Queue) -> Result<usize> {
-        let mut blocks = 0;
+        let mut ctas = 0;
         // SAFETY: it writes one integer.
-        unsafe { call!(self, largest_cluster(queue.into(), &mut blocks)) }.map(|()| blocks as usize)
+        unsafe { call!(self, largest_cluster(queue.into(), &mut ctas)) }.map(|()| ctas as usize)
     }
 
-    fn workspace_bytes(&self, kernel: usize, problem: &Problem) -> Result<usize> {
-        let Some(entry) = self.table.workspace_bytes else { return Ok(0) };
+    fn workspace_bytes(&self, launch: Launch) -> Result<usize> {
+        let (Some(entry), Work::Gemm(_)) = (self.table.workspace_bytes, launch.work) else {
+            return Ok(0);
+        };
         // SAFETY: it only reads the launch, whose host tables live through the call.
-        launch::describe(problem, kernel, Workspace::default(), |launch| unsafe { entry(launch) })
+        describe(launch, |launch| unsafe { entry(launch) })
     }
 
-    unsafe fn launch(
+    unsafe fn launch(&self, queue: Queue, launch: Launch) -> Result<()> {
+        // SAFETY: the caller answers for device memory, and the shim keeps no host pointer.
+        describe(launch, |launch| unsafe { call!(self, launch(queue.into(), launch)) })?
+    }
+
+    unsafe fn copy_strided(
         &self,
         queue: Queue,
-        kernel: usize,
-        problem: &Problem,
-        workspace: Workspace,
+        to: Strided,
+        from: Strided,
+        dtype: DType,
     ) -> Result<()> {
-        // SAFETY: the caller answers for device memory, and the shim keeps no host pointer.
-        launch::describe(problem, kernel, workspace, |launch| unsafe {
-            call!(self, launch(queue.into(), launch))
-        })?
-    }
-
-    unsafe fn sweep(&self, queue: Queue, kernel: usize, pass: &Pass, staged: usize) -> Result<()> {
-        experts::describe_pass(pass, staged, |described| {
-            let common = launch::blank(kernel, pass.dtype, pass.max_sms, pass.device.info());
-            // SAFETY: as in `launch`.
-            unsafe {
-                call!(self, launch(queue.into(), &abi::gmm_launch { pass: described, ..common }))
-            }
-        })
-    }
-
-    unsafe fn copy_strided(&self, queue: Queue, to: &View, from: &View) -> Result<()> {
-        let copy = launch::describe_copy(to, from);
+        let mut copy = abi::gmm_strided_copy {
+            to: pointer(to.0),
+            from: pointer(from.0),
+            element_bytes: dtype.bytes() as u32,
+            rank: to.1.len() as u32,
+            ..Default::default()
+        };
+        for (axis, (to, from)) in to.1.iter().zip(from.1).enumerate() {
+            copy.shape[axis] = to.len as i64;
+            copy.to_strides[axis] = to.stride as i64;
+            copy.from_strides[axis] = from.stride as i64;
+        }
         // SAFETY: the caller's promise.
         unsafe { call!(self, copy_strided(queue.into(), &copy)) }
     }

@@ -13,7 +13,6 @@ use super::spec::{Arrangement, BY_COLUMNS, BY_ROWS, Call, OffsetsFormat, Order, 
 use super::streams::replay_anew;
 use super::subject::Subject;
 use super::{Context, Spec, Verdict, each_accepted, ensure};
-use crate::backend::shim::Graph;
 use crate::{DType, Error, Operand, Scaling, Stream};
 
 pub(super) const SCALINGS: [Scaling; 3] = [Scaling::Tensor, Scaling::Row, Scaling::Block];
@@ -208,7 +207,7 @@ pub fn fp8_replay(context: &Context) -> Verdict {
     context.needs_gpu()?;
     let spec = Spec { as_lists: true, ..gemm(&[70, 0, 9], 24, 144) };
     each(context, scaled([spec]), |mut fixture, stream| {
-        let graph = Graph::capture(stream, || fixture.launch(stream))?;
+        let graph = stream.capture(|| fixture.launch(stream))?;
         replay_anew(&graph, &mut fixture, stream)?;
         fixture.verify(stream)
     })

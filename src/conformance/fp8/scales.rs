@@ -7,7 +7,7 @@ use crate::conformance::bounds::{Bounds, RightOperand, Sum};
 use crate::conformance::oracle::{Operands, Term, gather};
 use crate::conformance::spec::Arrangement;
 use crate::conformance::{Spec, Verdict};
-use crate::problem::BLOCK;
+use crate::ir::BLOCK;
 use crate::{DType, Result, Scaling, Stream};
 
 /// About 1e-23. The product of two such scales is 0 in f32.

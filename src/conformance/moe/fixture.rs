@@ -9,8 +9,7 @@ use crate::conformance::bounds::Sum;
 use crate::conformance::subject::Subject;
 use crate::conformance::workspace::Workspace;
 use crate::conformance::{Shortfall, Verdict};
-use crate::fp8::Format;
-use crate::problem::BLOCK;
+use crate::ir::BLOCK;
 use crate::{DType, Experts, Moe, MoeGradients, Operand, Options, Plan, Result};
 use crate::{Stream, Tensor, TensorMut};
 
@@ -132,7 +131,7 @@ impl Fixture {
         let rng = &mut seeds.fork();
         self.x.fill(None, |token, col| {
             let value = match layer.fp8 {
-                Some(format) => quantisable(rng, Format::of(format), token, col),
+                Some(format) => quantisable(rng, format, token, col),
                 None => number(rng, 1, 1.0),
             };
             or_nan(has_slots[token] && layer.poisoned != Some(token), value)
@@ -258,9 +257,9 @@ impl Fixture {
 
 /// An element of `x` that quantising often changes, but whose block has a power of two for a scale
 /// and sums exactly in FP8 units. Otherwise the second GEMM's bounds would hide a fault.
-fn quantisable(rng: &mut Rng, format: Format, token: usize, col: usize) -> f32 {
-    let unit = if format.largest > 256.0 { 8.0 } else { 4.0 };
-    let most = (format.largest / unit) as i32;
+fn quantisable(rng: &mut Rng, format: DType, token: usize, col: usize) -> f32 {
+    let unit = if format.largest() > 256.0 { 8.0 } else { 4.0 };
+    let most = (format.largest() / unit) as i32;
     let units = if col.is_multiple_of(BLOCK) { most } else { rng.i32(-most..=most) };
     units as f32 / (16 << ((token + col / BLOCK) % 3)) as f32
 }

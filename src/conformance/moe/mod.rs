@@ -12,16 +12,15 @@ use self::layer::{ACTIVATIONS, GPT_OSS, Gradient, Layer};
 use super::spec::{Arrangement, BY_COLUMNS, BY_ROWS, Order, Padding};
 use super::subject::Subject;
 use super::{Context, Shortfall, Verdict, each_accepted, ensure};
-use crate::backend::shim::Graph;
-use crate::problem::Operation;
+use crate::ir::Operation;
 use crate::{Activation, DType, Kernel, Stream};
 
 /// Adapts `layer` to `kernel`, if that kernel has code of its own for layers.
 fn adapt(context: &Context, kernel: &Kernel, mut layer: Layer) -> Verdict<Layer> {
     let serves = match kernel.operation {
         // Scaled down, each layer runs in its own type alone.
-        Operation::Pass => context.is_full || layer.input == kernel.input,
-        Operation::ActivatedProduct => layer.fp8.is_none(),
+        Operation::Aux => context.is_full || layer.input == kernel.input,
+        Operation::ActivatedGemm => layer.fp8.is_none(),
         _ => false,
     };
     (layer.input, layer.options.kernel) = (kernel.input, Some(kernel.name.clone()));
@@ -36,7 +35,7 @@ fn fixture(context: &Context, stream: &Stream, layer: Layer) -> Verdict<Fixture>
     };
     let mut fixture = Fixture::new(stream, layer)?;
     // A plan does without the fused activation where that kernel cannot serve.
-    if let Some(kernel) = context.kernel.filter(|k| k.operation == Operation::ActivatedProduct)
+    if let Some(kernel) = context.kernel.filter(|k| k.operation == Operation::ActivatedGemm)
         && fixture.plans()?.iter().all(|plan| plan.kernel().name != kernel.name)
     {
         return Err(Shortfall::Unsupported);
@@ -323,13 +322,13 @@ pub fn moe_replay(context: &Context) -> Verdict {
     let quantised = Layer { fp8: Some(DType::E4m3), gradients: None, ..layer.clone() };
     let layers = [layer, quantised, listed].into_iter().take(context.scaled(3, 2));
     each(context, layers, |fixture, stream| {
-        let graph = Graph::capture(stream, || fixture.launch(stream))?;
+        let graph = stream.capture(|| fixture.launch(stream))?;
         for _ in 0..context.scaled(3, 1) {
             fixture.layer.sizes.rotate_left(1);
             fixture.layer.seed += 1;
             fixture.refill(stream)?;
             // SAFETY: the graph captured this fixture, whose buffers wait for the device when dropped.
-            unsafe { graph.replay(stream) }?;
+            unsafe { graph.replay(stream.queue()) }?;
             fixture.verify(stream)?;
         }
         Ok(())

@@ -5,8 +5,7 @@ use super::fixture::Fixture;
 use crate::DType;
 use crate::conformance::bounds::{Bounds, RightOperand, Sum};
 use crate::conformance::fp8::scaled_sums;
-use crate::fp8::Format;
-use crate::problem::BLOCK;
+use crate::ir::BLOCK;
 
 /// What the two passes must give. Matrices lie row after row, and expert after expert.
 #[derive(Default)]
@@ -49,7 +48,7 @@ impl<'a> Projection<'a> {
             let least = Bounds::around(block.iter().map(|v| v.low.max(-v.high))).high;
             let most = Bounds::around(block.iter().flat_map(|v| v.ends().map(f64::abs))).high;
             let scale = [least, most].map(|size| {
-                let scale = divide(size, Format::of(format).largest.into());
+                let scale = divide(size, format.largest().into());
                 scale.clamp(f32::MIN_POSITIVE.into(), f64::INFINITY)
             });
             codes.extend(block.iter().map(|value| {

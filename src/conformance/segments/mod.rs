@@ -10,8 +10,8 @@ use self::fixture::Fixture;
 use super::spec::{Arrangement, BY_COLUMNS, BY_ROWS, Order, Padding};
 use super::subject::Subject;
 use super::{Context, Shortfall, Verdict, each_accepted, ensure};
-use crate::backend::shim::Graph;
-use crate::problem::Operation;
+use crate::ir::Features;
+use crate::ir::Operation;
 use crate::{DType, Error, Options, RankDim, Stream};
 
 const SHRINK: Call = Call::Gemm(RankDim::N);
@@ -19,8 +19,8 @@ const EXPAND: Call = Call::Gemm(RankDim::K);
 
 fn fixture(context: &Context, stream: &Stream, mut batch: Batch) -> Verdict<Fixture> {
     if let Some(kernel) = context.kernel {
-        let multiplies = kernel.operation == Operation::Product && !kernel.input.is_fp8();
-        if !kernel.takes_segments || !multiplies {
+        let multiplies = kernel.operation == Operation::Gemm && !kernel.is_quantized();
+        if !kernel.takes(Features::SEGMENTS) || !multiplies {
             return Err(Shortfall::Unsupported);
         }
         (batch.input, batch.options.kernel) = (kernel.input, Some(kernel.name.clone()));
@@ -152,7 +152,7 @@ pub fn segments_replay(context: &Context) -> Verdict {
     };
     let batches = [(Ids::PerSegment, 40), (Ids::PerRow, 3), (Ids::PerRow, 40)].map(batch);
     each(context, batches, |mut fixture, stream| {
-        let graph = Graph::capture(stream, || fixture.launch(stream))?;
+        let graph = stream.capture(|| fixture.launch(stream))?;
         for ids in [[2, 0, -1], [1, 1, 1]] {
             let batch = &mut fixture.batch;
             batch.segments.rotate_left(1);
@@ -161,7 +161,7 @@ pub fn segments_replay(context: &Context) -> Verdict {
             batch.scales.iter_mut().for_each(|scales| scales.rotate_right(1));
             fixture.refill(stream)?;
             // SAFETY: the graph captured this fixture, whose buffers wait for the device when dropped.
-            unsafe { graph.replay(stream) }?;
+            unsafe { graph.replay(stream.queue()) }?;
             fixture.verify(stream)?;
         }
         Ok(())

@@ -9,7 +9,7 @@ use crate::conformance::bounds::{Bounds, RightOperand};
 use crate::conformance::spec::{Arrangement, Order, Padding, pick};
 use crate::conformance::subject::Subject;
 use crate::conformance::workspace::Workspace;
-use crate::problem::Mode;
+use crate::ops::Mode;
 use crate::view::View;
 use crate::{BlockLayout, DType, Plan, Result, Sparse, Stream, Tensor, TensorMut, dds, dsd, sdd};
 

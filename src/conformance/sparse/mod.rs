@@ -14,13 +14,13 @@ use super::spec::{Arrangement, BY_COLUMNS, BY_ROWS, Order, Padding};
 use super::streams::copy;
 use super::subject::Subject;
 use super::{Context, Shortfall, Verdict, each_accepted, ensure};
-use crate::backend::shim::Graph;
-use crate::problem::{Mode, Operation};
+use crate::ir::Operation;
+use crate::ops::Mode;
 use crate::{DType, Error, Options, Stream};
 
 fn fixture(context: &Context, stream: &mut Stream, mut task: Task) -> Verdict<Fixture> {
     if let Some(kernel) = context.kernel {
-        if kernel.operation != Operation::SparseProduct {
+        if kernel.operation != Operation::SparseGemm {
             return Err(Shortfall::Unsupported);
         }
         (task.input, task.options.allow_tf32) = (kernel.input, kernel.uses_tf32);
@@ -197,7 +197,7 @@ pub fn sparse_replay(context: &Context) -> Verdict {
     context.needs_gpu()?;
     let tasks = every_way(&Bsr::random([2, 3, 4], 0.5, 6), context.scaled(64, 16), 24);
     each(context, some(context, 3, tasks), |fixture, stream| {
-        let graph = Graph::capture(stream, || fixture.update(stream).and(fixture.launch(stream)))?;
+        let graph = stream.capture(|| fixture.update(stream).and(fixture.launch(stream)))?;
         for seed in 1..=context.scaled(3, 1) {
             let (shape, rng) = (fixture.task.bsr.shape, &mut Rng::with_seed(seed));
             let mut live = Vec::from_iter((0..24).map(|i| i < fixture.task.bsr.columns.len()));
@@ -205,7 +205,7 @@ pub fn sparse_replay(context: &Context) -> Verdict {
             fixture.task.bsr = Bsr::of(shape, |[head, row, col]| live[head * 12 + row * 4 + col]);
             fixture.refill(stream)?;
             // SAFETY: the graph captured this fixture, whose buffers wait for the device when dropped.
-            unsafe { graph.replay(stream) }?;
+            unsafe { graph.replay(stream.queue()) }?;
             fixture.verify(stream)?;
         }
         Ok(())

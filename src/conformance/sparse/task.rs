@@ -3,7 +3,7 @@
 use fastrand::Rng;
 
 use crate::conformance::spec::{Arrangement, BY_ROWS, pick};
-use crate::problem::Mode;
+use crate::ops::Mode;
 use crate::{DType, Options};
 
 pub(super) const MODES: [Mode; 3] = [Mode::Sdd, Mode::Dsd, Mode::Dds];

@@ -117,7 +117,7 @@ fn run_rounds(
     device.init()?;
     // It would refuse each problem that forces it, and another kernel would run that.
     for (index, kernel) in device.indexed_kernels() {
-        ensure!(!device.has_disabled(index), "{} failed its known-answer test", kernel.name);
+        ensure!(!device.has_disabled(index), "{} failed its self-test", kernel.name);
     }
     let rng = &mut Rng::with_seed(seed);
     let threads = thread::available_parallelism().map_or(2, usize::from).clamp(2, 16);

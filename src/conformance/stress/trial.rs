@@ -7,7 +7,8 @@ use crate::conformance::fixture::Fixture;
 use crate::conformance::spec::{Call, Spec, pick};
 use crate::conformance::subject::Subject;
 use crate::conformance::{Context, Shortfall, Verdict, fp8, moe, segments, shapes, sparse};
-use crate::problem::Operation;
+use crate::ir::Features;
+use crate::ir::Operation;
 use crate::{Kernel, Stream};
 
 #[derive(Clone, Copy, PartialEq)]
@@ -48,13 +49,13 @@ impl Kind {
 
     fn suits(self, kernel: &Kernel) -> bool {
         match kernel.operation {
-            Operation::Product if kernel.input.is_fp8() => self == Self::Fp8,
-            Operation::Product if kernel.takes_segments && self == Self::Segments => true,
-            Operation::Product | Operation::ColumnSums => {
+            Operation::Gemm if kernel.is_quantized() => self == Self::Fp8,
+            Operation::Gemm if kernel.takes(Features::SEGMENTS) && self == Self::Segments => true,
+            Operation::Gemm | Operation::BiasGradient => {
                 matches!(self, Self::Gemm | Self::LongK | Self::ManyGroups)
             }
-            Operation::ActivatedProduct | Operation::Pass => self == Self::Layer,
-            Operation::SparseProduct => self == Self::Sparse,
+            Operation::ActivatedGemm | Operation::Aux => self == Self::Layer,
+            Operation::SparseGemm => self == Self::Sparse,
         }
     }
 }
@@ -156,10 +157,10 @@ impl Trial {
         }
         let graph = match &self.graph {
             Some(graph) => graph,
-            None => self.graph.insert(Graph::capture(stream, enqueue)?),
+            None => self.graph.insert(stream.capture(enqueue)?),
         };
         // SAFETY: the graph captured this subject, whose buffers wait for the device when dropped.
-        Ok(unsafe { graph.replay(stream) }?)
+        Ok(unsafe { graph.replay(stream.queue()) }?)
     }
 
     /// After the first launch only, since a later one may add to the output again.

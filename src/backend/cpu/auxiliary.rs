@@ -1,0 +1,283 @@
+//! The auxiliary kernels of an expert layer, a row at a time on rayon's threads. They allocate
+//! nothing: a row goes through the stack a block at a time.
+
+use std::ops::Range;
+
+use rayon::prelude::*;
+use smallvec::SmallVec;
+
+use super::activation::{Activated, activate};
+use super::elements::Elements;
+use crate::ir::{ActivationArgs, Aux, AuxKind, BLOCK, DType, Gating, Matrix, Quantize, Route};
+use crate::ir::{Routing, RoutingGradient, Source, Typed, WHOLE};
+
+/// Made only by `run`, whose caller keeps the memory alive.
+struct Work {
+    /// The tokens'.
+    dtype: DType,
+    workspace: usize,
+}
+
+struct Tables {
+    bounds: Elements,
+    row_of_slot: Elements,
+    token_of_row: Elements,
+    weight_of_row: Elements,
+}
+
+fn each(count: usize, work: impl Fn(usize) + Send + Sync) {
+    (0..count).into_par_iter().for_each(work);
+}
+
+/// The columns of each block of a row.
+fn blocks(cols: usize) -> impl Iterator<Item = Range<usize>> {
+    (0..cols).step_by(BLOCK).map(move |first| first..cols.min(first + BLOCK))
+}
+
+/// NaN is larger than any other.
+fn largest_magnitude(values: impl IntoIterator<Item = f32>) -> f32 {
+    values.into_iter().map(f32::abs).max_by(f32::total_cmp).unwrap_or(0.0)
+}
+
+impl Tables {
+    fn live_rows(&self, routing: &Routing) -> usize {
+        self.bounds.integer(routing.experts, 0) as usize
+    }
+
+    fn row(&self, slot: usize) -> Option<usize> {
+        self.row_of_slot.integer(slot, 0).try_into().ok()
+    }
+
+    fn token(&self, row: usize) -> usize {
+        self.token_of_row.integer(row, 0) as usize
+    }
+
+    fn weight_if(&self, is_weighted: bool, row: usize) -> f32 {
+        if is_weighted { self.weight_of_row.get(row, 0) } else { 1.0 }
+    }
+}
+
+impl ActivationArgs {
+    /// The columns of `hidden` that have an activation's gate and its up.
+    fn places(&self, col: usize) -> (usize, Option<usize>) {
+        match self.formula.gating {
+            Gating::Ungated => (col, None),
+            Gating::Halves => (col, Some(self.width + col)),
+            Gating::Interleaved => (2 * col, Some(2 * col + 1)),
+        }
+    }
+}
+
+impl Work {
+    fn typed(&self, typed: Typed) -> Elements {
+        // SAFETY: the promise of `run`. Each kernel stays within its extents, and gives a
+        // row of an output to one thread.
+        unsafe { Elements::new(typed, self.workspace) }
+    }
+
+    fn of(&self, matrix: Matrix, dtype: DType) -> Elements {
+        self.typed(Typed { matrix, dtype })
+    }
+
+    fn plain(&self, matrix: Matrix) -> Elements {
+        self.of(matrix, self.dtype)
+    }
+
+    fn tables(&self, routing: &Routing) -> Tables {
+        let table = |offset, dtype| self.of(Matrix::scratch(offset, 1), dtype);
+        Tables {
+            bounds: table(routing.bounds, DType::I32),
+            row_of_slot: table(routing.row_of_slot, DType::I32),
+            token_of_row: table(routing.token_of_row, DType::I32),
+            weight_of_row: table(routing.weight_of_row, DType::F32),
+        }
+    }
+
+    fn route(&self, Route { routing, ids, weights, counts, .. }: &Route) {
+        let (ids, counts) = (self.typed(*ids), self.of(Matrix::scratch(*counts, 1), DType::I32));
+        let (tables, top_k) = (self.tables(routing), routing.top_k);
+        let expert = |slot: usize| {
+            let id = usize::try_from(ids.integer(slot / top_k, slot % top_k));
+            id.ok().filter(|&id| id < routing.experts)
+        };
+        let take_next = |id: usize| {
+            let next = counts.integer(id, 0) as i32;
+            counts.set_integer(id, 0, next + 1);
+            next
+        };
+        (0..routing.experts).for_each(|id| counts.set_integer(id, 0, 0));
+        (0..routing.slots()).filter_map(expert).for_each(|id| _ = take_next(id));
+        // Each expert's count becomes its first row.
+        let mut end = 0;
+        tables.bounds.set_integer(0, 0, end);
+        for id in 0..routing.experts {
+            let start = end;
+            end += counts.integer(id, 0) as i32;
+            counts.set_integer(id, 0, start);
+            tables.bounds.set_integer(id + 1, 0, end);
+        }
+        for slot in 0..routing.slots() {
+            let row = expert(slot).map_or(-1, take_next);
+            tables.row_of_slot.set_integer(slot, 0, row);
+            if row >= 0 {
+                tables.token_of_row.set_integer(row as usize, 0, (slot / top_k) as i32);
+                let weight = weights.map(|given| self.typed(given).get(slot / top_k, slot % top_k));
+                tables.weight_of_row.set(row as usize, 0, weight.unwrap_or(1.0));
+            }
+        }
+    }
+
+    fn activated(&self, activation: &ActivationArgs, row: usize, col: usize) -> Activated {
+        let hidden = self.plain(activation.hidden.expect("only a GEMM does without it"));
+        let (gate, up) = activation.places(col);
+        activate(
+            &activation.formula,
+            hidden.get(row, gate),
+            up.map_or(0.0, |up| hidden.get(row, up)),
+        )
+    }
+
+    fn activate_row(
+        &self,
+        activation: &ActivationArgs,
+        gradient: Option<Typed>,
+        activations: Elements,
+        row: usize,
+    ) {
+        let (cols, activated) = (activation.width, |col| self.activated(activation, row, col));
+        let Some((backward, gradients)) = activation.backward.zip(gradient) else {
+            return (0..cols).for_each(|col| activations.set(row, col, activated(col).value));
+        };
+        let weight = self.of(Matrix::scratch(backward.weight_of_row, 1), DType::F32).get(row, 0);
+        let hidden_gradient = self.plain(backward.hidden_gradient);
+        for (block, cols) in blocks(cols).enumerate() {
+            let mut partial = 0.0;
+            for col in cols {
+                let (Activated { value, by_gate, by_up }, (gate, up)) =
+                    (activated(col), activation.places(col));
+                let gradient = self.typed(gradients).get(row, col);
+                partial += gradient * value;
+                activations.set(row, col, weight * value);
+                hidden_gradient.set(row, gate, weight * gradient * by_gate);
+                up.inspect(|&up| hidden_gradient.set(row, up, weight * gradient * by_up));
+            }
+            self.of(backward.partials, DType::F32).set(row, block, partial);
+        }
+    }
+
+    /// How many rows there are to quantise.
+    fn count(&self, source: &Source) -> usize {
+        match source {
+            Source::Rows(_, rows) => *rows,
+            Source::Tokens(routing, _) | Source::Activations(routing, _) => {
+                self.tables(routing).live_rows(routing)
+            }
+        }
+    }
+
+    fn read(&self, source: &Source, row: usize, cols: Range<usize>) -> SmallVec<[f32; BLOCK]> {
+        let of_row = |from: Elements, row| cols.clone().map(|col| from.get(row, col)).collect();
+        match *source {
+            Source::Rows(from, _) => of_row(self.plain(from), row),
+            Source::Tokens(routing, from) => {
+                of_row(self.plain(from), self.tables(&routing).token(row))
+            }
+            Source::Activations(_, activation) => {
+                let values = cols.map(|col| self.activated(&activation, row, col).value);
+                values.map(|value| self.dtype.round(value)).collect()
+            }
+        }
+    }
+
+    fn quantize(&self, &Quantize { ref from, cols, format, to, scales, .. }: &Quantize) {
+        let scale_format = format.scales.expect("a quantised format has scales");
+        let (to, scales) = (self.of(to, format.element), self.of(scales, scale_format.dtype));
+        let (rows, largest, block) =
+            (self.count(from), format.element.largest(), scale_format.block);
+        let scale_for = |magnitude: f32| match magnitude / largest {
+            tiny if tiny < f32::MIN_POSITIVE => f32::MIN_POSITIVE,
+            scale => scale,
+        };
+        let largest_in = |row| {
+            largest_magnitude(
+                blocks(cols).map(|cols| largest_magnitude(self.read(from, row, cols))),
+            )
+        };
+        assert!(matches!(block, [WHOLE | 1, WHOLE] | [1, BLOCK]), "no kernel makes {format:?}");
+        if block == [WHOLE; 2] {
+            let most = (0..rows).into_par_iter().map(largest_in).max_by(f32::total_cmp);
+            scales.set(0, 0, scale_for(most.unwrap_or(0.0)));
+        }
+        each(rows, |row| {
+            if block == [1, WHOLE] {
+                scales.set(row, 0, scale_for(largest_in(row)));
+            }
+            for (index, cols) in blocks(cols).enumerate() {
+                let values = self.read(from, row, cols.clone());
+                if block == [1, BLOCK] {
+                    scales.set(row, index, scale_for(largest_magnitude(values.iter().copied())));
+                }
+                let scale = scales.get(row, index);
+                cols.zip(values).for_each(|(col, value)| to.set(row, col, value / scale));
+            }
+        });
+    }
+
+    fn routing_gradient(&self, given: &RoutingGradient) {
+        let (tables, top_k) = (self.tables(&given.routing), given.routing.top_k);
+        let (dy, partials) = (self.plain(given.dy), self.of(given.partials, DType::F32));
+        each(given.routing.slots(), |slot| {
+            let (token, place) = (slot / top_k, slot % top_k);
+            let gradient = tables.row(slot).map_or(0.0, |row| {
+                let expert = self.typed(given.ids).integer(token, place) as usize;
+                let biased = given.bias.into_iter().flat_map(|bias| {
+                    let bias = self.typed(bias);
+                    (0..given.cols).map(move |col| dy.get(token, col) * bias.get(expert, col))
+                });
+                let partials = (0..given.partials_per_row).map(|block| partials.get(row, block));
+                partials.chain(biased).fold(0.0, |sum, term| sum + term)
+            });
+            self.typed(given.gradient).set(token, place, gradient);
+        });
+    }
+}
+
+/// # Safety
+/// Its tensors and the workspace are alive, and nothing else uses them meanwhile. Any routing that
+/// it reads has been filled.
+pub(super) unsafe fn run(aux: &Aux, workspace: usize) {
+    let work = Work { dtype: aux.dtype, workspace };
+    match aux.kind {
+        AuxKind::Route(route) => work.route(&route),
+        AuxKind::RoutingGradient(given) => work.routing_gradient(&given),
+        AuxKind::Quantize(given) => work.quantize(&given),
+        // SAFETY: the caller's promise.
+        AuxKind::Index(indexing) => unsafe { super::indexing::run(&indexing, workspace) },
+        AuxKind::Gather { routing, cols, tokens, rows, is_weighted } => {
+            let (tables, from, to) = (work.tables(&routing), work.plain(tokens), work.typed(rows));
+            each(tables.live_rows(&routing), |row| {
+                let (token, weight) = (tables.token(row), tables.weight_if(is_weighted, row));
+                (0..cols).for_each(|col| to.set(row, col, weight * from.get(token, col)));
+            });
+        }
+        AuxKind::Activate { routing, activation, gradient, activations } => {
+            let (rows, to) = (work.tables(&routing).live_rows(&routing), work.plain(activations));
+            each(rows, |row| work.activate_row(&activation, gradient, to, row));
+        }
+        AuxKind::Combine { routing, cols, rows, tokens, is_weighted } => {
+            let (tables, from, to) = (work.tables(&routing), work.typed(rows), work.typed(tokens));
+            each(routing.tokens, |token| {
+                let slots = token * routing.top_k..(token + 1) * routing.top_k;
+                for cols in blocks(cols) {
+                    let mut sums = [0.0; BLOCK];
+                    for row in slots.clone().filter_map(|slot| tables.row(slot)) {
+                        let weight = tables.weight_if(is_weighted, row);
+                        let terms = cols.clone().zip(&mut sums);
+                        terms.for_each(|(col, sum)| *sum += weight * from.get(row, col));
+                    }
+                    cols.zip(sums).for_each(|(col, sum)| to.set(token, col, sum));
+                }
+            });
+        }
+    }
+}

@@ -1,0 +1,247 @@
+//! Operands as 2-D matrices, and what a kernel needs to know of their strides.
+
+use std::sync::Arc;
+
+use super::{DType, Format, ScaleFormat, Table};
+
+/// Alignments beyond this help no kernel.
+const FULL_ALIGNMENT: usize = 256;
+
+/// TMA takes neither a leading dimension nor a group stride from here on.
+const STRIDE_LIMIT_BYTES: usize = 1 << 34;
+
+/// The rows and columns of a matrix.
+pub(crate) type Extent = (usize, usize);
+
+/// Strides count elements.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Matrix {
+    /// For scratch, its offset in the workspace.
+    pub address: usize,
+    pub is_scratch: bool,
+    pub row_stride: usize,
+    pub col_stride: usize,
+}
+
+impl Matrix {
+    /// One in the caller's memory.
+    pub fn at(address: usize, [row_stride, col_stride]: [usize; 2]) -> Self {
+        Self { address, is_scratch: false, row_stride, col_stride }
+    }
+
+    /// A row-major one at that offset in the workspace. A table is one with a `row_stride` of 1.
+    pub fn scratch(offset: usize, row_stride: usize) -> Self {
+        Self { address: offset, is_scratch: true, row_stride, col_stride: 1 }
+    }
+
+    pub fn locate(&self, workspace: usize) -> usize {
+        self.address + if self.is_scratch { workspace } else { 0 }
+    }
+
+    #[must_use]
+    pub fn transposed(self) -> Self {
+        Self { row_stride: self.col_stride, col_stride: self.row_stride, ..self }
+    }
+
+    pub fn typed(self, dtype: DType) -> Typed {
+        Typed { matrix: self, dtype }
+    }
+}
+
+/// One matrix, with the type of its elements.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Typed {
+    pub matrix: Matrix,
+    pub dtype: DType,
+}
+
+/// Matrices that lie `group_stride` elements apart. With 0 there is one, which may be ragged.
+#[derive(Debug, Clone, Copy, Default)]
+pub(crate) struct Stack {
+    pub first: Matrix,
+    pub group_stride: usize,
+}
+
+impl Stack {
+    pub fn get(&self, group: usize, dtype: DType) -> Matrix {
+        let address = self.first.address + dtype.bytes_of(group * self.group_stride);
+        Matrix { address, ..self.first }
+    }
+
+    fn transposed(self) -> Self {
+        Self { first: self.first.transposed(), ..self }
+    }
+}
+
+/// A matrix for each group. Its clones, transposed ones too, share one copy.
+#[derive(Debug, Clone)]
+pub(crate) struct MatrixList {
+    matrices: Arc<Vec<Matrix>>,
+    is_transposed: bool,
+}
+
+impl MatrixList {
+    pub fn get(&self, group: usize) -> Matrix {
+        if self.is_transposed { self.matrices[group].transposed() } else { self.matrices[group] }
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = Matrix> {
+        (0..self.matrices.len()).map(|group| self.get(group))
+    }
+}
+
+/// Where each group's matrix is.
+#[derive(Debug, Clone)]
+pub(crate) enum Placement {
+    Stack(Stack),
+    List(MatrixList),
+    /// Each address is added to that of `first`. Their alignment is left to the kernel.
+    Pointers {
+        first: Matrix,
+        addresses: Table<i64>,
+    },
+}
+
+impl From<Matrix> for Placement {
+    fn from(first: Matrix) -> Self {
+        Self::Stack(Stack { first, group_stride: 0 })
+    }
+}
+
+impl From<Vec<Matrix>> for Placement {
+    fn from(matrices: Vec<Matrix>) -> Self {
+        Self::List(MatrixList { matrices: Arc::new(matrices), is_transposed: false })
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Layout {
+    RowMajor,
+    ColumnMajor,
+    Strided,
+}
+
+/// A, B, D or the bias of a GEMM.
+#[derive(Debug, Clone)]
+pub(crate) struct Operand {
+    pub format: Format,
+    pub placement: Placement,
+    /// One for each block, if the format has them. A stride is 0 along a side that is whole.
+    pub scales: Stack,
+    pub zero_points: Stack,
+    /// The offset in the workspace of an i32 for each ragged row: its row of the data and of the
+    /// scales. So A is gathered, or D scattered. No two rows of D have the same.
+    pub row_index: Option<usize>,
+
+    // `classify` sets the rest. Empty matrices are never read, so they count for none of it.
+    pub layout: Layout,
+    /// Divides every address, and every stride but the layout's unit one.
+    pub alignment_bytes: usize,
+    /// The largest power of two that divides each contiguous dimension, unless all are empty.
+    pub contiguous_multiple: Option<usize>,
+    /// The longest.
+    pub leading_dimension_bytes: usize,
+}
+
+impl From<Typed> for Operand {
+    fn from(Typed { matrix, dtype }: Typed) -> Self {
+        Self::new(dtype, matrix)
+    }
+}
+
+/// What the matrices so far have in common, in one layout.
+#[derive(Clone, Copy, Default)]
+struct Common {
+    /// The low bits that any address or stride leaves set, and likewise any contiguous dimension.
+    address_bits: usize,
+    length_bits: usize,
+    leading_dimension_bytes: usize,
+}
+
+impl Operand {
+    pub fn new(dtype: DType, placement: impl Into<Placement>) -> Self {
+        Self {
+            format: dtype.into(),
+            placement: placement.into(),
+            scales: Stack::default(),
+            zero_points: Stack::default(),
+            row_index: None,
+            layout: Layout::Strided,
+            alignment_bytes: 1,
+            contiguous_multiple: Some(1),
+            leading_dimension_bytes: 0,
+        }
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.format.element
+    }
+
+    #[must_use]
+    pub fn with_scales(self, format: ScaleFormat, scales: Stack) -> Self {
+        Self { format: Format { scales: Some(format), ..self.format }, scales, ..self }
+    }
+
+    /// Its scales are transposed with it. It has no row index.
+    #[must_use]
+    pub fn transposed(mut self) -> Self {
+        assert!(self.row_index.is_none(), "an index is only for rows");
+        match &mut self.placement {
+            Placement::Stack(Stack { first, .. }) | Placement::Pointers { first, .. } => {
+                *first = first.transposed();
+            }
+            Placement::List(list) => list.is_transposed ^= true,
+        }
+        self.format.scales.iter_mut().for_each(|format| format.block.reverse());
+        (self.scales, self.zero_points) = (self.scales.transposed(), self.zero_points.transposed());
+        self.layout = match self.layout {
+            Layout::RowMajor => Layout::ColumnMajor,
+            Layout::ColumnMajor => Layout::RowMajor,
+            Layout::Strided => Layout::Strided,
+        };
+        self
+    }
+
+    /// Finds its layout and alignment. `extent` gives a group's rows and columns, and
+    /// `batch_stride` leads through one more dimension, outside the groups.
+    pub fn classify(&mut self, batch_stride: usize, extent: impl Fn(usize) -> Extent) {
+        let (first, list, group_stride) = match &self.placement {
+            Placement::Stack(stack) => (Some(stack.first), None, stack.group_stride),
+            Placement::List(list) => (None, Some(list), 0),
+            Placement::Pointers { first, .. } => (Some(*first), None, 0),
+        };
+        let bytes = |stride: usize| self.format.element.bytes_of(stride);
+        let address_bits = bytes(group_stride) | bytes(batch_stride);
+        // For each layout, `None` once a matrix does not have it.
+        let start = (address_bits < STRIDE_LIMIT_BYTES)
+            .then(|| Common { address_bits, ..Common::default() });
+        let (mut row_major, mut column_major) = (start, start);
+        let matrices = first.into_iter().chain(list.into_iter().flat_map(MatrixList::iter));
+        for (group, matrix) in matrices.enumerate() {
+            let (rows, cols) = extent(group);
+            if rows == 0 || cols == 0 {
+                continue;
+            }
+            let extend = |common: Option<Common>, unit: usize, leading: usize, length: usize| {
+                let fits = unit == 1 && leading >= length && bytes(leading) < STRIDE_LIMIT_BYTES;
+                common.filter(|_| fits).map(|common| Common {
+                    address_bits: common.address_bits | matrix.address | bytes(leading),
+                    length_bits: common.length_bits | length,
+                    leading_dimension_bytes: common.leading_dimension_bytes.max(bytes(leading)),
+                })
+            };
+            row_major = extend(row_major, matrix.col_stride, matrix.row_stride, cols);
+            column_major = extend(column_major, matrix.row_stride, matrix.col_stride, rows);
+        }
+        let strided = Common { address_bits: bytes(1), length_bits: 1, ..Common::default() };
+        let (layout, common) = match (row_major, column_major) {
+            (Some(common), _) => (Layout::RowMajor, common),
+            (_, Some(common)) => (Layout::ColumnMajor, common),
+            (None, None) => (Layout::Strided, strided),
+        };
+        self.layout = layout;
+        self.alignment_bytes = 1 << (common.address_bits | FULL_ALIGNMENT).trailing_zeros();
+        self.contiguous_multiple = 1usize.checked_shl(common.length_bits.trailing_zeros());
+        self.leading_dimension_bytes = common.leading_dimension_bytes;
+    }
+}

@@ -1,0 +1,28 @@
+//! The public operations. Each validates its operands, and lowers the call to the work of `ir`. No
+//! layer below refuses an operand.
+
+mod activation;
+mod groups;
+mod lora;
+mod moe;
+mod output;
+mod overlap;
+mod product;
+mod quantize;
+mod scales;
+mod segments;
+mod sparse;
+mod table;
+mod validator;
+
+pub use activation::Activation;
+pub use groups::Groups;
+pub use lora::lora;
+pub use moe::{Experts, Moe, MoeGradients};
+pub use product::Product;
+pub use quantize::quantize_fp8;
+pub use segments::{Segments, Weights};
+#[cfg(feature = "cli")]
+pub(crate) use sparse::Mode;
+pub(crate) use sparse::checked_grid;
+pub use sparse::{BlockLayout, Sparse, dds, dsd, sdd};

@@ -1,0 +1,164 @@
+//! Gives each step its kernel: the forced one, or the best that passes its self-test.
+
+use super::Step;
+use crate::backend::Queue;
+use crate::device::Device;
+use crate::error::{Error, Result, refuse};
+use crate::ir::{Aux, Gemm, Kernel, Operation, Work};
+use crate::options::Options;
+use crate::select::{self, Refusal};
+use crate::settings;
+
+/// SMs are handed out in pairs, so every context holds a cluster of this many.
+const SMALLEST_CLUSTER_LIMIT: usize = 2;
+
+/// Chooses among the kernels of one device, for one call.
+pub(crate) struct Chooser {
+    pub device: Device,
+    /// The name of a forced kernel, and what gave it.
+    named: Option<(String, &'static str)>,
+}
+
+/// Among those that `fit`.
+fn trusted_kernel(
+    device: Device,
+    gemm: &Gemm,
+    fits: impl Fn(usize) -> bool,
+) -> Result<Option<usize>> {
+    let mut failure = None;
+    let chosen = select::choose(device.backend().kernels(), gemm, device.info(), |index| {
+        // An error ends the search, since a slower kernel would give other bits than a retry.
+        fits(index) && device.trusts(index).map_err(|error| failure = Some(error)).unwrap_or(true)
+    });
+    failure.map_or(Ok(chosen), Err)
+}
+
+fn best_kernel(device: Device, gemm: &Gemm, fits: impl Fn(usize) -> bool) -> Result<usize> {
+    trusted_kernel(device, gemm, fits)?.ok_or_else(|| {
+        Error::Unavailable(format!("each kernel for {gemm}, on {device} failed its self-test"))
+    })
+}
+
+impl Chooser {
+    pub fn new(device: Device, options: &Options) -> Result<Self> {
+        let needed = device.backend_kind();
+        if let Some(named) = settings::backend()?.filter(|&it| !device.is_cpu() && it != needed) {
+            return Err(Error::Unavailable(format!(
+                "GROUPMM_BACKEND names {named} ({}), but the tensors are on {device}; unset it, or \
+                 set it to {needed}",
+                named.runtime()
+            )));
+        }
+        device.usable()?;
+        let named = options.kernel.clone().map(|name| (name, "the `kernel` option"));
+        Ok(Self { device, named: named.or_else(|| Some((settings::kernel()?, "GROUPMM_KERNEL"))) })
+    }
+
+    fn named_kernel(&self) -> Result<Option<(usize, &'static Kernel, &'static str)>> {
+        let (device, Some((name, by))) = (self.device, &self.named) else { return Ok(None) };
+        let Some((index, kernel)) = device.indexed_kernels().find(|(_, it)| it.name == *name)
+        else {
+            let names: Vec<_> = device.kernels().map(|kernel| kernel.name.as_str()).collect();
+            refuse!("{by} names `{name}`, but the kernels of {device} are {}", names.join(", "));
+        };
+        Ok(Some((index, kernel, by)))
+    }
+
+    /// One for another operation does not count, so that a forced GEMM kernel does not break the bias
+    /// gradient of the same backward pass.
+    fn forced_kernel(&self, gemm: &Gemm) -> Result<Option<usize>> {
+        let Some((index, kernel, by)) = self.named_kernel()? else { return Ok(None) };
+        let (device, name) = (self.device, &kernel.name);
+        let refusal = match select::estimate(kernel, gemm, device.info()) {
+            Err(Refusal::Operation) => return Ok(None),
+            Err(refusal) => refusal,
+            Ok(_) if device.trusts(index)? => return Ok(Some(index)),
+            Ok(_) => Refusal::FailedSelfTest,
+        };
+        Err(Error::Unsupported(format!(
+            "{by} forces {name}, which cannot serve {gemm}, on {device}: {refusal}"
+        )))
+    }
+
+    /// The cycles of the kernel that the GEMM would get, if any serves it. Where a layer may fuse its
+    /// activation or not, a forced kernel of either kind rules out the other.
+    pub fn estimate(&self, gemm: &Gemm) -> Result<Option<f64>> {
+        let device = self.device;
+        let cycles = |kernel| select::estimate(kernel, gemm, device.info()).ok();
+        Ok(match self.named_kernel()? {
+            Some((_, kernel, _))
+                if matches!(kernel.operation, Operation::Gemm | Operation::ActivatedGemm) =>
+            {
+                cycles(kernel)
+            }
+            // A layer does without a fused kernel that fails its self-test.
+            _ if gemm.epilogue.activation.is_some() => trusted_kernel(device, gemm, |_| true)?
+                .and_then(|index| cycles(&device.backend().kernels()[index])),
+            _ => device.kernels().filter_map(cycles).min_by(f64::total_cmp),
+        })
+    }
+
+    fn aux_kernel(&self, aux: &Aux) -> Result<usize> {
+        let (device, wanted) = (self.device, (Operation::Aux, aux.dtype));
+        match device.indexed_kernels().find(|(_, it)| (it.operation, it.input) == wanted) {
+            Some((index, _)) if device.trusts(index)? => Ok(index),
+            _ => Err(Error::Unavailable(format!(
+                "the kernel for {aux}, on {device} failed its self-test"
+            ))),
+        }
+    }
+
+    pub(super) fn step(&self, mut work: Work) -> Result<Step> {
+        let device = self.device;
+        let (kernel, is_forced) = match &mut work {
+            Work::Aux(aux) => (self.aux_kernel(aux)?, false),
+            Work::Gemm(gemm) => {
+                let forced = if gemm.is_idle { None } else { self.forced_kernel(gemm)? };
+                let index = forced.map_or_else(|| best_kernel(device, gemm, |_| true), Ok)?;
+                gemm.split_k =
+                    select::split_k(&device.backend().kernels()[index], gemm, device.info());
+                (index, forced.is_some())
+            }
+        };
+        let step = Step { work, kernel, is_forced };
+        settings::log(|| {
+            if tracing::enabled!(tracing::Level::INFO) {
+                match step.explain(device) {
+                    choice if choice.is_fallback => tracing::info!("fallback: {choice}"),
+                    choice => tracing::debug!("{choice}"),
+                }
+            }
+        });
+        Ok(step)
+    }
+}
+
+impl Step {
+    /// Its own kernel, unless the queue's context cannot hold that one's clusters, as a small green
+    /// context or MIG slice cannot. Then it is the best that needs no more workspace.
+    pub(super) fn kernel_on(&self, device: Device, queue: Queue) -> Result<usize> {
+        let (backend, kernels) = (device.backend(), device.backend().kernels());
+        let Kernel { name, sms_per_tile: needed, .. } = &kernels[self.kernel];
+        let Some(gemm) = self.work.as_gemm().filter(|_| *needed > SMALLEST_CLUSTER_LIMIT) else {
+            return Ok(self.kernel);
+        };
+        let most = backend.largest_cluster(queue)?;
+        if *needed <= most {
+            return Ok(self.kernel);
+        }
+        let obstacle = format!("clusters of {needed} CTAs, and this stream's context holds {most}");
+        if self.is_forced {
+            return Err(Error::Unsupported(format!("{name} was forced, but it needs {obstacle}")));
+        }
+        let room = self.workspace_bytes(device, self.kernel)?;
+        let other = best_kernel(device, gemm, |index| {
+            kernels[index].sms_per_tile <= most
+                && self.workspace_bytes(device, index).is_ok_and(|bytes| bytes <= room)
+        })?;
+        let chosen = &kernels[other].name;
+        settings::log(|| {
+            tracing::info!("fallback: {gemm}, on {device}: {chosen} ({name} needs {obstacle})")
+        });
+        Ok(other)
+    }
+}

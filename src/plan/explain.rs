@@ -1,0 +1,83 @@
+//! Why a step has its kernel.
+
+use std::fmt;
+
+use super::Step;
+use crate::device::Device;
+use crate::ir::{Kernel, Work};
+use crate::select::{self, Refusal};
+
+const ONLY_KERNEL: &str = "the only kernel for such work";
+
+/// Which kernel a [`Plan`](super::Plan) runs, and why. Its `Display` is a short report.
+#[derive(Debug, Clone)]
+#[non_exhaustive]
+pub struct Explanation {
+    /// The call, in words.
+    pub problem: String,
+    /// The kernel that serves it.
+    pub kernel: &'static Kernel,
+    /// Why that one.
+    pub reason: String,
+    /// Whether the device has a tuned kernel for such work, which could not serve this call.
+    pub is_fallback: bool,
+    /// Each other kernel for such work, with why it lost.
+    pub passed_over: Vec<(&'static Kernel, String)>,
+}
+
+impl fmt::Display for Explanation {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}: {} ({})", self.problem, self.kernel.name, self.reason)?;
+        self.passed_over
+            .iter()
+            .try_for_each(|(kernel, why)| write!(f, "\n  not {}: {why}", kernel.name))
+    }
+}
+
+impl Step {
+    pub(super) fn explain(&self, device: Device) -> Explanation {
+        let (kernel, mut passed_over) = (&device.backend().kernels()[self.kernel], Vec::new());
+        let gemm = match &self.work {
+            Work::Gemm(gemm) => gemm,
+            Work::Aux(aux) => {
+                let (problem, reason) = (format!("{aux}, on {device}"), ONLY_KERNEL.to_owned());
+                return Explanation { problem, kernel, reason, is_fallback: false, passed_over };
+            }
+        };
+        let own_cycles = select::estimate(kernel, gemm, device.info()).unwrap_or_default();
+        let mut obstacles = Vec::new();
+        for (index, other) in device.indexed_kernels().filter(|(index, _)| *index != self.kernel) {
+            let disabled = device.has_disabled(index).then_some(Refusal::FailedSelfTest);
+            match select::estimate(other, gemm, device.info())
+                .and_then(|c| disabled.map_or(Ok(c), Err))
+            {
+                Err(refusal) if refusal.is_unrelated() => {}
+                Err(refusal) => {
+                    obstacles.extend((other.is_tuned && !kernel.is_tuned).then_some(refusal));
+                    passed_over.push((other, refusal.to_string()));
+                }
+                Ok(cycles) => {
+                    let ratio = (cycles + 1.0) / (own_cycles + 1.0);
+                    passed_over.push((other, format!("estimated to take {ratio:.2}x the time")));
+                }
+            }
+        }
+        let obstacle = obstacles.into_iter().min_by_key(|refusal| refusal.remoteness());
+        let mut reason = match obstacle {
+            _ if self.is_forced => "forced by name".to_owned(),
+            Some(refusal) => format!("no tuned kernel can serve it, as {refusal}"),
+            None if passed_over.is_empty() => ONLY_KERNEL.to_owned(),
+            None => format!("the fastest that can serve it, by {}", select::basis(kernel, gemm)),
+        };
+        if kernel.upcasts {
+            let (narrow, wide) = (gemm.b.dtype(), if device.is_cpu() { "f32" } else { "bf16" });
+            reason += &format!("; it uses no {narrow} units, but upcasts {narrow} to {wide}");
+        }
+        if let Some(k) = gemm.split_k {
+            reason += &format!("; it uses split-K, with splits of at most {k}");
+        }
+        let (problem, is_fallback) =
+            (format!("{gemm}, on {device}"), obstacle.is_some() && !self.is_forced);
+        Explanation { problem, kernel, reason, is_fallback, passed_over }
+    }
+}

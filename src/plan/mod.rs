@@ -1,0 +1,147 @@
+//! A checked call with its kernels chosen, ready to run.
+#![allow(unsafe_code)]
+
+mod choice;
+mod explain;
+
+use std::marker::PhantomData;
+
+use smallvec::SmallVec;
+
+pub(crate) use self::choice::Chooser;
+pub use self::explain::Explanation;
+use crate::backend::{Launch, Queue};
+use crate::device::Device;
+use crate::error::Result;
+use crate::ir::{DenseCopy, Kernel, Scratch, WORKSPACE_ALIGNMENT, Work};
+use crate::settings;
+use crate::stream::Stream;
+use crate::tensor::TensorMut;
+
+/// A call whose arguments have been accepted. It borrows its tensors, and may run any number of times.
+#[derive(Debug)]
+pub struct Plan<'a> {
+    device: Device,
+    /// At least one.
+    steps: SmallVec<[Step; 1]>,
+    scratch: Scratch,
+    workspace_bytes: usize,
+    tensors: PhantomData<TensorMut<'a>>,
+}
+
+/// One kernel's work.
+#[derive(Debug)]
+struct Step {
+    work: Work,
+    /// Its place in the backend's list.
+    kernel: usize,
+    is_forced: bool,
+}
+
+impl Step {
+    fn workspace_bytes(&self, device: Device, kernel: usize) -> Result<usize> {
+        device.backend().workspace_bytes(Launch::new(&self.work, kernel, device.info()))
+    }
+}
+
+impl Plan<'_> {
+    pub(crate) fn new(
+        chooser: &Chooser,
+        works: impl IntoIterator<Item = Work>,
+        scratch: Scratch,
+    ) -> Result<Self> {
+        let (device, steps, tensors) = (chooser.device, SmallVec::new(), PhantomData);
+        let mut plan = Self { device, steps, scratch, workspace_bytes: 0, tensors };
+        let mut own = 0;
+        for work in works {
+            let step = chooser.step(work)?;
+            own = own.max(step.workspace_bytes(device, step.kernel)?);
+            plan.steps.push(step);
+        }
+        if plan.scratch.bytes + own > 0 && !plan.is_idle() {
+            plan.workspace_bytes = plan.scratch.bytes + own + WORKSPACE_ALIGNMENT - 1;
+        }
+        Ok(plan)
+    }
+
+    fn is_idle(&self) -> bool {
+        self.steps[0].work.as_gemm().is_some_and(|gemm| gemm.is_idle)
+    }
+
+    /// Its first GEMM, if it has one.
+    fn main_step(&self) -> &Step {
+        self.steps.iter().find(|step| step.work.as_gemm().is_some()).unwrap_or(&self.steps[0])
+    }
+
+    /// Where its tensors are.
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// The kernel that serves it, or the first GEMM of [`lora`](crate::lora) or of a layer.
+    pub fn kernel(&self) -> &'static Kernel {
+        &self.device.backend().kernels()[self.main_step().kernel]
+    }
+
+    /// How much workspace [`raw::run`](crate::raw::run) needs, at any alignment. It does not depend
+    /// on the offsets' values.
+    pub fn workspace_bytes(&self) -> usize {
+        self.workspace_bytes
+    }
+
+    /// Why it has that kernel.
+    pub fn explain(&self) -> Explanation {
+        self.main_step().explain(self.device)
+    }
+
+    /// Queues the call on `stream`, with the stream's workspace, and does not wait.
+    ///
+    /// If finished work on the device had bad offsets, it instead fails with
+    /// [`Error::BadOffsets`](crate::Error::BadOffsets), once.
+    pub fn run(&mut self, stream: &mut Stream) -> Result<()> {
+        if self.is_idle() {
+            return stream.device().report_bad_offsets(stream.queue());
+        }
+        stream.serve("the plan", self.device)?;
+        let workspace = stream.workspace(self.workspace_bytes)?;
+        // SAFETY: only this stream uses its workspace. That and the tensors are either host memory,
+        // which is borrowed until the work is done, or buffers, which wait for it when dropped.
+        // Tensors from `raw` have their maker's promise.
+        unsafe { self.launch(stream.queue(), workspace) }
+    }
+
+    /// # Safety
+    /// As for [`raw::run`](crate::raw::run), with a workspace of `workspace_bytes`.
+    pub(crate) unsafe fn launch(&mut self, queue: Queue, workspace: usize) -> Result<()> {
+        let (device, backend) = (self.device, self.device.backend());
+        device.report_bad_offsets(queue)?;
+        if self.is_idle() {
+            return Ok(());
+        }
+        let queue =
+            Queue { keeps_programmatic_edges: settings::keeps_programmatic_edges()?, ..queue };
+        let kernels = self.steps.iter().map(|step| step.kernel_on(device, queue));
+        let kernels = kernels.collect::<Result<SmallVec<[_; 16]>>>()?;
+        let scratch = workspace.next_multiple_of(WORKSPACE_ALIGNMENT);
+        let workspace = scratch + self.scratch.bytes;
+        // SAFETY: the caller keeps all memory alive. Validation made the copies' shapes and the
+        // workspace's layout, and refused an output that overlaps anything.
+        unsafe {
+            let copy = |copy: &DenseCopy, is_inward| {
+                let axes = copy.dense_axes();
+                let (own, dense) = ((copy.address, &*copy.axes), (scratch + copy.offset, &*axes));
+                let (to, from) = if is_inward { (dense, own) } else { (own, dense) };
+                backend.copy_strided(queue, to, from, copy.dtype)
+            };
+            // An output goes in too, since parts of it may be kept or added to.
+            self.scratch.copies.iter().try_for_each(|it| copy(it, true))?;
+            for (Step { work, .. }, kernel) in self.steps.iter().zip(kernels) {
+                let launch =
+                    Launch { scratch, workspace, ..Launch::new(work, kernel, device.info()) };
+                backend.launch(queue, launch)?;
+                device.note_launch(kernel);
+            }
+            self.scratch.copies.iter().filter(|it| it.is_output).try_for_each(|it| copy(it, false))
+        }
+    }
+}

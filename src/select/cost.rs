@@ -1,0 +1,260 @@
+//! A rough count of the cycles that a kernel takes. It only ranks kernels.
+//!
+//! The constants are fitted to times on an H100, as docs/performance.md describes.
+
+use super::split_k::{self, Splits};
+use super::support::weights_layout;
+use crate::ir::{ActivationArgs, DeviceInfo, Form, Function, Gemm, Kernel, Layout, Schedule};
+use crate::ir::{N_LOOP_K_BLOCKS, N_LOOP_MOST_TILES, Shape, Sparsity};
+
+/// What memory gives each SM, before any waste. The H200 and Blackwell have more, in the ratio of
+/// their data sheets, and only its size tells an H200's memory from an H100's.
+fn bytes_per_cycle(device: &DeviceInfo) -> f64 {
+    match device.architecture_id {
+        90 if device.memory_bytes > Some(128 << 30) => 24.0,
+        100..110 => 34.0,
+        _ => 17.0,
+    }
+}
+
+mod persistent {
+    /// A tile's epilogue costs as much as this much more K would.
+    pub const K_OVERHEAD: f64 = 160.0;
+    /// What comes before the first tile and after the last.
+    pub const START: f64 = 10000.0;
+    /// These put its arithmetic and its traffic on the decode kernels' scale.
+    pub const ARITHMETIC: f64 = 0.59;
+    pub const TRAFFIC: f64 = 1.23;
+    /// What an SM spends on an activation, and on its derivative, beside its MMAs. GELU takes twice
+    /// the instructions.
+    pub const ACTIVATION: f64 = 1.2;
+    pub const DERIVATIVE: f64 = 1.8;
+    /// A bias gradient waits for memory once in 128 rows.
+    pub const SUMMED_ROW: f64 = 8.0;
+}
+
+/// What an auxiliary kernel adds to a chain of launches, beside its traffic.
+const AUX_START: f64 = 4000.0;
+
+mod decode {
+    /// Until a CTA's first MMA, and what a cluster adds to that.
+    pub const START: f64 = 3300.0;
+    pub const CLUSTER: f64 = 3000.0;
+    /// What a CTA costs the others on its SM, beside its k-blocks.
+    pub const CTA: f64 = 750.0;
+    /// A sliced-K CTA reduces this many accumulators in a cycle.
+    pub const REDUCED_PER_CYCLE: f64 = 13.5;
+    /// A lone CTA's k-blocks take this much longer, since nothing hides its waits.
+    pub const ALONE: f64 = 2.2;
+    /// A GEMV kernel has no pipeline, so each later k-block and each later wave waits for memory.
+    pub const GEMV_K_BLOCK: f64 = 2000.0;
+    pub const GEMV_WAVE: f64 = 4600.0;
+    /// The part of a CTA's time for which the chip runs down at the end.
+    pub const DRAIN: f64 = 0.09;
+    /// Each contiguous read of weights costs memory as many more bytes.
+    pub const READ_OVERHEAD_BYTES: f64 = 27.0;
+}
+
+/// What `batch_invariant` assumes of each group, so that the row count cannot change the kernel.
+const INVARIANT_ROWS: usize = 256;
+
+/// A typical group, and how many of them have work.
+pub(super) fn typical_group(gemm: &Gemm) -> (Shape, usize) {
+    let (geometry, hints) = (&gemm.geometry, &gemm.hints);
+    let (shape, groups) = (geometry.shape, geometry.groups.max(1));
+    match geometry.form {
+        Form::RaggedRows if hints.batch_invariant => {
+            // How many segments there are may follow from the rows too.
+            let groups = gemm.adapters.as_ref().map_or(groups, |adapters| adapters.count.max(1));
+            (Shape { m: INVARIANT_ROWS, ..shape }, groups)
+        }
+        Form::RaggedRows => {
+            let m = hints.rows_hint.unwrap_or(0).max(shape.m.div_ceil(groups)).min(shape.m).max(1);
+            (Shape { m, ..shape }, shape.m.div_ceil(m))
+        }
+        Form::RaggedK => (Shape { k: shape.k.div_ceil(groups), ..shape }, groups),
+        Form::Batched => (shape, groups),
+        Form::List => {
+            let mean = |side: fn(&Shape) -> usize| {
+                geometry.shapes.iter().map(side).sum::<usize>().div_ceil(groups)
+            };
+            (Shape { m: mean(|s| s.m), n: mean(|s| s.n), k: mean(|s| s.k) }, groups)
+        }
+    }
+}
+
+pub(super) fn cycles(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> f64 {
+    match (&gemm.sparsity, kernel.schedule) {
+        (Some(sparsity), _) => {
+            let sms = device.sms_within(gemm.hints.max_sms);
+            sparse_cycles(kernel, gemm.geometry.shape, sparsity, sms)
+        }
+        (None, Schedule::Decode { ctas_per_sm, has_n_loop }) => {
+            decode_cycles(kernel, (ctas_per_sm, has_n_loop), gemm, device)
+        }
+        (None, Schedule::Persistent { .. }) => best_splits(kernel, gemm, device).1,
+    }
+}
+
+/// How a persistent kernel had best split K, if at all, and its cycles then.
+pub(super) fn best_splits(
+    kernel: &Kernel,
+    gemm: &Gemm,
+    device: &DeviceInfo,
+) -> (Option<Splits>, f64) {
+    let costed = |splits| (splits, persistent_cycles(kernel, gemm, device, splits));
+    let split = split_k::candidates(kernel, gemm, device).map(Some).map(costed);
+    split.fold(costed(None), |best, other| if other.1 < best.1 { other } else { best })
+}
+
+fn memory_cycles(bytes: f64, device: &DeviceInfo) -> f64 {
+    bytes / (bytes_per_cycle(device) * device.sms as f64)
+}
+
+/// Each operand moves once. The output counts as if it had the type of `a`.
+fn traffic(gemm: &Gemm, device: &DeviceInfo) -> f64 {
+    let bytes = |output: &Gemm| {
+        let (Shape { m, n, k }, groups) = typical_group(output);
+        let [m, n, k] = [m, n, k].map(|length| length as f64);
+        let [a, b] = [&output.a, &output.b].map(|operand| operand.dtype().bits() as f64 / 8.0);
+        groups as f64 * (a * m * (k + n) + b * k * n)
+    };
+    memory_cycles(gemm.outputs().map(bytes).sum(), device)
+}
+
+fn persistent_cycles(
+    kernel: &Kernel,
+    gemm: &Gemm,
+    device: &DeviceInfo,
+    splits: Option<Splits>,
+) -> f64 {
+    use persistent::{ACTIVATION, ARITHMETIC, DERIVATIVE, START, TRAFFIC};
+    let (sms, Shape { m, n, .. }) = (device.sms_within(gemm.hints.max_sms), gemm.geometry.shape);
+    let arithmetic: f64 = gemm.outputs().map(|it| tile_cycles(kernel, it, sms, splits)).sum();
+    // Two more launches, and each split's result goes to memory and back.
+    let reducing = splits.map_or(0.0, |Splits { count, .. }| {
+        2.0 * AUX_START + memory_cycles((2 * count * m * n * size_of::<f32>()) as f64, device)
+    });
+    let activating = gemm.epilogue.activation.map_or(0.0, |activation| {
+        let each = activation.backward.map_or(ACTIVATION, |_| DERIVATIVE);
+        let times = if activation.formula.function == Function::Gelu { 2.0 } else { 1.0 };
+        times * each * activations(gemm, &activation) / sms as f64
+    });
+    START
+        + reducing
+        + overlapped([ARITHMETIC * arithmetic, TRAFFIC * traffic(gemm, device), activating])
+}
+
+/// How many activations a typical GEMM has.
+fn activations(gemm: &Gemm, activation: &ActivationArgs) -> f64 {
+    let (group, groups) = typical_group(gemm);
+    groups as f64 * group.m as f64 * activation.width as f64
+}
+
+/// Of an auxiliary kernel that does `activation` after a plain GEMM.
+pub(crate) fn activate_cycles(
+    gemm: &Gemm,
+    activation: &ActivationArgs,
+    device: &DeviceInfo,
+) -> f64 {
+    let directions = if activation.backward.is_some() { 2 } else { 1 };
+    let bytes = gemm.a.dtype().bytes_of(directions * (1 + activation.formula.gating.parts()));
+    let bytes = bytes as f64 * activations(gemm, activation);
+    AUX_START + persistent::TRAFFIC * memory_cycles(bytes, device)
+}
+
+/// The longest of limits that run side by side, and a little more if another comes near it.
+fn overlapped<const N: usize>(limits: [f64; N]) -> f64 {
+    limits.iter().map(|cycles| cycles.powi(4)).sum::<f64>().sqrt().sqrt()
+}
+
+/// How many M-tiles a typical group has, and how many tiles all groups have.
+fn tiles(kernel: &Kernel, gemm: &Gemm) -> (f64, f64) {
+    let (group, groups) = typical_group(gemm);
+    let full_tiles = group.m as f64 / kernel.tile.m as f64;
+    // The last tile of an uneven group is half empty, on average.
+    let is_uneven = gemm.geometry.form == Form::RaggedRows && groups > 1;
+    let m_tiles = if is_uneven { full_tiles + 0.5 } else { full_tiles.ceil() }.max(1.0);
+    (m_tiles, groups as f64 * m_tiles * group.n.div_ceil(kernel.tile.n) as f64)
+}
+
+fn tile_cycles(kernel: &Kernel, gemm: &Gemm, sms: usize, splits: Option<Splits>) -> f64 {
+    use persistent::{K_OVERHEAD, SUMMED_ROW};
+    let Schedule::Persistent { trims_rows, row_overhead } = kernel.schedule else {
+        unreachable!("a decode kernel has a cost model of its own, and no split-K")
+    };
+    let ((group, groups), (m_tiles, tiles)) = (typical_group(gemm), tiles(kernel, gemm));
+    let (k, tiles) = match splits {
+        Some(Splits { k, count }) => (k, tiles / groups as f64 * count as f64),
+        None => (group.k, tiles),
+    };
+    let waves = (tiles / (sms / kernel.sms_per_tile) as f64).ceil();
+    if gemm.geometry.a_is_ones {
+        return waves * SUMMED_ROW * (k as f64 + K_OVERHEAD);
+    }
+    let m = if trims_rows { group.m as f64 / m_tiles } else { kernel.tile.m as f64 };
+    let tile_macs = (m + row_overhead as f64) * kernel.tile.n as f64 * (k as f64 + K_OVERHEAD);
+    waves * tile_macs / (kernel.macs_per_cycle * kernel.sms_per_tile) as f64
+}
+
+/// It takes every block row to be of average length.
+fn sparse_cycles(kernel: &Kernel, shape: Shape, sparsity: &Sparsity, sms: usize) -> f64 {
+    use persistent::{ARITHMETIC, K_OVERHEAD, START};
+    let (grid, tile_n) = (sparsity.grid, kernel.tile.n as f64);
+    let block_rows = (grid.heads * sparsity.rows.per_head).max(1) as f64;
+    let length = (grid.blocks * grid.block) as f64 / block_rows;
+    let (n, k) =
+        if sparsity.is_output_sparse { (length, shape.k as f64) } else { (shape.n as f64, length) };
+    let tiles = sparsity.batches as f64 * block_rows * (n / tile_n).ceil();
+    // Loading a row costs about half of what a column does in all.
+    let tile_macs =
+        (tile_n.min(n) + grid.block as f64 / 2.0) * kernel.tile.m as f64 * (k + K_OVERHEAD);
+    // A tuned kernel cuts the tiles of a short last wave into parts.
+    let waves = match tiles / sms as f64 {
+        waves if kernel.is_tuned && waves.fract() <= 0.5 => waves + 0.2,
+        waves => waves.ceil(),
+    };
+    START + ARITHMETIC * waves * tile_macs / kernel.macs_per_cycle as f64
+}
+
+/// Three things limit it: the busiest SM, CTAs that wait for a place, and memory. All outputs are
+/// one launch.
+fn decode_cycles(
+    kernel: &Kernel,
+    (ctas_per_sm, has_n_loop): (usize, bool),
+    gemm: &Gemm,
+    device: &DeviceInfo,
+) -> f64 {
+    use decode::*;
+    let (tile, splits) = (kernel.tile, kernel.sms_per_tile);
+    let sms = device.sms_within(gemm.hints.max_sms) as f64;
+    let ctas = splits as f64 * gemm.outputs().map(|output| tiles(kernel, output).1).sum::<f64>();
+    let fitting = device.shared_bytes.checked_div(kernel.shared_bytes).unwrap_or(usize::MAX);
+    let (per_sm, resident) = ((ctas / sms).ceil(), ctas_per_sm.min(fitting) as f64);
+    let waves = (per_sm / resident).ceil().max(1.0);
+
+    let k = gemm.outputs().map(|output| output.geometry.shape.k).fold(1, usize::max);
+    let k_blocks = k.div_ceil(tile.k * splits);
+    let most =
+        if has_n_loop { N_LOOP_K_BLOCKS.div_ceil(k_blocks).min(N_LOOP_MOST_TILES) } else { 1 };
+    let n_tiles = (ctas / (sms * resident)).floor().clamp(1.0, most as f64);
+    let main_loop = (k_blocks * tile.m * tile.n * tile.k) as f64 / kernel.macs_per_cycle as f64;
+    let start = START + if splits > 1 { CLUSTER } else { 0.0 };
+    let (reducing, stalling, restarting) = match kernel.shared_bytes {
+        0 => (0.0, (k_blocks - 1) as f64 * GEMV_K_BLOCK, GEMV_WAVE),
+        _ if has_n_loop => (0.0, 0.0, start / n_tiles),
+        _ => ((tile.m * tile.n) as f64 / REDUCED_PER_CYCLE, 0.0, start),
+    };
+
+    // What a k-block reads of the weights' contiguous dimension, unless that is all of it.
+    let (read, contiguous) = match weights_layout(gemm) {
+        Layout::ColumnMajor => (tile.k, k),
+        Layout::RowMajor | Layout::Strided => (tile.n, gemm.geometry.shape.n),
+    };
+    let read_bytes = gemm.b.dtype().bytes_of(read) as f64;
+    let waste = if read < contiguous { READ_OVERHEAD_BYTES / read_bytes } else { 0.0 };
+
+    let busy = per_sm * (main_loop + reducing + CTA / n_tiles);
+    let waiting = (waves - 1.0) * restarting + waves * (ALONE * main_loop + reducing + stalling);
+    start + DRAIN * main_loop + overlapped([busy, waiting, traffic(gemm, device) * (1.0 + waste)])
+}

@@ -1,0 +1,56 @@
+//! Choosing a kernel: filter, cost, minimum. It is a pure function of the GEMM and the device's
+//! description, and never reads offsets, so one call always gets one kernel.
+
+mod cost;
+mod split_k;
+mod support;
+
+pub(crate) use self::cost::activate_cycles;
+pub(crate) use self::support::Refusal;
+use crate::ir::{DeviceInfo, Gemm, Kernel, Shape};
+
+/// A rough count of cycles, if the kernel can serve the GEMM.
+pub(crate) fn estimate(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> Result<f64, Refusal> {
+    support::check(kernel, gemm, device).map(|()| cost::cycles(kernel, gemm, device))
+}
+
+/// The length of the splits in which a kernel that serves the GEMM sums K, if it does.
+pub(crate) fn split_k(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> Option<usize> {
+    // Most calls cannot be split, and are spared a second estimate.
+    split_k::candidates(kernel, gemm, device).next()?;
+    cost::best_splits(kernel, gemm, device).0.map(|splits| splits.k)
+}
+
+/// What a kernel's estimate rests on, in words.
+pub(crate) fn basis(kernel: &Kernel, gemm: &Gemm) -> String {
+    let (Shape { m, n, k }, groups) = cost::typical_group(gemm);
+    let Shape { m: rows, n: cols, .. } = kernel.tile;
+    if gemm.sparsity.is_some() {
+        return format!("an estimate for even block rows, in tiles of {cols} columns");
+    }
+    let sms = match kernel.sms_per_tile {
+        1 => "one SM".to_owned(),
+        sms => format!("{sms} SMs"),
+    };
+    format!(
+        "an estimate for {groups} groups of {m} x {n} x {k}, in tiles of {rows} x {cols} on {sms} each"
+    )
+}
+
+/// The index of the cheapest kernel that serves the GEMM and is `trusted`, which may be slow and is
+/// asked only about a winner. A tie goes to the earlier kernel.
+pub(crate) fn choose(
+    kernels: &[Kernel],
+    gemm: &Gemm,
+    device: &DeviceInfo,
+    mut trusted: impl FnMut(usize) -> bool,
+) -> Option<usize> {
+    let mut able: smallvec::SmallVec<[_; 8]> = (kernels.iter().enumerate())
+        .filter_map(|(index, kernel)| Some((estimate(kernel, gemm, device).ok()?, index)))
+        .collect();
+    able.sort_by(|x, y| x.0.total_cmp(&y.0));
+    able.into_iter().map(|(_, index)| index).find(|&index| trusted(index))
+}
+
+#[cfg(test)]
+mod tests;

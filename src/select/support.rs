@@ -1,0 +1,174 @@
+//! Whether a kernel can serve a GEMM, and why not.
+
+use std::fmt;
+
+use crate::ir::{Adapters, DType, DeviceInfo, Features, Form, Gemm, Kernel, Layout, Operand};
+use crate::ir::{OperandRule, RankDim, ScaleFormat, Table};
+
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum Refusal {
+    Architecture,
+    Operation,
+    Form,
+    Input(DType),
+    Scales(Option<ScaleFormat>),
+    Output(DType),
+    Lacks(Features),
+    Tf32,
+    Sms(usize),
+    SharedMemory(usize),
+    Strides(&'static str),
+    Alignment { side: &'static str, has: usize, needs: usize },
+    Layout { side: &'static str, needs: Layout },
+    Cut(&'static str),
+    Multiple { side: &'static str, needs: usize },
+    LeadingDimension { side: &'static str, has: usize, most: usize },
+    FailedSelfTest,
+}
+
+impl Refusal {
+    /// Whether the kernel is for other work altogether, and so not worth a mention.
+    pub fn is_unrelated(self) -> bool {
+        matches!(self, Self::Architecture | Self::Operation | Self::Form | Self::Input(_))
+    }
+
+    /// Of several, the least tells a caller best what to change.
+    pub fn remoteness(self) -> usize {
+        match self {
+            Self::Layout { .. } | Self::SharedMemory(_) => usize::MAX,
+            Self::Multiple { needs, .. } => needs,
+            _ => 0,
+        }
+    }
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Architecture => write!(f, "it is for another architecture"),
+            Self::Operation => write!(f, "it is for another operation"),
+            Self::Form => write!(f, "it is for another form"),
+            Self::Input(dtype) => write!(f, "it takes {dtype} inputs"),
+            Self::Scales(Some(format)) => write!(f, "it takes no {format} scales"),
+            Self::Scales(None) => write!(f, "it takes other scales"),
+            Self::Output(dtype) => write!(f, "it does not write {dtype}"),
+            Self::Lacks(features) => {
+                let names = Vec::from_iter(features.iter_names().map(|(name, _)| name));
+                write!(f, "it lacks {}", names.join(" and ").to_lowercase().replace('_', " "))
+            }
+            Self::Tf32 => write!(f, "it needs `allow_tf32`"),
+            Self::Sms(sms) => write!(f, "it needs {sms} SMs"),
+            Self::Strides(side) => write!(f, "the {side} is neither row- nor column-major"),
+            Self::Alignment { side, has, needs } => write!(
+                f,
+                "the {side}'s address and strides are multiples of {has} bytes, not of {needs}"
+            ),
+            Self::SharedMemory(bytes) => write!(f, "it needs {bytes} bytes of shared memory"),
+            Self::Layout { side, needs: Layout::RowMajor } => {
+                write!(f, "the {side} is not row-major")
+            }
+            Self::Layout { side, .. } => write!(f, "the {side} is not column-major"),
+            Self::Cut(side) => write!(f, "offsets or ranks cut the {side}'s contiguous dimension"),
+            Self::Multiple { side, needs } => {
+                write!(f, "the {side}'s contiguous dimension is not a multiple of {needs}")
+            }
+            Self::LeadingDimension { side, has, most } => {
+                write!(f, "the {side} has a stride of {has} bytes, and the most is {most}")
+            }
+            Self::FailedSelfTest => write!(f, "it failed its self-test on this device"),
+        }
+    }
+}
+
+fn needs(holds: bool, refusal: Refusal) -> Result<(), Refusal> {
+    if holds { Ok(()) } else { Err(refusal) }
+}
+
+/// A, B or D.
+struct Side<'a> {
+    name: &'static str,
+    operand: &'a Operand,
+    /// The layout in which offsets or ranks would cut its contiguous dimension.
+    cut_layout: Option<Layout>,
+}
+
+impl Side<'_> {
+    fn all(gemm: &Gemm) -> [Side<'_>; 3] {
+        let (a_cut, b_cut) = match gemm.geometry.form {
+            Form::RaggedRows => (Some(Layout::ColumnMajor), None),
+            Form::RaggedK => (Some(Layout::RowMajor), Some(Layout::ColumnMajor)),
+            Form::Batched | Form::List => (None, None),
+        };
+        let limits_n = |given: &Adapters| {
+            given.rank_dim == RankDim::N && !matches!(given.ranks, Table::Absent)
+        };
+        let d_cut = gemm.adapters.as_ref().is_some_and(limits_n).then_some(Layout::RowMajor);
+        [
+            Side { name: "left operand", operand: &gemm.a, cut_layout: a_cut },
+            Side { name: "right operand", operand: &gemm.b, cut_layout: b_cut },
+            Side { name: "output", operand: &gemm.d, cut_layout: d_cut },
+        ]
+    }
+
+    fn is_aligned(&self, bytes: usize) -> Result<(), Refusal> {
+        let (side, has) = (self.name, self.operand.alignment_bytes);
+        needs(bytes == 0 || self.operand.layout != Layout::Strided, Refusal::Strides(side))?;
+        needs(has >= bytes, Refusal::Alignment { side, has, needs: bytes })
+    }
+
+    /// An empty operand is never read, so it has any layout.
+    fn has_layout(&self, layout: Option<Layout>) -> Result<(), Refusal> {
+        match layout.filter(|_| self.operand.contiguous_multiple.is_some()) {
+            Some(layout) if layout != self.operand.layout => {
+                Err(Refusal::Layout { side: self.name, needs: layout })
+            }
+            _ => Ok(()),
+        }
+    }
+
+    fn has_dimensions(&self, rule: &OperandRule) -> Result<(), Refusal> {
+        let (side, operand) = (self.name, self.operand);
+        if let Some((multiple, found)) = rule.contiguous_multiple.zip(operand.contiguous_multiple) {
+            needs(self.cut_layout != Some(operand.layout), Refusal::Cut(side))?;
+            needs(found >= multiple, Refusal::Multiple { side, needs: multiple })?;
+        }
+        let has = operand.leading_dimension_bytes;
+        let most = rule.max_leading_dimension_bytes.unwrap_or(usize::MAX);
+        needs(has <= most, Refusal::LeadingDimension { side, has, most })
+    }
+}
+
+/// An empty output's weights count as row-major, so they must not decide.
+pub(super) fn weights_layout(gemm: &Gemm) -> Layout {
+    let by_columns = gemm.outputs().any(|output| output.b.layout == Layout::ColumnMajor);
+    if by_columns { Layout::ColumnMajor } else { Layout::RowMajor }
+}
+
+pub(super) fn check(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> Result<(), Refusal> {
+    needs(kernel.runs_on(device.architecture_id), Refusal::Architecture)?;
+    needs(kernel.operation == gemm.operation(), Refusal::Operation)?;
+    gemm.outputs().try_for_each(|output| check_output(kernel, output, device))?;
+    // A decode kernel serves all outputs in one launch, of the code for one layout.
+    let layout = kernel.is_for_decode().then(|| weights_layout(gemm));
+    gemm.outputs().try_for_each(|output| Side::all(output)[1].has_layout(layout))
+}
+
+fn check_output(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> Result<(), Refusal> {
+    let (lacking, formats) = (gemm.features() - kernel.features, [gemm.a.format, gemm.b.format]);
+    needs(!lacking.intersects(Features::FORMS), Refusal::Form)?;
+    let mut elements = kernel.formats.iter().map(|pair| pair.map(|format| format.element));
+    needs(elements.any(|pair| pair == formats.map(|it| it.element)), Refusal::Input(kernel.input))?;
+    needs(!kernel.uses_tf32 || gemm.hints.allow_tf32, Refusal::Tf32)?;
+    let sms = device.sms_within(gemm.hints.max_sms);
+    needs(sms >= kernel.sms_per_tile, Refusal::Sms(kernel.sms_per_tile))?;
+    needs(kernel.shared_bytes <= device.shared_bytes, Refusal::SharedMemory(kernel.shared_bytes))?;
+    needs(kernel.formats.contains(&formats), Refusal::Scales(gemm.b.format.scales))?;
+    let sides = Side::all(gemm);
+    let ruled = if kernel.rules[2].layout.is_some() { &sides[..] } else { &sides[..2] };
+    let ruled = || ruled.iter().zip(&kernel.rules);
+    ruled().try_for_each(|(side, _)| side.is_aligned(kernel.alignment_bytes))?;
+    ruled().try_for_each(|(side, rule)| side.has_layout(rule.layout))?;
+    ruled().try_for_each(|(side, rule)| side.has_dimensions(rule))?;
+    needs(kernel.outputs.contains(&gemm.d.dtype()), Refusal::Output(gemm.d.dtype()))?;
+    needs(lacking.is_empty(), Refusal::Lacks(lacking))
+}

@@ -1,0 +1,91 @@
+//! The trials of a kernel with an activation, or its derivative, in its epilogue. The CPU does the
+//! same with a plain GEMM and an auxiliary kernel.
+
+use super::gemm::{BOUNDS, GROUPS, ROWS, SHORTEST_K as K, make_list};
+use super::trial::{Trial, few_sms, values};
+use crate::ir::{ActivationArgs, Aux, AuxKind, BLOCK, Backward, DType, Epilogue, Features, Form};
+use crate::ir::{Formula, Function, Gemm, Geometry, Kernel, Layout, Offsets, Routing, Shape};
+use crate::ir::{Typed, Work};
+
+/// Of the activations. Their second block is partial.
+const WIDTH: usize = BLOCK + 8;
+
+/// Each way to place gates. A kernel has code of its own for the first two activations.
+pub(super) fn trials(kernel: &Kernel) -> impl Iterator<Item = Trial> {
+    let gpt_oss = Function::SigmoidWeighted { linear: 1.702, cubic: 0.0 }.clamped(1.5);
+    let cases = [
+        (Function::SILU.gated(), Layout::ColumnMajor, Features::empty()),
+        (gpt_oss, Layout::RowMajor, kernel.features),
+        (Function::SquaredRelu.ungated(), Layout::ColumnMajor, kernel.features),
+    ];
+    // In f16 the activations' gradient stays in f32, so a layer does not fuse the derivative.
+    let passes = [false, true].into_iter().take(if kernel.input == DType::F16 { 1 } else { 2 });
+    passes.flat_map(move |is_backward| cases.map(|case| trial(kernel, case, is_backward)))
+}
+
+fn trial(
+    kernel: &Kernel,
+    (formula, layout, features): (Formula, Layout, Features),
+    is_backward: bool,
+) -> Trial {
+    let (mut trial, dtype, live) = (Trial::default(), kernel.input, BOUNDS[GROUPS]);
+    let (is_exact, hidden_cols) =
+        (formula.function == Function::SquaredRelu, WIDTH * formula.gating.parts());
+    let (n, slack) =
+        (if is_backward { WIDTH } else { hidden_cols }, if is_exact { 0.0 } else { 1.0 / 128.0 });
+    let mut operand = |shape, layout, seed, scale: f32| {
+        let mut operand =
+            trial.operand(dtype.into(), (shape, layout), values(seed).map(|it| it * scale));
+        if features.contains(Features::OPERAND_LISTS) {
+            make_list(&mut operand, None);
+        }
+        operand
+    };
+    // Results of about 1 are where activations bend.
+    let (a, b) = (
+        operand([1, ROWS, K], Layout::RowMajor, 1, 1.0),
+        operand([GROUPS, K, n], layout, 3, 0.0625),
+    );
+    let has_bias = features.contains(Features::BIAS) && !is_backward;
+    let bias = has_bias.then(|| operand([GROUPS, 1, n], Layout::RowMajor, 4, 1.0));
+
+    let mut output = |cols, dtype, slack| {
+        let blank = trial.blank([ROWS, cols], dtype);
+        trial.compare(blank, live, slack)
+    };
+    let activations = output(WIDTH, dtype, slack);
+    let (hidden, result, backward) = if is_backward {
+        let hidden_gradient = output(hidden_cols, dtype, slack).matrix;
+        let partials = output(WIDTH.div_ceil(BLOCK), DType::F32, slack).matrix;
+        let weight_of_row = trial.input([ROWS, 1], DType::F32, values(4)).matrix.address;
+        let saved = trial.input([ROWS, hidden_cols], dtype, values(2));
+        (saved, activations, Some(Backward { weight_of_row, hidden_gradient, partials }))
+    } else {
+        let hidden = if is_exact { trial.blank([ROWS, n], dtype) } else { output(n, dtype, 0.0) };
+        (hidden, hidden, None)
+    };
+    let activation =
+        ActivationArgs { formula, width: WIDTH, hidden: Some(hidden.matrix), backward };
+
+    let bounds = trial.table(BOUNDS).matrix.address;
+    let groups = (GROUPS, Offsets::Scratch(bounds + size_of::<i32>()));
+    let geometry = Geometry::new(Form::RaggedRows, groups, Shape { m: ROWS, n, k: K });
+    let gemm = |d: Typed, activation| {
+        let epilogue =
+            Epilogue { bias: bias.clone(), keep_tail: true, activation, ..Epilogue::default() };
+        Work::Gemm(Gemm::new(
+            geometry.clone(),
+            [a.clone(), b.clone(), d.into()],
+            epilogue,
+            few_sms(kernel),
+        ))
+    };
+    // One forward trial does not keep `hidden`.
+    let kept = activation.hidden.filter(|_| is_backward || !is_exact);
+    trial.steps.push(gemm(activations, Some(ActivationArgs { hidden: kept, ..activation })));
+    let routing = Routing { tokens: ROWS, top_k: 1, experts: GROUPS, bounds, ..Routing::default() };
+    let (gradient, activations) = (is_backward.then_some(result), activations.matrix);
+    let kind = AuxKind::Activate { routing, activation, gradient, activations };
+    trial.reference = vec![gemm(result, None), Work::Aux(Aux { dtype, kind, max_sms: None })];
+    trial
+}

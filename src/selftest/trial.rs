@@ -1,0 +1,160 @@
+//! Work whose operands all lie in one buffer, so that any backend can run it.
+
+use std::ops::Range;
+use std::{panic, thread};
+
+use crate::backend::cpu::CPU;
+use crate::backend::{Launch, Queue};
+use crate::error::{Error, Result};
+use crate::ir::{DType, DeviceInfo, Format, Hints, Kernel, Layout, Matrix, Operand, Placement};
+use crate::ir::{Scratch, Stack, Typed, WHOLE, Work};
+
+/// So few that each takes several tiles.
+pub(super) const SMS: usize = 2;
+
+/// Elements that the work writes.
+pub(super) struct Output {
+    pub bytes: Range<usize>,
+    pub dtype: DType,
+    /// Relative. Only `exp` and `erf` may differ between devices, and then one rounding may go the
+    /// other way.
+    pub slack: f32,
+}
+
+#[derive(Default)]
+pub(super) struct Trial {
+    scratch: Scratch,
+    /// As it starts. What is not an input has every bit set.
+    pub memory: Vec<u8>,
+    pub steps: Vec<Work>,
+    /// What the CPU runs instead, if anything.
+    pub reference: Vec<Work>,
+    pub outputs: Vec<Output>,
+}
+
+/// Integers from -2 to 2, so that every type holds them and every sum is exact.
+pub(super) fn values(seed: usize) -> impl Iterator<Item = f32> {
+    (0..).map(move |i: usize| ((i * i / 7 + i * seed) % 5) as f32 - 2.0)
+}
+
+pub(super) fn few_sms(kernel: &Kernel) -> Hints {
+    Hints { allow_tf32: true, max_sms: kernel.fit_sms(Some(SMS)), ..Hints::default() }
+}
+
+impl Trial {
+    pub fn reserve<T>(&mut self, take: impl FnOnce(&mut Scratch) -> T) -> T {
+        let taken = take(&mut self.scratch);
+        self.memory.resize(self.scratch.bytes, 0xff);
+        taken
+    }
+
+    /// A dense matrix that nothing has written.
+    pub fn blank(&mut self, [rows, cols]: [usize; 2], dtype: DType) -> Typed {
+        self.reserve(|scratch| scratch.matrix(rows, cols, dtype))
+    }
+
+    pub fn input(
+        &mut self,
+        shape: [usize; 2],
+        dtype: DType,
+        values: impl Iterator<Item = f32>,
+    ) -> Typed {
+        let input = self.blank(shape, dtype);
+        let bytes = dtype.encode(&Vec::from_iter(values.take(shape[0] * shape[1])));
+        self.memory[input.matrix.address..][..bytes.len()].copy_from_slice(&bytes);
+        input
+    }
+
+    /// So many matrices of `[rows, cols]` in that layout, with any scales that the format has. Those
+    /// are powers of two, so that every sum stays exact.
+    pub fn operand(
+        &mut self,
+        format: Format,
+        ([count, rows, cols], layout): ([usize; 3], Layout),
+        elements: impl Iterator<Item = f32>,
+    ) -> Operand {
+        let stack = |first, area| Stack { first, group_stride: if count > 1 { area } else { 0 } };
+        let first = match layout {
+            Layout::ColumnMajor => {
+                self.input([count * cols, rows], format.element, elements).matrix.transposed()
+            }
+            Layout::RowMajor | Layout::Strided => {
+                self.input([count * rows, cols], format.element, elements).matrix
+            }
+        };
+        let mut operand = Operand::new(format.element, Placement::Stack(stack(first, rows * cols)));
+        let Some(of_scales) = format.scales else { return operand };
+        let [down, across] = [rows.div_ceil(of_scales.block[0]), cols.div_ceil(of_scales.block[1])];
+        let [row_stride, col_stride] = [(0, across), (1, 1)]
+            .map(|(side, stride)| if of_scales.block[side] == WHOLE { 0 } else { stride });
+        let mut blocks = |dtype, values: &mut dyn Iterator<Item = f32>| {
+            let dense = self.input([count * down, across], dtype, values).matrix;
+            stack(Matrix { row_stride, col_stride, ..dense }, down * across)
+        };
+        if of_scales.has_zero_points {
+            operand.zero_points = blocks(format.element, &mut values(4));
+        }
+        operand
+            .with_scales(of_scales, blocks(of_scales.dtype, &mut values(count + 1).map(f32::exp2)))
+    }
+
+    /// A column of i32.
+    pub fn table(&mut self, values: impl IntoIterator<Item = usize>) -> Typed {
+        let values = Vec::from_iter(values.into_iter().map(|value| value as f32));
+        self.input([values.len(), 1], DType::I32, values.into_iter())
+    }
+
+    /// Has so many of a matrix's rows compared, with their padding.
+    pub fn compare(
+        &mut self,
+        output @ Typed { matrix, dtype }: Typed,
+        rows: usize,
+        slack: f32,
+    ) -> Typed {
+        let bytes = matrix.address..matrix.address + dtype.bytes_of(rows * matrix.row_stride);
+        self.outputs.push(Output { bytes, dtype, slack });
+        output
+    }
+
+    /// The same, exactly, for a dense operand.
+    pub fn compare_stack(&mut self, output: &Operand, rows: usize) {
+        let Placement::Stack(stack) = output.placement else { unreachable!("it is no list yet") };
+        self.compare(stack.first.typed(output.dtype()), rows, 0.0);
+    }
+
+    /// Returns the memory as these steps leave it on the CPU.
+    pub fn on_the_cpu(&self, steps: &[Work]) -> Result<Vec<u8>> {
+        let run = || {
+            let mut words = vec![0u64; self.memory.len() / size_of::<u64>()];
+            bytemuck::cast_slice_mut(&mut words).copy_from_slice(&self.memory);
+            let (scratch, device) = (words.as_mut_ptr().expose_provenance(), DeviceInfo::default());
+            for work in steps {
+                let launch = Launch { scratch, ..Launch::new(work, 0, &device) };
+                // SAFETY: it touches only the trial's memory, and is done when it returns.
+                unsafe { CPU.launch(Queue::default(), launch) }?;
+            }
+            Ok(bytemuck::cast_slice(&words).to_vec())
+        };
+        // A caller that is one of rayon's threads would take other work while it waited, and that
+        // may need the lock which it holds on the self-test. So it waits for a thread instead.
+        let pool = rayon::ThreadPoolBuilder::new().num_threads(1).build();
+        let pool = pool.map_err(|error| Error::Runtime(error.to_string()))?;
+        thread::scope(|scope| scope.spawn(|| pool.install(run)).join())
+            .unwrap_or_else(|payload| panic::resume_unwind(payload))
+    }
+
+    pub fn expected(&self) -> Result<Vec<u8>> {
+        self.on_the_cpu(if self.reference.is_empty() { &self.steps } else { &self.reference })
+    }
+
+    pub fn agrees(&self, found: &[u8], expected: &[u8]) -> bool {
+        self.outputs.iter().all(|&Output { ref bytes, dtype, slack }| {
+            let is_close = |found: f32, expected: f32| {
+                (found - expected).abs() <= slack * expected.abs().max(1.0)
+            };
+            let [found, expected] =
+                [found, expected].map(|all| all[bytes.clone()].chunks(dtype.bytes()));
+            found.zip(expected).all(|(x, y)| x == y || is_close(dtype.decode(x), dtype.decode(y)))
+        })
+    }
+}
