@@ -1,22 +1,24 @@
 /* The interface between groupmm's core and a vendor's shim. It is not the public C API.
  *
- * A shim exports one symbol, which returns a table. The core has validated all that it passes.
- * `gmm_shim` and `gmm_launch` carry their size and grow at the end, where zero means "not used";
- * any other change raises GMM_ABI_VERSION. tests/abi.rs keeps src/backend/abi.rs in step. */
+ * A shim exports one symbol, which returns a table. The core has validated all that it passes, and
+ * embeds the shim that was built with it, so the interface has no versions. tests/abi.rs keeps
+ * src/backend/abi.rs in step. */
 #ifndef GROUPMM_SHIM_H
 #define GROUPMM_SHIM_H
 
 #include <stddef.h>
-#include <stdint.h>
+
+#include "groupmm_shim_auxiliary.h"
 
 #ifdef __cplusplus
 extern "C" {
 #endif
 
-#define GMM_ABI_VERSION 9
 #define GMM_MAX_RANK 32 /* 2^30 rows have at most 30 dimensions longer than 1 */
 #define GMM_WORKSPACE_ALIGNMENT 256
-#define GMM_PIECE_GRANULE 64
+/* A CTA of a GMM_N_LOOP kernel takes enough N-tiles to have this many k-blocks, up to the most. */
+#define GMM_N_LOOP_K_BLOCKS 6
+#define GMM_N_LOOP_MOST_TILES 4
 
 typedef enum gmm_status { GMM_OK, GMM_OUT_OF_MEMORY, GMM_FAILED } gmm_status;
 
@@ -25,51 +27,59 @@ typedef struct gmm_error {
   char message[256];
 } gmm_error;
 
-typedef enum gmm_dtype {
-  GMM_BF16,
-  GMM_F16,
-  GMM_F32,
-  GMM_E4M3,
-  GMM_E4M3_FNUZ,
-  GMM_I32,
-  GMM_I64
-} gmm_dtype;
-
-typedef enum gmm_operation {
-  GMM_PRODUCT,
-  GMM_COLUMN_SUMS,       /* a product whose `a` is absent and stands for one row of ones */
-  GMM_ACTIVATED_PRODUCT, /* ragged rows, of which `activating` makes what `d` receives */
-  GMM_PASS,              /* of the launch, only `pass`, `input` and the limit on SMs count */
-  GMM_SPARSE_PRODUCT     /* batched, with `sparsity` and without a bias */
-} gmm_operation;
-
-/* Ragged columns arrive transposed, as ragged rows. */
-typedef enum gmm_form { GMM_RAGGED_ROWS, GMM_RAGGED_DEPTH, GMM_BATCHED, GMM_LIST } gmm_form;
-
-/* Row- or column-major: one stride is 1, and the other is at least a line and under 16 GiB. */
-typedef enum gmm_layout { GMM_STRIDED, GMM_ROW_MAJOR, GMM_COLUMN_MAJOR } gmm_layout;
-
-typedef enum gmm_support { GMM_ONLY_COMPILED, GMM_INTERPRETED, GMM_RUN_ON_HARDWARE } gmm_support;
-
 typedef struct gmm_device {
   char name[256];
   char architecture[32];
   uint32_t architecture_id; /* in the vendor's numbering: 90 for sm90, 0x942 for gfx942 */
   uint32_t sms;
-  uint64_t shared_bytes; /* the most that one block can have */
+  uint64_t shared_bytes; /* the most that one CTA can have */
   uint64_t memory_bytes;
 } gmm_device;
 
-/* An FP8 kernel takes only ragged rows, and writes bf16, f16 or f32. */
-typedef enum gmm_outputs { GMM_EITHER_TYPE, GMM_ONLY_INPUT_TYPE, GMM_ONLY_F32 } gmm_outputs;
+typedef enum gmm_operation {
+  GMM_GEMM,
+  GMM_BIAS_GRADIENT,  /* a GEMM whose `a` is absent and stands for one row of ones */
+  GMM_ACTIVATED_GEMM, /* a GEMM with `gmm_epilogue.activation` */
+  GMM_SPARSE_GEMM,    /* a GEMM with `gmm_gemm.sparsity` */
+  GMM_AUX             /* every kind of launch but GMM_LAUNCH_GEMM */
+} gmm_operation;
 
-/* What a kernel needs of an operand. Its lines are its rows, or its columns if it is column-major.
- * Zeros take anything. */
+/* A kernel gets only launches whose features it has all declared. */
+typedef enum gmm_feature {
+  GMM_TAKES_RAGGED_ROWS = 1 << 0,
+  GMM_TAKES_RAGGED_K = 1 << 1,
+  GMM_TAKES_BATCHED = 1 << 2,
+  GMM_TAKES_LIST = 1 << 3,
+  GMM_TAKES_SEGMENTS = 1 << 4,
+  GMM_TAKES_OPERAND_LISTS = 1 << 5, /* `gmm_operand.list` */
+  GMM_TAKES_ALPHA = 1 << 6,         /* other than 1 */
+  GMM_TAKES_BIAS = 1 << 7,
+  GMM_TAKES_ACCUMULATE = 1 << 8,
+  GMM_TAKES_SPLIT_K = 1 << 9, /* it needs GMM_TAKES_RAGGED_K, and f32 among the outputs */
+  GMM_TAKES_GATHER = 1 << 10, /* a row index for `a` */
+  GMM_TAKES_SCATTER = 1 << 11 /* a row index for `d` */
+} gmm_feature;
+
+typedef enum gmm_support { GMM_ONLY_COMPILED, GMM_INTERPRETED, GMM_RUN_ON_HARDWARE } gmm_support;
+
+/* How tiles reach CTAs. It selects the core's cost model. */
+typedef enum gmm_schedule {
+  GMM_PERSISTENT,   /* resident CTAs take tile after tile */
+  GMM_CTA_PER_TILE, /* a decode kernel; each of a tile's `sms_per_tile` CTAs has a part of K */
+  GMM_N_LOOP        /* the same, but a CTA goes on through neighbouring N-tiles */
+} gmm_schedule;
+
+/* What a kernel needs of an operand. Zeros take anything. */
 typedef struct gmm_operand_rule {
   gmm_layout layout;
-  uint32_t line_granule; /* divides the length of every line, so nothing may cut lines short */
-  uint32_t max_line_stride_bytes;
+  /* It divides the contiguous dimension, which offsets and ranks then must not cut. */
+  uint32_t contiguous_multiple;
+  uint32_t max_leading_dimension_bytes;
 } gmm_operand_rule;
+
+typedef struct gmm_format_pair {
+  gmm_format a, b;
+} gmm_format_pair;
 
 /* One kernel as built for one architecture: all that the core needs to choose it. */
 typedef struct gmm_kernel {
@@ -78,75 +88,31 @@ typedef struct gmm_kernel {
   uint32_t first_architecture_id, last_architecture_id; /* the devices that can run it */
   uint32_t excluded_architecture_id;                    /* one among them that cannot, or 0 */
   gmm_support support;
+
   gmm_operation operation;
-  gmm_dtype input;
-  uint32_t tuned;
+  /* The inputs that it takes: at least one pair. That of GMM_AUX has the tokens' type twice. */
+  const gmm_format_pair* formats;
+  uint32_t format_count;
+  uint32_t outputs;  /* bit `1 << dtype` for each type that it writes */
+  uint32_t features; /* bits of gmm_feature */
+  uint32_t is_tuned;
   uint32_t uses_tf32;
+  uint32_t upcasts; /* whether it multiplies narrower inputs as bf16 */
+
   uint32_t alignment_bytes; /* of `a` and `b`, which must not be GMM_STRIDED; 0 takes anything */
   gmm_operand_rule a, b;
-  gmm_operand_rule d; /* if it names a layout, `alignment_bytes` holds for `d` too */
-  gmm_outputs outputs;
-  uint32_t lacks_bias, lacks_accumulate, lacks_block_scales;
-  uint32_t widens;          /* whether it multiplies FP8 as bf16 */
-  uint32_t is_for_segments; /* it takes those and plain ragged rows, and no other form */
-  uint32_t tile_m, tile_n, tile_k;
-  uint32_t trims_rows;   /* whether a tile with fewer rows takes less time */
-  uint32_t row_overhead; /* a persistent kernel's tile costs as much as so many more rows would */
-  uint32_t shared_bytes; /* of one block; 0 if every device of the architecture has enough */
+  gmm_operand_rule d;    /* if it names a layout, `alignment_bytes` holds for `d` too */
+  uint32_t shared_bytes; /* of one CTA; 0 if every device of the architecture has enough */
   uint32_t sms_per_tile;
-  uint32_t macs_per_cycle; /* of one SM: a rough rate, for ranking kernels */
-  /* Set for a serving kernel, which has a block for each tile, or for each of its `sms_per_tile`
-   * parts of the depth: how many an SM holds if it has the shared memory. */
-  uint32_t blocks_per_sm;
-  uint32_t sweeps; /* whether such a block goes on through neighbouring tiles */
+
+  /* The rest only ranks it among the others. */
+  gmm_shape tile;
+  uint32_t macs_per_cycle; /* of one SM */
+  gmm_schedule schedule;
+  uint32_t trims_rows;   /* GMM_PERSISTENT: whether a tile with fewer rows takes less time */
+  uint32_t row_overhead; /* GMM_PERSISTENT: a tile costs as much as so many more rows would */
+  uint32_t ctas_per_sm;  /* the others: how many an SM holds, if it has the shared memory */
 } gmm_kernel;
-
-/* Strides count elements. */
-typedef struct gmm_matrix {
-  void* data;
-  int64_t row_stride, col_stride;
-} gmm_matrix;
-
-/* A list if `list` is set; otherwise one tensor, packed along the ragged dimension or stacked. */
-typedef struct gmm_operand {
-  gmm_matrix first;
-  int64_t group_stride;
-  const gmm_matrix* list;   /* on the host, one per group */
-  gmm_layout layout;        /* shared by all of its non-empty matrices */
-  uint32_t alignment_bytes; /* divides every address and every stride that is not 1 */
-} gmm_operand;
-
-typedef struct gmm_shape {
-  int32_t m, n, k;
-} gmm_shape;
-
-/* Host offsets are valid, contiguous 32-bit ends. Device offsets may hold anything. */
-typedef struct gmm_offsets {
-  const void* data;
-  int64_t stride;
-  uint32_t on_device, is_64_bit, are_sizes;
-} gmm_offsets;
-
-/* Integers or floats, or none if `data` is null. Those on the host are valid and contiguous, and
- * their integers have 64 bits. Those on the device may hold anything. */
-typedef struct gmm_table {
-  const void* data;
-  int64_t stride;
-  uint32_t on_device, is_64_bit;
-} gmm_table;
-
-/* Ragged rows whose groups choose among `adapters` matrices of `b`. */
-typedef struct gmm_segments {
-  uint32_t adapters;
-  gmm_table ids;              /* for each group; without them, group i has adapter i */
-  gmm_table ranks, scales;    /* for each adapter */
-  uint32_t rank_limits_depth; /* or else the columns */
-  /* There are then no offsets, and `ids` are for each row. Without `grouping`, each row is a group.
-   * With it each adapter is one: it has room for `adapters` + 1 ends and then the rows' order. */
-  uint32_t has_ids_per_row;
-  int32_t* grouping;
-  uint32_t is_grouped; /* whether an earlier launch has filled `grouping` */
-} gmm_segments;
 
 /* A null stream is the device's default stream. */
 typedef struct gmm_queue {
@@ -156,38 +122,35 @@ typedef struct gmm_queue {
   void* stream;
 } gmm_queue;
 
-/* For each group: d = alpha * a * b + bias, plus the old d when accumulating. */
+typedef enum gmm_launch_kind {
+  GMM_LAUNCH_GEMM,
+  GMM_LAUNCH_ROUTE,
+  GMM_LAUNCH_GATHER,
+  GMM_LAUNCH_ACTIVATE,
+  GMM_LAUNCH_COMBINE,
+  GMM_LAUNCH_ROUTING_GRADIENT,
+  GMM_LAUNCH_QUANTIZE,
+  GMM_LAUNCH_INDEX
+} gmm_launch_kind;
+
+typedef union gmm_work {
+  gmm_gemm gemm;
+  gmm_route route;
+  gmm_gather gather;
+  gmm_activate activate;
+  gmm_combine combine;
+  gmm_routing_gradient routing_gradient;
+  gmm_quantize quantize;
+  gmm_index index;
+} gmm_work;
+
 typedef struct gmm_launch {
-  uint32_t struct_size;
-  uint32_t kernel; /* index into the table's `kernels` */
-  gmm_form form;
-  gmm_dtype input, output, bias_dtype;
-  uint32_t groups;
-  gmm_shape shape;         /* a ragged dimension holds its total */
-  const gmm_shape* shapes; /* GMM_LIST: on the host, one per group */
-  gmm_operand a, b, d;
-  gmm_operand bias; /* one row per group */
-  gmm_offsets offsets;
-  float alpha;
-  uint32_t has_bias, accumulate, keep_tail;
-  uint32_t sms;        /* how many the kernel may occupy */
-  uint32_t shares_sms; /* whether that is fewer than the device has */
-  void* workspace;     /* dirty, aligned to GMM_WORKSPACE_ALIGNMENT */
-
-  const gmm_segments* segments;
-  gmm_table addresses; /* if set, each adapter's is added to `b.first.data` */
-  /* Further work on the same segments, which differs only in its operands and their n and k. */
-  const struct gmm_launch* next_slice;
-
-  /* groupmm_shim_experts.h has these. */
-  const struct gmm_scales* scales;
-  const struct gmm_activating* activating;
-  const struct gmm_pass* pass;
-  const struct gmm_sparsity* sparsity; /* groupmm_shim_sparse.h */
-
-  /* If not 0, ragged depth is summed in pieces of at most this, a multiple of GMM_PIECE_GRANULE.
-   * The kernel can then write f32, and there is a group. */
-  uint32_t piece_depth;
+  uint32_t kernel;      /* index into the table's `kernels` */
+  uint32_t sms;         /* how many the kernel may occupy */
+  uint32_t shares_sms;  /* whether that is fewer than the device has */
+  void* workspace;      /* the kernel's own part: dirty, aligned to GMM_WORKSPACE_ALIGNMENT */
+  gmm_launch_kind kind; /* the member of `work` that is set */
+  gmm_work work;
 } gmm_launch;
 
 /* An element-wise copy between two device tensors of one shape. */
@@ -200,7 +163,6 @@ typedef struct gmm_strided_copy {
 
 /* Every call may come from any thread, and leaves the current device and context as they were. */
 typedef struct gmm_shim {
-  uint32_t abi_version, struct_size;
   uint32_t runtime_version; /* the oldest that it runs on: 1000 * major + 10 * minor */
   uint32_t kernel_count;
   const gmm_kernel* kernels;
@@ -222,9 +184,10 @@ typedef struct gmm_shim {
   gmm_status (*poll_flag)(gmm_queue, uint32_t* flag, gmm_error*);
   /* That of the queue's context. No other has it, even once that one has been destroyed. */
   gmm_status (*context_id)(gmm_queue, uint64_t* id, gmm_error*);
-  /* The most blocks that a cluster can have in the queue's context. Set if any kernel has one. */
-  gmm_status (*largest_cluster)(gmm_queue, uint32_t* blocks, gmm_error*);
+  /* The most CTAs that a cluster can have in the queue's context. Set if any kernel has one. */
+  gmm_status (*largest_cluster)(gmm_queue, uint32_t* ctas, gmm_error*);
 
+  /* What a GEMM needs as `gmm_launch.workspace`. */
   size_t (*workspace_bytes)(const gmm_launch*);
   /* These never wait, can be captured, and keep no host pointer. */
   gmm_status (*launch)(gmm_queue, const gmm_launch*, gmm_error*);
