@@ -70,16 +70,16 @@ class Epilogue {
                                                const Tile& tile, const Sums& sums, Strip& strip) {
     // These loops stay rolled, so that there is one copy of the code that stores.
 #pragma nounroll
-    for (int left = 0; left < tile.cols; left += kStripCols) {
+    for (int left = 0; left < tile.n; left += kStripCols) {
       const int col = left + my_col();
       const Columns columns = read_columns(output, scales, tile, col);
 #pragma nounroll
-      for (int top = 0; top < tile.rows; top += kStripRows) {
+      for (int top = 0; top < tile.m; top += kStripRows) {
         __syncthreads();
         stage(sums, top, left, strip);
         __syncthreads();
         scales.visit<Input>(output, tile, [&](auto d) {
-          if (col < tile.cols) drain(output, tile, strip, columns, d.from(top, col), top, col);
+          if (col < tile.n) drain(output, tile, strip, columns, d.from(top, col), top, col);
         });
       }
     }
@@ -121,7 +121,7 @@ class Epilogue {
   __device__ __forceinline__ static void drain(const Output& output, const Tile& tile,
                                                const Strip& strip, const Columns& columns,
                                                Matrix<T> d, int top, int col) {
-    const int rows = min(tile.rows - top, kStripRows), cols = min(tile.cols - col, kRunCols);
+    const int rows = min(tile.m - top, kStripRows), cols = min(tile.n - col, kRunCols);
     const auto address_bits = reinterpret_cast<uintptr_t>(d.data) | d.row_stride * sizeof(T);
     const bool is_whole = cols == kRunCols && d.col_stride == 1 && address_bits % 16 == 0;
     const auto [scale, bias] = columns;
@@ -147,10 +147,10 @@ class Epilogue {
     if (output.accumulate) {
       run = *place;
 #pragma unroll
-      for (int i = 0; i < kRunCols; ++i) values[i] += widen<T>(run[i]);
+      for (int i = 0; i < kRunCols; ++i) values[i] += upcast<T>(run[i]);
     }
 #pragma unroll
-    for (int i = 0; i < kRunCols; ++i) run[i] = narrow<T>(values[i]);
+    for (int i = 0; i < kRunCols; ++i) run[i] = downcast<T>(values[i]);
     *place = run;
   }
 };

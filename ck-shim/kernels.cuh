@@ -12,12 +12,12 @@ using native_fp8 = ck_tile::fp8_t;
 // Of `a` and `b`: row- or column-major.
 enum class Layouts { rc, rr, cr };
 
-template <class Input_, Layouts kLayouts, int kRows_, int kCols_, int kDepth_, bool kIsPadded_,
-          int kBlocksPerCu_>
+template <class Input_, Layouts kLayouts, int kBlockM_, int kBlockN_, int kBlockK_, bool kIsPadded_,
+          int kCtasPerCu_>
 struct CdnaGemm {
   using Input = Input_;
-  static constexpr int kRows = kRows_, kCols = kCols_, kDepth = kDepth_;
-  static constexpr int kBlocksPerCu = kBlocksPerCu_;
+  static constexpr int kBlockM = kBlockM_, kBlockN = kBlockN_, kBlockK = kBlockK_;
+  static constexpr int kCtasPerCu = kCtasPerCu_;
   static constexpr bool kIsPadded = kIsPadded_;
   // Whether a factor's lines run along the depth, or across it.
   static constexpr bool kAAlongDepth = kLayouts != Layouts::cr;
@@ -28,23 +28,23 @@ struct CdnaGemm {
   static constexpr int kMaxLineStrideBytes = 1 << 22;
   // The two slabs, or the epilogue's strip of sums.
   static constexpr int kSharedBytes =
-      std::max<int>((kRows + kCols) * kDepth * sizeof(Input), std::min(kRows, 64) * 128 * 4);
+      std::max<int>((kBlockM + kBlockN) * kBlockK * sizeof(Input), std::min(kBlockM, 64) * 128 * 4);
 
   static void launch(const Job& job);
   static void preload();
 };
 
 template <class Input>
-struct GeneralGemm {
+struct FallbackGemm {
   // What the matrix cores are given.
   using Math = std::conditional_t<kIsFp8<Input>, bf16, Input>;
-  static constexpr int kTileSize = 128, kTileDepth = 64 / sizeof(Math);
+  static constexpr int kTileSize = 128, kBlockK = 64 / sizeof(Math);
   static void launch(const Job& job);
   static void preload();
 };
 
 template <class Input>
-struct GeneralSparse {
+struct FallbackSparse {
   static void launch(const Job& job);
   static void preload();
 };

@@ -48,7 +48,7 @@ template <class Family, class Input>
 gmm_kernel describe_cdna(const char* shape, unsigned rate) {
   const char* name = keep(name_of<Input>() + shape + (Family::kIsPadded ? "_padded" : ""));
   gmm_kernel kernel =
-      describe_product<Input>(name, {Family::kRows, Family::kCols, Family::kDepth}, rate);
+      describe_product<Input>(name, {Family::kBlockM, Family::kBlockN, Family::kBlockK}, rate);
   kernel.tuned = true;
   kernel.lacks_block_scales = kIsFp8<Input>;
   kernel.alignment_bytes = Family::kVectorBytes;
@@ -57,7 +57,7 @@ gmm_kernel describe_cdna(const char* shape, unsigned rate) {
   const auto rule = [](gmm_layout layout, bool along_depth) {
     const bool needs_whole_steps = along_depth && !Family::kIsPadded;
     const uint32_t granule =
-        needs_whole_steps ? Family::kDepth : Family::kVectorBytes / sizeof(Input);
+        needs_whole_steps ? Family::kBlockK : Family::kVectorBytes / sizeof(Input);
     return gmm_operand_rule{layout, granule, Family::kMaxLineStrideBytes};
   };
   kernel.a = rule(Family::kAAlongDepth ? GMM_ROW_MAJOR : GMM_COLUMN_MAJOR, Family::kAAlongDepth);
@@ -83,10 +83,10 @@ void add_cdna_fp8(KernelTable& table, const char* shape, unsigned rate) {
 
 template <class Input>
 void add_general(KernelTable& table, unsigned rate) {
-  using Family = GeneralGemm<Input>;
-  const std::string name = "general_" + name_of<Input>() + (kIsFp8<Input> ? "_as_bf16" : "") +
-                           "_128x128x" + std::to_string(Family::kTileDepth);
-  const gmm_shape tile{Family::kTileSize, Family::kTileSize, Family::kTileDepth};
+  using Family = FallbackGemm<Input>;
+  const std::string name = "fallback_" + name_of<Input>() + (kIsFp8<Input> ? "_as_bf16" : "") +
+                           "_128x128x" + std::to_string(Family::kBlockK);
+  const gmm_shape tile{Family::kTileSize, Family::kTileSize, Family::kBlockK};
   gmm_kernel kernel = describe_product<Input>(name.c_str(), tile, rate);
   kernel.widens = kIsFp8<Input>;
   add<Family>(table, kernel);
@@ -107,17 +107,18 @@ KernelTable list_kernels() {
 #define GROUPMM_CDNA(...) ADD_CDNA(add_cdna, bf16, __VA_ARGS__) ADD_CDNA(add_cdna, f16, __VA_ARGS__)
 #define GROUPMM_CDNA_FP8(...) ADD_CDNA(add_cdna_fp8, native_fp8, __VA_ARGS__)
 #define ADD_SHORT(kind, is_tuned, type, rows, cols, steps, waves, blocks, rate) \
-  add_short<ShortGroups<type, rows, cols, steps, waves, blocks>>(               \
-      table, kind #type "_short_" #rows "x" #cols, rate, is_tuned);
-#define GROUPMM_SHORT(...)                        \
-  ADD_SHORT("", true, bf16, __VA_ARGS__)          \
-  ADD_SHORT("", true, f16, __VA_ARGS__)           \
-  ADD_SHORT("general_", false, bf16, __VA_ARGS__) \
-  ADD_SHORT("general_", false, f16, __VA_ARGS__)
-#define GROUPMM_SHORT_F32(...) ADD_SHORT("general_", false, f32, __VA_ARGS__)
+  add_short<SmallMGemm<type, rows, cols, steps, waves, blocks>>(                \
+      table, kind #type "_small_m_" #rows "x" #cols, rate, is_tuned);
+#define GROUPMM_SHORT(...)                         \
+  ADD_SHORT("", true, bf16, __VA_ARGS__)           \
+  ADD_SHORT("", true, f16, __VA_ARGS__)            \
+  ADD_SHORT("fallback_", false, bf16, __VA_ARGS__) \
+  ADD_SHORT("fallback_", false, f16, __VA_ARGS__)
+#define GROUPMM_SHORT_F32(...) ADD_SHORT("fallback_", false, f32, __VA_ARGS__)
 #define GROUPMM_GENERAL(type, rate) add_general<type>(table, rate);
 #define GROUPMM_SPARSE(type, rate) \
-  add<GeneralSparse<type>>(table, describe_sparse<type>("general_" #type "_sparse_128", 128, rate));
+  add<FallbackSparse<type>>(table, \
+                            describe_sparse<type>("fallback_" #type "_sparse_128", 128, rate));
 #define GROUPMM_FAMILY(list)   \
   std::vector<Listing> list(); \
   for (const Listing& listing : list()) add(table, listing);

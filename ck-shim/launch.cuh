@@ -17,14 +17,14 @@ constexpr size_t kSmallUpload = 512, kMediumUpload = 2048, kLargeUpload = 3712;
 constexpr size_t kListEntryBytes = sizeof(gmm_matrix);
 
 // The stream's order does all that these do on CUDA.
-__device__ inline void await_previous_kernel() {}
-__device__ inline void admit_next_kernel() {}
+__device__ inline void pdl_wait() {}
+__device__ inline void pdl_launch_dependents() {}
 __device__ inline void publish_tables() {}
 
 template <class Params>
 void enqueue(Stream stream, void (*kernel)(Params), Grid grid, const Params& params) {
   void* arguments[] = {const_cast<Params*>(&params)};
-  check(hipModuleLaunchKernel(find_kernel(reinterpret_cast<const void*>(kernel)), grid.blocks, 1, 1,
+  check(hipModuleLaunchKernel(find_kernel(reinterpret_cast<const void*>(kernel)), grid.ctas, 1, 1,
                               grid.threads, 1, 1, grid.shared_bytes, stream, arguments, nullptr),
         "launching a kernel");
 }

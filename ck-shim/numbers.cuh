@@ -27,19 +27,19 @@ using f16 = ck_tile::half_t;
 using f32 = float;
 
 template <class T>
-__device__ __forceinline__ float widen(T value) {
+__device__ __forceinline__ float upcast(T value) {
   return ck_tile::type_convert<float>(value);
 }
 
 template <class T>
-__device__ __forceinline__ T narrow(float value) {
+__device__ __forceinline__ T downcast(float value) {
   return ck_tile::type_convert<T>(value);
 }
 
 // Two 16-bit values as they lie in memory.
 template <class T>
-__device__ __forceinline__ uint32_t narrow_pair(float first, float second) {
-  const auto bits = [](float value) { return ck_tile::bit_cast<uint16_t>(narrow<T>(value)); };
+__device__ __forceinline__ uint32_t downcast_pair(float first, float second) {
+  const auto bits = [](float value) { return ck_tile::bit_cast<uint16_t>(downcast<T>(value)); };
   return bits(first) | uint32_t(bits(second)) << 16;
 }
 

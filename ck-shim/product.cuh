@@ -7,7 +7,7 @@
 namespace groupmm {
 
 struct ProductParams {
-  TileSource tiles;
+  TileScheduler tiles;
   Operand a, b;
   Output output;
   Scales scales;  // only FP8 has them
@@ -32,7 +32,7 @@ inline void launch_product(const Job& job, void (*kernel)(ProductParams), unsign
   params.output = setup.output();
   if (job.launch.scales) params.scales = Scales::of(job.launch);
   params.tiles = setup.finish({rows, cols, rows});
-  enqueue(job, kernel, {job.resident_blocks(blocks_per_cu), kThreads}, params);
+  enqueue(job, kernel, {job.resident_ctas(blocks_per_cu), kThreads}, params);
 }
 
 }  // namespace groupmm

@@ -19,7 +19,7 @@ class RowScales {
 #pragma unroll
     for (int down = 0; down < Waves::kDown; ++down) {
       const int row = Waves::first_row() + down * Waves::kRowStep + lane() % kBlockSide;
-      of_a_[down] = scales.of_a(tile)(min(row, tile.rows - 1), depth_block);
+      of_a_[down] = scales.of_a(tile)(min(row, tile.m - 1), depth_block);
     }
   }
 

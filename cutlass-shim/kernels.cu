@@ -67,7 +67,7 @@ template <class Family>
 void add_sm80(KernelTable& table, const char* name, unsigned rate) {
   using Input = typename Family::Input;
   gmm_kernel kernel =
-      describe_tuned<Input>(name, {Family::kRows, Family::kCols, Family::kDepth}, rate);
+      describe_tuned<Input>(name, {Family::kBlockM, Family::kBlockN, Family::kBlockK}, rate);
   kernel.uses_tf32 = std::is_same_v<Input, f32>;
   kernel.a.max_line_stride_bytes = kernel.b.max_line_stride_bytes = UINT32_MAX;
   kernel.shared_bytes = Family::kSharedBytes;
@@ -105,8 +105,8 @@ void add_sm100(KernelTable& table, const char* name) {
   if constexpr (is_built(kBlackwell)) {
     using Family = Sm100Gemm<Input, kLayouts, kWritesF32, kSms>;
     // The rate is NVIDIA's figure, twice Hopper's.
-    gmm_kernel kernel = describe_product<Input>(
-        name, {Family::kTileRows, Family::kTileCols, Family::kTileDepth}, 4096);
+    gmm_kernel kernel =
+        describe_product<Input>(name, {Family::kBlockM, Family::kBlockN, Family::kBlockK}, 4096);
     kernel.tuned = true;
     kernel.alignment_bytes = 16;
     kernel.a = {kLayouts == Layouts::cr ? GMM_COLUMN_MAJOR : GMM_ROW_MAJOR, 8};
@@ -123,7 +123,7 @@ void add_sm100(KernelTable& table, const char* name) {
 
 template <class Math, class Input, int kDepth>
 void add_general(KernelTable& table, const char* name, unsigned rate) {
-  using Family = GeneralGemm<Math, Input, kDepth>;
+  using Family = FallbackGemm<Math, Input, kDepth>;
   gmm_kernel kernel =
       describe_product<Input>(name, {Family::kTileSize, Family::kTileSize, kDepth}, rate);
   kernel.uses_tf32 = std::is_same_v<Math, tf32>;
@@ -135,13 +135,13 @@ template <class Math, class Input>
 void add_general_sparse(KernelTable& table, const char* name, unsigned rate) {
   gmm_kernel kernel = describe_sparse<Input>(name, 128, rate);
   kernel.uses_tf32 = std::is_same_v<Math, tf32>;
-  add_portable<GeneralSparse<Math, Input>>(table, kernel);
+  add_portable<FallbackSparse<Math, Input>>(table, kernel);
 }
 
 template <class Family>
 gmm_kernel describe_serving(const char* name, unsigned rate, bool stores_runs) {
   gmm_kernel kernel = describe_product<typename Family::Input>(
-      name, {Family::kRows, Family::kCols, Family::kDepth}, rate);
+      name, {Family::kBlockM, Family::kBlockN, Family::kBlockK}, rate);
   kernel.tuned = true;
   kernel.alignment_bytes = 16;
   kernel.a = {GMM_ROW_MAJOR, 0, UINT32_MAX};
@@ -151,7 +151,7 @@ gmm_kernel describe_serving(const char* name, unsigned rate, bool stores_runs) {
     kernel.outputs = GMM_ONLY_INPUT_TYPE;
   }
   kernel.sms_per_tile = Family::kSplits;
-  kernel.blocks_per_sm = Family::kBlocksPerSm;
+  kernel.blocks_per_sm = Family::kCtasPerSm;
   return kernel;
 }
 
@@ -189,9 +189,9 @@ void add_short(KernelTable& table, const char* name, unsigned rate) {
 
 }  // namespace
 
-#define ADD_SHORT(type, rows, cols, steps, warps, blocks, rate)   \
-  add_short<ShortGroups<type, rows, cols, steps, warps, blocks>>( \
-      table, "general_" #type "_short_" #rows "x" #cols, rate);
+#define ADD_SHORT(type, rows, cols, steps, warps, blocks, rate)  \
+  add_short<SmallMGemm<type, rows, cols, steps, warps, blocks>>( \
+      table, "fallback_" #type "_small_m_" #rows "x" #cols, rate);
 #define SERVING_NAME(family, type, reach, rows, cols, depth, splits)                        \
   (splits > 1 ? family "_" #type "_" #reach "_" #rows "x" #cols "x" #depth "_split" #splits \
               : family "_" #type "_" #reach "_" #rows "x" #cols "x" #depth)
@@ -235,11 +235,11 @@ KernelTable list_kernels() {
   ADD_SM100(f16, layouts, writes_f32, 2, "256x256x64")
 #define GROUPMM_SHORT(...) ADD_SHORT(bf16, __VA_ARGS__) ADD_SHORT(f16, __VA_ARGS__)
 #define GROUPMM_SHORT_F32(...) ADD_SHORT(f32, __VA_ARGS__)
-#define GROUPMM_GENERAL(math, input, depth, rate)                                    \
-  add_general<math, input, depth>(table, "general_" #math "_128x128x" #depth, rate); \
-  add_general_sparse<math, input>(table, "general_" #math "_sparse_128", rate);
+#define GROUPMM_GENERAL(math, input, depth, rate)                                     \
+  add_general<math, input, depth>(table, "fallback_" #math "_128x128x" #depth, rate); \
+  add_general_sparse<math, input>(table, "fallback_" #math "_sparse_128", rate);
 #define GROUPMM_GENERAL_FP8(input, name, depth, rate) \
-  add_general<bf16, input, depth>(table, "general_" name "_as_bf16_128x128x" #depth, rate);
+  add_general<bf16, input, depth>(table, "fallback_" name "_as_bf16_128x128x" #depth, rate);
 #define GROUPMM_FAMILY(list)   \
   std::vector<Listing> list(); \
   for (const Listing& listing : list()) add_portable(table, listing);

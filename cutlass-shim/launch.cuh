@@ -17,14 +17,14 @@ constexpr size_t kSmallUpload = 2048, kMediumUpload = 8192, kLargeUpload = 32640
 constexpr size_t kListEntryBytes = sizeof(CUtensorMap);
 
 // Every kernel of a job calls this before it touches what the one before it may write or read.
-__device__ inline void await_previous_kernel() {
+__device__ inline void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
 // Lets the next kernel begin its start-up. It still waits for all of this kernel's writes.
-__device__ inline void admit_next_kernel() {
+__device__ inline void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
@@ -47,7 +47,7 @@ void enqueue(Stream stream, void (*kernel)(Params), Grid grid, const Params& par
   attributes[1].val.clusterDim = {grid.cluster, 1, 1};
   const unsigned used = grid.cluster > 1 ? 2 : starts_early;
   const cudaLaunchConfig_t config{
-      {grid.blocks, grid.blocks_down}, grid.threads, grid.shared_bytes, stream, attributes, used};
+      {grid.ctas, grid.ctas_down}, grid.threads, grid.shared_bytes, stream, attributes, used};
   void* arguments[] = {const_cast<Params*>(&params)};
   check(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), arguments),
         "launching a kernel");

@@ -12,18 +12,18 @@ using f32 = float;
 using tf32 = cutlass::tfloat32_t;
 
 template <class T>
-__device__ __forceinline__ float widen(T value) {
+__device__ __forceinline__ float upcast(T value) {
   return float(value);
 }
 
 template <class T>
-__device__ __forceinline__ T narrow(float value) {
+__device__ __forceinline__ T downcast(float value) {
   return T(value);
 }
 
 // Two 16-bit values as they lie in memory.
 template <class T>
-__device__ __forceinline__ uint32_t narrow_pair(float first, float second) {
+__device__ __forceinline__ uint32_t downcast_pair(float first, float second) {
   const auto pair = cutlass::NumericArrayConverter<T, float, 2>::convert({{first, second}});
   return reinterpret_cast<const uint32_t&>(pair);
 }

@@ -9,7 +9,7 @@
 #include "capture.h"
 #include "flags.cuh"
 #include "kernels.cuh"
-#include "pieces.cuh"
+#include "split_k.cuh"
 
 namespace groupmm {
 namespace {
@@ -75,7 +75,7 @@ gmm_status init(gmm_queue queue, gmm_error* error) {
       }
     }
     preload_setup();
-    preload_pieces();
+    preload_split_k();
     preload_copy();
     bad_offsets_flag(queue.device);
   });
@@ -96,7 +96,7 @@ gmm_status context_id(gmm_queue queue, uint64_t* id, gmm_error* error) {
 size_t workspace_bytes(const gmm_launch* given) {
   const gmm_launch launch = widened(given);
   const Launcher& launcher = kernel_table().launchers[launch.kernel];
-  return launch.piece_depth ? workspace_for_pieces(launch, launcher)
+  return launch.piece_depth ? split_k_workspace_bytes(launch, launcher)
                             : launcher.workspace_bytes(launch);
 }
 
@@ -109,7 +109,7 @@ gmm_status launch(gmm_queue queue, const gmm_launch* given, gmm_error* error) {
     const KernelTable& table = kernel_table();
     const Launcher& launcher = table.launchers.at(launch.kernel);
     const Job job{launch, table.descriptors[launch.kernel], queue};
-    launch.piece_depth ? launch_in_pieces(job, launcher) : launcher.launch(job);
+    launch.piece_depth ? launch_split_k(job, launcher) : launcher.launch(job);
   });
 }
 

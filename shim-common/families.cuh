@@ -38,19 +38,19 @@ gmm_kernel describe_sparse(const char* name, int cols, unsigned macs_per_cycle) 
   return kernel;
 }
 
-// A warp multiplies `kRows` x `kCols` sums, and loads `kSteps` steps of depth before it waits.
-template <class Input_, int kRows_, int kCols_, int kSteps_, int kWarps_, int kBlocksPerSm_>
-struct ShortGroups {
+// A warp multiplies `kBlockM` x `kBlockN` sums, and loads `kSteps` steps of depth before it waits.
+template <class Input_, int kBlockM_, int kBlockN_, int kSteps_, int kWarps_, int kCtasPerSm_>
+struct SmallMGemm {
   using Input = Input_;
-  static constexpr int kRows = kRows_, kCols = kCols_, kSteps = kSteps_;
-  static constexpr int kWarps = kWarps_, kBlocksPerSm = kBlocksPerSm_;
+  static constexpr int kBlockM = kBlockM_, kBlockN = kBlockN_, kSteps = kSteps_;
+  static constexpr int kWarps = kWarps_, kCtasPerSm = kCtasPerSm_;
   static constexpr int kStepDepth = 64 / sizeof(Input);
   static void launch(const Job& job);
   static void preload();
 
   // Any instance takes any strides, but is fast only with those that a tuned row asks for.
   static gmm_kernel describe(const char* name, unsigned rate, bool is_tuned) {
-    const gmm_shape tile{kRows, kCols, kSteps * kStepDepth};
+    const gmm_shape tile{kBlockM, kBlockN, kSteps * kStepDepth};
     gmm_kernel kernel = describe_product<Input>(name, tile, is_tuned ? rate : rate / 8);
     kernel.is_for_segments = kernel.trims_rows = kernel.lacks_bias = true;
     if (is_tuned) {

@@ -9,13 +9,13 @@
 namespace groupmm {
 
 // The running totals of all the groups before a window.
-struct Milestone {
+struct PrefixSum {
   int64_t claimed_end, tiles_end;
   int end;
 };
 
 // With room for the tail.
-__host__ __device__ constexpr int window_count(int groups) { return groups / kWarpSize + 1; }
+__host__ __device__ constexpr int chunk_count(int groups) { return groups / kWarpSize + 1; }
 
 // Ragged rows have one extra group of zero depth, the tail, so that ordinary tiles write its zeros.
 struct GroupSource {
@@ -23,9 +23,9 @@ struct GroupSource {
   const gmm_shape* shapes;  // a list's, in the workspace
   gmm_offsets offsets;      // on the device, one way or another
   unsigned* saw_bad_offsets;
-  const Milestone* milestones;  // for each window, if there are many
+  const PrefixSum* prefix_sums;  // for each window, if there are many
   int groups;
-  bool ragged_rows, ragged_depth, writes_tail, writes_empty_sums;
+  bool ragged_rows, ragged_k, writes_tail, writes_zero_k_tiles;
 };
 
 // Of offsets, or of a `gmm_table`.
@@ -60,15 +60,15 @@ struct TilePlace {
 };
 
 // One lane's part of a window that has a group for each lane. A whole warp calls each method.
-class GroupWindow {
+class GroupChunk {
  public:
   int index;  // of this lane's group
   Group group;
   int64_t tiles_end;  // how many tiles there are up to and with that group
 
   // Places it just before a window: by default, the first.
-  __device__ void open(const GroupSource& source, int window = 0, Milestone passed = {}) {
-    index = (window - 1) * kWarpSize + lane();
+  __device__ void open(const GroupSource& source, int chunk = 0, PrefixSum passed = {}) {
+    index = (chunk - 1) * kWarpSize + lane();
     ahead_ = read_offset(source, index + kWarpSize);
     claimed_end_ = passed.claimed_end;
     tiles_end = passed.tiles_end;
@@ -76,7 +76,7 @@ class GroupWindow {
   }
 
   // That of the next window.
-  __device__ Milestone passed() const {
+  __device__ PrefixSum passed() const {
     return {of_last_lane(claimed_end_), of_last_lane(tiles_end), of_last_lane(end_)};
   }
 
@@ -85,13 +85,13 @@ class GroupWindow {
     const bool given = index < source.groups;
     const gmm_shape shape = source.shapes && given ? source.shapes[index] : source.shape;
     group = {0, 0, shape.m, shape.n, shape.k};
-    if (source.ragged_rows || source.ragged_depth) {
+    if (source.ragged_rows || source.ragged_k) {
       const int length = cut_ragged(source, tiling, source.ragged_rows ? shape.m : shape.k);
       group.m = source.ragged_rows ? length : shape.m;
       group.k = source.ragged_rows ? shape.k : length;
     }
     if (!given) group.k = 0;
-    const bool written = given ? group.k > 0 || source.writes_empty_sums : source.writes_tail;
+    const bool written = given ? group.k > 0 || source.writes_zero_k_tiles : source.writes_tail;
     tiles_end = running_sum(tiles_end, written ? tiling.count(group) : 0);
   }
 
@@ -101,9 +101,9 @@ class GroupWindow {
     while ((owner = first_lane_with(tiles_end > tile)) < 0) {
       const int next = of_last_lane(index) + 1;
       if (next >= source.groups + source.writes_tail) return {-1};
-      if (source.milestones) {
-        const int window = window_of(source, tile, next / kWarpSize);
-        open(source, window, source.milestones[window]);
+      if (source.prefix_sums) {
+        const int chunk = chunk_of(source, tile, next / kWarpSize);
+        open(source, chunk, source.prefix_sums[chunk]);
       }
       advance(source, tiling);
     }
@@ -123,18 +123,18 @@ class GroupWindow {
   }
 
  private:
-  // The last window that begins no later than `tile`, as `window` does. The lanes look at strides
+  // The last window that begins no later than `tile`, as `chunk` does. The lanes look at strides
   // that grow until one overshoots, and then shrink.
-  __device__ static int window_of(const GroupSource& source, int64_t tile, int window) {
+  __device__ static int chunk_of(const GroupSource& source, int64_t tile, int chunk) {
 #pragma unroll 1
     for (int stride = 1; stride > 0;) {
-      const int probe = window + (lane() + 1) * stride;
-      const int overshot = first_lane_with(probe >= window_count(source.groups) ||
-                                           source.milestones[probe].tiles_end > tile);
-      window += (overshot < 0 ? kWarpSize : overshot) * stride;
+      const int probe = chunk + (lane() + 1) * stride;
+      const int overshot = first_lane_with(probe >= chunk_count(source.groups) ||
+                                           source.prefix_sums[probe].tiles_end > tile);
+      chunk += (overshot < 0 ? kWarpSize : overshot) * stride;
       stride = overshot < 0 ? stride * kWarpSize : stride / kWarpSize;
     }
-    return window;
+    return chunk;
   }
 
   // Carries on from the last window's sums.

@@ -9,21 +9,21 @@ struct Job {
   const gmm_launch& launch;
   const gmm_kernel& kernel;
   gmm_queue queue;
-  bool skips_empty_sums = false;  // since nothing reads them
+  bool skips_zero_k_tiles = false;  // since nothing reads them
 
   Stream stream() const { return static_cast<Stream>(queue.stream); }
 
   // A persistent grid. Two blocks may land on two SMs, so a limited call gets one block for each.
-  unsigned resident_blocks(unsigned per_sm) const {
+  unsigned resident_ctas(unsigned per_sm) const {
     return launch.sms * (launch.shares_sms ? 1 : per_sm);
   }
 };
 
 struct Grid {
-  unsigned blocks, threads;
+  unsigned ctas, threads;
   size_t shared_bytes = 0;
   // Only NVIDIA's kernels use these: a second dimension, and the blocks of a cluster.
-  unsigned blocks_down = 1, cluster = 1;
+  unsigned ctas_down = 1, cluster = 1;
 };
 
 }  // namespace groupmm

@@ -39,7 +39,7 @@ struct Operand {
 };
 
 // An empty sum stays +0 whatever alpha is.
-__device__ inline float scale_of_sum(float alpha, int terms) { return terms > 0 ? alpha : 0.f; }
+__device__ inline float effective_alpha(float alpha, int terms) { return terms > 0 ? alpha : 0.f; }
 
 struct Output {
   Operand d, bias;
@@ -49,12 +49,12 @@ struct Output {
 
   __device__ bool has_alpha_or_bias() const { return alpha != 1 || biased_groups > 0; }
 
-  __device__ float scale(const Tile& tile) const { return scale_of_sum(alpha, tile.depth); }
+  __device__ float scale(const Tile& tile) const { return effective_alpha(alpha, tile.k); }
 
   // `col` counts from the tile's first column, and may lie past its last. Converting the bits
   // would wait for them, so that is a step of its own.
   __device__ uint32_t bias_bits(const Tile& tile, int col) const {
-    if (tile.group >= biased_groups || col >= tile.cols) return 0;
+    if (tile.group >= biased_groups || col >= tile.n) return 0;
     return bias_is_f32 ? bias.of<const uint32_t>(tile)(0, tile.col + col)
                        : bias.of<const uint16_t>(tile)(0, tile.col + col);
   }
@@ -62,7 +62,7 @@ struct Output {
   template <class Input>
   __device__ float bias_value(uint32_t bits) const {
     if constexpr (sizeof(Input) == 2) {
-      if (!bias_is_f32) return widen(from_bits<Input>(bits));
+      if (!bias_is_f32) return upcast(from_bits<Input>(bits));
     }
     return __uint_as_float(bits);
   }
@@ -85,7 +85,7 @@ struct Output {
   // The one rounding.
   template <class T>
   __device__ __forceinline__ void put(T& element, float value) const {
-    element = narrow<T>(accumulate ? value + widen(element) : value);
+    element = downcast<T>(accumulate ? value + upcast(element) : value);
   }
 };
 

@@ -39,7 +39,7 @@ struct Scales {
   // has no scales to read.
   template <class Input>
   __device__ float column_scale(const Output& output, const Tile& tile, int col) const {
-    if (!kIsFp8<Input> || given.scaling == GMM_PER_BLOCK || tile.depth == 0 || col >= tile.cols) {
+    if (!kIsFp8<Input> || given.scaling == GMM_PER_BLOCK || tile.k == 0 || col >= tile.n) {
       return output.scale(tile);
     }
     return output.alpha * of_b(tile)(0, tile.col + col);

@@ -4,7 +4,7 @@
 #include <cstring>
 
 #include "flags.cuh"
-#include "milestones.cuh"
+#include "prefix_sums.cuh"
 
 namespace groupmm {
 namespace {
@@ -24,9 +24,9 @@ struct Upload {
 // Lanes that read different parameters take turns, so the words are spread over many blocks.
 template <size_t kBytes>
 __global__ void upload_kernel(GROUPMM_IN_PLACE Upload<kBytes> upload) {
-  admit_next_kernel();
+  pdl_launch_dependents();
   const unsigned first = blockIdx.x * blockDim.x + threadIdx.x;
-  await_previous_kernel();
+  pdl_wait();
   for (unsigned i = first; i < upload.count; i += gridDim.x * blockDim.x) {
     upload.to[i] = upload.words[i];
   }
@@ -44,7 +44,7 @@ size_t upload_some(const Job& job, char* to, const char* from, size_t bytes) {
   return bytes;
 }
 
-void upload(const Job& job, char* to, const std::vector<char>& bytes) {
+void send_tables(const Job& job, char* to, const std::vector<char>& bytes) {
   for (size_t sent = 0; sent < bytes.size();) {
     const size_t left = bytes.size() - sent;
     const auto send = left <= kSmallUpload    ? upload_some<kSmallUpload>
@@ -65,7 +65,7 @@ size_t host_bytes(const gmm_table& table, size_t count) {
 
 // What follows the staged tables: any milestones, and then the tile source's memory.
 size_t own_bytes(const gmm_launch& launch) {
-  return padded(milestone_bytes(launch.groups)) + TileSource::scratch_bytes(launch);
+  return padded(prefix_sum_bytes(launch.groups)) + TileScheduler::scratch_bytes(launch);
 }
 
 }  // namespace
@@ -91,7 +91,7 @@ size_t Setup::workspace_bytes(const gmm_launch& launch) {
   return bytes;
 }
 
-const void* Setup::stage_bytes(const void* table, size_t bytes) {
+const void* Setup::upload_bytes(const void* table, size_t bytes) {
   const size_t offset = staged_.size();
   staged_.resize(offset + padded(bytes));
   std::memcpy(staged_.data() + offset, table, bytes);
@@ -99,7 +99,7 @@ const void* Setup::stage_bytes(const void* table, size_t bytes) {
 }
 
 Operand Setup::operand(const gmm_operand& operand, Ragged ragged) {
-  if (operand.list) return {{}, 0, 0, stage(operand.list, list_length(job_.launch))};
+  if (operand.list) return {{}, 0, 0, upload(operand.list, list_length(job_.launch))};
   const int64_t start_stride = ragged == Ragged::kRows   ? operand.first.row_stride
                                : ragged == Ragged::kCols ? operand.first.col_stride
                                                          : 0;
@@ -119,18 +119,18 @@ Output Setup::output(bool with_d) {
 
 gmm_table Setup::table(const gmm_table& table, size_t count) {
   const size_t bytes = host_bytes(table, count);
-  return bytes ? gmm_table{stage_bytes(table.data, bytes), 1, true, table.is_64_bit} : table;
+  return bytes ? gmm_table{upload_bytes(table.data, bytes), 1, true, table.is_64_bit} : table;
 }
 
-TileSource Setup::finish(Tiling tiling) {
+TileScheduler Setup::finish(Tiling tiling) {
   // It stages the last tables, so it must come before `past_tables`.
-  const GroupSource groups = with_milestones(finish_without_tiles(), tiling);
-  return TileSource::open(job_, groups, tiling,
-                          past_tables() + padded(milestone_bytes(job_.launch.groups)));
+  const GroupSource groups = with_prefix_sums(finish_without_tiles(), tiling);
+  return TileScheduler::open(job_, groups, tiling,
+                             past_tables() + padded(prefix_sum_bytes(job_.launch.groups)));
 }
 
-GroupSource Setup::with_milestones(GroupSource groups, Tiling tiling) const {
-  groups.milestones = place_milestones(job_, groups, tiling, past_tables());
+GroupSource Setup::with_prefix_sums(GroupSource groups, Tiling tiling) const {
+  groups.prefix_sums = compute_prefix_sums(job_, groups, tiling, past_tables());
   return groups;
 }
 
@@ -141,21 +141,21 @@ GroupSource Setup::finish_without_tiles() {
   source.offsets = launch.offsets;
   source.groups = launch.groups;
   source.ragged_rows = launch.form == GMM_RAGGED_ROWS;
-  source.ragged_depth = launch.form == GMM_RAGGED_DEPTH;
+  source.ragged_k = launch.form == GMM_RAGGED_DEPTH;
   source.writes_tail = source.ragged_rows && !launch.accumulate && !launch.keep_tail;
-  source.writes_empty_sums = (!launch.accumulate || launch.has_bias) && !job_.skips_empty_sums;
-  if (launch.shapes) source.shapes = stage(launch.shapes, launch.groups);
+  source.writes_zero_k_tiles = (!launch.accumulate || launch.has_bias) && !job_.skips_zero_k_tiles;
+  if (launch.shapes) source.shapes = upload(launch.shapes, launch.groups);
   if (launch.offsets.on_device || launch.segments) {
     source.saw_bad_offsets = bad_offsets_flag(job_.queue.device);
   }
   if (launch.offsets.data && !launch.offsets.on_device) {
-    source.offsets.data = stage(static_cast<const int32_t*>(launch.offsets.data), launch.groups);
+    source.offsets.data = upload(static_cast<const int32_t*>(launch.offsets.data), launch.groups);
   }
 
   if (staged_.size() + own_bytes(launch) > workspace_bytes(launch)) {
     throw std::logic_error("a kernel staged more tables than its workspace holds");
   }
-  upload(job_, static_cast<char*>(launch.workspace), staged_);
+  send_tables(job_, static_cast<char*>(launch.workspace), staged_);
   return source;
 }
 
@@ -163,8 +163,8 @@ void preload_setup() {
   preload(upload_kernel<kSmallUpload>);
   preload(upload_kernel<kMediumUpload>);
   preload(upload_kernel<kLargeUpload>);
-  preload_milestones();
-  TileSource::preload();
+  preload_prefix_sums();
+  TileScheduler::preload();
 }
 
 }  // namespace groupmm

@@ -5,7 +5,7 @@
 
 #include "launch.cuh"
 #include "operand.cuh"
-#include "tile_source.cuh"
+#include "tile_scheduler.cuh"
 
 namespace groupmm {
 
@@ -32,8 +32,8 @@ class Setup {
 
   // Where the table will lie on the device. At most one of tensor maps or matrices per operand.
   template <class T>
-  const T* stage(const T* table, size_t count) {
-    return static_cast<const T*>(stage_bytes(table, count * sizeof(T)));
+  const T* upload(const T* table, size_t count) {
+    return static_cast<const T*>(upload_bytes(table, count * sizeof(T)));
   }
 
   Operand operand(const gmm_operand& operand, Ragged ragged);
@@ -45,16 +45,16 @@ class Setup {
   gmm_table table(const gmm_table& table, size_t count);
 
   // Each queues the set-up launches, if there are any. Call one of them, last.
-  TileSource finish(Tiling tiling);
+  TileScheduler finish(Tiling tiling);
   GroupSource finish_without_tiles();
 
   // After the latter, for a kernel that seeks such tiles itself. It may queue launches too.
-  GroupSource with_milestones(GroupSource groups, Tiling tiling) const;
+  GroupSource with_prefix_sums(GroupSource groups, Tiling tiling) const;
 
  private:
   char* past_tables() const { return static_cast<char*>(job_.launch.workspace) + staged_.size(); }
 
-  const void* stage_bytes(const void* table, size_t bytes);
+  const void* upload_bytes(const void* table, size_t bytes);
 
   const Job& job_;
   std::vector<char> staged_;

@@ -26,8 +26,8 @@ struct alignas(16) Tile {
     int lead;
     int first_entry;  // takes its place in a block-sparse product: see sparse/tiles.cuh
   };
-  int depth;
-  int row, rows, col, cols;
+  int k;
+  int row, m, col, n;
 };
 
 // `start` is the group's place along the ragged dimension, and `lead` is as in `Tile`.
@@ -36,10 +36,10 @@ struct Group {
 };
 
 struct Tiling {
-  int rows, cols;
+  int tile_m, tile_n;
   // Tile heights are multiples of this, except at a group's end. It divides `rows`, or
   // half of them if any are halved.
-  int row_granule;
+  int m_multiple;
   // A loader may need the ragged dimension to begin on a multiple of this power of two.
   int start_alignment = 1;
   // Groups that start here or later have tiles of half the rows, so that workers finish together.
@@ -47,31 +47,31 @@ struct Tiling {
 
   // Tiles go down a band of this many tile rows before they go across, so that those in flight
   // cover a near square of the output and share their operands in L2.
-  static constexpr int kBandRows = 8;
+  static constexpr int kSwizzleRows = 8;
 
   __device__ int tiles_down(const Group& group) const {
-    return ceil_div(group.m, rows >> (group.start >= halved_from));
+    return ceil_div(group.m, tile_m >> (group.start >= halved_from));
   }
 
   __device__ int64_t count(const Group& group) const {
-    return int64_t(tiles_down(group)) * ceil_div(group.n, cols);
+    return int64_t(tiles_down(group)) * ceil_div(group.n, tile_n);
   }
 
-  __device__ Tile cut(int group_index, const Group& group, int64_t index) const {
-    const int down = tiles_down(group), across = ceil_div(group.n, cols);
-    const int band = index / (kBandRows * across) * kBandRows;
-    const int height = min(kBandRows, down - band), in_band = index - int64_t(band) * across;
-    const int tile_row = band + in_band % height, col = in_band / height * cols;
+  __device__ Tile tile_at(int group_index, const Group& group, int64_t index) const {
+    const int down = tiles_down(group), across = ceil_div(group.n, tile_n);
+    const int band = index / (kSwizzleRows * across) * kSwizzleRows;
+    const int height = min(kSwizzleRows, down - band), in_band = index - int64_t(band) * across;
+    const int tile_row = band + in_band % height, col = in_band / height * tile_n;
 
     // Rows are shared evenly. A short last tile would load as much as a tall one for less work,
     // and tiles of unequal speed drift apart until L2 no longer holds what they share.
-    const int granules = ceil_div(group.m, row_granule);
+    const int granules = ceil_div(group.m, m_multiple);
     const auto row_of = [&](int i) {
-      return min(group.m, (i * (granules / down) + min(i, granules % down)) * row_granule);
+      return min(group.m, (i * (granules / down) + min(i, granules % down)) * m_multiple);
     };
     const int row = row_of(tile_row), end = row_of(tile_row + 1);
     return {group_index, group.start, {group.lead}, group.k,
-            row,         end - row,   col,          min(cols, group.n - col)};
+            row,         end - row,   col,          min(tile_n, group.n - col)};
   }
 };
 

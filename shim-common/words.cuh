@@ -14,14 +14,14 @@ using Bits = std::conditional_t<sizeof(T) == 1, uint8_t,
                                 std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>>;
 
 // What a lane loads at once.
-constexpr int kChunkBytes = 16;
+constexpr int kVectorBytes = 16;
 
 template <class T, int kCount>
 struct Packed {
   static constexpr int kPerWord = sizeof(uint32_t) / sizeof(T), kBits = 8 * sizeof(T);
   static constexpr int kWords = (kCount + kPerWord - 1) / kPerWord;
 
-  alignas(std::min<int>(kWords * sizeof(uint32_t), kChunkBytes)) uint32_t words[kWords];
+  alignas(std::min<int>(kWords * sizeof(uint32_t), kVectorBytes)) uint32_t words[kWords];
 
   __device__ __forceinline__ Bits<T> get(int i) const {
     return words[i / kPerWord] >> i % kPerWord * kBits;
@@ -33,6 +33,6 @@ struct Packed {
 };
 
 template <class T>
-using Chunk = Packed<T, kChunkBytes / sizeof(T)>;
+using Vec128 = Packed<T, kVectorBytes / sizeof(T)>;
 
 }  // namespace groupmm

@@ -28,14 +28,14 @@ __device__ T uniform(T value) {
   return ck::amd_wave_read_first_lane(value);
 }
 
-template <class Row>
-class Kernel : ck::GroupedGemmKernel<typename Parts<Row>::Partitioner,
-                                     typename Parts<Row>::Pipeline, OutputTraits> {
-  using Input = typename Row::Input;
+template <class Config>
+class Kernel : ck::GroupedGemmKernel<typename Parts<Config>::Partitioner,
+                                     typename Parts<Config>::Pipeline, OutputTraits> {
+  using Input = typename Config::Input;
   using Views = typename Kernel::Base;
   using Pipeline = typename Kernel::GemmPipeline;
   using Partitioner = typename Kernel::TilePartitioner;
-  using Waves = typename Parts<Row>::Waves;
+  using Waves = typename Parts<Config>::Waves;
   using Store = Epilogue<Input, Waves>;
 
  public:
@@ -44,7 +44,7 @@ class Kernel : ck::GroupedGemmKernel<typename Parts<Row>::Partitioner,
       char slabs[Pipeline::GetSmemSize()];
       typename Store::Strip strip;
     } shared;
-    static_assert(sizeof shared == Row::kSharedBytes && Kernel::kBlockSize == kThreads);
+    static_assert(sizeof shared == Config::kSharedBytes && Kernel::kBlockSize == kThreads);
     for_each_tile(reread_params().tiles, cut, [&](const Tile& tile) {
       const auto product = multiply(reread_params(), tile, shared.slabs);
       typename Store::Sums sums;
@@ -60,16 +60,16 @@ class Kernel : ck::GroupedGemmKernel<typename Parts<Row>::Partitioner,
   // A group's output lies in memory, so 32 bits count its tiles.
   __device__ static Tile cut(int index, const Group& group, int tile) {
     const auto [down, across] = Partitioner{group.m, group.n}.GetOutputTileIndex(tile);
-    const int row = down * Row::kRows, col = across * Row::kCols;
+    const int row = down * Config::kBlockM, col = across * Config::kBlockN;
     return {index, group.start,
             0,     group.k,
-            row,   min(Row::kRows, group.m - row),
-            col,   min(Row::kCols, group.n - col)};
+            row,   min(Config::kBlockM, group.m - row),
+            col,   min(Config::kBlockN, group.n - col)};
   }
 
   __device__ __forceinline__ static void scale_rows(const Scales& scales, const Tile& tile,
                                                     typename Store::Sums& sums) {
-    if (tile.depth == 0) return;
+    if (tile.k == 0) return;
     const RowScales<Waves> of_rows(scales, tile, 0);
 #pragma unroll
     for (int block = 0; block < Waves::kBlocks; ++block) sums[block] *= of_rows[block];
@@ -80,27 +80,27 @@ class Kernel : ck::GroupedGemmKernel<typename Parts<Row>::Partitioner,
   __device__ __forceinline__ static auto multiply(const ProductParams& params, const Tile& tile,
                                                   void* slabs) {
     Matrix<const Input> a{}, b{};
-    if (tile.depth > 0) {
+    if (tile.k > 0) {
       a = params.a.of<const Input>(tile).from(tile.row, 0);
       b = params.b.of<const Input>(tile).from(0, tile.col);
     }
     a.data = uniform(a.data);
     b.data = uniform(b.data);
-    const int a_stride = uniform(int(Row::kAAlongDepth ? a.row_stride : a.col_stride));
-    const int b_stride = uniform(int(Row::kBAlongDepth ? b.col_stride : b.row_stride));
-    const typename Views::KernelArgs piece{{a.data},  {b.data},   {},         nullptr,   tile.rows,
-                                           tile.cols, tile.depth, {a_stride}, {b_stride}};
+    const int a_stride = uniform(int(Config::kAAlongDepth ? a.row_stride : a.col_stride));
+    const int b_stride = uniform(int(Config::kBAlongDepth ? b.col_stride : b.row_stride));
+    const typename Views::KernelArgs piece{{a.data}, {b.data}, {},         nullptr,   tile.m,
+                                           tile.n,   tile.k,   {a_stride}, {b_stride}};
     const auto views = Views::MakeGemmPadViews(
-        Views::MakeGemmTensorViews({a.data}, {b.data}, {}, nullptr, piece, tile.depth));
+        Views::MakeGemmTensorViews({a.data}, {b.data}, {}, nullptr, piece, tile.k));
     const auto factors = ck::make_tuple(
-        follow<Row::kAAlongDepth>(views[Views::I0][Views::I0], tile.rows, tile.depth, a_stride),
-        follow<Row::kBAlongDepth>(views[Views::I1][Views::I0], tile.cols, tile.depth, b_stride),
+        follow<Config::kAAlongDepth>(views[Views::I0][Views::I0], tile.m, tile.k, a_stride),
+        follow<Config::kBAlongDepth>(views[Views::I1][Views::I0], tile.n, tile.k, b_stride),
         views[Views::I2], views[Views::I3]);
     const auto windows = Views::MakeGemmTileWindows(factors, 0, 0);
 
     // The pipeline's loop takes two steps or more. A step of zeros costs less than the two further
     // copies of the pipeline that ck_tile has for shorter depths.
-    const int steps = max(2, Partitioner::GetLoopNum(tile.depth));
+    const int steps = max(2, Partitioner::GetLoopNum(tile.k));
     return Pipeline{}(windows[Views::I0], windows[Views::I1], steps, slabs);
   }
 
@@ -108,20 +108,20 @@ class Kernel : ck::GroupedGemmKernel<typename Parts<Row>::Partitioner,
   // line.
   template <bool kAlongDepth, class View>
   __device__ static auto follow(const View& view, int extent, int depth, int line_stride) {
-    if constexpr (kAlongDepth && Row::kIsPadded) {
+    if constexpr (kAlongDepth && Config::kIsPadded) {
       return ck::make_tuple(view);
     } else {
       return ck::make_tuple(
-          SlidingView<View, Row::kDepth, kAlongDepth>(view, extent, depth, line_stride));
+          SlidingView<View, Config::kBlockK, kAlongDepth>(view, extent, depth, line_stride));
     }
   }
 };
 
-template <class Row>
-__global__ void __launch_bounds__(kThreads, Row::kBlocksPerCu) grouped_gemm_kernel(ProductParams) {
+template <class Config>
+__global__ void __launch_bounds__(kThreads, Config::kCtasPerCu) grouped_gemm_kernel(ProductParams) {
   // The host's pass would spend as long on the templates as each device's, and for other waves.
 #ifdef __HIP_DEVICE_COMPILE__
-  if constexpr (kWaveDepth<typename Row::Input> > 0) Kernel<Row>::run();
+  if constexpr (kWaveDepth<typename Config::Input> > 0) Kernel<Config>::run();
 #endif
 }
 

@@ -26,18 +26,18 @@ inline constexpr int kWaveDepth<native_fp8> =
     0;
 #endif
 
-template <class Row>
+template <class Config>
 struct Parts {
-  using Input = typename Row::Input;
-  using Waves = WaveGrid<Row::kRows, Row::kCols>;
-  using Shape = ck::TileGemmShape<ck::sequence<Row::kRows, Row::kCols, Row::kDepth>,
+  using Input = typename Config::Input;
+  using Waves = WaveGrid<Config::kBlockM, Config::kBlockN>;
+  using Shape = ck::TileGemmShape<ck::sequence<Config::kBlockM, Config::kBlockN, Config::kBlockK>,
                                   ck::sequence<Waves::kWavesDown, Waves::kWavesAcross, 1>,
                                   ck::sequence<kBlockSide, kBlockSide, kWaveDepth<Input>>>;
   // Rows and columns need no padding: what is loaded past them meets only sums that are not stored.
   using Traits = ck::PersistentTileGemmUniversalTraits<
-      false, false, Row::kIsPadded, false,
-      std::conditional_t<Row::kAAlongDepth, RowMajor, ColumnMajor>,
-      std::conditional_t<Row::kBAlongDepth, ColumnMajor, RowMajor>, RowMajor>;
+      false, false, Config::kIsPadded, false,
+      std::conditional_t<Config::kAAlongDepth, RowMajor, ColumnMajor>,
+      std::conditional_t<Config::kBAlongDepth, ColumnMajor, RowMajor>, RowMajor>;
   using Problem = ck::UniversalGemmPipelineProblem<Input, Input, float, Shape, Traits,
                                                    ck::GemmPipelineScheduler::Intrawave>;
   using Partitioner = ck::GemmSpatiallyLocalTilePartitioner<Shape, 8, 4>;

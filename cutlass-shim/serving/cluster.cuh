@@ -37,7 +37,7 @@ struct Cluster {
       float4 value;
       asm volatile("ld.shared::cluster.v4.f32 {%0, %1, %2, %3}, [%4];"
                    : "=f"(value.x), "=f"(value.y), "=f"(value.z), "=f"(value.w)
-                   : "r"(address_in_block(rank, &shared)));
+                   : "r"(address_in_cta(rank, &shared)));
       return value;
     }
   }

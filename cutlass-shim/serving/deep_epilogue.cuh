@@ -3,54 +3,56 @@
 
 #include "cluster.cuh"
 #include "runs.cuh"
-#include "short_groups/work.cuh"
+#include "small_m/work.cuh"
 #include "stage.cuh"
 
 namespace groupmm::serving {
 
-template <class Row>
+template <class Config>
 class DeepEpilogue {
-  using Input = typename Row::Input;
-  using Grid = Warps<Row>;
-  using Blocks = Cluster<Row::kSplits>;
+  using Input = typename Config::Input;
+  using Grid = Warps<Config>;
+  using Blocks = Cluster<Config::kSplits>;
   // A thread keeps its columns, and goes down the rows, which the cluster's blocks take in turn.
-  static constexpr int kRun = 4, kAcross = Row::kCols / kRun, kDown = Row::kThreads / kAcross;
-  static constexpr int kRowStep = kDown * Row::kSplits, kTurns = ceil_div(Row::kRows, kRowStep);
+  static constexpr int kRun = 4, kAcross = Config::kBlockN / kRun,
+                       kDown = Config::kThreads / kAcross;
+  static constexpr int kRowStep = kDown * Config::kSplits,
+                       kTurns = ceil_div(Config::kBlockM, kRowStep);
   // So many rows wait for their sums together.
-  static constexpr int kBatch = std::min(kTurns, ceil_div(12, std::max(2, Row::kSplits)));
+  static constexpr int kBatch = std::min(kTurns, ceil_div(12, std::max(2, Config::kSplits)));
   // The padding spreads a warp's eight rows over the banks.
-  using Parts = float[Row::kWarpsDeep][Row::kRows][Row::kCols + 8];
-  static_assert(sizeof(Parts) <= Row::kStagesBytes);
+  using Parts = float[Config::kWarpsDeep][Config::kBlockM][Config::kBlockN + 8];
+  static_assert(sizeof(Parts) <= Config::kStagesBytes);
 
  public:
   // Its work hides behind the tile's first loads.
-  __device__ DeepEpilogue(const Grid& grid, const Output& output,
-                          const short_groups::Work<Input>& work, char* stages)
+  __device__ DeepEpilogue(const Grid& grid, const Output& output, const small_m::Work<Input>& work,
+                          char* stages)
       : grid_(grid), output_(output), work_(work), parts_(*reinterpret_cast<Parts*>(stages)) {
     const gmm_matrix& d = output.d.first;
     first_ = static_cast<Input*>(d.data) + work.tile.col + col_;
     const unsigned places = uintptr_t(first_) / sizeof(Input) | d.row_stride;
     is_plain_ = !output.is_f32 && !output.accumulate && output.biased_groups == 0 &&
-                d.col_stride == 1 && places % kRun == 0 && col_ + kRun <= work.summed_cols;
+                d.col_stride == 1 && places % kRun == 0 && col_ + kRun <= work.computed_n;
   }
 
   // The whole cluster calls it.
   __device__ __forceinline__ void store(const typename Grid::Sums& sums) const {
     __syncthreads();  // all have left the stages
     share(sums);
-    if constexpr (Row::kWarpsDeep > 1) {
+    if constexpr (Config::kWarpsDeep > 1) {
       __syncthreads();
       add_warps();
     }
     // In a block that is alone, the thread that added the warps' sums also stores them.
-    if constexpr (Row::kWarpsDeep == 1 || Row::kSplits > 1) Blocks::synchronize();
+    if constexpr (Config::kWarpsDeep == 1 || Config::kSplits > 1) Blocks::synchronize();
     if (is_plain_) {
       store_plainly();
-    } else if (col_ < work_.tile.cols) {
+    } else if (col_ < work_.tile.n) {
       output_.is_f32 ? store_anyhow<float>() : store_anyhow<Input>();
     }
     // No block may leave, or load again, while another reads its sums.
-    if constexpr (Row::kSplits > 1) Blocks::synchronize();
+    if constexpr (Config::kSplits > 1) Blocks::synchronize();
   }
 
   // For a block with no tile. The others of its cluster have none either, unless the caller changes
@@ -92,16 +94,16 @@ class DeepEpilogue {
   // Into the first part.
   __device__ __forceinline__ void add_warps() const {
 #pragma unroll
-    for (int turn = 0; turn < ceil_div(Row::kRows, kDown); ++turn) {
+    for (int turn = 0; turn < ceil_div(Config::kBlockM, kDown); ++turn) {
       const int row = grid_.thread / kAcross + turn * kDown;
       if (row >= rows_.count) continue;
-      mine(0, row) = sum_of<Row::kWarpsDeep>([&](int part) { return mine(part, row); });
+      mine(0, row) = sum_of<Config::kWarpsDeep>([&](int part) { return mine(part, row); });
     }
   }
 
   __device__ __forceinline__ Values<kRun> add_blocks(int row) const {
     const float4 total =
-        sum_of<Row::kSplits>([&](int rank) { return Blocks::of_block(rank, mine(0, row)); });
+        sum_of<Config::kSplits>([&](int rank) { return Blocks::of_block(rank, mine(0, row)); });
     return {total.x, total.y, total.z, total.w};
   }
 
@@ -127,7 +129,7 @@ class DeepEpilogue {
 
   template <class T>
   __device__ __forceinline__ void store_anyhow() const {
-    const int cols = work_.tile.cols - col_, summed_cols = work_.summed_cols - col_;
+    const int cols = work_.tile.n - col_, computed_n = work_.computed_n - col_;
     const gmm_matrix& whole = output_.d.first;
     const Matrix<T> d =
         Matrix<T>{static_cast<T*>(whole.data), whole.row_stride, whole.col_stride}.from(
@@ -138,7 +140,7 @@ class DeepEpilogue {
 #pragma unroll 1
     for (int row = first_row_; row < rows_.count; row += kRowStep) {
       const Matrix<T> to = d.from(rows_.at(row), 0);
-      const Values<kRun> values = finished(add_blocks(row), summed_cols, scale_, bias);
+      const Values<kRun> values = finished(add_blocks(row), computed_n, scale_, bias);
       if (is_run) {
         Run<T, kRun>& run = run_at<kRun>(*to.data);
         run = rounded<T>(output_.accumulate ? plus(values, run) : values);
@@ -153,11 +155,11 @@ class DeepEpilogue {
 
   const Grid grid_;
   const Output& output_;
-  const short_groups::Work<Input>& work_;
+  const small_m::Work<Input>& work_;
   Parts& parts_;
-  const short_groups::Rows rows_ = work_.rows;
+  const small_m::Rows rows_ = work_.rows;
   const float scale_ = work_.scale;
-  const int first_row_ = grid_.thread / kAcross * Row::kSplits + Blocks::rank();
+  const int first_row_ = grid_.thread / kAcross * Config::kSplits + Blocks::rank();
   const int col_ = grid_.thread % kAcross * kRun;
   Input* first_;
   bool is_plain_;

@@ -27,13 +27,13 @@ template <class Input_, Reach kReach, int... kSizes>
 struct ServingGemm {
   using Input = Input_;
   static constexpr int kRow[] = {kSizes...};
-  static constexpr int kRows = kRow[0], kCols = kRow[1], kDepth = kRow[2], kStages = kRow[3];
+  static constexpr int kBlockM = kRow[0], kBlockN = kRow[1], kBlockK = kRow[2], kStages = kRow[3];
   static constexpr int kWarpsDown = kRow[4], kWarpsAcross = kRow[5], kWarpsDeep = kRow[6];
-  static constexpr int kBlocksPerSm = kRow[7], kSplits = kRow[8];
+  static constexpr int kCtasPerSm = kRow[7], kSplits = kRow[8];
   static constexpr bool kIsWide = kReach == Reach::wide, kUsesWarpgroups = kWarpsDown % 4 == 0;
   static constexpr bool kNeedsHopper = kUsesWarpgroups || kSplits > 1;
   static constexpr int kThreads = kWarpSize * kWarpsDown * kWarpsAcross * kWarpsDeep;
-  static constexpr int kStagesBytes = kStages * (kRows + kCols) * kDepth * sizeof(Input);
+  static constexpr int kStagesBytes = kStages * (kBlockM + kBlockN) * kBlockK * sizeof(Input);
   // With what the search for strips keeps.
   static constexpr int kSharedBytes = kStagesBytes + 2048;
   static_assert(!kIsWide || kSplits == 1);
@@ -48,8 +48,8 @@ template <class Input_, Reach kReach, int... kSizes>
 struct DirectGemm {
   using Input = Input_;
   static constexpr int kRow[] = {kSizes...};
-  static constexpr int kRows = 16, kCols = kRow[0], kDepth = kRow[1], kWarps = kRow[2];
-  static constexpr int kBlocksPerSm = kRow[3], kSplits = kRow[4];
+  static constexpr int kBlockM = 16, kBlockN = kRow[0], kBlockK = kRow[1], kWarps = kRow[2];
+  static constexpr int kCtasPerSm = kRow[3], kSplits = kRow[4];
   static constexpr bool kIsWide = kReach == Reach::wide, kNeedsHopper = kSplits > 1;
   static constexpr int kThreads = kWarps * kWarpSize, kStagesBytes = 0;
 

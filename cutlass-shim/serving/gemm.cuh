@@ -13,60 +13,61 @@
 
 namespace groupmm::serving {
 
-using short_groups::Work;
+using small_m::Work;
 
 struct Params {
   Slots slots;
-  short_groups::Params tiles;
+  small_m::Params tiles;
 };
 
-template <class Row, bool kAlongDepth>
-__device__ __forceinline__ void compute(const short_groups::Slice& slice,
-                                        const Work<typename Row::Input>& work,
+template <class Config, bool kAlongDepth>
+__device__ __forceinline__ void compute(const small_m::FusedOutput& slice,
+                                        const Work<typename Config::Input>& work,
                                         bool follows_shrink) {
   extern __shared__ __align__(1024) char stages[];
-  const Warps<Row> grid;
-  typename Warps<Row>::Sums sums;
-  Pipeline<Row, kAlongDepth> pipeline(grid, stages, slice.a, work);
-  if (follows_shrink) await_previous_kernel();
+  const Warps<Config> grid;
+  typename Warps<Config>::Sums sums;
+  Pipeline<Config, kAlongDepth> pipeline(grid, stages, slice.a, work);
+  if (follows_shrink) pdl_wait();
   pipeline.start();
-  if constexpr (Row::kIsWide) {
-    const WideEpilogue<Row, decltype(pipeline)::kDealsColumns> epilogue(grid, slice.output, work);
+  if constexpr (Config::kIsWide) {
+    const WideEpilogue<Config, decltype(pipeline)::kDealsColumns> epilogue(grid, slice.output,
+                                                                           work);
     epilogue.prefetch(0);
 #pragma unroll 1
-    for (int col = 0; col < work.tile.cols; col += Row::kCols) {
+    for (int col = 0; col < work.tile.n; col += Config::kBlockN) {
       const auto olds = epilogue.read_early(col);
-      epilogue.prefetch(col + Row::kCols);
+      epilogue.prefetch(col + Config::kBlockN);
       pipeline.multiply(col, sums);
       epilogue.store(col, sums, olds);
     }
   } else {
-    const DeepEpilogue<Row> epilogue(grid, slice.output, work, stages);
+    const DeepEpilogue<Config> epilogue(grid, slice.output, work, stages);
     pipeline.multiply(0, sums);
     epilogue.store(sums);
   }
 }
 
-template <class Row, bool kAlongDepth>
-__global__ void __launch_bounds__(Row::kThreads, blocks_with_registers(Row::kBlocksPerSm))
+template <class Config, bool kAlongDepth>
+__global__ void __launch_bounds__(Config::kThreads, blocks_with_registers(Config::kCtasPerSm))
     gemm_kernel(GROUPMM_IN_PLACE Params params) {
-  using Input = typename Row::Input;
+  using Input = typename Config::Input;
   // The next strip is sought while other warps have yet to read this one.
-  __shared__ short_groups::Strip posted[2];
-  __shared__ short_groups::Adapter<Input> adapters[2];
-  const short_groups::Params& tiles = params.tiles;
+  __shared__ small_m::MTile posted[2];
+  __shared__ small_m::Adapter<Input> adapters[2];
+  const small_m::Params& tiles = params.tiles;
   const Slots& slots = params.slots;
-  if (!tiles.follows_shrink) await_previous_kernel();
-  admit_next_kernel();  // only now, for the sake of `follows_shrink`
-  unsigned strip = blockIdx.y, across = blockIdx.x / Row::kSplits, turn = 0;
+  if (!tiles.follows_shrink) pdl_wait();
+  pdl_launch_dependents();  // only now, for the sake of `follows_shrink`
+  unsigned strip = blockIdx.y, across = blockIdx.x / Config::kSplits, turn = 0;
   bool has_scanned = false;
   do {
-    short_groups::Strip& found = posted[turn % 2];
-    const short_groups::Column column(tiles, across);
+    small_m::MTile& found = posted[turn % 2];
+    const small_m::NTile column(tiles, across);
     const auto adapter_of = [&](int group) {
-      return short_groups::adapter_of<Input>(tiles, group, column);
+      return small_m::adapter_of<Input>(tiles, group, column);
     };
-    const auto post = [&](short_groups::Strip own) {
+    const auto post = [&](small_m::MTile own) {
       found = own;
       if (tiles.has_tables && own.group >= 0) adapters[turn % 2] = adapter_of(own.group);
     };
@@ -74,83 +75,83 @@ __global__ void __launch_bounds__(Row::kThreads, blocks_with_registers(Row::kBlo
     int votes = kWarpSize;
     if (slots.ends) {
       const auto [mine, has_bad_ends] =
-          slots.sift<Row::kRows, Row::kThreads>(tiles.groups, threadIdx.x, strip);
+          slots.sift<Config::kBlockM, Config::kThreads>(tiles.groups, threadIdx.x, strip);
       if (mine.group >= 0 && !has_bad_ends) post(mine);
       votes = sm80::uniform(__syncthreads_count(mine.group >= 0 || has_bad_ends));
     }
     if (votes > 1) {
       if (slots.ends) *tiles.groups.saw_bad_offsets = 1;
-      short_groups::scan_for<Row>(tiles.groups, strip, !has_scanned, post);
+      small_m::scan_for<Config>(tiles.groups, strip, !has_scanned, post);
       has_scanned = true;
       __syncthreads();
       if (found.group < 0) {
-        if constexpr (Row::kSplits == 1) break;
+        if constexpr (Config::kSplits == 1) break;
         votes = 0;
       }
     }
     bool is_idle = true;
     if (votes > 0) {
       const auto adapter = tiles.has_tables ? adapters[turn % 2] : adapter_of(found.group);
-      const auto work = short_groups::look_up<Row>(tiles, found, column, adapter);
-      is_idle = work.tile.cols <= 0;
+      const auto work = small_m::look_up<Config>(tiles, found, column, adapter);
+      is_idle = work.tile.n <= 0;
       if (!is_idle) {
-        compute<Row, kAlongDepth>(tiles.slices[column.slice], work, tiles.follows_shrink);
+        compute<Config, kAlongDepth>(tiles.outputs[column.output], work, tiles.follows_shrink);
       }
     }
-    if constexpr (Row::kSplits > 1) {
-      if (is_idle) DeepEpilogue<Row>::stand_by();
+    if constexpr (Config::kSplits > 1) {
+      if (is_idle) DeepEpilogue<Config>::stand_by();
     }
-    across += gridDim.x / Row::kSplits;
+    across += gridDim.x / Config::kSplits;
     if (across >= tiles.tiles_across) {
-      across = blockIdx.x / Row::kSplits;
+      across = blockIdx.x / Config::kSplits;
       strip += gridDim.y;
     }
     ++turn;
-  } while (strip < tiles.strips);
+  } while (strip < tiles.m_tiles);
   // Later kernels take the end of this one for the end of the shrink too.
-  if (blockIdx.x == 0 && blockIdx.y == 0) await_previous_kernel();
+  if (blockIdx.x == 0 && blockIdx.y == 0) pdl_wait();
 }
 
 // Enough tiles to outweigh a block's start, as long as the blocks still fill the chip.
-template <class Row>
+template <class Config>
 int tiles_per_sweep(const Job& job) {
   constexpr int kSteps = 6, kMostTiles = 4;
   int64_t tiles = 0;
   int steps = 1;
   for (const gmm_launch* slice = &job.launch; slice; slice = slice->next_slice) {
-    tiles += int64_t(short_groups::most_strips(job)) * ceil_div(slice->shape.n, Row::kCols);
-    steps = std::max(steps, ceil_div(slice->shape.k, Row::kDepth));
+    tiles += int64_t(small_m::most_m_tiles(job)) * ceil_div(slice->shape.n, Config::kBlockN);
+    steps = std::max(steps, ceil_div(slice->shape.k, Config::kBlockK));
   }
-  const int most = Row::kIsWide ? std::min(ceil_div(kSteps, steps), kMostTiles) : 1;
-  return std::clamp<int64_t>(tiles / job.resident_blocks(Row::kBlocksPerSm), 1, most);
+  const int most = Config::kIsWide ? std::min(ceil_div(kSteps, steps), kMostTiles) : 1;
+  return std::clamp<int64_t>(tiles / job.resident_ctas(Config::kCtasPerSm), 1, most);
 }
 
-template <class Row>
+template <class Config>
 void launch(const Job& job) {
   // All slices' weights have one layout, but for empty ones, which count as row-major.
-  auto kernel = gemm_kernel<Row, false>;
+  auto kernel = gemm_kernel<Config, false>;
   for (const gmm_launch* slice = &job.launch; slice; slice = slice->next_slice) {
-    if (slice->b.layout == GMM_COLUMN_MAJOR) kernel = gemm_kernel<Row, true>;
+    if (slice->b.layout == GMM_COLUMN_MAJOR) kernel = gemm_kernel<Config, true>;
   }
-  check(
-      cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, Row::kStagesBytes),
-      "reserving shared memory");
-  const int tile_cols = Row::kCols * tiles_per_sweep<Row>(job);
-  short_groups::for_each_launch(job, tile_cols, [&](short_groups::Params tiles) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             Config::kStagesBytes),
+        "reserving shared memory");
+  const int tile_cols = Config::kBlockN * tiles_per_sweep<Config>(job);
+  small_m::for_each_launch(job, tile_cols, [&](small_m::Params tiles) {
     const Slots slots = Slots::plan(job, tiles.groups);
-    if (slots.ends) tiles.strips = std::max(1u, short_groups::most_strips(job));
-    tiles.goes_down_first = tiles.tiles() * Row::kSplits > job.resident_blocks(Row::kBlocksPerSm);
+    if (slots.ends) tiles.m_tiles = std::max(1u, small_m::most_m_tiles(job));
+    tiles.goes_down_first = tiles.tiles() * Config::kSplits > job.resident_ctas(Config::kCtasPerSm);
     const bool scans = tiles.groups.ragged_rows && !slots.ends;
-    enqueue(job, kernel, grid_for<Row>(job, tiles.strips, tiles.tiles_across, scans),
+    enqueue(job, kernel, grid_for<Config>(job, tiles.m_tiles, tiles.tiles_across, scans),
             Params{slots, tiles});
   });
 }
 
-template <class Row>
+template <class Config>
 void preload() {
-  groupmm::preload(gemm_kernel<Row, true>);
-  groupmm::preload(gemm_kernel<Row, false>);
-  short_groups::preload_grouping();
+  groupmm::preload(gemm_kernel<Config, true>);
+  groupmm::preload(gemm_kernel<Config, false>);
+  small_m::preload_grouping();
 }
 
 }  // namespace groupmm::serving

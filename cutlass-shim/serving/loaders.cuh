@@ -4,13 +4,13 @@
 #pragma once
 
 #include "lines.cuh"
-#include "short_groups/segments.cuh"
-#include "short_mma.cuh"
+#include "small_m/segments.cuh"
+#include "small_m_mma.cuh"
 #include "stage.cuh"
 
 namespace groupmm::serving {
 
-using short_groups::opaque;
+using small_m::opaque;
 
 // For a slab whose lines end within a chunk, or begin within one, which only the device knows of a
 // rank or an address. `find` gives the start of a line, or null for one that is not there.
@@ -23,7 +23,7 @@ __device__ __forceinline__ void load_carefully(uint32_t slab, int length, Find f
     const auto* const start = reinterpret_cast<const uint16_t*>(find(line));
     const int count = start ? max(0, min(length - element, Slab::kChunk)) : 0;
     const uint32_t to = slab + Slab::in_line(line, element);
-    if (uintptr_t(start) % kChunkBytes == 0) {
+    if (uintptr_t(start) % kVectorBytes == 0) {
       asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(to), "l"(start + element),
                    "r"(count * 2));
       continue;
@@ -63,7 +63,7 @@ class RowLoader {
   using Part = Copier<Slab, kThreads>;
 
  public:
-  __device__ RowLoader(unsigned thread, const gmm_matrix& a, const short_groups::Rows& rows)
+  __device__ RowLoader(unsigned thread, const gmm_matrix& a, const small_m::Rows& rows)
       : part_(thread),
         mine_(opaque(static_cast<const Input*>(a.data) + part_.element)),
         stride_(opaque(unsigned(a.row_stride * sizeof(Input)))) {
@@ -85,7 +85,7 @@ class RowLoader {
   }
 
   __device__ __forceinline__ void load_odd(uint32_t slab, int from_depth, int depth_left,
-                                           const short_groups::Rows& rows) const {
+                                           const small_m::Rows& rows) const {
     const Input* const step = mine_ - part_.element + from_depth;
     load_carefully<Slab, kThreads>(slab, depth_left, [&](int row) {
       return row < rows.count ? line_at(step, stride_, rows.at(row)) : nullptr;

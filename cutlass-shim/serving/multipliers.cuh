@@ -14,12 +14,12 @@
 
 namespace groupmm::serving {
 
-template <class Row, bool kAlongDepth>
+template <class Config, bool kAlongDepth>
 class WarpMultiplier {
-  using Grid = Warps<Row>;
+  using Grid = Warps<Config>;
   using Sums = typename Grid::Sums;
-  using Slabs = Stage<Row, kAlongDepth>;
-  static_assert(Row::kWarpsDeep == 1 || Grid::kDepth % 64 == 0, "a part is whole panels");
+  using Slabs = Stage<Config, kAlongDepth>;
+  static_assert(Config::kWarpsDeep == 1 || Grid::kDepth % 64 == 0, "a part is whole panels");
 
  public:
   __device__ WarpMultiplier(const Grid& grid, uint32_t stages, int rows)
@@ -56,9 +56,9 @@ class WarpMultiplier {
         const int strip = i / Grid::kBlocks, block = i % Grid::kBlocks;
         const uint32_t *left = a[strip], *right = b[block / 2] + block % 2 * 2;
         auto& d = sums[strip][block];
-        sm80::Mma<typename Row::Input>::fma(d[0][0], d[0][1], d[1][0], d[1][1], left[0], left[1],
-                                            left[2], left[3], right[0], right[1], d[0][0], d[0][1],
-                                            d[1][0], d[1][1]);
+        sm80::Mma<typename Config::Input>::fma(d[0][0], d[0][1], d[1][0], d[1][1], left[0], left[1],
+                                               left[2], left[3], right[0], right[1], d[0][0],
+                                               d[0][1], d[1][0], d[1][1]);
       }
     }
   }
@@ -69,18 +69,18 @@ class WarpMultiplier {
 };
 
 // ldmatrix and cp.async wait in one queue. wgmma bypasses it, so the loads run beside the MMAs.
-template <class Row, bool kAlongDepth>
+template <class Config, bool kAlongDepth>
 class WarpgroupMultiplier {
-  using Input = typename Row::Input;
-  using Grid = Warps<Row>;
+  using Input = typename Config::Input;
+  using Grid = Warps<Config>;
   using Sums = typename Grid::Sums;
-  using Slabs = Stage<Row, kAlongDepth>;
+  using Slabs = Stage<Config, kAlongDepth>;
   static constexpr int kRows = 64, kSums = sizeof(Sums) / sizeof(float);
-  static_assert(Grid::kStrips == 1 && Row::kWarpsAcross == 1 && Row::kWarpsDeep == 1);
+  static_assert(Grid::kStrips == 1 && Config::kWarpsAcross == 1 && Config::kWarpsDeep == 1);
 
  public:
   __device__ WarpgroupMultiplier(const Grid& grid, uint32_t stages, int /* rows */)
-      : first_row_(Row::kRows == kRows ? 0 : sm80::uniform(grid.first_row / kRows * kRows)),
+      : first_row_(Config::kBlockM == kRows ? 0 : sm80::uniform(grid.first_row / kRows * kRows)),
         rows_(describe<typename Slabs::Rows>(stages + Slabs::Rows::at(first_row_, 0))),
         weights_(describe<typename Slabs::Weights>(stages + Slabs::Rows::kBytes)) {}
 
@@ -113,14 +113,15 @@ class WarpgroupMultiplier {
   __device__ __forceinline__ void issue(int stage_offset, float* sums,
                                         std::index_sequence<kSum...>) const {
     using cute::GMMA::Major;
-    using Shape = cute::Shape<cute::Int<kRows>, cute::Int<Row::kCols>, cute::Int<Slabs::kMmaDepth>>;
+    using Shape =
+        cute::Shape<cute::Int<kRows>, cute::Int<Config::kBlockN>, cute::Int<Slabs::kMmaDepth>>;
     using Atom = decltype(cute::GMMA::ss_op_selector<Input, Input, float, Shape, Major::K,
                                                      kAlongDepth ? Major::K : Major::MN>());
     const uint64_t rows = rows_ + (stage_offset >> 4), weights = weights_ + (stage_offset >> 4);
     (cute::warpgroup_fence_operand(sums[kSum]), ...);
     cute::warpgroup_arrive();
 #pragma unroll
-    for (int depth = 0; depth < Row::kDepth; depth += Slabs::kMmaDepth) {
+    for (int depth = 0; depth < Config::kBlockK; depth += Slabs::kMmaDepth) {
       Atom::fma(rows + (Slabs::Rows::at(0, depth) >> 4),
                 weights + (Slabs::Weights::at(0, depth) >> 4), sums[kSum]...);
     }
@@ -131,8 +132,9 @@ class WarpgroupMultiplier {
   const uint64_t rows_, weights_;
 };
 
-template <class Row, bool kAlongDepth>
-using Multiplier = std::conditional_t<Row::kUsesWarpgroups, WarpgroupMultiplier<Row, kAlongDepth>,
-                                      WarpMultiplier<Row, kAlongDepth>>;
+template <class Config, bool kAlongDepth>
+using Multiplier =
+    std::conditional_t<Config::kUsesWarpgroups, WarpgroupMultiplier<Config, kAlongDepth>,
+                       WarpMultiplier<Config, kAlongDepth>>;
 
 }  // namespace groupmm::serving

@@ -4,34 +4,34 @@
 #include "cluster.cuh"
 #include "loaders.cuh"
 #include "multipliers.cuh"
-#include "short_groups/work.cuh"
+#include "small_m/work.cuh"
 #include "stage.cuh"
 
 namespace groupmm::serving {
 
 // The whole block calls each method.
-template <class Row, bool kAlongDepth>
+template <class Config, bool kAlongDepth>
 class Pipeline {
-  using Input = typename Row::Input;
-  using Grid = Warps<Row>;
+  using Input = typename Config::Input;
+  using Grid = Warps<Config>;
   using Sums = typename Grid::Sums;
-  using Work = short_groups::Work<Input>;
-  using RowSlab = typename Stage<Row, kAlongDepth>::Rows;
-  using WeightSlab = typename Stage<Row, kAlongDepth>::Weights;
-  static constexpr int kStageBytes = Stage<Row, kAlongDepth>::kBytes;
-  static constexpr int kDepthStride = Row::kSplits * Row::kDepth;
+  using Work = small_m::Work<Input>;
+  using RowSlab = typename Stage<Config, kAlongDepth>::Rows;
+  using WeightSlab = typename Stage<Config, kAlongDepth>::Weights;
+  static constexpr int kStageBytes = Stage<Config, kAlongDepth>::kBytes;
+  static constexpr int kDepthStride = Config::kSplits * Config::kBlockK;
 
  public:
-  static constexpr bool kDealsColumns = Row::kIsWide && kAlongDepth;
+  static constexpr bool kDealsColumns = Config::kIsWide && kAlongDepth;
 
   // A cluster's blocks take the steps of depth in turn.
   __device__ __forceinline__ Pipeline(const Grid& grid, char* stages, const gmm_matrix& a,
                                       const Work& work)
       : rows_(work.rows),
         stages_(cute::cast_smem_ptr_to_uint(stages)),
-        depth_(work.tile.depth),
-        first_depth_(Cluster<Row::kSplits>::rank() * Row::kDepth),
-        cols_(first_depth_ < depth_ ? work.summed_cols : 0),
+        depth_(work.tile.k),
+        first_depth_(Cluster<Config::kSplits>::rank() * Config::kBlockK),
+        cols_(first_depth_ < depth_ ? work.computed_n : 0),
         has_whole_chunks_(has_whole_chunks(work)),
         kept_from_(first_col_with_kept_rows(depth_)),
         weight_loader_(grid.thread, kAlongDepth ? work.weights.transposed() : work.weights,
@@ -42,7 +42,7 @@ class Pipeline {
   // Starts the first loads.
   __device__ __forceinline__ void start() {
 #pragma unroll 1
-    for (int i = 1; i < Row::kStages; ++i) load();
+    for (int i = 1; i < Config::kStages; ++i) load();
   }
 
   // Tiles come in order, and `col` is where this one begins.
@@ -52,17 +52,17 @@ class Pipeline {
     if (col >= cols_) return;
 #pragma unroll 1
     for (int depth = first_depth_; depth < depth_; depth += kDepthStride) {
-      cutlass::arch::cp_async_wait<Row::kStages - 2>();
+      cutlass::arch::cp_async_wait<Config::kStages - 2>();
       // The stage after the free one is the oldest.
       multiplier_.step(after(free_), [&] { load(); }, sums);
     }
   }
 
  private:
-  using Weights = WeightLoader<WeightSlab, Row::kThreads, kDealsColumns>;
+  using Weights = WeightLoader<WeightSlab, Config::kThreads, kDealsColumns>;
 
   __device__ static int after(int stage) {
-    return stage == Row::kStagesBytes - kStageBytes ? 0 : stage + kStageBytes;
+    return stage == Config::kStagesBytes - kStageBytes ? 0 : stage + kStageBytes;
   }
 
   // A slab's lines are the weights' columns or their rows, whichever are contiguous.
@@ -75,18 +75,18 @@ class Pipeline {
 
   __device__ static bool has_whole_chunks(const Work& work) {
     const unsigned address = uintptr_t(work.weights.data) / sizeof(Input);
-    const int width = kAlongDepth ? 0 : work.summed_cols;
-    return (address | work.tile.depth | width) % RowSlab::kChunk == 0;
+    const int width = kAlongDepth ? 0 : work.computed_n;
+    return (address | work.tile.k | width) % RowSlab::kChunk == 0;
   }
 
   // If the stages hold a whole number of tiles, each will need the same rows on every lap.
   __device__ static int first_col_with_kept_rows(int depth) {
     int col = INT32_MAX;
 #pragma unroll
-    for (int steps = 1; steps <= Row::kStages; ++steps) {
+    for (int steps = 1; steps <= Config::kStages; ++steps) {
       const bool fits =
-          Row::kStages % steps == 0 && ceil_div<unsigned>(depth, Row::kDepth) == steps;
-      if (fits) col = Row::kStages / steps * Row::kCols;
+          Config::kStages % steps == 0 && ceil_div<unsigned>(depth, Config::kBlockK) == steps;
+      if (fits) col = Config::kStages / steps * Config::kBlockN;
     }
     return col;
   }
@@ -97,7 +97,8 @@ class Pipeline {
     const Place from = place(next_col_, next_depth_), left = place(cols_ - next_col_, depth_left);
     if (has_whole_chunks_) {
       weight_loader_.load(weights, from.line, from.element, left.line, left.element);
-      if (!Row::kIsWide || next_col_ < kept_from_) row_loader_.load(stage, next_depth_, depth_left);
+      if (!Config::kIsWide || next_col_ < kept_from_)
+        row_loader_.load(stage, next_depth_, depth_left);
     } else {
       weight_loader_.load_odd(weights, from.line, from.element, left.line, left.element);
       row_loader_.load_odd(stage, next_depth_, depth_left, rows_);
@@ -110,21 +111,21 @@ class Pipeline {
       next_depth_ += kDepthStride;
       if (next_depth_ >= depth_) {
         next_depth_ = first_depth_;
-        next_col_ = Row::kIsWide ? next_col_ + Row::kCols : cols_;
+        next_col_ = Config::kIsWide ? next_col_ + Config::kBlockN : cols_;
       }
     }
     cutlass::arch::cp_async_fence();
     free_ = after(free_);
   }
 
-  const short_groups::Rows rows_;
+  const small_m::Rows rows_;
   const uint32_t stages_;
   const int depth_, first_depth_, cols_;
   const bool has_whole_chunks_;
   const int kept_from_;
   const Weights weight_loader_;
-  const RowLoader<RowSlab, Row::kThreads> row_loader_;
-  const Multiplier<Row, kAlongDepth> multiplier_;
+  const RowLoader<RowSlab, Config::kThreads> row_loader_;
+  const Multiplier<Config, kAlongDepth> multiplier_;
   int next_col_ = 0, next_depth_ = first_depth_, free_ = 0;
 };
 

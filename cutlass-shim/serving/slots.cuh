@@ -6,7 +6,7 @@
 #pragma once
 
 #include "lines.cuh"
-#include "short_groups/work.cuh"
+#include "small_m/work.cuh"
 
 namespace groupmm::serving {
 
@@ -17,7 +17,7 @@ struct Slots {
   unsigned stride_bytes;
   bool are_64_bit;
   // A group's first slot is its start if there are so few rows, and otherwise its number plus the
-  // whole strips before it. Either way there are `most_strips`.
+  // whole strips before it. Either way there are `most_m_tiles`.
   unsigned per_group, start_shift;
 
   static Slots plan(const Job& job, const GroupSource& groups) {
@@ -27,14 +27,14 @@ struct Slots {
         groups.groups > kMostGroups || uint64_t(stride_bytes) > UINT32_MAX) {
       return {};
     }
-    const bool are_rows = short_groups::most_strips(job) == unsigned(groups.shape.m);
+    const bool are_rows = small_m::most_m_tiles(job) == unsigned(groups.shape.m);
     return {static_cast<const char*>(offsets.data), unsigned(stride_bytes), offsets.is_64_bit != 0,
             !are_rows, are_rows ? 0u : __builtin_ctz(job.kernel.tile_m)};
   }
 
   struct Finding {
-    short_groups::Strip mine;  // if the slot is that of one of this thread's groups
-    bool has_bad_ends;         // among the warp's groups
+    small_m::MTile mine;  // if the slot is that of one of this thread's groups
+    bool has_bad_ends;    // among the warp's groups
   };
 
   // A whole warp calls it. A thread has `group`, and every `kStride`th after that. The last group's
@@ -47,7 +47,7 @@ struct Slots {
     };
     const unsigned total = groups.shape.m;
     const int last = groups.groups - 1;
-    short_groups::Strip mine{-1};
+    small_m::MTile mine{-1};
     bool is_bad = false;
 #pragma unroll 1
     do {
@@ -74,15 +74,15 @@ struct Slots {
 };
 
 // A block for each tile, and so for each of its parts, unless there would be too many.
-template <class Row>
+template <class Config>
 Grid grid_for(const Job& job, unsigned strips, unsigned tiles_across, bool scans) {
   // In multiples of the blocks that fit the chip. Each block that scans begins at the first group.
   constexpr unsigned kWaves = 1024, kWavesOfScans = 4, kMostDown = 65535;
   const unsigned most =
-      job.resident_blocks(Row::kBlocksPerSm * (scans ? kWavesOfScans : kWaves)) / Row::kSplits;
+      job.resident_ctas(Config::kCtasPerSm * (scans ? kWavesOfScans : kWaves)) / Config::kSplits;
   const unsigned across = std::min(tiles_across, most);
-  return {across * Row::kSplits, Row::kThreads, Row::kStagesBytes,
-          std::min({strips, most / across, kMostDown}), Row::kSplits};
+  return {across * Config::kSplits, Config::kThreads, Config::kStagesBytes,
+          std::min({strips, most / across, kMostDown}), Config::kSplits};
 }
 
 }  // namespace groupmm::serving

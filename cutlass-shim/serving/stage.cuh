@@ -9,10 +9,10 @@ using sm80::Slab;
 using sm80::Warps;
 
 // The rows, and after them the weights.
-template <class Row, bool kAlongDepth>
+template <class Config, bool kAlongDepth>
 struct Stage {
-  using Rows = Slab<typename Row::Input, Row::kRows, Row::kDepth, true>;
-  using Weights = Slab<typename Row::Input, Row::kCols, Row::kDepth, kAlongDepth>;
+  using Rows = Slab<typename Config::Input, Config::kBlockM, Config::kBlockK, true>;
+  using Weights = Slab<typename Config::Input, Config::kBlockN, Config::kBlockK, kAlongDepth>;
   static constexpr int kBytes = Rows::kBytes + Weights::kBytes, kMmaDepth = 16;
 };
 

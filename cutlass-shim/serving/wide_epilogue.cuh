@@ -5,41 +5,40 @@
 
 #include "lines.cuh"
 #include "runs.cuh"
-#include "short_groups/work.cuh"
+#include "small_m/work.cuh"
 #include "stage.cuh"
 
 namespace groupmm::serving {
 
 // `kHasRuns` says that the loader has dealt the columns, so that a thread's sums are neighbours.
-template <class Row, bool kHasRuns>
+template <class Config, bool kHasRuns>
 class WideEpilogue {
-  using Input = typename Row::Input;
-  using Grid = Warps<Row>;
+  using Input = typename Config::Input;
+  using Grid = Warps<Config>;
   using Sums = typename Grid::Sums;
   // Four lanes have a span of four blocks, and each of them stores a run of it.
   static constexpr int kRun = 8, kSpan = 32, kSpans = Grid::kCols / kSpan;
   static constexpr int kLines = 2 * Grid::kStrips, kRuns = kSpans * kLines;
   // More of them would not fit the registers beside the main loop.
   static constexpr int kEarly = std::min(kRuns, 4);
-  static_assert(Row::kWarpsDeep == 1 && Grid::kCols % kSpan == 0);
-  static_assert(Row::kWarpsDown == 1 || Grid::kStrips == 1, "a thread's rows are 8 apart");
+  static_assert(Config::kWarpsDeep == 1 && Grid::kCols % kSpan == 0);
+  static_assert(Config::kWarpsDown == 1 || Grid::kStrips == 1, "a thread's rows are 8 apart");
 
  public:
   struct Olds {
     Run<Input, kRun> runs[kRuns];
   };
 
-  __device__ WideEpilogue(const Grid& grid, const Output& output,
-                          const short_groups::Work<Input>& work)
+  __device__ WideEpilogue(const Grid& grid, const Output& output, const small_m::Work<Input>& work)
       : grid_(grid), output_(output), work_(work) {
     work.rows.template at_every<8>(grid.row(0, 0), rows_);
   }
 
   // Starts what the tile at `col` adds to on its way, as far as the cache.
   __device__ __forceinline__ void prefetch(int col) const {
-    constexpr int kCacheLine = 128 / sizeof(Input), kAcross = Row::kCols / kCacheLine;
+    constexpr int kCacheLine = 128 / sizeof(Input), kAcross = Config::kBlockN / kCacheLine;
     const int row = grid_.thread / kAcross, first = col + grid_.thread % kAcross * kCacheLine;
-    if (!output_.accumulate || row >= work_.rows.count || first >= work_.tile.cols) return;
+    if (!output_.accumulate || row >= work_.rows.count || first >= work_.tile.n) return;
     prefetch_to_l2(&at(work_.rows.at(row), first - first_col_));
   }
 
@@ -51,7 +50,7 @@ class WideEpilogue {
   }
 
   __device__ __forceinline__ void store(int col, Sums& sums, Olds olds) const {
-    float scale = scale_of_sum(work_.scale, work_.summed_cols);
+    float scale = effective_alpha(work_.scale, work_.computed_n);
     if (work_.tile.group < output_.biased_groups) {
       add_bias(col, scale, sums);
       scale = 1;
@@ -134,9 +133,9 @@ class WideEpilogue {
 
   const Grid grid_;
   const Output& output_;
-  const short_groups::Work<Input>& work_;
+  const small_m::Work<Input>& work_;
   const int first_col_ = grid_.first_col + grid_.lane % 4 * kRun;
-  const int cols_ = work_.tile.cols - first_col_;
+  const int cols_ = work_.tile.n - first_col_;
   Input* const first_ = static_cast<Input*>(output_.d.first.data) + work_.tile.col + first_col_;
   const uint32_t stride_ = output_.d.first.row_stride * sizeof(Input);
   int rows_[kLines];

@@ -46,7 +46,7 @@ typename Kernel::Arguments arguments(const gmm_launch& launch, const GroupTable&
 // alone has 128 KiB, so even a mended driver may have set the bit.
 template <class Copy>
 void mend(const Copy& copy) {
-  mend_small_tensor(const_cast<CUtensorMap&>(*copy.get_tma_descriptor()), 0);
+  patch_small_tensor(const_cast<CUtensorMap&>(*copy.get_tma_descriptor()), 0);
 }
 
 inline size_t table_offset(const gmm_launch& launch) {

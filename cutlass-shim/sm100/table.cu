@@ -40,8 +40,8 @@ __global__ void __launch_bounds__(kThreads) table_kernel(GROUPMM_IN_PLACE Params
   const GroupSource& source = params.groups;
   const int warp = (blockIdx.x * kThreads + threadIdx.x) / kWarpSize;
   const int warps = gridDim.x * kThreads / kWarpSize;
-  await_previous_kernel();
-  GroupWindow window;
+  pdl_wait();
+  GroupChunk window;
   window.open(source);
   for (int first = 0; first < source.groups + source.writes_tail; first += kWarpSize) {
     window.advance(source, whole_groups());
@@ -56,7 +56,7 @@ __global__ void __launch_bounds__(kThreads) table_kernel(GROUPMM_IN_PLACE Params
       enter<OutputBits>(table.d, params.d, {window.index, group.start});
     }
 
-    const bool is_written = is_given ? source.writes_empty_sums : source.writes_tail;
+    const bool is_written = is_given ? source.writes_zero_k_tiles : source.writes_tail;
     unsigned zeroed = __ballot_sync(kAllLanes, has_output && group.k == 0 && is_written);
     for (; zeroed; zeroed &= zeroed - 1) {
       const int owner = __ffs(zeroed) - 1;

@@ -8,15 +8,15 @@
 
 namespace groupmm::sm80 {
 
-template <class Row>
+template <class Config>
 class Epilogue {
-  using Input = typename Row::Input;
-  using Grid = Warps<Row>;
+  using Input = typename Config::Input;
+  using Grid = Warps<Config>;
   using Sums = typename Grid::Sums;
   static constexpr int kWarpCols = Grid::kBlocks * Grid::kBlockCols;
 
  public:
-  using Scratch = float[Row::kThreads / kWarpSize][8][kWarpCols + 4];
+  using Scratch = float[Config::kThreads / kWarpSize][8][kWarpCols + 4];
 
   // The first `lead` rows of the tile's group belong to others.
   __device__ Epilogue(const Output& output, const Tile& tile, int lead, Scratch& scratch)
@@ -27,7 +27,7 @@ class Epilogue {
     scale_and_bias(sums);
     output_.visit<Input>(tile_, [&](auto d) {
       __builtin_assume(__isGlobal(d.data));
-      if (has_aligned_rows && tile_.cols % Grid::kBlockCols == 0) {
+      if (has_aligned_rows && tile_.n % Grid::kBlockCols == 0) {
         store_blocks(d, sums);
       } else {
         store_elements(d, sums);
@@ -37,7 +37,7 @@ class Epilogue {
 
  private:
   __device__ bool holds(int row, int col) const {
-    return first_row_ <= row && row < tile_.rows && col < tile_.cols;
+    return first_row_ <= row && row < tile_.m && col < tile_.n;
   }
 
   // Calls `visit` with each of a strip's pairs, its row and its first column.
@@ -110,8 +110,8 @@ class Epilogue {
           Pair old;
           old.clear();
           if (holds(row, col)) old = reinterpret_cast<const Pair&>(d(row, col));
-          pair[0] += widen<T>(old[0]);
-          pair[1] += widen<T>(old[1]);
+          pair[0] += upcast<T>(old[0]);
+          pair[1] += upcast<T>(old[1]);
         });
       }
       if constexpr (std::is_same_v<T, f32>) {

@@ -17,24 +17,24 @@ using Mma = std::conditional_t<
                        cute::SM80_16x8x8_F32TF32TF32F32_TN>>;
 
 // The whole block calls each method.
-template <class Row, bool kAAlongDepth, bool kBAlongDepth>
+template <class Config, bool kAAlongDepth, bool kBAlongDepth>
 class Pipeline {
-  using Input = typename Row::Input;
-  using Grid = Warps<Row>;
+  using Input = typename Config::Input;
+  using Grid = Warps<Config>;
   using Sums = typename Grid::Sums;
-  using ASlab = Slab<Input, Row::kRows, Row::kDepth, kAAlongDepth>;
-  using BSlab = Slab<Input, Row::kCols, Row::kDepth, kBAlongDepth>;
-  using ALoader = Loader<ASlab, Row::kThreads>;
-  using BLoader = Loader<BSlab, Row::kThreads>;
+  using ASlab = Slab<Input, Config::kBlockM, Config::kBlockK, kAAlongDepth>;
+  using BSlab = Slab<Input, Config::kBlockN, Config::kBlockK, kBAlongDepth>;
+  using ALoader = Loader<ASlab, Config::kThreads>;
+  using BLoader = Loader<BSlab, Config::kThreads>;
 
   static constexpr int kStageBytes = ASlab::kBytes + BSlab::kBytes;
   // A step is a few slices, each as deep as one MMA.
-  static constexpr int kSliceDepth = 2 * ASlab::kChunk, kSlices = Row::kDepth / kSliceDepth;
+  static constexpr int kSliceDepth = 2 * ASlab::kChunk, kSlices = Config::kBlockK / kSliceDepth;
   static_assert(kSlices % 2 == 0, "the slices take turns in two sets of registers");
-  static_assert(Row::kStages > 2, "the step that has the lead must be among the first loads");
+  static_assert(Config::kStages > 2, "the step that has the lead must be among the first loads");
 
  public:
-  static constexpr int kBytes = Row::kStages * kStageBytes;
+  static constexpr int kBytes = Config::kStages * kStageBytes;
 
   __device__ explicit Pipeline(char* stages) : stages_(stages) {}
 
@@ -48,15 +48,15 @@ class Pipeline {
   // Starts a tile's first loads. Its last step goes first, so that the main loop loads only whole
   // ones. A tile of zero depth may have no operands.
   __device__ __forceinline__ void start(const Operand& a, const Operand& b, const Tile& tile) {
-    if (tile.depth == 0) return;
+    if (tile.k == 0) return;
     const uint32_t first = cute::cast_smem_ptr_to_uint(stages_);
-    a_.start(a.of<const Input>(tile).from(tile.row, 0), tile.rows, tile.depth, first);
-    b_.start(b.of<const Input>(tile).transposed().from(tile.col, 0), tile.cols, tile.depth,
+    a_.start(a.of<const Input>(tile).from(tile.row, 0), tile.m, tile.k, first);
+    b_.start(b.of<const Input>(tile).transposed().from(tile.col, 0), tile.n, tile.k,
              first + ASlab::kBytes);
     cutlass::arch::cp_async_fence();
 #pragma unroll 1
-    for (int stage = 1; stage < Row::kStages - 1; ++stage) {
-      if (stage * Row::kDepth >= tile.depth) stop();
+    for (int stage = 1; stage < Config::kStages - 1; ++stage) {
+      if (stage * Config::kBlockK >= tile.k) stop();
       load<Grid::kStrips>(stage * kStageBytes);
     }
   }
@@ -66,9 +66,9 @@ class Pipeline {
   __device__ __forceinline__ void multiply(const Tile& tile, int lead, Sums& sums) {
 #pragma unroll
     for (int i = 0; i < sizeof sums / sizeof(float); ++i) (&sums[0][0][0][0])[i] = 0;
-    const int steps = uniform(ceil_div(tile.depth, Row::kDepth));
+    const int steps = uniform(ceil_div(tile.k, Config::kBlockK));
     if (uniform(lead) > 0) clear_lead(lead, stages_ + (steps > 1) * kStageBytes);
-    switch (steps == 0 ? 0 : uniform(ceil_div(tile.rows, Grid::kRowStep))) {
+    switch (steps == 0 ? 0 : uniform(ceil_div(tile.m, Grid::kRowStep))) {
       case 1:
         run<1>(steps, sums);
         break;
@@ -114,7 +114,7 @@ class Pipeline {
 
   // Waits until every thread's copies for the next step have landed, and all have left the last.
   __device__ __forceinline__ static void await_step() {
-    cutlass::arch::cp_async_wait<Row::kStages - 2>();
+    cutlass::arch::cp_async_wait<Config::kStages - 2>();
     __syncthreads();
   }
 
@@ -123,7 +123,7 @@ class Pipeline {
     const auto clear = [&](auto layout, char* slab) {
       using Layout = decltype(layout);
 #pragma unroll 1
-      for (int i = thread_index(); i < Layout::kExtent * lead; i += Row::kThreads) {
+      for (int i = thread_index(); i < Layout::kExtent * lead; i += Config::kThreads) {
         const uint32_t offset = Layout::at(i % Layout::kExtent, i / Layout::kExtent);
         *reinterpret_cast<Input*>(slab + offset) = Input(0.f);
       }
@@ -187,7 +187,7 @@ class Pipeline {
     read(full, 0, slices[0]);
 #pragma unroll 1
     do {
-      if (steps < Row::kStages) stop();
+      if (steps < Config::kStages) stop();
 #pragma unroll
       for (int slice = 0; slice < kSlices; ++slice) {
         if (slice == kSlices - 1) {

@@ -17,7 +17,7 @@ struct Slab {
   using Input = Input_;
   static constexpr int kExtent = kExtent_, kDepth = kDepth_;
   static constexpr bool kAlongDepth = kAlongDepth_;
-  static constexpr int kChunk = kChunkBytes / sizeof(Input);
+  static constexpr int kChunk = kVectorBytes / sizeof(Input);
   static constexpr int kLines = kAlongDepth ? kExtent : kDepth;
   static constexpr int kLineLength = kAlongDepth ? kDepth : kExtent;
   static constexpr int kLineBytes = kLineLength * sizeof(Input), kBytes = kLines * kLineBytes;
@@ -30,7 +30,7 @@ struct Slab {
   __host__ __device__ static constexpr uint32_t in_line(unsigned line, unsigned element) {
     const unsigned byte = element * sizeof(Input);
     const unsigned chunks = kIsReadByWords ? 2 * line : line * kPanelWidth / 128;
-    const unsigned twist = chunks * kChunkBytes % kPanelWidth;
+    const unsigned twist = chunks * kVectorBytes % kPanelWidth;
     return byte / kPanelWidth * kPanelBytes + line * kPanelWidth + (byte % kPanelWidth ^ twist);
   }
 
@@ -41,7 +41,7 @@ struct Slab {
   // The offset of a sum of coordinates that share no bits. Only three bits of `constant` need an
   // instruction, and the rest becomes an immediate, so a few registers address a whole slab.
   __device__ static uint32_t join(uint32_t variable, uint32_t constant) {
-    constexpr uint32_t kTwisted = kPanelWidth - kChunkBytes;
+    constexpr uint32_t kTwisted = kPanelWidth - kVectorBytes;
     return (variable ^ (constant & kTwisted)) + (constant & ~kTwisted);
   }
 };
@@ -53,7 +53,7 @@ class Loader {
   using Input = typename Slab::Input;
   // Eight threads fill a cache line. Further copies along a line need no address of their own.
   static constexpr int kAcross =
-      std::min(Slab::kLineBytes / kChunkBytes, std::max(8, kThreads / Slab::kLines));
+      std::min(Slab::kLineBytes / kVectorBytes, std::max(8, kThreads / Slab::kLines));
   static constexpr int kLineStep = kThreads / kAcross, kElementStep = kAcross * Slab::kChunk;
   static constexpr int kPerLine = Slab::kLineLength / kElementStep;
 

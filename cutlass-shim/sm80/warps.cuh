@@ -10,21 +10,23 @@ namespace groupmm::sm80 {
 __device__ __forceinline__ int uniform(int value) { return __reduce_max_sync(kAllLanes, value); }
 
 // The warps take strips of 16 rows in turn, so a short tile shortens the work of all.
-template <class Row>
+template <class Config>
 struct Warps {
   static constexpr int kStripRows = 16, kBlockCols = 8;
-  static constexpr int kRowStep = Row::kWarpsDown * kStripRows, kStrips = Row::kRows / kRowStep;
-  static constexpr int kCols = Row::kCols / Row::kWarpsAcross, kBlocks = kCols / kBlockCols;
-  static constexpr int kDepth = Row::kDepth / Row::kWarpsDeep;
+  static constexpr int kRowStep = Config::kWarpsDown * kStripRows,
+                       kStrips = Config::kBlockM / kRowStep;
+  static constexpr int kCols = Config::kBlockN / Config::kWarpsAcross, kBlocks = kCols / kBlockCols;
+  static constexpr int kDepth = Config::kBlockK / Config::kWarpsDeep;
 
   // In each strip and block, a thread has two neighbouring columns of two rows that are 8 apart.
   using Sums = float[kStrips][kBlocks][2][2];
 
   const unsigned thread = thread_index(), warp = thread / kWarpSize;
   const int lane = thread % kWarpSize;
-  const int first_col = warp % Row::kWarpsAcross * kCols;
-  const int first_row = warp / Row::kWarpsAcross % Row::kWarpsDown * kStripRows;
-  const int part = warp / Row::kWarpsAcross / Row::kWarpsDown % Row::kWarpsDeep;  // of each step
+  const int first_col = warp % Config::kWarpsAcross * kCols;
+  const int first_row = warp / Config::kWarpsAcross % Config::kWarpsDown * kStripRows;
+  const int part =
+      warp / Config::kWarpsAcross / Config::kWarpsDown % Config::kWarpsDeep;  // of each step
 
   __device__ int row(int strip, int half) const {
     return first_row + lane / 4 + strip * kRowStep + half * 8;

@@ -28,15 +28,15 @@ class Epilogue {
   }
 
   __device__ __forceinline__ void store(const Tile& tile) {
-    d_.move_to(params_.d, tile, tile.row + tile.rows);
+    d_.move_to(params_.d, tile, tile.row + tile.m);
     d_.inner += tile.col + first_col(consumer_);
     d_.outer += tile.row;
     if (!params_.d_is_mapped) {
       store_elements(tile, sums_);
     } else if (params_.output.is_f32) {
-      store_f32(tile.rows, sums_);
+      store_f32(tile.m, sums_);
     } else {
-      add_16_bit(tile.rows, sums_);
+      add_16_bit(tile.m, sums_);
     }
     __syncwarp();  // without it, ptxas uses no uniform registers in the MMA loop
   }
@@ -133,19 +133,19 @@ class Epilogue {
   // For an output that no tensor map can describe.
   __device__ __forceinline__ void store_elements(const Tile& tile, const Sums& sums) const {
     const Output& output = params_.output;
-    const int first_row = params_.tiles.groups.ragged_depth ? 0 : tile.lead - tile.row;
+    const int first_row = params_.tiles.groups.ragged_k ? 0 : tile.lead - tile.row;
     output.visit<Input>(tile, [&](auto corner) {
 #pragma unroll
       for (int c = 0; c < 2; ++c) {
         const int col = first_col(consumer_) + my_col(c);
-        if (col >= tile.cols) break;
+        if (col >= tile.n) break;
         auto d = corner.from(my_row(0), col);
 #pragma unroll
         for (int i = 2 * c; i < Sums::kCount; i += 4, d = d.from(8, 0)) {
 #pragma unroll
           for (int r = 0; r < 2; ++r) {
             const int row = my_row(i + r);
-            if (row >= first_row && row < tile.rows) output.put(d(r, 0), sums.values[i + r]);
+            if (row >= first_row && row < tile.m) output.put(d(r, 0), sums.values[i + r]);
           }
         }
       }

@@ -36,7 +36,7 @@ class Handover {
     top.round(sums, 0);
     hand_over(top, 2 * kCount);
     bottom_.round(sums, kHalfRows);
-    holds_bottom_ = tile.rows > kHalfRows;
+    holds_bottom_ = tile.m > kHalfRows;
   }
 
   __device__ void store(const Tile&) const {}
@@ -70,7 +70,7 @@ __device__ __forceinline__ void for_each_half(const Params& params, Shared& shar
     next = tiles.next(shared);
     const int consumers = live_consumers(params, tile);
 #pragma unroll 1
-    for (int row = 0; consumers > 0 && row < tile.rows; row += kHalfRows) {
+    for (int row = 0; consumers > 0 && row < tile.m; row += kHalfRows) {
       take(tile, row, consumers);
     }
   }

@@ -37,7 +37,7 @@ __device__ __forceinline__ void run_loader(const Params& params, Shared& shared)
   StageRing ring;
   Cursor a, b;
   for (Tile tile; (tile = tiles.read(shared).gathered()).group >= 0;) {
-    const int length = params.tiles.groups.ragged_depth ? tile.depth : tile.row + tile.rows;
+    const int length = params.tiles.groups.ragged_k ? tile.k : tile.row + tile.m;
     a.move_to(params.a, tile, length);
     b.move_to(params.b, tile, length);
     const int a_boxes = row_boxes(tile), b_boxes = live_consumers(params, tile);
@@ -65,10 +65,10 @@ __device__ __forceinline__ void run_loader(const Params& params, Shared& shared)
     };
     int k = 0;
 #pragma unroll 1
-    for (; k < tile.depth - kStepsForClaim * kStepDepth; k += kStepDepth) load_step(k);
+    for (; k < tile.k - kStepsForClaim * kStepDepth; k += kStepDepth) load_step(k);
     tiles.give_up_slot(shared);
 #pragma unroll 1
-    for (; k < tile.depth; k += kStepDepth) load_step(k);
+    for (; k < tile.k; k += kStepDepth) load_step(k);
   }
 }
 

@@ -12,7 +12,7 @@ class MapFetcher {
   // Called by the whole warp for each posted tile. Returns false when the work has run out.
   __device__ bool pass_on(const Params& params, Shared& shared, Ring<kTileSlots> ring) {
     shared.tile_posted[ring.slot].wait(ring.phase);
-    const int group = shared.tiles[ring.slot].group, depth = shared.tiles[ring.slot].depth;
+    const int group = shared.tiles[ring.slot].group, depth = shared.tiles[ring.slot].k;
     __syncwarp();
     if (lane() == 0) {
       // The tail has no maps of its own, and an empty sum's factors have none that is valid.

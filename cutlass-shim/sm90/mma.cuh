@@ -32,7 +32,7 @@ class MmaLoop {
   template <class Epilogue, class Last>
   __device__ __forceinline__ void multiply(const Tile& tile, Epilogue& epilogue,
                                            Last in_last_step) {
-    if (tile.depth > 0) {
+    if (tile.k > 0) {
       choose_height<height_step(0), kMaxRows>(tile, epilogue, in_last_step);
       return;
     }
@@ -43,7 +43,7 @@ class MmaLoop {
 
   template <class Epilogue>
   __device__ __forceinline__ void skip(const Tile& tile, Epilogue& epilogue) {
-    stages_.skip(ceil_div(tile.depth, kBoxSize), [&] { epilogue.advance(); });
+    stages_.skip(ceil_div(tile.k, kBoxSize), [&] { epilogue.advance(); });
   }
 
  private:
@@ -59,7 +59,7 @@ class MmaLoop {
                   kMiddle = (kLow + kHigh) / 2 / kStep * kStep;
     if constexpr (kLow == kHigh) {
       run<kLow>(tile, rest...);
-    } else if (tile.rows > kMiddle) {
+    } else if (tile.m > kMiddle) {
       choose_height<kMiddle + height_step(kMiddle + 1), kHigh>(tile, rest...);
     } else {
       choose_height<kLow, kMiddle>(tile, rest...);
@@ -89,7 +89,7 @@ class MmaLoop {
         fma<kTop>(slice, values, old_sums, std::make_index_sequence<(kHeight - kTop) / 2>());
       }
     };
-    run_steps(stages_, tile.depth, multiply, [&] { epilogue.advance(); }, in_last_step);
+    run_steps(stages_, tile.k, multiply, [&] { epilogue.advance(); }, in_last_step);
 #pragma unroll
     for (int i = 0; i < kHeight / 2; ++i) cute::warpgroup_fence_operand(values[i]);
     epilogue.take(tile, values);

@@ -40,7 +40,7 @@ Params prepare(const Job& job, Stores stores) {
   // Elsewhere than in packed rows, no map can clip a box at a tile's end.
   const bool clips_rows = launch.form == GMM_RAGGED_ROWS && !has_lead;
   Tiling tiling{int(job.kernel.tile_m), int(job.kernel.tile_n),
-                clips_rows ? stores.row_granule : kBoxSize};
+                clips_rows ? stores.m_multiple : kBoxSize};
   if (clips_rows) tiling.halved_from = halved_from(job);
   if (has_lead) tiling.start_alignment = kMapAlignment / bytes_of(launch.input);
   params.tiles = setup.finish(tiling);

@@ -7,7 +7,7 @@ namespace groupmm::sm90 {
 
 struct Params {
   MappedOperand a, b, d;
-  TileSource tiles;
+  TileScheduler tiles;
   Output output;
   // If not 0, `b` has so many gates and then as many ups, and a block has a box of each.
   int gates;
@@ -19,8 +19,8 @@ struct Params {
 
 // How a kernel writes `d`.
 struct Stores {
-  int box_lines;    // 0 if it needs no tensor map
-  int row_granule;  // of a tile's height, where the map can clip it
+  int box_lines;   // 0 if it needs no tensor map
+  int m_multiple;  // of a tile's height, where the map can clip it
   bool maps_only_plain = false;
 };
 

@@ -35,8 +35,8 @@ constexpr int kStages = 4, kTileSlots = 2;
 template <class Input>
 constexpr int kStepDepthOf = kLineBytes / sizeof(Input);
 
-static_assert(kClusterSize * kBlockCols == Sm90Gemm<bf16>::kTileCols);
-static_assert(kBoxSize == Sm90Gemm<bf16>::kTileDepth);
+static_assert(kClusterSize * kBlockCols == Sm90Gemm<bf16>::kBlockN);
+static_assert(kBoxSize == Sm90Gemm<bf16>::kBlockK);
 
 struct alignas(1024) Box {
   char bytes[kBoxBytes];
@@ -149,7 +149,7 @@ class StageReaderOf {
 
 using StageReader = StageReaderOf<Shared, kClusterSize>;
 
-__device__ inline int row_boxes(const Tile& tile) { return ceil_div(tile.rows, kBoxSize); }
+__device__ inline int row_boxes(const Tile& tile) { return ceil_div(tile.m, kBoxSize); }
 
 // Where this block's columns begin in the tile.
 __device__ inline int block_col() { return cute::block_rank_in_cluster() * kBlockCols; }
@@ -158,7 +158,7 @@ __device__ inline int first_col(int consumer) { return block_col() + consumer * 
 
 // How many of this block's boxes of `b` hold a column.
 __device__ inline int col_boxes(const Tile& tile) {
-  return ceil_div(min(max(tile.cols - block_col(), 0), kBlockCols), kBoxSize);
+  return ceil_div(min(max(tile.n - block_col(), 0), kBlockCols), kBoxSize);
 }
 
 }  // namespace groupmm::sm90

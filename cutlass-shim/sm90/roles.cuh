@@ -62,7 +62,7 @@ __device__ __forceinline__ Memory& enter_block(const Params& params, Takers take
   }
   cute::cluster_arrive_relaxed();  // the barriers have a fence of their own
   cute::cluster_wait();
-  await_previous_kernel();
+  pdl_wait();
   return shared;
 }
 

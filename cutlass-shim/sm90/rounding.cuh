@@ -18,7 +18,7 @@ class Affine {
     if (!is_needed()) return;
     const int first = box_col(params_, tile, consumer_);
     // Ups lie outside their tile.
-    tile.cols = params_.gates ? params_.tiles.groups.shape.n : tile.col + tile.cols;
+    tile.n = params_.gates ? params_.tiles.groups.shape.n : tile.col + tile.n;
     tile.col = 0;
     scale_ = params_.output.scale(tile);
     for (int c = 0; c < 2; ++c) bias_bits_[c] = params_.output.bias_bits(tile, first + my_col(c));
@@ -55,9 +55,9 @@ struct SixteenRows {
 #pragma unroll
       for (int r = 0; r < 2; ++r) {
         pair[r] = sums[first / 2 + 2 * i + r];
-        if (kAddsOld) pair[r] += widen(from_bits<Input>(pairs[i] >> 16 * r));
+        if (kAddsOld) pair[r] += upcast(from_bits<Input>(pairs[i] >> 16 * r));
       }
-      pairs[i] = narrow_pair<Input>(pair[0], pair[1]);
+      pairs[i] = downcast_pair<Input>(pair[0], pair[1]);
     }
   }
 

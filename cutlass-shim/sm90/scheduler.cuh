@@ -6,8 +6,8 @@
 namespace groupmm::sm90 {
 
 __device__ inline void post_tile(Shared& shared, int slot, const Tile& tile, int block) {
-  const uint32_t to = address_in_block(block, &shared.tiles[slot]);
-  const uint32_t barrier = address_in_block(block, &shared.tile_posted[slot]);
+  const uint32_t to = address_in_cta(block, &shared.tiles[slot]);
+  const uint32_t barrier = address_in_cta(block, &shared.tile_posted[slot]);
   const int4* words = reinterpret_cast<const int4*>(&tile);
   shared.tile_posted[slot].arrive_and_expect_tx(sizeof(Tile), block, true);
 #pragma unroll
@@ -22,9 +22,9 @@ __device__ inline void post_tile(Shared& shared, int slot, const Tile& tile, int
 
 // A tile with two boxes of columns would leave the second block idle, so each gets one of them.
 __device__ inline Tile spread(Tile tile, int block) {
-  if (tile.cols > kBoxSize && tile.cols <= kBlockCols) {
+  if (tile.n > kBoxSize && tile.n <= kBlockCols) {
     tile.col -= block * kBoxSize;
-    tile.cols = block == 0 ? kBoxSize : tile.cols + kBoxSize;
+    tile.n = block == 0 ? kBoxSize : tile.n + kBoxSize;
   }
   return tile;
 }
@@ -36,12 +36,12 @@ __device__ inline void run_scheduler(const Params& params, Shared& shared) {
     while (params.has_lists && maps.pass_on(params, shared, ring)) ring.advance();
     return;
   }
-  const TileSource& source = params.tiles;
+  const TileScheduler& source = params.tiles;
   const int worker = blockIdx.x / kClusterSize, workers = gridDim.x / kClusterSize;
-  TileCursor cursor;
+  SchedulerState cursor;
   cursor.open(source);
   for (int64_t ticket = worker - workers;; ring.advance()) {
-    const Tile tile = cursor.redeem(source, workers, ticket);
+    const Tile tile = cursor.resolve(source, workers, ticket);
     if (lane() < kClusterSize) {
       post_tile(shared, ring.slot, params.spreads ? spread(tile, lane()) : tile, lane());
     }
@@ -50,7 +50,7 @@ __device__ inline void run_scheduler(const Params& params, Shared& shared) {
     // This wait frees the slot for its next lap. The loaders end it late in a tile, so that no
     // cluster sits on work that an idle one could do.
     shared.tile_taken[ring.slot].wait(ring.phase);
-    ticket = cursor.draw(source);
+    ticket = cursor.fetch_index(source);
   }
 }
 

@@ -13,7 +13,7 @@ __device__ __forceinline__ void run_storer(const Params& params, Shared& shared)
   for_each_half(params, shared, [&](const Tile& tile, int first_row, int consumers) {
     if (!issues) return;
     Cursor d;
-    d.move_to(params.d, tile, tile.row + tile.rows);
+    d.move_to(params.d, tile, tile.row + tile.m);
 #pragma unroll
     for (int consumer = 0; consumer < kConsumers; ++consumer) {
       if (consumer < consumers) {
@@ -23,7 +23,7 @@ __device__ __forceinline__ void run_storer(const Params& params, Shared& shared)
 #pragma unroll
         for (int box = 0; box < kHalfRows / kBoxSize; ++box) {
           const int row = first_row + box * kBoxSize;
-          if (row >= tile.rows) break;
+          if (row >= tile.m) break;
           cute::SM90_TMA_STORE_4D::copy(d.map, &shared.outgoing[consumer][box],
                                         d.inner + tile.col + first_col(consumer),
                                         d.outer + tile.row + row, d.wrap, d.slice);

@@ -61,7 +61,7 @@ CUtensorMap encode_boxes(gmm_dtype dtype, const Boxes& boxes, uint64_t span_byte
                                                      : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "encoding a tensor map");
-  mend_small_tensor(map, span_bytes);
+  patch_small_tensor(map, span_bytes);
   return map;
 }
 
@@ -99,7 +99,7 @@ MappedOperand map_operand(const gmm_launch& launch, Role role, int box_lines, Se
       maps[group] =
           encode(dtype, box_lines, lines(operand.list[group], shape), Addressing::kWhole, 1, 0);
     }
-    mapped.list = setup.stage(maps.data(), maps.size());
+    mapped.list = setup.upload(maps.data(), maps.size());
     return mapped;
   }
 

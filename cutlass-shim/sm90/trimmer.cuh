@@ -24,7 +24,7 @@ __device__ __forceinline__ void run_trimmer(const Params& params, Shared& shared
   TileReader tiles(params);
   StageRing ring;
   for (Tile tile; tiles.next(shared, tile);) {
-    for (int k = 0; k < tile.depth; k += kBoxSize, ring.advance()) {
+    for (int k = 0; k < tile.k; k += kBoxSize, ring.advance()) {
       Stage& stage = shared.stages[ring.slot];
       const auto zero = [&](int from, int to) {
         if (from == to) return;
@@ -35,7 +35,7 @@ __device__ __forceinline__ void run_trimmer(const Params& params, Shared& shared
       shared.untrimmed[ring.slot].wait(ring.phase);
       if (k == 0) zero(0, tile.lead);
       // The consumers stop at the first whole MMA past the end.
-      const int left = tile.depth - k;
+      const int left = tile.k - k;
       if (left < kBoxSize) zero(left, round_up(left, kMmaDepth));
       __syncwarp();
       if (lane() == 0) shared.full[ring.slot].arrive();

@@ -5,14 +5,14 @@
 #include <cmath>
 
 #include "fast_math.cuh"
-#include "runs.cuh"
+#include "vectors.cuh"
 
 namespace groupmm::experts {
 
 // What one run of activations is made from: its gates and then its ups, or both in turn.
 template <class T>
 struct Hidden {
-  Run<T> first, second;
+  Vector<T> first, second;
 };
 
 // Where its two runs begin, and how many columns they have, for a run of so many activations.
@@ -22,12 +22,12 @@ struct HiddenPlace {
   __device__ HiddenPlace(const gmm_activating& activating, int col, int count)
       : HiddenPlace(activating.activation.gating, activating.width, col, count) {}
 
-  __device__ HiddenPlace(gmm_gating gating, int width, int col, int count = kRunCols) {
+  __device__ HiddenPlace(gmm_gating gating, int width, int col, int count = kVectorCols) {
     const bool is_interleaved = gating == GMM_INTERLEAVED;
     cols[0] = is_interleaved ? 2 * col : col;
-    cols[1] = cols[0] + (is_interleaved ? kRunCols : width);
+    cols[1] = cols[0] + (is_interleaved ? kVectorCols : width);
     counts[0] = is_interleaved ? 2 * count : count;
-    counts[1] = is_interleaved ? counts[0] - kRunCols : gating == GMM_HALVES ? count : 0;
+    counts[1] = is_interleaved ? counts[0] - kVectorCols : gating == GMM_HALVES ? count : 0;
   }
 };
 
@@ -37,11 +37,11 @@ __device__ __forceinline__ Hidden<T> regroup(const gmm_activation& activation, H
   if (activation.gating != GMM_INTERLEAVED) return from;
   Hidden<T> to{};
 #pragma unroll
-  for (int i = 0; i < 2 * kRunCols; ++i) {
-    const int apart = i % 2 * kRunCols + i / 2;
+  for (int i = 0; i < 2 * kVectorCols; ++i) {
+    const int apart = i % 2 * kVectorCols + i / 2;
     const int source = kSeparates ? i : apart, target = kSeparates ? apart : i;
-    const auto bits = (source < kRunCols ? from.first : from.second).get(source % kRunCols);
-    (target < kRunCols ? to.first : to.second).set(target % kRunCols, bits);
+    const auto bits = (source < kVectorCols ? from.first : from.second).get(source % kVectorCols);
+    (target < kVectorCols ? to.first : to.second).set(target % kVectorCols, bits);
   }
   return to;
 }
@@ -73,7 +73,7 @@ __device__ __forceinline__ Traced trace(const gmm_activation& activation, const 
   Traced traced;
   const auto each = [&](auto at) {
 #pragma unroll
-    for (int i = 0; i < kRunCols; ++i) at(xs[i], traced.heights[i], traced.slopes[i]);
+    for (int i = 0; i < kVectorCols; ++i) at(xs[i], traced.heights[i], traced.slopes[i]);
   };
   if (activation.curve == GMM_SIGMOID_WEIGHTED) {
     each([&](float x, float& height, float& slope) {
@@ -109,15 +109,15 @@ struct Activated {
 template <class T>
 __device__ __forceinline__ Activated activate(const gmm_activation& activation, Hidden<T> hidden) {
   hidden = regroup<true>(activation, hidden);
-  const Floats gates = hidden.first.widened(), ups = hidden.second.widened();
+  const Floats gates = hidden.first.to_floats(), ups = hidden.second.to_floats();
   const float limit = activation.limit;
   Floats clamped;
 #pragma unroll
-  for (int i = 0; i < kRunCols; ++i) clamped[i] = gates[i] > limit ? limit : gates[i];
+  for (int i = 0; i < kVectorCols; ++i) clamped[i] = gates[i] > limit ? limit : gates[i];
   const Traced curve = trace(activation, clamped);
   Activated result;
 #pragma unroll
-  for (int i = 0; i < kRunCols; ++i) {
+  for (int i = 0; i < kVectorCols; ++i) {
     const bool is_past = fabsf(ups[i]) > limit;
     const float factor = (is_past ? copysignf(limit, ups[i]) : ups[i]) + activation.up_offset;
     result.values[i] = curve.heights[i] * factor;
@@ -130,27 +130,28 @@ __device__ __forceinline__ Activated activate(const gmm_activation& activation, 
 template <class T>
 struct Differentiated {
   Hidden<T> gradient;
-  Run<T> weighted_activations;
+  Vector<T> weighted_activations;
   float dot;
 };
 
 // `gradient` is that of the activations, but for the row's weight.
 template <class T, class Gradient>
 __device__ __forceinline__ Differentiated<T> differentiate(const gmm_activation& activation,
-                                                           Hidden<T> hidden, Run<Gradient> gradient,
+                                                           Hidden<T> hidden,
+                                                           Vector<Gradient> gradient,
                                                            float weight) {
   Activated at = activate(activation, hidden);
-  const Floats unweighted = gradient.widened();
+  const Floats unweighted = gradient.to_floats();
   float dot = 0;
 #pragma unroll
-  for (int i = 0; i < kRunCols; ++i) {
+  for (int i = 0; i < kVectorCols; ++i) {
     dot = fmaf(unweighted[i], at.values[i], dot);
     at.values[i] *= weight;
     at.by_gate[i] *= weight * unweighted[i];
     at.by_up[i] *= weight * unweighted[i];
   }
-  const Hidden<T> apart{Run<T>::rounded(at.by_gate), Run<T>::rounded(at.by_up)};
-  return {regroup<false>(activation, apart), Run<T>::rounded(at.values), dot};
+  const Hidden<T> apart{Vector<T>::rounded(at.by_gate), Vector<T>::rounded(at.by_up)};
+  return {regroup<false>(activation, apart), Vector<T>::rounded(at.values), dot};
 }
 
 template <class T>

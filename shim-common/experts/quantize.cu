@@ -2,13 +2,13 @@
 #include <cfloat>
 
 #include "activation.cuh"
-#include "sweep.cuh"
+#include "auxiliary.cuh"
 
 namespace groupmm::experts {
 namespace {
 
 struct Params {
-  Sweep sweep;
+  Aux sweep;
   int maxima;  // how many a whole tensor has left in scratch
 
   // A team has a block of a row if that has a scale of its own, and otherwise the row.
@@ -17,14 +17,14 @@ struct Params {
 };
 
 template <class T>
-__device__ __forceinline__ Floats read(const Sweep& sweep, int row, int col, int count) {
+__device__ __forceinline__ Floats read(const Aux& sweep, int row, int col, int count) {
   const gmm_activating& activating = sweep.activating;
   if (!sweep.has_activating) {
     const int line = sweep.has_routing ? sweep.routing.token_of_row[row] : row;
-    return load<T>(sweep.pass.from.matrix, line, col, count).widened();
+    return load<T>(sweep.pass.from.matrix, line, col, count).to_floats();
   }
   const Hidden<T> hidden = load_hidden<T>(activating, row, {activating, col, count});
-  return Run<T>::rounded(activate(activating.activation, hidden).values).widened();
+  return Vector<T>::rounded(activate(activating.activation, hidden).values).to_floats();
 }
 
 // As bits, magnitudes keep their order, and NaN is the largest.
@@ -49,9 +49,9 @@ __device__ __forceinline__ void write(const gmm_typed& to, int row, int col, int
 #pragma unroll
   for (float& value : values.values) value /= scale;
   if (to.dtype == GMM_E4M3) {
-    store(to.matrix, row, col, count, Run<e4m3>::rounded(values));
+    store(to.matrix, row, col, count, Vector<e4m3>::rounded(values));
   } else {
-    store(to.matrix, row, col, count, Run<e4m3_fnuz>::rounded(values));
+    store(to.matrix, row, col, count, Vector<e4m3_fnuz>::rounded(values));
   }
 }
 
@@ -62,9 +62,9 @@ __global__ void __launch_bounds__(kThreads) maxima_kernel(GROUPMM_IN_PLACE Param
   __shared__ unsigned of_teams[kTeams];
   const gmm_pass& pass = params.sweep.pass;
   unsigned largest = 0;
-  take_turn();
+  pdl_sync();
   for_each_block(pass.rows, params.sweep.blocks_across(), pass.cols, [&](const Place& at) {
-    largest = largest_of(load<T>(pass.from.matrix, at.row, at.col, at.count).widened(), largest);
+    largest = largest_of(load<T>(pass.from.matrix, at.row, at.col, at.count).to_floats(), largest);
   });
   largest = team_largest(largest);
   if (threadIdx.x % kTeamLanes == 0) of_teams[threadIdx.x / kTeamLanes] = largest;
@@ -77,14 +77,14 @@ template <class T>
 __global__ void __launch_bounds__(kThreads) whole_tensor_kernel(GROUPMM_IN_PLACE Params params) {
   const gmm_pass& pass = params.sweep.pass;
   unsigned largest = 0;
-  take_turn();
+  pdl_sync();
   for (int i = threadIdx.x % kTeamLanes; i < params.maxima; i += kTeamLanes) {
     largest = max(largest, static_cast<const unsigned*>(pass.scratch)[i]);
   }
   const float scale = scale_for(pass, team_largest(largest));
   if (blockIdx.x == 0 && threadIdx.x == 0) *static_cast<float*>(pass.scales.data) = scale;
   for_each_block(pass.rows, params.sweep.blocks_across(), pass.cols, [&](const Place& at) {
-    const Floats values = load<T>(pass.from.matrix, at.row, at.col, at.count).widened();
+    const Floats values = load<T>(pass.from.matrix, at.row, at.col, at.count).to_floats();
     write(pass.to, at.row, at.col, at.count, values, scale);
   });
 }
@@ -92,15 +92,15 @@ __global__ void __launch_bounds__(kThreads) whole_tensor_kernel(GROUPMM_IN_PLACE
 // What lies past a unit's first block is read twice.
 template <class T>
 __global__ void __launch_bounds__(kThreads) quantize_kernel(GROUPMM_IN_PLACE Params params) {
-  const Sweep& sweep = params.sweep;
+  const Aux& sweep = params.sweep;
   const gmm_pass& pass = sweep.pass;
-  take_turn();
+  pdl_sync();
   for_each_block(sweep.live_rows(), params.units_across(), pass.cols, [&](const Place& at) {
     const auto for_the_rest = [&](auto use) {
       if (params.has_blocks() || at.count == 0) return;
 #pragma unroll 2
       for (int col = at.col + GMM_BLOCK; col < pass.cols; col += GMM_BLOCK) {
-        use(col, load<T>(pass.from.matrix, at.row, col, pass.cols - col).widened());
+        use(col, load<T>(pass.from.matrix, at.row, col, pass.cols - col).to_floats());
       }
     };
     const Floats first = read<T>(sweep, at.row, at.col, at.count);
@@ -118,7 +118,7 @@ __global__ void __launch_bounds__(kThreads) quantize_kernel(GROUPMM_IN_PLACE Par
 }  // namespace
 
 template <class T>
-void Quantizer<T>::launch(const Job& job, const Sweep& sweep) {
+void Quantizer<T>::launch(const Job& job, const Aux& sweep) {
   Params params{sweep};
   if (sweep.pass.scaling != GMM_PER_TENSOR) {
     const unsigned blocks = blocks_for(job, sweep.most_rows(), params.units_across());

@@ -3,8 +3,8 @@
 //
 // The slots are cut into parts. A block ranks each slot among its part's of the same expert, one
 // block turns the parts' counts into first rows, and a slot's row is that plus its rank.
+#include "auxiliary.cuh"
 #include "groups.cuh"
-#include "sweep.cuh"
 
 namespace groupmm::experts {
 namespace {
@@ -14,7 +14,7 @@ constexpr int kSorters = 512;
 enum Phase : unsigned { kRank = 1, kScan = 2, kPlace = 4 };
 
 struct Params {
-  Sweep sweep;
+  Aux sweep;
   unsigned phases;
 
   __device__ int* counts() const { return static_cast<int*>(sweep.pass.scratch); }
@@ -71,9 +71,9 @@ __device__ inline void scan_counts(const Params& params) {
   const gmm_matrix counts{params.counts(), 0, 1};
   const int length = routing.experts * params.sweep.pass.parts, warp = threadIdx.x / kWarpSize;
   int total = 0;
-  for (int first = 0; first < length; first += kSorters * kRunCols) {
-    const int at = first + threadIdx.x * kRunCols;
-    Run<int> run = load<int>(counts, 0, at, length - at);
+  for (int first = 0; first < length; first += kSorters * kVectorCols) {
+    const int at = first + threadIdx.x * kVectorCols;
+    Vector<int> run = load<int>(counts, 0, at, length - at);
     int own = 0;
 #pragma unroll
     for (const int count : run.words) own += count;
@@ -117,7 +117,7 @@ __device__ inline void place_part(const Params& params, int part) {
 // A grid of one block may do all phases.
 __global__ void __launch_bounds__(kSorters) route_kernel(GROUPMM_IN_PLACE Params params) {
   const int parts = params.sweep.pass.parts;
-  take_turn();
+  pdl_sync();
   for (int part = blockIdx.x; params.phases & kRank && part < parts; part += gridDim.x) {
     rank_part(params, part);
   }
@@ -130,7 +130,7 @@ __global__ void __launch_bounds__(kSorters) route_kernel(GROUPMM_IN_PLACE Params
 
 }  // namespace
 
-void route(const Job& job, const Sweep& sweep) {
+void route(const Job& job, const Aux& sweep) {
   const auto run = [&](unsigned blocks, unsigned phases) {
     enqueue(job, route_kernel, {blocks, kSorters}, Params{sweep, phases});
   };

@@ -48,8 +48,8 @@ __device__ inline int clamp(int64_t value, int most) {
 // Starts become a running maximum from 0 to the number of blocks, so each block has one row.
 __global__ void __launch_bounds__(kThreads) mend_starts_kernel(GROUPMM_IN_PLACE Params params) {
   const gmm_indexing& given = params.given;
-  const int lines = given.grid.heads * given.rows.per_head, blocks = given.grid.blocks;
-  experts::take_turn();
+  const int lines = given.grid.heads * given.rows.per_head, blocks = given.grid.ctas;
+  experts::pdl_sync();
   for (int first = 0, reached = 0; first <= lines; first += kThreads) {
     const int line = first + threadIdx.x;
     const int64_t claimed = line <= lines ? integer_at(given.row_starts, line) : 0;
@@ -64,8 +64,8 @@ __global__ void __launch_bounds__(kThreads) mend_starts_kernel(GROUPMM_IN_PLACE 
 __global__ void __launch_bounds__(kThreads) list_rows_kernel(GROUPMM_IN_PLACE Params params) {
   const gmm_indexing& given = params.given;
   const int rows = given.rows.per_head, cols = given.cols.per_head;
-  experts::take_turn();
-  for (int block = blockIdx.x * kThreads + threadIdx.x; block < given.grid.blocks;
+  experts::pdl_sync();
+  for (int block = blockIdx.x * kThreads + threadIdx.x; block < given.grid.ctas;
        block += gridDim.x * kThreads) {
     int line = 0;
     for (int last = given.grid.heads * rows - 1; line < last;) {
@@ -124,13 +124,13 @@ __device__ void schedule(const gmm_grid& grid, const gmm_lines& set, const int32
 // The first two blocks schedule a set of lines each, and the others list the block columns.
 __global__ void __launch_bounds__(kThreads) finish_kernel(GROUPMM_IN_PLACE Params params) {
   const gmm_indexing& given = params.given;
-  experts::take_turn();
+  experts::pdl_sync();
   if (blockIdx.x < 2) {
     const bool is_rows = blockIdx.x == 0;
     return schedule(given.grid, is_rows ? given.rows : given.cols,
                     is_rows ? given.mended_starts : params.col_starts);
   }
-  for (int i = (blockIdx.x - 2) * kThreads + threadIdx.x; i < given.grid.blocks;
+  for (int i = (blockIdx.x - 2) * kThreads + threadIdx.x; i < given.grid.ctas;
        i += (gridDim.x - 2) * kThreads) {
     const int block = params.sorted_blocks[i];
     given.cols.entries[i] = {given.row_of_block[block], block};
@@ -139,12 +139,12 @@ __global__ void __launch_bounds__(kThreads) finish_kernel(GROUPMM_IN_PLACE Param
 
 }  // namespace
 
-void index_blocks(const Job& job, const experts::Sweep& sort) {
+void index_blocks(const Job& job, const experts::Aux& sort) {
   const Params params{*sort.pass.indexing, static_cast<int32_t*>(sort.pass.ids.matrix.data),
                       sort.routing.bounds, sort.routing.token_of_row,
                       bad_offsets_flag(job.queue.device)};
   const unsigned blocks =
-      std::clamp<unsigned>(ceil_div(params.given.grid.blocks, kThreads), 1, job.resident_blocks(4));
+      std::clamp<unsigned>(ceil_div(params.given.grid.ctas, kThreads), 1, job.resident_ctas(4));
   enqueue(job, mend_starts_kernel, {1, kThreads}, params);
   enqueue(job, list_rows_kernel, {blocks, kThreads}, params);
   experts::route(job, sort);

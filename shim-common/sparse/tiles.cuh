@@ -13,7 +13,7 @@ namespace groupmm::sparse {
 struct Tiles {
   gmm_sparsity sparsity;
   int n, k, width;  // a tile has at most `width` columns
-  bool writes_empty_sums;
+  bool writes_zero_k_tiles;
 
   // A dense result is swept in bands of so many columns, whose part of `b` stays in L2.
   static constexpr int kBandCols = 2048;
@@ -37,19 +37,19 @@ struct Tiles {
   }
 
   // A tile with no columns has no work.
-  __device__ Tile cut(int64_t index, int64_t per_batch) const {
+  __device__ Tile tile_at(int64_t index, int64_t per_batch) const {
     const int batch = index / per_batch;
     index -= batch * per_batch;
     Tile tile = sparsity.samples ? cut_run(index) : cut_line(index);
     tile.start = batch;
-    if (tile.depth == 0 && !writes_empty_sums) tile.cols = 0;
+    if (tile.k == 0 && !writes_zero_k_tiles) tile.n = 0;
     return tile;
   }
 
   // The tile as `Output` needs it for column `col`, which lies in a block of its own if the result
   // is sparse.
   __device__ Tile for_output(Tile tile, int col) const {
-    if (sparsity.samples && col < tile.cols) {
+    if (sparsity.samples && col < tile.n) {
       tile.group = entry(tile, tile.col + col).block;
       tile.row = 0;
       tile.col = (tile.col + col) % block() - col;
@@ -64,7 +64,7 @@ struct Tiles {
     Tile tile{run.line / sparsity.lines.per_head};
     tile.first_entry = run.first;
     tile.row = run.line % sparsity.lines.per_head * block();
-    tile.rows = block();
+    tile.m = block();
     return tile;
   }
 
@@ -73,8 +73,8 @@ struct Tiles {
     const gmm_run run = sparsity.lines.runs[index / parts];
     Tile tile = begin(run);
     tile.col = index % parts * width;
-    tile.cols = min(max((run.end - run.first) * block() - tile.col, 0), width);
-    tile.depth = k;
+    tile.n = min(max((run.end - run.first) * block() - tile.col, 0), width);
+    tile.k = k;
     return tile;
   }
 
@@ -86,8 +86,8 @@ struct Tiles {
     const gmm_run run = sparsity.lines.by_length[in_band / across];
     Tile tile = begin(run);
     tile.col = (band + in_band % across) * width;
-    tile.cols = min(n - tile.col, width);
-    tile.depth = max(run.end - run.first, 0) * block();
+    tile.n = min(n - tile.col, width);
+    tile.k = max(run.end - run.first, 0) * block();
     return tile;
   }
 };

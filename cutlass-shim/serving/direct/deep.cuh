@@ -11,20 +11,21 @@
 
 namespace groupmm::serving::direct {
 
-template <class Row>
+template <class Config>
 class DeepTiles {
-  using Input = typename Row::Input;
+  using Input = typename Config::Input;
   using Barrier = cutlass::arch::ClusterTransactionBarrier;
-  using Blocks = Cluster<Row::kSplits>;
+  using Blocks = Cluster<Config::kSplits>;
   using Sums = float[2][2];
-  static constexpr int kParts = Row::kWarps * Row::kSplits, kPairs = Row::kCols / 2;
+  static constexpr int kParts = Config::kWarps * Config::kSplits, kPairs = Config::kBlockN / 2;
   // A warp loads a line in slices, two of which are a cache line.
-  static constexpr int kSlice = 4 * kChunk, kSlices = Row::kDepth / Row::kWarps / kSlice;
-  static_assert(Row::kCols == kChunk && Row::kRows * kPairs <= Row::kThreads && kSlices % 2 == 0);
-  static_assert(Row::kNeedsHopper, "only there can a warp send its sums");
+  static constexpr int kSlice = 4 * kChunk, kSlices = Config::kBlockK / Config::kWarps / kSlice;
+  static_assert(Config::kBlockN == kChunk && Config::kBlockM * kPairs <= Config::kThreads &&
+                kSlices % 2 == 0);
+  static_assert(Config::kNeedsHopper, "only there can a warp send its sums");
 
   struct Shared {
-    float2 parts[kParts][Row::kRows][kPairs];
+    float2 parts[kParts][Config::kBlockM][kPairs];
     Barrier::ValueType all_sent;
   };
 
@@ -39,13 +40,14 @@ class DeepTiles {
     cute::cluster_arrive_relaxed();
   }
 
-  __device__ __forceinline__ void compute(const Product<Input>& product, Strip strip,
+  __device__ __forceinline__ void compute(const Product<Input>& product, MTile strip,
                                           unsigned across) const {
     const unsigned thread = thread_index(),
-                   part = Blocks::rank() * Row::kWarps + thread / kWarpSize;
+                   part = Blocks::rank() * Config::kWarps + thread / kWarpSize;
     const int line = thread % kWarpSize / kPairs, pair = thread % kPairs;
-    const int first_row = strip.start + strip.index * Row::kRows, first_col = across * Row::kCols;
-    const int rows = min(strip.rows - strip.index * Row::kRows, Row::kRows);
+    const int first_row = strip.start + strip.index * Config::kBlockM,
+              first_col = across * Config::kBlockN;
+    const int rows = min(strip.rows - strip.index * Config::kBlockM, Config::kBlockM);
     const int depth = product.depth_of(strip.group, first_col);
     const Lines<const Input> weights = product.weights(strip.group, depth, true);
 
@@ -54,7 +56,7 @@ class DeepTiles {
 #pragma unroll 1
     do {
       const int at = step + part * 2 * kSlice + pair * kChunk, left = depth - at;
-      Chunk<Input> col[kSlices] = {}, upper[kSlices] = {}, lower[kSlices] = {};
+      Vec128<Input> col[kSlices] = {}, upper[kSlices] = {}, lower[kSlices] = {};
       load(weights.at(first_col + line, at), left, col);
       load(product.a.at(first_row + line, at), line < rows ? left : 0, upper);
       load(product.a.at(first_row + line + 8, at), line + 8 < rows ? left : 0, lower);
@@ -62,7 +64,7 @@ class DeepTiles {
       for (int i = 0; i < 2 * kSlices; ++i) {
         multiply<Input>(upper[i / 2], lower[i / 2], col[i / 2], i % 2 * 2, sums);
       }
-    } while ((step += Row::kDepth * Row::kSplits) < depth);
+    } while ((step += Config::kBlockK * Config::kSplits) < depth);
 
     cute::cluster_wait();  // for the first block to be ready
     // Each warp announces its own bytes, so the count is right whatever rows the others have.
@@ -75,7 +77,7 @@ class DeepTiles {
     // With no rows, the first block still stays until the others have sent.
     if (Blocks::rank() > 0 || row >= max(rows, 1)) return;
     const float2 sum = receive(row, pair);
-    const float scale = scale_of_sum(product.alpha, depth);
+    const float scale = effective_alpha(product.alpha, depth);
     const auto result = rounded<Input, 2>({fmaf(scale, sum.x, 0), fmaf(scale, sum.y, 0)});
     if (first_col < product.n && row < rows)
       run_at<2>(*product.d.at(first_row + row, first_col + 2 * pair)) = result;
@@ -94,12 +96,12 @@ class DeepTiles {
 
   // The parts take cache lines in turn, so a depth that ends within a step is still shared evenly.
   __device__ __forceinline__ static void load(const Input* first, int length,
-                                              Chunk<Input> (&to)[kSlices]) {
-    first = short_groups::opaque(first);
+                                              Vec128<Input> (&to)[kSlices]) {
+    first = small_m::opaque(first);
 #pragma unroll
     for (int i = 0; i < kSlices; ++i) {
       const int offset = (i / 2 * 2 * kParts + i % 2) * kSlice;
-      if (offset < length) short_groups::load_global(first + offset, to[i].words);
+      if (offset < length) small_m::load_global(first + offset, to[i].words);
     }
   }
 
@@ -107,8 +109,8 @@ class DeepTiles {
   __device__ __forceinline__ static void send(const float (&pair)[2], const float2& place) {
     asm volatile(
         "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.v2.f32 [%0], {%1, %2}, [%3];" ::
-            "r"(address_in_block(0, &place)),
-        "f"(pair[0]), "f"(pair[1]), "r"(address_in_block(0, &shared().all_sent))
+            "r"(address_in_cta(0, &place)),
+        "f"(pair[0]), "f"(pair[1]), "r"(address_in_cta(0, &shared().all_sent))
         : "memory");
   }
 

@@ -5,12 +5,12 @@
 #include "../family.cuh"
 #include "../lines.cuh"
 #include "../runs.cuh"
-#include "short_groups/work.cuh"
-#include "short_mma.cuh"
+#include "small_m/work.cuh"
+#include "small_m_mma.cuh"
 
 namespace groupmm::serving::direct {
 
-using short_groups::Strip;
+using small_m::MTile;
 
 constexpr int kChunk = 8, kElementBytes = 2;
 
@@ -51,8 +51,8 @@ struct Product {
 // A sum does not care how its depth is ordered, so a lane may take a chunk of it: of
 // two rows that are 8 apart, and of one column. This multiplies the four elements from `word` on.
 template <class Input>
-__device__ __forceinline__ void multiply(const Chunk<Input>& upper, const Chunk<Input>& lower,
-                                         const Chunk<Input>& col, int word, float (&d)[2][2]) {
+__device__ __forceinline__ void multiply(const Vec128<Input>& upper, const Vec128<Input>& lower,
+                                         const Vec128<Input>& col, int word, float (&d)[2][2]) {
   sm80::Mma<Input>::fma(d[0][0], d[0][1], d[1][0], d[1][1], upper.words[word], lower.words[word],
                         upper.words[word + 1], lower.words[word + 1], col.words[word],
                         col.words[word + 1], d[0][0], d[0][1], d[1][0], d[1][1]);

@@ -5,20 +5,20 @@
 
 namespace groupmm::serving::direct {
 
-template <class Row, bool kAlongDepth>
+template <class Config, bool kAlongDepth>
 class WideTiles {
-  using Input = typename Row::Input;
+  using Input = typename Config::Input;
   static constexpr int kSpan = 32;
-  static_assert(Row::kCols == Row::kWarps * 2 * kSpan && Row::kDepth == 4 * kChunk);
-  static_assert(Row::kSplits == 1);
+  static_assert(Config::kBlockN == Config::kWarps * 2 * kSpan && Config::kBlockK == 4 * kChunk);
+  static_assert(Config::kSplits == 1);
 
  public:
-  __device__ __forceinline__ void compute(const Product<Input>& product, Strip strip,
+  __device__ __forceinline__ void compute(const Product<Input>& product, MTile strip,
                                           unsigned across) const {
     const unsigned thread = thread_index();
     const int line = thread % kWarpSize / 4, quarter = thread % 4;
-    const int first_col = across * Row::kCols + thread / kWarpSize * 2 * kSpan;
-    const int first_row = strip.index * Row::kRows + line;
+    const int first_col = across * Config::kBlockN + thread / kWarpSize * 2 * kSpan;
+    const int first_row = strip.index * Config::kBlockM + line;
     // Past the strip a lane reads its last row, and past the columns their last. It stores neither.
     const auto row_of = [&](int half) {
       return strip.start + min(first_row + half * 8, strip.rows - 1);
@@ -34,19 +34,19 @@ class WideTiles {
 #pragma unroll 1
     do {
       const int at = step + quarter * kChunk;
-      Chunk<Input> cols[kChunk] = {}, rows[2] = {};
+      Vec128<Input> cols[kChunk] = {}, rows[2] = {};
       if (at < depth) {
         load_cols(weights, at, line % 2, run_col, cols);
 #pragma unroll
         for (int half = 0; half < 2; ++half) {
-          short_groups::load_global(product.a.at(row_of(half), at), rows[half].words);
+          small_m::load_global(product.a.at(row_of(half), at), rows[half].words);
         }
       }
 #pragma unroll
       for (int i = 0; i < 2 * kChunk; ++i) {
         multiply<Input>(rows[0], rows[1], cols[i % kChunk], i / kChunk * 2, sums[i % kChunk]);
       }
-    } while ((step += Row::kDepth) < depth);
+    } while ((step += Config::kBlockK) < depth);
 
     const int own_col = first_col + quarter * kChunk;
 #pragma unroll
@@ -56,7 +56,7 @@ class WideTiles {
 #pragma unroll
       for (int j = 0; j < kChunk; ++j) {
         const float sum = kAlongDepth ? sums[span * 4 + j / 2][half][j % 2] : sums[j][half][span];
-        values[j] = fmaf(scale_of_sum(product.alpha, depth), sum, 0);
+        values[j] = fmaf(effective_alpha(product.alpha, depth), sum, 0);
       }
       const auto result = rounded<Input>(values);
       auto& run = run_at<kChunk>(product.d.at(row_of(half), own_col)[span * kSpan]);
@@ -71,16 +71,16 @@ class WideTiles {
   // weights allow, and otherwise of the two spans. Either way a lane gets a run of each span.
   template <class RunCol>
   __device__ __forceinline__ static void load_cols(Lines<const Input> weights, int at, int odd,
-                                                   RunCol run_col, Chunk<Input> (&cols)[kChunk]) {
+                                                   RunCol run_col, Vec128<Input> (&cols)[kChunk]) {
     const auto load = [&](const Input* first, int further, auto& to) {
-      short_groups::load_global(line_at(first, weights.stride_bytes, further), to.words);
+      small_m::load_global(line_at(first, weights.stride_bytes, further), to.words);
     };
     if constexpr (kAlongDepth) {
 #pragma unroll
       for (int i = 0; i < kChunk; ++i)
         load(weights.at(run_col(i / 4) + odd, at), i % 4 * 2, cols[i]);
     } else {
-      Chunk<Input> runs[kChunk];
+      Vec128<Input> runs[kChunk];
 #pragma unroll
       for (int i = 0; i < kChunk; ++i) load(weights.at(at, run_col(odd)), i, runs[i]);
 #pragma unroll

@@ -18,7 +18,7 @@ class Epilogue {
     phase_ ^= 1;
 #pragma unroll
     for (int index = 0; index < kPieces; ++index) {
-      const Piece piece(index, tile.rows, consumer_);
+      const Piece piece(index, tile.m, consumer_);
       if (piece.cols == 0) break;
       if (scales_columns) scale_columns(piece, sums[index]);
       if (!goes_in_boxes(params_, tile)) {
@@ -60,7 +60,7 @@ class Epilogue {
     for (int col = 0; col < kBlockCols; col += 16) {
       if (col == kBoxSize && piece.cols == kBoxSize) break;
       const float* const values = sums.values + col / 2;
-      const auto pair = [&](int i) { return narrow_pair<T>(values[2 * i], values[2 * i + 1]); };
+      const auto pair = [&](int i) { return downcast_pair<T>(values[2 * i], values[2 * i + 1]); };
       Box& box = outgoing_box(shared_, last_slot, index, consumer_, col / kBoxSize);
       const int byte = col % kBoxSize * sizeof(T) + lane / kWarpRows * 16;
       cute::SM90_U32x4_STSM_N::copy(pair(0), pair(1), pair(2), pair(3),
@@ -94,7 +94,7 @@ class Epilogue {
 #pragma unroll 2
         for (int i = lane; i < kWarpRows * kBoxSize; i += kWarpSize) {
           const int row = i / kBoxSize, col = i % kBoxSize;
-          if (top + row >= tile.rows || left + col >= tile.cols) continue;
+          if (top + row >= tile.m || left + col >= tile.n) continue;
           params_.output.put(d(top + row, left + col), staged(row, col));
         }
       });

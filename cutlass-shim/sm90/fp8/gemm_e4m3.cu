@@ -22,7 +22,7 @@ __device__ __forceinline__ void run_consumer(const Arguments& arguments, Memory&
   MmaLoop<kHasBlocks> mma(arguments.scales, shared, consumer);
   Epilogue epilogue(arguments.params, arguments.scales, shared, consumer);
   for (Tile tile; tiles.next(shared, tile);) {
-    if (block_col() >= tile.cols) {
+    if (block_col() >= tile.n) {
       mma.skip(tile);
       continue;
     }

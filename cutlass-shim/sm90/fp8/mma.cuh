@@ -20,7 +20,7 @@ class MmaLoop {
         first_box_(describe(shared.stages[0].a)) {}
 
   __device__ void skip(const Tile& tile) {
-    stages_.skip(ceil_div(tile.depth, kStepDepth), [] {});
+    stages_.skip(ceil_div(tile.k, kStepDepth), [] {});
   }
 
   __device__ int last_slot() const { return (stages_.slot() + kStages - 1) % kStages; }
@@ -28,14 +28,14 @@ class MmaLoop {
   __device__ __forceinline__ void multiply(const Tile& tile, bool keeps_last_stage,
                                            TileSums& sums) {
     keeps_last_stage_ = keeps_last_stage;
-    if (tile.depth == 0) {
+    if (tile.k == 0) {
       clear_from<0>(sums[0]);
       clear_from<0>(sums[1]);
-    } else if (tile.rows > 3 * kBoxSize) {
+    } else if (tile.m > 3 * kBoxSize) {
       run<kBlockCols, kBlockCols>(tile, sums);
-    } else if (tile.rows > 2 * kBoxSize) {
+    } else if (tile.m > 2 * kBoxSize) {
       run<kBlockCols, kBoxSize>(tile, sums);
-    } else if (tile.rows > kBoxSize) {
+    } else if (tile.m > kBoxSize) {
       run<kBlockCols, 0>(tile, sums);
     } else {
       run<kBoxSize, 0>(tile, sums);
@@ -54,9 +54,9 @@ class MmaLoop {
     stage_ = moved(first_box_, stages_.slot() * kStageUnits);
     own_box_ = moved(stage_, consumer_ * kBoxUnits);
     stages_.await();
-    add_step<kFirstCols, kSecondCols, true>(scales, 0, tile.depth, sums);
+    add_step<kFirstCols, kSecondCols, true>(scales, 0, tile.k, sums);
 #pragma unroll 1
-    for (int step = 1, left = tile.depth - kStepDepth; left > 0; ++step, left -= kStepDepth) {
+    for (int step = 1, left = tile.k - kStepDepth; left > 0; ++step, left -= kStepDepth) {
       add_step<kFirstCols, kSecondCols, false>(scales, step, left, sums);
     }
     clear_from<kFirstCols>(sums[0]);

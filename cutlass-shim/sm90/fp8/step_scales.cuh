@@ -26,10 +26,10 @@ class StepScales {
     const Seat seat;
     const int row = first_row + seat.warp_row + seat.lane / 4;
     const int step = kHasBlocks ? seat.lane % kSteps : 0;
-    rows_left_ = tile.rows - row;
+    rows_left_ = tile.m - row;
     of_rows_ = &scales.of_a(tile)(row, step);
     if (kHasBlocks) of_block_ = first_of_block(scales, tile) + step * given_.b.row_stride;
-    read(tile.depth);
+    read(tile.k);
   }
 
   // Gives a piece's scales in a step, from which on there is so much depth left. The branches keep
@@ -81,11 +81,10 @@ class StepScales {
 
 // Called by a whole warp well ahead of the consumers, so that their first reads are short.
 __device__ inline void prefetch_scales(const Scales& scales, const Tile& tile) {
-  if (tile.depth == 0 || block_col() >= tile.cols) return;
+  if (tile.k == 0 || block_col() >= tile.n) return;
   if (scales.given.scaling == GMM_PER_BLOCK) prefetch_to_l2(first_of_block(scales, tile));
 #pragma unroll 1
-  for (int row = lane(); row < tile.rows; row += kWarpSize)
-    prefetch_to_l2(&scales.of_a(tile)(row, 0));
+  for (int row = lane(); row < tile.m; row += kWarpSize) prefetch_to_l2(&scales.of_a(tile)(row, 0));
 }
 
 }  // namespace groupmm::sm90::fp8

@@ -16,13 +16,13 @@ struct Memory : Shared {
 
 // Otherwise the consumers store the tile themselves.
 __device__ inline bool goes_in_boxes(const Params& params, const Tile& tile) {
-  return params.d_is_mapped && tile.depth > 0;
+  return params.d_is_mapped && tile.k > 0;
 }
 
 // `outgoing` has room for the first piece. The second takes the place of the consumer's own rows in
 // the tile's last stage, which the storer then releases.
 __device__ inline bool borrows_stage(const Params& params, const Tile& tile) {
-  return goes_in_boxes(params, tile) && tile.rows > kConsumers * kBoxSize;
+  return goes_in_boxes(params, tile) && tile.m > kConsumers * kBoxSize;
 }
 
 __device__ inline Box& outgoing_box(Shared& shared, int last_slot, int piece, int consumer,
@@ -40,8 +40,8 @@ class Storer {
     TileReader tiles(params_);
     Tile tile, next;
     for (tiles.next(shared_, tile); tile.group >= 0; tile = next) {
-      last_slot_ = (last_slot_ + ceil_div(tile.depth, kStepDepth)) % kStages;
-      const bool has_work = block_col() < tile.cols;
+      last_slot_ = (last_slot_ + ceil_div(tile.k, kStepDepth)) % kStages;
+      const bool has_work = block_col() < tile.n;
       if (has_work) make_ready(tile);
       // The scheduler claims no further tile until this one is taken.
       tiles.next(shared_, next);
@@ -81,10 +81,10 @@ class Storer {
 
   __device__ __forceinline__ void send_piece(const Tile& tile, int index) const {
     Cursor d;
-    d.move_to(params_.d, tile, tile.row + tile.rows);
+    d.move_to(params_.d, tile, tile.row + tile.m);
 #pragma unroll
     for (int consumer = 0; consumer < kConsumers; ++consumer) {
-      const Piece piece(index, tile.rows, consumer);
+      const Piece piece(index, tile.m, consumer);
 #pragma unroll
       for (int box = 0; box < kBlockCols / kBoxSize; ++box) {
         if (box * kBoxSize >= piece.cols) break;

@@ -26,14 +26,14 @@ class Epilogue {
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
       const int col = first_col(consumer_, half) + slab_.depth_of(lane());
-      if (col < tile.cols) blocks_[half] = params_.source.tiles.entry(tile, tile.col + col).block;
+      if (col < tile.n) blocks_[half] = params_.source.tiles.entry(tile, tile.col + col).block;
     }
   }
 
   __device__ __forceinline__ void store(const Tile& tile, const HalfSums<kBlock> (&sums)[kHalves]) {
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
-      if (first_col(consumer_, half) >= uniform(tile.cols)) break;
+      if (first_col(consumer_, half) >= uniform(tile.n)) break;
       if (params_.d_is_mapped) {
         write(sums[half]);
         send(tile, half);
@@ -61,7 +61,7 @@ class Epilogue {
       uint32_t pairs[4];
 #pragma unroll
       for (int i = 0; i < 4; ++i) {
-        pairs[i] = narrow_pair<Input>(sums[first / 2 + 2 * i], sums[first / 2 + 2 * i + 1]);
+        pairs[i] = downcast_pair<Input>(sums[first / 2 + 2 * i], sums[first / 2 + 2 * i + 1]);
       }
       if (slab_.along_depth) {
         cute::SM90_U16x8_STSM_T::copy(pairs[0], pairs[1], pairs[2], pairs[3],
@@ -83,7 +83,7 @@ class Epilogue {
     if (!sends_) return;
     const int row = slab_.place_of(lane()), in_half = slab_.depth_of(lane());
     const int col = first_col(consumer_, half) + in_half;
-    if (lane() < slab_.boxes() && col < tile.cols) {
+    if (lane() < slab_.boxes() && col < tile.n) {
       const Corner at =
           params_.samples()
               ? Corner(params_.d, row, (tile.col + col) % kBlock, blocks_[half], tile.start)
@@ -105,7 +105,7 @@ class Epilogue {
       for (int i = 0; i < kBlock / 2; i += 4, d = d.from(8, 0)) {
 #pragma unroll
         for (int j = 0; j < 4; ++j) {
-          if (first + j / 2 * 8 < tile.cols) params_.output.put(d(j % 2, j / 2 * 8), sums[i + j]);
+          if (first + j / 2 * 8 < tile.n) params_.output.put(d(j % 2, j / 2 * 8), sums[i + j]);
         }
       }
     });

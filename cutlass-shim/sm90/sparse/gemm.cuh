@@ -75,7 +75,7 @@ __device__ __forceinline__ void run_consumer(const Params& params, Shared<kBlock
   MmaLoop<Input, kBlock, kMajorA, kMajorB> mma(params, shared, consumer);
   Epilogue<Input, kBlock> epilogue(params, shared, consumer);
   for_each_posted(shared, [&](const Tile& tile) {
-    const int depth = uniform(tile.depth), cols = uniform(tile.cols);
+    const int depth = uniform(tile.k), cols = uniform(tile.n);
     if (cols <= first_col(consumer, 0)) return mma.skip(depth);
     HalfSums<kBlock> sums[kHalves];
     epilogue.prepare(tile);
@@ -115,7 +115,7 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
     cute::prefetch_tma_descriptor(&params.b.map);
   }
   __syncthreads();
-  await_previous_kernel();
+  pdl_wait();
   const int warpgroup = my_warpgroup(), warp = uniform(warp_in_group());
   if (warpgroup == 0) {
     cutlass::arch::warpgroup_reg_dealloc<kHelperRegisters>();

@@ -14,7 +14,7 @@ constexpr int kClaimSteps = 6;
 
 template <class Memory>
 __device__ __forceinline__ void run_scheduler(const Params& params, Memory& shared) {
-  groupmm::sparse::Source::Cursor cursor;
+  groupmm::sparse::TileScheduler::State cursor;
   Tile tile = cursor.first(params.source, blockIdx.x);
   Ring<1> wanted;
   for (Ring<kTileSlots> ring;; ring.advance(), wanted.advance()) {
@@ -61,7 +61,7 @@ class BoxLoader {
   __device__ __forceinline__ void load(const Tile& tile, int first, Shared<kBlock>& shared,
                                        int slot, int phase) const {
     const int depth = first + depth_;
-    const int bytes = depth < tile.depth && (is_a_ || place_ < tile.cols) ? bytes_ : 0;
+    const int bytes = depth < tile.k && (is_a_ || place_ < tile.n) ? bytes_ : 0;
     const bool samples = params_.samples(), needs_entry = bytes > 0 && !(samples && is_a_);
     const int along = samples ? tile.col + place_ : depth, within = along % kBlock;
     const gmm_entry* entries = params_.source.tiles.sparsity.lines.entries + tile.first_entry;
@@ -100,7 +100,7 @@ __device__ __forceinline__ void run_loader(const Params& params, Shared<kBlock>&
   const bool claims = turn == 0 && lane() == 0;
   Ring<Shared<kBlock>::kStages> ring;
   for_each_posted(shared, [&](const Tile& tile) {
-    const int steps = uniform(ceil_div(tile.depth, kBoxSize));
+    const int steps = uniform(ceil_div(tile.k, kBoxSize));
     if (claims && steps <= kClaimSteps) shared.tile_wanted.arrive();
     for (int step = 0; step < steps; ++step, ring.advance()) {
       if (turn == 0) loader.load(tile, step * kBoxSize, shared, ring.slot, ring.phase);

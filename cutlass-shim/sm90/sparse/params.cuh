@@ -40,7 +40,7 @@ inline Params prepare(const Job& job) {
   const gmm_sparsity& sparsity = *launch.sparsity;
   const uint64_t m = launch.shape.m, n = launch.shape.n, k = launch.shape.k, heads = launch.groups;
   const uint64_t block = sparsity.grid.block;
-  const Stack blocks{block, block, uint64_t(sparsity.grid.blocks)};
+  const Stack blocks{block, block, uint64_t(sparsity.grid.ctas)};
   Params params{};
   params.a = map_stack(launch, launch.a, sparsity.samples ? Stack{m, k, heads} : blocks,
                        sparsity.a_batch_stride, &Slabs::a);
@@ -54,7 +54,7 @@ inline Params prepare(const Job& job) {
     params.d = map_stack(launch, launch.d, sparsity.samples ? blocks : Stack{m, n, heads},
                          sparsity.d_batch_stride, &Slabs::d);
   }
-  params.source = groupmm::sparse::Source::open(job, kBoxSize);
+  params.source = groupmm::sparse::TileScheduler::open(job, kBoxSize);
   params.output = groupmm::sparse::output_of(launch);
   return params;
 }

@@ -4,7 +4,7 @@
 // and rows on its N, so no block size is padded. Each consumer has two boxes of 64 columns.
 #pragma once
 
-#include "../../sparse_source.cuh"
+#include "../../sparse_scheduler.cuh"
 #include "../pipeline.cuh"
 
 namespace groupmm::sm90::sparse {
@@ -56,7 +56,7 @@ struct Mapped {
 
 struct Params {
   Mapped a, b, d;
-  groupmm::sparse::Source source;
+  groupmm::sparse::TileScheduler source;
   Output output;
   bool d_is_mapped;  // otherwise `output.d` is written element by element
 

@@ -1,0 +1,31 @@
+#include "tile_counter.cuh"
+
+#include <atomic>
+#include <random>
+
+#include "launch.cuh"
+
+namespace groupmm {
+namespace {
+
+__global__ void reset_counter_kernel(TileCounter tile_counter) {
+  pdl_launch_dependents();
+  pdl_wait();
+  *tile_counter.counter = {tile_counter.open_mark, 0};
+}
+
+}  // namespace
+
+TileCounter TileCounter::open(const Job& job, void* scratch) {
+  static std::atomic<uint64_t> marks = [] {
+    std::random_device entropy;
+    return std::uniform_int_distribution<uint64_t>{}(entropy);
+  }();
+  const TileCounter tile_counter{static_cast<Counter*>(scratch), marks += 2 * kOpeningBit};
+  if (is_capturing(job.stream())) enqueue(job, reset_counter_kernel, {1, 1}, tile_counter);
+  return tile_counter;
+}
+
+void TileCounter::preload() { groupmm::preload(reset_counter_kernel); }
+
+}  // namespace groupmm
