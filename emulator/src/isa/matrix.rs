@@ -1,7 +1,7 @@
 //! Matrix multiply-add (MFMA) with one block: `D = A B + C`, where D is M x M and A is M x K.
 //!
 //! The layouts are those of section 7.1.4 of AMD's "Instinct MI300 Instruction Set Architecture".
-//! A wave is 64 / M groups of M lanes. Each group holds a run of consecutive k, with one row of A
+//! A wave is 64 / M groups of M lanes. Each group holds a range of consecutive k, with one row of A
 //! or column of B per lane. The rows of D are dealt to the groups four at a time.
 
 use std::array;
@@ -39,8 +39,8 @@ pub fn define(t: &mut Table) {
 /// The format of the elements of A and B.
 trait Format: 'static {
     const PER_REGISTER: usize;
-    /// Widens one of the elements in each lane of a register.
-    fn widen(register: &Lanes<u32>, index: usize) -> Lanes<f32>;
+    /// Upcasts one of the elements in each lane of a register.
+    fn upcast(register: &Lanes<u32>, index: usize) -> Lanes<f32>;
 }
 
 struct F32;
@@ -51,7 +51,7 @@ struct E4m3<const IS_FNUZ: bool>;
 impl Format for F32 {
     const PER_REGISTER: usize = 1;
 
-    fn widen(register: &Lanes<u32>, _: usize) -> Lanes<f32> {
+    fn upcast(register: &Lanes<u32>, _: usize) -> Lanes<f32> {
         register.map(f32::from_bits)
     }
 }
@@ -59,18 +59,18 @@ impl Format for F32 {
 impl Format for F16 {
     const PER_REGISTER: usize = 2;
 
-    fn widen(register: &Lanes<u32>, index: usize) -> Lanes<f32> {
+    fn upcast(register: &Lanes<u32>, index: usize) -> Lanes<f32> {
         let halves = register.map(|bits| f16::from_bits((bits >> (16 * index)) as u16));
-        let mut widened = Lanes::splat(0.0);
-        halves.convert_to_f32_slice(&mut *widened);
-        widened
+        let mut upcast = Lanes::splat(0.0);
+        halves.convert_to_f32_slice(&mut *upcast);
+        upcast
     }
 }
 
 impl Format for Bf16 {
     const PER_REGISTER: usize = 2;
 
-    fn widen(register: &Lanes<u32>, index: usize) -> Lanes<f32> {
+    fn upcast(register: &Lanes<u32>, index: usize) -> Lanes<f32> {
         register.map(|bits| f32::from_bits(bits >> (16 * index) << 16))
     }
 }
@@ -78,7 +78,7 @@ impl Format for Bf16 {
 impl<const IS_FNUZ: bool> Format for E4m3<IS_FNUZ> {
     const PER_REGISTER: usize = 4;
 
-    fn widen(register: &Lanes<u32>, index: usize) -> Lanes<f32> {
+    fn upcast(register: &Lanes<u32>, index: usize) -> Lanes<f32> {
         let smallest = if IS_FNUZ { 1.0 / 1024.0 } else { 1.0 / 512.0 };
         register.map(|bits| {
             let byte = bits >> (8 * index) & 0xff;
@@ -123,7 +123,7 @@ fn decode<F: Format, const M: usize, const ITEMS: usize>(syntax: &mut Syntax) ->
     on_registers(move |wave| {
         let items = |first: usize| -> [_; ITEMS] {
             array::from_fn(|item| {
-                F::widen(&wave.vgprs[first + item / F::PER_REGISTER], item % F::PER_REGISTER)
+                F::upcast(&wave.vgprs[first + item / F::PER_REGISTER], item % F::PER_REGISTER)
             })
         };
         let (a, b) = (items(a), items(b));
@@ -144,28 +144,29 @@ fn accumulate<const M: usize, const ITEMS: usize>(
     d: &mut [Lanes<u32>],
 ) {
     let groups = LANES / M;
-    for band in 0..M / HEIGHT {
-        let registers = &mut d[band / groups * HEIGHT..][..HEIGHT];
-        let first_lane = band % groups * M;
-        let mut sums = [[0.0; M]; HEIGHT];
+    for row_group in 0..M / HEIGHT {
+        let registers = &mut d[row_group / groups * HEIGHT..][..HEIGHT];
+        let first_lane = row_group % groups * M;
+        let mut accumulators = [[0.0; M]; HEIGHT];
         for row in 0..HEIGHT {
             for column in 0..M {
-                sums[row][column] = f32::from_bits(registers[row][first_lane + column]);
+                accumulators[row][column] = f32::from_bits(registers[row][first_lane + column]);
             }
         }
         for group in (0..LANES).step_by(M) {
             for (a, b) in a.iter().zip(b) {
-                let (a, b) = (&a[group + band * HEIGHT..][..HEIGHT], &b[group..][..M]);
+                let (a, b) = (&a[group + row_group * HEIGHT..][..HEIGHT], &b[group..][..M]);
                 for row in 0..HEIGHT {
                     for column in 0..M {
-                        sums[row][column] = a[row].mul_add(b[column], sums[row][column]);
+                        accumulators[row][column] =
+                            a[row].mul_add(b[column], accumulators[row][column]);
                     }
                 }
             }
         }
         for row in 0..HEIGHT {
             for column in 0..M {
-                registers[row][first_lane + column] = sums[row][column].to_bits();
+                registers[row][first_lane + column] = accumulators[row][column].to_bits();
             }
         }
     }

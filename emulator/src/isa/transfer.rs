@@ -44,7 +44,7 @@ impl Placement {
     const SIGNED_HIGH: Self = Self { is_signed: true, ..Self::HIGH };
 
     #[inline(always)]
-    fn widen(self, value: u32, bytes: usize) -> u32 {
+    fn extend(self, value: u32, bytes: usize) -> u32 {
         let unused = if self.is_signed { 32 - 8 * bytes } else { 0 };
         (((value << unused) as i32 >> unused) as u32 & self.mask) << self.shift
     }
@@ -120,7 +120,7 @@ pub fn gather<const N: usize>(
             let mut word = [0; 4];
             word[..N.min(4)].copy_from_slice(&bytes[4 * index..][..N.min(4)]);
             let word = u32::from_le_bytes(word);
-            register[lane] = if N < 4 { placement.widen(word, N) } else { word };
+            register[lane] = if N < 4 { placement.extend(word, N) } else { word };
         }
     }
     Ok(())

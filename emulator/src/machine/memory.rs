@@ -112,13 +112,13 @@ fn fits(address: u64, bytes: usize, start: u64, size: u64) -> bool {
 
 /// A range that has passed the checks.
 #[derive(Clone, Copy, Default)]
-struct Window {
+struct CheckedRange {
     start: u64,
     size: u64,
     writable: bool,
 }
 
-impl Window {
+impl CheckedRange {
     #[inline(always)]
     fn allows(&self, address: u64, bytes: usize, writes: bool) -> bool {
         fits(address, bytes, self.start, self.size) && (self.writable || !writes)
@@ -130,8 +130,8 @@ impl Window {
 pub struct View<'a> {
     device: usize,
     arguments: &'a [u8],
-    current: Window,
-    recent: [Option<(Window, Region)>; 8],
+    current: CheckedRange,
+    recent: [Option<(CheckedRange, Region)>; 8],
     misses: usize,
 }
 
@@ -141,7 +141,7 @@ impl<'a> View<'a> {
         Self {
             device,
             arguments,
-            current: Window::default(),
+            current: CheckedRange::default(),
             recent: Default::default(),
             misses: 0,
         }
@@ -191,19 +191,19 @@ impl<'a> View<'a> {
     #[inline(always)]
     fn check(&mut self, address: u64, bytes: usize, writes: bool) -> Result<(), Fault> {
         if !self.current.allows(address, bytes, writes) {
-            self.move_window(address, bytes, writes)?;
+            self.select_range(address, bytes, writes)?;
         }
         Ok(())
     }
 
     #[cold]
-    fn move_window(&mut self, address: u64, bytes: usize, writes: bool) -> Result<(), Fault> {
+    fn select_range(&mut self, address: u64, bytes: usize, writes: bool) -> Result<(), Fault> {
         let (start, size) = (self.arguments.as_ptr() as u64, self.arguments.len() as u64);
-        let recent = self.recent.iter().flatten().map(|(window, _)| *window);
-        let mut known = recent.chain([Window { start, size, writable: false }]);
-        self.current = match known.find(|window| window.allows(address, bytes, false)) {
-            Some(window) => window,
-            None => self.admit(Region::find(address, bytes)?, address)?,
+        let recent = self.recent.iter().flatten().map(|(range, _)| *range);
+        let mut known = recent.chain([CheckedRange { start, size, writable: false }]);
+        self.current = match known.find(|range| range.allows(address, bytes, false)) {
+            Some(range) => range,
+            None => self.validate(Region::find(address, bytes)?, address)?,
         };
         if writes && !self.current.writable {
             return Err(Fault::ReadOnly { address });
@@ -211,7 +211,7 @@ impl<'a> View<'a> {
         Ok(())
     }
 
-    fn admit(&mut self, region: Region, address: u64) -> Result<Window, Fault> {
+    fn validate(&mut self, region: Region, address: u64) -> Result<CheckedRange, Fault> {
         let (owner, writable) = match region.kind {
             Kind::Allocation { device } => (device, true),
             Kind::Image { device, writable } => (device, writable),
@@ -220,9 +220,9 @@ impl<'a> View<'a> {
         if owner != self.device {
             return Err(Fault::OtherDevice { address, owner });
         }
-        let window = Window { start: region.start, size: region.size, writable };
+        let range = CheckedRange { start: region.start, size: region.size, writable };
         self.misses += 1;
-        self.recent[self.misses % self.recent.len()] = Some((window, region));
-        Ok(window)
+        self.recent[self.misses % self.recent.len()] = Some((range, region));
+        Ok(range)
     }
 }

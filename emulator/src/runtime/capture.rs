@@ -72,12 +72,12 @@ pub fn begin(stream: &Stream, mode: Mode) -> Result {
 }
 
 pub fn end(stream: &Stream) -> Result<Graph> {
-    let mut slot = stream.capture.lock();
-    let capture = slot.as_ref().ok_or(Error::ILLEGAL_STATE)?;
+    let mut current = stream.capture.lock();
+    let capture = current.as_ref().ok_or(Error::ILLEGAL_STATE)?;
     if capture.mode != Mode::Relaxed && capture.thread != thread::current().id() {
         return Err(Error::CAPTURE_WRONG_THREAD);
     }
-    slot.take().and_then(|capture| capture.graph).ok_or(Error::CAPTURE_INVALIDATED)
+    current.take().and_then(|capture| capture.graph).ok_or(Error::CAPTURE_INVALIDATED)
 }
 
 /// As `hipStreamCaptureStatus` numbers it.

@@ -5,7 +5,7 @@ use std::time::Instant;
 
 use parking_lot::Mutex;
 
-use super::stream::{Stream, Ticket};
+use super::stream::{Sequence, Stream};
 use super::work::Work;
 use super::{Error, Result, capture};
 
@@ -19,7 +19,7 @@ enum State {
     Captured,
     Recorded {
         stream: Arc<Stream>,
-        ticket: Ticket,
+        sequence: Sequence,
         reached: Arc<OnceLock<Instant>>,
     },
 }
@@ -31,8 +31,8 @@ impl Event {
             State::Captured
         } else {
             let reached = Arc::default();
-            let ticket = stream.enqueue(Arc::new(Work::Marker(Arc::clone(&reached))))?;
-            State::Recorded { stream, ticket, reached }
+            let sequence = stream.enqueue(Arc::new(Work::Marker(Arc::clone(&reached))))?;
+            State::Recorded { stream, sequence, reached }
         };
         Ok(())
     }
@@ -43,7 +43,7 @@ impl Event {
         match state {
             State::Unused => Ok(()),
             State::Captured => Err(Error::CAPTURED_EVENT),
-            State::Recorded { stream, ticket, .. } => stream.wait_before(ticket + 1),
+            State::Recorded { stream, sequence, .. } => stream.wait_before(sequence + 1),
         }
     }
 

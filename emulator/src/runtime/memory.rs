@@ -150,8 +150,8 @@ pub fn copy(destination: Span, source: Span, stream: &Stream) -> Result {
     let transfer = |source| Work::Transfer(Transfer { destination, source });
     let is_capturing = stream.capture.lock().is_some();
     if !is_capturing && destination.is_pageable {
-        let ticket = stream.enqueue(transfer(Contents::Of(source)).into())?;
-        stream.wait_before(ticket + 1)
+        let sequence = stream.enqueue(transfer(Contents::Of(source)).into())?;
+        stream.wait_before(sequence + 1)
     } else if !is_capturing && source.is_pageable {
         // SAFETY: the range was vouched for in `Span::any`.
         let bytes = unsafe { slice::from_raw_parts(source.address as *const u8, source.bytes) };

@@ -12,9 +12,9 @@ use super::work::Work;
 use super::{Error, Result};
 
 /// The order in which work was submitted, across all streams.
-pub type Ticket = u64;
+pub type Sequence = u64;
 
-static NEXT_TICKET: AtomicU64 = AtomicU64::new(0);
+static NEXT_SEQUENCE: AtomicU64 = AtomicU64::new(0);
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum StreamKind {
@@ -30,7 +30,7 @@ pub struct Stream {
     pub kind: StreamKind,
     pub capture: Mutex<Option<Capture>>,
     /// Work stays at the front until it has finished.
-    queue: Mutex<VecDeque<(Ticket, Arc<Work>)>>,
+    queue: Mutex<VecDeque<(Sequence, Arc<Work>)>>,
     /// Held while work runs, so that waiting threads take turns.
     running: Mutex<()>,
     /// Until a wait has reported it, later work is dropped.
@@ -51,14 +51,14 @@ impl Stream {
         self.enqueue(work.into()).map(drop)
     }
 
-    pub fn enqueue(&self, work: Arc<Work>) -> Result<Ticket> {
+    pub fn enqueue(&self, work: Arc<Work>) -> Result<Sequence> {
         if self.kind == StreamKind::Null {
             capture::forbid_joining(&self.predecessors())?;
         }
         let mut queue = self.queue.lock();
-        let ticket = NEXT_TICKET.fetch_add(1, Ordering::Relaxed);
-        queue.push_back((ticket, work));
-        Ok(ticket)
+        let sequence = NEXT_SEQUENCE.fetch_add(1, Ordering::Relaxed);
+        queue.push_back((sequence, work));
+        Ok(sequence)
     }
 
     pub fn synchronize(&self) -> Result {
@@ -67,38 +67,38 @@ impl Stream {
             // The marker brings the blocking streams with it.
             self.enqueue(Arc::new(Work::Marker(Arc::default())))?;
         }
-        self.wait_before(NEXT_TICKET.load(Ordering::Relaxed))
+        self.wait_before(NEXT_SEQUENCE.load(Ordering::Relaxed))
     }
 
-    /// Answers for the moment of the call, then runs one piece of work so that polling ends.
+    /// Answers for the moment of the call, then runs one item of work so that polling ends.
     pub fn query(&self) -> Result {
         capture::forbid_waiting(self)?;
-        let Some((ticket, _)) = self.front() else { return self.take_fault() };
-        self.run_before(ticket + 1);
+        let Some((sequence, _)) = self.front() else { return self.take_fault() };
+        self.run_before(sequence + 1);
         Err(Error::NOT_READY)
     }
 
     /// Runs the work submitted before `limit`, and reports a fault in it or in what it follows.
-    pub fn wait_before(&self, limit: Ticket) -> Result {
+    pub fn wait_before(&self, limit: Sequence) -> Result {
         self.run_before(limit);
         let earlier = self.predecessors().into_iter().map(|stream| stream.take_fault());
         earlier.fold(Ok(()), Result::and).and(self.take_fault())
     }
 
     pub fn drain(&self) {
-        self.run_before(NEXT_TICKET.load(Ordering::Relaxed));
+        self.run_before(NEXT_SEQUENCE.load(Ordering::Relaxed));
     }
 
     pub fn take_fault(&self) -> Result {
         self.fault.lock().take().map_or(Ok(()), Err)
     }
 
-    fn run_before(&self, limit: Ticket) {
-        while let Some((ticket, work)) = self.front().filter(|(ticket, _)| *ticket < limit) {
+    fn run_before(&self, limit: Sequence) {
+        while let Some((sequence, work)) = self.front().filter(|(sequence, _)| *sequence < limit) {
             // No lock is held here, since two streams may each have work that follows the other's.
-            self.predecessors().iter().for_each(|stream| stream.run_before(ticket));
+            self.predecessors().iter().for_each(|stream| stream.run_before(sequence));
             let _running = self.running.lock();
-            if self.front().is_none_or(|(front, _)| front != ticket) {
+            if self.front().is_none_or(|(front, _)| front != sequence) {
                 continue;
             }
             let is_faulted = self.fault.lock().is_some();
@@ -109,7 +109,7 @@ impl Stream {
         }
     }
 
-    fn front(&self) -> Option<(Ticket, Arc<Work>)> {
+    fn front(&self) -> Option<(Sequence, Arc<Work>)> {
         self.queue.lock().front().cloned()
     }
 

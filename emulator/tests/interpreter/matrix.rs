@@ -10,23 +10,23 @@ use crate::support::*;
 /// The registers of each of A, B and C, which the test kernel loads and stores as they are.
 const REGISTERS: usize = 16;
 
-/// A place in a run of registers.
+/// A position in consecutive registers.
 #[derive(Debug, PartialEq)]
-struct Slot {
+struct Position {
     item: usize,
     lane: usize,
 }
 
 /// 7.1.4.1: `A[i,k]` is in item `k % K_L` of lane `i + M * (k / K_L)`, and so is `B[k,i]`.
-fn input_slot(m: usize, depth: usize, i: usize, k: usize) -> Slot {
-    let k_l = depth / (64 / m);
-    Slot { item: k % k_l, lane: i + m * (k / k_l) }
+fn input_position(m: usize, mma_k: usize, i: usize, k: usize) -> Position {
+    let k_l = mma_k / (64 / m);
+    Position { item: k % k_l, lane: i + m * (k / k_l) }
 }
 
 /// 7.1.4.2: `D[i,j]` is in item `i % H + H * (i / (H * M_I))` of lane `j + N * ((i / H) % M_I)`.
-fn output_slot(n: usize, i: usize, j: usize) -> Slot {
+fn output_position(n: usize, i: usize, j: usize) -> Position {
     let (h, m_i) = (4, 64 / n);
-    Slot { item: i % h + h * (i / (h * m_i)), lane: j + n * (i / h % m_i) }
+    Position { item: i % h + h * (i / (h * m_i)), lane: j + n * (i / h % m_i) }
 }
 
 /// The E4M3 code of a whole number of at most 16.
@@ -44,7 +44,7 @@ fn item_bits(format: &str) -> usize {
 }
 
 /// Items are packed little-endian.
-fn put(registers: &mut [u32], slot: Slot, format: &str, value: f32) {
+fn put(registers: &mut [u32], position: Position, format: &str, value: f32) {
     let bits = match format {
         "f32" => value.to_bits(),
         "f16" => f16::from_f32(value).to_bits().into(),
@@ -52,8 +52,8 @@ fn put(registers: &mut [u32], slot: Slot, format: &str, value: f32) {
         "fnuz" => e4m3(value, 8),
         _ => e4m3(value, 7),
     };
-    let first_bit = slot.item * item_bits(format);
-    registers[first_bit / 32 * 64 + slot.lane] |= bits << (first_bit % 32);
+    let first_bit = position.item * item_bits(format);
+    registers[first_bit / 32 * 64 + position.lane] |= bits << (first_bit % 32);
 }
 
 /// Runs an instruction that reads A from v4, B from v20 and C from a0 on, and writes D from a16 on.
@@ -78,7 +78,7 @@ fn run(architecture: &str, instruction: &str, registers: &[u32]) -> Vec<u32> {
 fn the_output_formula_gives_the_worked_example() {
     let corners = [(0, 0, 0, 0), (0, 31, 0, 31), (0, 32, 4, 0), (3, 63, 7, 31), (4, 0, 8, 0)];
     for (item, lane, i, j) in corners.into_iter().chain([(15, 0, 27, 0), (15, 63, 31, 31)]) {
-        assert_eq!(output_slot(32, i, j), Slot { item, lane });
+        assert_eq!(output_position(32, i, j), Position { item, lane });
     }
 }
 
@@ -98,19 +98,19 @@ fn every_shape_follows_the_formulas() {
         ("gfx950", "bf16", "_bf16", [(32, 16), (16, 32)]),
     ];
     for (architecture, format, suffix, sizes) in shapes {
-        for (m, depth) in sizes {
+        for (m, mma_k) in sizes {
             check_shape(
                 architecture,
-                &format!("v_mfma_f32_{m}x{m}x{depth}{suffix}"),
+                &format!("v_mfma_f32_{m}x{m}x{mma_k}{suffix}"),
                 format,
                 m,
-                depth,
+                mma_k,
             );
         }
     }
 }
 
-fn check_shape(architecture: &str, opcode: &str, format: &str, m: usize, depth: usize) {
+fn check_shape(architecture: &str, opcode: &str, format: &str, m: usize, mma_k: usize) {
     let mut random = fastrand::Rng::with_seed(1);
     let values = if item_bits(format) == 8 { -16..=16 } else { i8::MIN..=i8::MAX };
     let mut matrix = |columns| -> Vec<Vec<f32>> {
@@ -118,17 +118,17 @@ fn check_shape(architecture: &str, opcode: &str, format: &str, m: usize, depth: 
             .map(|_| (0..columns).map(|_| f32::from(random.i8(values.clone()))).collect())
             .collect()
     };
-    let (a, b_transposed, c) = (matrix(depth), matrix(depth), matrix(m));
+    let (a, b_transposed, c) = (matrix(mma_k), matrix(mma_k), matrix(m));
     let mut registers = [[0; REGISTERS * 64]; 3];
     for i in 0..m {
-        for k in 0..depth {
-            put(&mut registers[0], input_slot(m, depth, i, k), format, a[i][k]);
-            put(&mut registers[1], input_slot(m, depth, i, k), format, b_transposed[i][k]);
+        for k in 0..mma_k {
+            put(&mut registers[0], input_position(m, mma_k, i, k), format, a[i][k]);
+            put(&mut registers[1], input_position(m, mma_k, i, k), format, b_transposed[i][k]);
         }
-        (0..m).for_each(|j| put(&mut registers[2], output_slot(m, i, j), "f32", c[i][j]));
+        (0..m).for_each(|j| put(&mut registers[2], output_position(m, i, j), "f32", c[i][j]));
     }
 
-    let (inputs, outputs) = (m * depth * item_bits(format) / (32 * 64), m * m / 64);
+    let (inputs, outputs) = (m * mma_k * item_bits(format) / (32 * 64), m * m / 64);
     let operands = [("a", 16, outputs), ("v", 4, inputs), ("v", 20, inputs), ("a", 0, outputs)];
     let operands =
         operands.map(|(file, first, count)| format!("{file}[{first}:{}]", first + count - 1));
@@ -136,7 +136,7 @@ fn check_shape(architecture: &str, opcode: &str, format: &str, m: usize, depth: 
         run(architecture, &format!("{opcode} {}", operands.join(", ")), registers.as_flattened());
     for (i, j) in (0..m * m).map(|index| (index / m, index % m)) {
         let product: f32 = a[i].iter().zip(&b_transposed[j]).map(|(a, b)| a * b).sum();
-        let Slot { item, lane } = output_slot(m, i, j);
+        let Position { item, lane } = output_position(m, i, j);
         assert_eq!(f32::from_bits(d[item * 64 + lane]), product + c[i][j], "{opcode}: D[{i},{j}]");
     }
 }
@@ -159,7 +159,7 @@ fn the_architecture_decides_what_an_fp8_code_means() {
         [("gfx942", "fnuz"), ("gfx950", "ocp")].iter().enumerate()
     {
         let mut registers = [[0; REGISTERS * 64]; 3];
-        put(&mut registers[0], input_slot(32, 16, 0, 0), format, 1.0);
+        put(&mut registers[0], input_position(32, 16, 0, 0), format, 1.0);
         // B[0,j] is the first item of lane j, and so is D[0,j].
         registers[1].iter_mut().zip(codes).for_each(|(lane, (code, _))| *lane = code);
         let instruction = "v_mfma_f32_32x32x16_fp8_fp8 a[16:31], v[4:5], v[20:21], 0";
@@ -194,7 +194,7 @@ fn two_transposing_reads_load_a_column_major_operand() {
     let _device = use_device("gfx950");
     let loaded = kernel.run([1, 64], &a.chain(addresses).collect::<Vec<_>>()).unwrap();
     for element in 0..32 * 16 {
-        let Slot { item, lane } = input_slot(32, 16, element % 32, element / 32);
+        let Position { item, lane } = input_position(32, 16, element % 32, element / 32);
         assert_eq!(loaded[4 * lane + item / 2] >> (item % 2 * 16) & 0xffff, element as u32);
     }
 }
