@@ -7,8 +7,12 @@ mod architectures;
 mod clang;
 #[path = "build/cuda_toolchain.rs"]
 mod cuda_toolchain;
+#[path = "build/gencode.rs"]
+mod gencode;
 #[path = "build/hip_toolchain.rs"]
 mod hip_toolchain;
+#[path = "build/needs.rs"]
+mod needs;
 #[path = "build/nvcc.rs"]
 mod nvcc;
 #[path = "build/objects.rs"]

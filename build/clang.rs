@@ -1,9 +1,12 @@
 //! Compiles and links ck-shim.
 
+use std::path::Path;
+
 use crate::Result;
 use crate::architectures::{AMD, Architectures};
 use crate::hip_toolchain::Hip;
-use crate::objects::{Built, EXPORTS, Sources, link};
+use crate::needs::Needs;
+use crate::objects::{Built, EXPORTS, Sources, devices_flag, link};
 use crate::sysroot::{LINK_FLAGS, Sysroot};
 
 /// A file, so that `bench/disassembly.py` can build stock ck_tile in the same way.
@@ -15,11 +18,11 @@ pub fn build_shim(
     sysroot: Option<&Sysroot>,
 ) -> Result<Built> {
     let clang = &toolchain.clang;
-    let numbers: Vec<_> = architectures.iter().map(|number| format!("{number:#x}")).collect();
+    let devices = architectures.iter().map(|&number| ((AMD.name)(number), [number, number, 0]));
     let flags: Vec<_> = (FLAGS.lines().filter(|line| !line.starts_with('#')))
         .flat_map(|line| line.split_whitespace().map(String::from))
         .chain(architectures.iter().map(|&number| format!("--offload-arch={}", (AMD.name)(number))))
-        .chain([format!("-DGROUPMM_ARCHITECTURES={}", numbers.join(","))])
+        .chain([devices_flag(devices)])
         .collect();
 
     let identity = toolchain.identity.clone() + sysroot.map_or("", |given| &given.identity);
@@ -29,7 +32,10 @@ pub fn build_shim(
         command.args(sysroot.iter().flat_map(|given| &given.clang_flags));
         command
     };
-    let compile = |source: &_| {
+    let compile = |source: &Path, needs: &Needs| {
+        if *needs != (Needs { is_slow: needs.is_slow, ..Needs::default() }) {
+            return Err(format!("{}: `// build:` takes only `slow` here", source.display()).into());
+        }
         let mut command = start();
         // An installed ROCm has a ck_tile of its own, which must come later.
         command.arg("-isystem").arg(&toolchain.ck_tile);
@@ -38,9 +44,9 @@ pub fn build_shim(
         if let Some(fetched) = &clang.fetched {
             command.arg(format!("--rocm-device-lib-path={}/amdgcn/bitcode", fetched.display()));
         }
-        sources.compile(source, command, &flags, |_| Ok(()))
+        sources.compile(source, command, &flags, |_| Ok(())).map(Some)
     };
-    let objects = sources.compile_all(|_| true, compile)?;
+    let objects = sources.compile_all(compile)?;
     let linker = format!("-Wl,--no-undefined,--strip-all,--version-script={EXPORTS}");
     let libraries = if sysroot.is_some() { &LINK_FLAGS[..] } else { &["-ldl"] };
     link(start(), &[&["-shared", &linker], libraries].concat(), &objects)

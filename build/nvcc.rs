@@ -3,9 +3,11 @@
 use std::path::Path;
 use std::process::Command;
 
-use crate::architectures::Architectures;
+use crate::architectures::{Architectures, NVIDIA};
 use crate::cuda_toolchain::{Cuda, PACKAGED_NVCC};
-use crate::objects::{Built, EXPORTS, Sources, link};
+use crate::gencode::{Build, Code};
+use crate::needs::{Needs, Target};
+use crate::objects::{Built, EXPORTS, Sources, devices_flag, link};
 use crate::sysroot::{LINK_FLAGS, Sysroot};
 use crate::toolchain::Toolchain;
 use crate::{Result, ptxas, variable};
@@ -21,14 +23,9 @@ const COMPILE_FLAGS: [&str; 8] = [
     "-Xfatbin=-compress-all",
 ];
 
-/// cutlass-shim/sm90, and the serving kernels that only Hopper runs.
-fn is_for_hopper(source: &Path) -> bool {
-    source.to_string_lossy().contains("sm90")
-}
-
-fn review(source: &Path, log: &str) -> Result<()> {
+fn review(source: &Path, needs: &Needs, log: &str) -> Result<()> {
     let is_strict = variable("GROUPMM_STRICT_BUILD").is_some_and(|value| value != "0");
-    let warning = ptxas::review(source, log, is_strict).map_err(|fault| {
+    let warning = ptxas::review(source, needs.registers, log, is_strict).map_err(|fault| {
         format!(
             "{fault}\nif this is another nvcc, set NVCC to the {PACKAGED_NVCC} that \
              `ci/fetch-toolchain.sh cuda` fetches"
@@ -41,50 +38,21 @@ fn review(source: &Path, log: &str) -> Result<()> {
 /// Set by a test build, in which Hopper's collective stands in for Blackwell's.
 const STAND_IN: &str = "GROUPMM_SM100_STAND_IN";
 
-/// Machine code, and PTX for the GPUs that come later.
-fn gencode(target: &str) -> String {
-    format!("-gencode=arch=compute_{target},code=[sm_{target},compute_{target}]")
-}
-
-/// What each part of the shim is compiled for. A part with no flags is left out.
-struct Targets {
-    hopper: Vec<String>,
-    blackwell: Vec<String>,
-    portable: Vec<String>,
-    /// What `kernels.cu` needs to list them.
-    table: Vec<String>,
-}
-
-impl Targets {
-    fn new(toolchain: &Cuda, wanted: &Architectures) -> Result<Self> {
-        let portable = Vec::from_iter(wanted.iter().map(|number| gencode(&number.to_string())));
-        let sm90a =
-            wanted.contains(&90).then(|| "-gencode=arch=compute_90a,code=sm_90a".to_owned());
-        let hopper = Vec::from_iter(sm90a);
-        if variable(STAND_IN).is_some() && !hopper.is_empty() {
-            let defining = |flags: &[String]| [flags, &[format!("-D{STAND_IN}")]].concat();
-            let (blackwell, table) = (defining(&hopper), defining(&portable));
-            return Ok(Self { hopper, blackwell, portable, table });
-        }
-        // Families came with CUDA 12.9, as sm103 did. Before that, the code runs on sm100 alone.
-        let (target, family) = match toolchain.architectures()?.contains(&103) {
-            true => ("100f", 100..=109),
-            false => ("100a", 100..=100),
-        };
-        // sm101 is a family of its own.
-        let member = wanted.range(family).find(|&&number| number != 101);
-        let blackwell = Vec::from_iter(member.map(|_| gencode(target)));
-        Ok(Self { hopper, blackwell, table: portable.clone(), portable })
+/// The flags of one source, or none if no device of this build would use it.
+fn flags_for(build: &Build, needs: &Needs) -> Option<Vec<String>> {
+    let codes = Some(build.code_for(needs)).filter(|codes| !codes.is_empty())?;
+    let devices = codes
+        .iter()
+        .map(|&Code { first, last, excluded, .. }| ((NVIDIA.name)(first), [first, last, excluded]));
+    let mut flags = COMPILE_FLAGS.map(String::from).to_vec();
+    flags.extend(codes.iter().map(Code::flag));
+    // nvcc would split the definition at a bare comma.
+    flags.push(devices_flag(devices).replace(',', "\\,"));
+    flags.push(format!("-DGROUPMM_REGISTERS={}", needs.registers.unwrap_or(0)));
+    if build.has_stand_in && needs.target == Target::Sm100 {
+        flags.push(format!("-D{STAND_IN}"));
     }
-
-    fn of(&self, source: &Path) -> &[String] {
-        match source {
-            _ if is_for_hopper(source) => &self.hopper,
-            _ if source.starts_with("cutlass-shim/sm100") => &self.blackwell,
-            _ if source.ends_with("kernels.cu") => &self.table,
-            _ => &self.portable,
-        }
-    }
+    Some(flags)
 }
 
 pub fn build_shim(
@@ -101,14 +69,18 @@ pub fn build_shim(
     };
     let identity = toolchain.identity.clone() + sysroot.map_or("", |given| &given.identity);
     let sources = Sources { folder: "cutlass-shim", identity: &identity };
-    let targets = Targets::new(toolchain, architectures)?;
-    let compile = |source: &Path| {
-        let flags = [&COMPILE_FLAGS.map(String::from), targets.of(source)].concat();
+    let build = Build {
+        architectures,
+        // sm103 came in the same release.
+        has_families: toolchain.architectures()?.contains(&103),
+        has_stand_in: variable(STAND_IN).is_some() && architectures.contains(&90),
+    };
+    let objects = sources.compile_all(|source, needs| {
+        let Some(flags) = flags_for(&build, needs) else { return Ok(None) };
         let mut command = nvcc();
         command.arg("-isystem").arg(&toolchain.cutlass);
-        sources.compile(source, command, &flags, |log| review(source, log))
-    };
-    let objects = sources.compile_all(|source| !targets.of(source).is_empty(), compile)?;
+        sources.compile(source, command, &flags, |log| review(source, needs, log)).map(Some)
+    })?;
 
     let linker = format!("-Xlinker=--no-undefined,--strip-all,--version-script={EXPORTS}");
     let for_sysroot = format!("-Xcompiler={}", LINK_FLAGS.join(","));

@@ -10,6 +10,7 @@ use std::process::Command;
 use rayon::prelude::*;
 use sha2::{Digest, Sha256};
 
+use crate::needs::Needs;
 use crate::{Result, cache_folder, out_dir};
 
 const COMMON: &str = "shim-common";
@@ -126,30 +127,37 @@ impl Sources<'_> {
         cached(&format!("{key}.o"), &progress, command, review)
     }
 
-    /// Calls `compile` in parallel for each source that is `wanted`.
+    /// Calls `compile` in parallel for each source. It gives no object for one that is left out.
     pub fn compile_all(
         &self,
-        wanted: impl Fn(&Path) -> bool,
-        compile: impl Fn(&Path) -> Result<PathBuf> + Sync,
+        compile: impl Fn(&Path, &Needs) -> Result<Option<PathBuf>> + Sync,
     ) -> Result<Vec<PathBuf>> {
         let mut sources = Vec::new();
         for folder in self.include_path() {
             println!("cargo::rerun-if-changed={folder}");
             for entry in walkdir::WalkDir::new(folder) {
                 let path = entry?.into_path();
-                if path.extension().is_some_and(|end| end == "cu" || end == "hip") && wanted(&path)
-                {
-                    sources.push(path);
+                if path.extension().is_some_and(|end| end == "cu" || end == "hip") {
+                    let needs = Needs::parse(&fs::read_to_string(&path)?)
+                        .map_err(|fault| format!("{}: {fault}", path.display()))?;
+                    sources.push((path, needs));
                 }
             }
         }
-        // The slow ones first: those of tuned kernels are named for their types.
-        sources.sort_by_key(|path| !path.to_string_lossy().contains("gemm_"));
-        let objects = sources.iter().par_bridge().map(|source| compile(source));
-        let mut objects = objects.collect::<Result<Vec<_>>>()?;
+        // The slow ones go first, so that none is left running alone at the end.
+        sources.sort_by_key(|(_, needs)| !needs.is_slow);
+        let objects = sources.iter().par_bridge().map(|(source, needs)| compile(source, needs));
+        let mut objects = objects.filter_map(Result::transpose).collect::<Result<Vec<_>>>()?;
         objects.sort();
         Ok(objects)
     }
+}
+
+/// Defines `kBuiltFor` of shim-common/registry.cuh. Each architecture has its name, and the first,
+/// last and excluded ids of its devices.
+pub fn devices_flag(built_for: impl Iterator<Item = (String, [u32; 3])>) -> String {
+    let row = |(name, [first, last, excluded])| format!("{{\"{name}\",{first},{last},{excluded}}}");
+    format!("-DGROUPMM_DEVICES={}", built_for.map(row).collect::<Vec<_>>().join(","))
 }
 
 pub fn link(mut command: Command, flags: &[&str], objects: &[PathBuf]) -> Result<Built> {

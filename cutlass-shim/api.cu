@@ -4,8 +4,8 @@
 namespace groupmm {
 namespace {
 
-gmm_status largest_cluster(gmm_queue queue, uint32_t* blocks, gmm_error* error) {
-  return on(queue, error, [&](Stream) { *blocks = largest_cluster_in_context(); });
+gmm_status largest_cluster(gmm_queue queue, uint32_t* ctas, gmm_error* error) {
+  return on(queue, error, [&](Stream) { *ctas = largest_cluster_in_context(); });
 }
 
 }  // namespace

@@ -1,7 +1,7 @@
-// Launching a chain of kernels so that each starts up while the one before it still runs.
+// Launches kernels with programmatic dependent launch (PDL), so that each starts up while the one
+// before it still runs.
 #pragma once
 
-#include "capture.h"
 #include "job.h"
 
 // Kernel parameters that are read where they lie, and never copied to a thread's own memory.
@@ -13,7 +13,7 @@ namespace groupmm {
 // is the most that fits CUDA's limit of 32,764 bytes.
 constexpr size_t kSmallUpload = 2048, kMediumUpload = 8192, kLargeUpload = 32640;
 
-// The most that a kernel stages for one matrix of a list.
+// The most that a kernel uploads for one matrix of a list.
 constexpr size_t kListEntryBytes = sizeof(CUtensorMap);
 
 // Every kernel of a job calls this before it touches what the one before it may write or read.
@@ -58,8 +58,7 @@ void enqueue(const Job& job, void (*kernel)(Params), Grid grid, const Params& pa
   // Code built for older architectures has no wait in it, so it must not start early.
   const bool waits = job.kernel.first_architecture_id >= 90;
   // Destroying a running graph that has programmatic edges can hang the driver.
-  const bool starts_early =
-      waits && (job.queue.keeps_programmatic_edges || !is_capturing(job.stream()));
+  const bool starts_early = waits && (job.queue.keeps_programmatic_edges || !job.is_capturing());
   enqueue(job.stream(), kernel, grid, params, starts_early);
 }
 

@@ -112,17 +112,17 @@ unsigned largest_cluster_in_context() {
   // A thread seldom changes its context, so it remembers only the last.
   thread_local struct {
     uint64_t context;
-    int blocks;
+    int ctas;
   } known{};
   const uint64_t context = current_context_id();
-  if (known.blocks == 0 || known.context != context) {
+  if (known.ctas == 0 || known.context != context) {
     const cudaLaunchConfig_t config{/*gridDim=*/1024, /*blockDim=*/32};
-    int blocks;
-    check(cudaOccupancyMaxPotentialClusterSize(&blocks, empty_kernel, &config),
+    int ctas;
+    check(cudaOccupancyMaxPotentialClusterSize(&ctas, empty_kernel, &config),
           "asking how large a cluster may be");
-    known = {context, blocks};
+    known = {context, ctas};
   }
-  return known.blocks;
+  return known.ctas;
 }
 
 int count_devices() {

@@ -49,7 +49,7 @@ class QueueScope {
 // No other context of this process has it, even once this one has been destroyed.
 uint64_t current_context_id();
 
-// In blocks. A green context or a MIG slice may allow fewer than the whole GPU does.
+// In CTAs. A green context or a MIG slice may allow fewer than the whole GPU does.
 unsigned largest_cluster_in_context();
 
 int count_devices();

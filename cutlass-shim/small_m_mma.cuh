@@ -1,4 +1,5 @@
-// What the kernel for short groups needs of the vendor: 16 columns by 8 rows, four chunks deep.
+// What the kernel for small-M groups needs of the vendor: an MMA of 16 columns by 8 rows, with four
+// 16-byte vectors along K.
 #pragma once
 
 #include <cute/arch/mma_sm80.hpp>
@@ -10,7 +11,7 @@
 namespace groupmm::small_m {
 
 // The second argument of `__launch_bounds__`.
-constexpr int occupancy_bound(int, int blocks_per_sm) { return blocks_per_sm; }
+constexpr int occupancy_bound(int, int ctas_per_sm) { return ctas_per_sm; }
 
 // The compiler cannot see through these. It would otherwise work out all that follows from a value
 // before a loop, and hold that in registers.
@@ -32,7 +33,7 @@ __device__ __forceinline__ void load_global(const void* address, uint32_t (&word
   reinterpret_cast<Words&>(words) = *static_cast<const Words*>(address);
 }
 
-// A lane has one quarter of the depth, of `kColumns` columns and of one row. Its line says which.
+// A lane has one quarter of K, for `kColumns` columns and for one row. Its index says which.
 struct Mma {
   static constexpr int kSide = 8, kColumns = 2, kAccumulators = 4;
 
@@ -41,24 +42,23 @@ struct Mma {
   __device__ int index() const { return lane / 4; }
   __device__ int quarter() const { return lane % 4; }
 
-  // Whose column and whose row each of the lane's sums is for.
+  // Whose column and whose row each of the lane's accumulators is for.
   __device__ int weight_index(int) const { return index(); }
-  __device__ static int column(int sum) { return sum / 2; }
-  __device__ int row_index(int sum) const { return quarter() * 2 + sum % 2; }
+  __device__ static int column(int accumulator) { return accumulator / 2; }
+  __device__ int row_index(int accumulator) const { return quarter() * 2 + accumulator % 2; }
 
   template <class Input>
   __device__ __forceinline__ void add(const Vec128<Input> (&cols)[kColumns],
-                                      const Vec128<Input>& row,
-                                      float (&sums)[kAccumulators]) const {
+                                      const Vec128<Input>& row, float (&d)[kAccumulators]) const {
     if constexpr (std::is_same_v<Input, f32>) {
       // The tensor cores would round it.
 #pragma unroll
       for (int i = 0; i < 16 * kAccumulators; ++i) {
-        const int sum = i % kAccumulators, word = i / kAccumulators % 4,
+        const int accumulator = i % kAccumulators, word = i / kAccumulators % 4,
                   from = i / kAccumulators / 4;
-        const uint32_t weight = of_lane(index() * 4 + from, cols[column(sum)].words[word]);
-        const uint32_t value = of_lane(row_index(sum) * 4 + from, row.words[word]);
-        sums[sum] = fmaf(__uint_as_float(weight), __uint_as_float(value), sums[sum]);
+        const uint32_t weight = of_lane(index() * 4 + from, cols[column(accumulator)].words[word]);
+        const uint32_t value = of_lane(row_index(accumulator) * 4 + from, row.words[word]);
+        d[accumulator] = fmaf(__uint_as_float(weight), __uint_as_float(value), d[accumulator]);
       }
     } else {
       using Atom =
@@ -67,8 +67,8 @@ struct Mma {
 #pragma unroll
       for (int half = 0; half < 4; half += 2) {
         const uint32_t *upper = cols[0].words + half, *lower = cols[1].words + half;
-        Atom::fma(sums[0], sums[1], sums[2], sums[3], upper[0], lower[0], upper[1], lower[1],
-                  row.words[half], row.words[half + 1], sums[0], sums[1], sums[2], sums[3]);
+        Atom::fma(d[0], d[1], d[2], d[3], upper[0], lower[0], upper[1], lower[1], row.words[half],
+                  row.words[half + 1], d[0], d[1], d[2], d[3]);
       }
     }
   }

@@ -1,4 +1,4 @@
-// Where a persistent block-sparse kernel gets its work.
+// The tile scheduler of the persistent block-sparse kernels.
 #pragma once
 
 #include "sparse/tiles.cuh"
@@ -18,38 +18,41 @@ struct TileScheduler {
   // As `SchedulerState`.
   class State {
    public:
-    __device__ Tile first(const TileScheduler& source, int worker) {
-      per_batch_ = source.tiles.per_batch();
+    __device__ Tile first(const TileScheduler& scheduler, int cta) {
+      per_batch_ = scheduler.tiles.per_batch();
       has_opened_ = false;
-      plan_tail(source, gridDim.x);
-      return find(source, gridDim.x, worker);
+      plan_tail(scheduler, gridDim.x);
+      return find(scheduler, gridDim.x, cta);
     }
 
-    __device__ Tile next(const TileScheduler& source, int workers) {
-      return find(source, workers, fetch_index(source, workers));
+    __device__ Tile next(const TileScheduler& scheduler, int ctas) {
+      return find(scheduler, ctas, fetch_index(scheduler, ctas));
     }
 
    private:
-    // If the last round of tiles would leave most workers idle, each of them is cut into parts.
-    __device__ void plan_tail(const TileScheduler& source, int workers) {
-      const int64_t tiles = per_batch_ * source.tiles.sparsity.batches;
-      const int tail = tiles % workers;
-      width_ = source.tiles.width;
-      while (width_ > source.least_width && 2 * tail * parts(source) <= workers) width_ /= 2;
+    // If the last wave of tiles would leave most CTAs idle, each of its tiles is divided along N.
+    __device__ void plan_tail(const TileScheduler& scheduler, int ctas) {
+      const int64_t tiles = per_batch_ * scheduler.tiles.sparsity.batches;
+      const int tail = tiles % ctas;
+      width_ = scheduler.tiles.width;
+      while (width_ > scheduler.least_width && 2 * tail * parts(scheduler) <= ctas) width_ /= 2;
       whole_ = tiles - tail;
-      count_ = whole_ + tail * parts(source);
+      count_ = whole_ + tail * parts(scheduler);
     }
 
-    __device__ int parts(const TileScheduler& source) const { return source.tiles.width / width_; }
-
-    __device__ int64_t fetch_index(const TileScheduler& source, int workers) {
-      return workers + of_lane(0, source.tile_counter.fetch_index_as_warp(has_opened_));
+    __device__ int parts(const TileScheduler& scheduler) const {
+      return scheduler.tiles.width / width_;
     }
 
-    __device__ Tile find(const TileScheduler& source, int workers, int64_t index) {
-      for (; index < count_; index = fetch_index(source, workers)) {
-        const int in_tail = max(index - whole_, int64_t(0)), part = in_tail % parts(source);
-        Tile tile = source.tiles.tile_at(index - in_tail + in_tail / parts(source), per_batch_);
+    __device__ int64_t fetch_index(const TileScheduler& scheduler, int ctas) {
+      return ctas + of_lane(0, scheduler.tile_counter.fetch_index_as_warp(has_opened_));
+    }
+
+    __device__ Tile find(const TileScheduler& scheduler, int ctas, int64_t index) {
+      for (; index < count_; index = fetch_index(scheduler, ctas)) {
+        const int in_tail = max(index - whole_, int64_t(0)), part = in_tail % parts(scheduler);
+        Tile tile =
+            scheduler.tiles.tile_at(index - in_tail + in_tail / parts(scheduler), per_batch_);
         if (index >= whole_) {
           tile.col += part * width_;
           tile.n = min(tile.n - part * width_, width_);
@@ -59,7 +62,7 @@ struct TileScheduler {
       return {-1};
     }
 
-    int64_t per_batch_, whole_, count_;  // the last two count tiles that are not cut, and all
+    int64_t per_batch_, whole_, count_;  // the last two count tiles that are not divided, and all
     int width_;                          // of a part
     bool has_opened_;
   };

@@ -11,18 +11,18 @@ namespace {
 __global__ void reset_counter_kernel(TileCounter tile_counter) {
   pdl_launch_dependents();
   pdl_wait();
-  *tile_counter.counter = {tile_counter.open_mark, 0};
+  *tile_counter.counter = {tile_counter.open_tag, 0};
 }
 
 }  // namespace
 
 TileCounter TileCounter::open(const Job& job, void* scratch) {
-  static std::atomic<uint64_t> marks = [] {
+  static std::atomic<uint64_t> tags = [] {
     std::random_device entropy;
     return std::uniform_int_distribution<uint64_t>{}(entropy);
   }();
-  const TileCounter tile_counter{static_cast<Counter*>(scratch), marks += 2 * kOpeningBit};
-  if (is_capturing(job.stream())) enqueue(job, reset_counter_kernel, {1, 1}, tile_counter);
+  const TileCounter tile_counter{static_cast<Counter*>(scratch), tags += 2 * kOpeningBit};
+  if (job.is_capturing()) enqueue(job, reset_counter_kernel, {1, 1}, tile_counter);
   return tile_counter;
 }
 

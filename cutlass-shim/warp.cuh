@@ -39,10 +39,10 @@ __device__ inline void prefetch_to_l2(const void* address) {
   asm volatile("prefetch.global.L2 [%0];" ::"l"(address));
 }
 
-// Where a block of this cluster has what this one has at `shared`. From Hopper on.
-__device__ __forceinline__ uint32_t address_in_cta(int block, const void* shared) {
+// Where a CTA of this cluster has what this one has at `shared`. From Hopper on.
+__device__ __forceinline__ uint32_t address_in_cta(int cta, const void* shared) {
   uint32_t address = __cvta_generic_to_shared(shared);
-  asm volatile("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(block));
+  asm volatile("mapa.shared::cluster.u32 %0, %0, %1;" : "+r"(address) : "r"(cta));
   return address;
 }
 

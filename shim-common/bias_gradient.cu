@@ -1,15 +1,15 @@
-// Sums each group's rows. One block owns an output element, so the order of the sum is fixed.
-#include "families.cuh"
-#include "setup.cuh"
+// The bias gradient: the sum of each group's rows. One CTA owns an output element, so the order of
+// the sum is fixed.
+#include "registry.cuh"
 
 namespace groupmm {
 namespace {
 
-constexpr int kCols = 64;
+constexpr int kBlockN = 64;
 constexpr int kRowLanes = 8, kLoadsInFlight = 16;
-constexpr int kThreads = kCols * kRowLanes, kCtasPerSm = 2;
+constexpr int kThreads = kBlockN * kRowLanes, kCtasPerSm = 2;
 
-struct SumParams {
+struct Params {
   TileScheduler tiles;
   Operand rows;
   Output output;
@@ -36,9 +36,9 @@ __device__ float sum_lane(Matrix<const Input> column, int rows, int row_lane) {
 
 template <class Input>
 __global__ void __launch_bounds__(kThreads, kCtasPerSm)
-    bias_gradient_kernel(GROUPMM_IN_PLACE SumParams params) {
-  __shared__ float partial[kRowLanes][kCols];
-  const int col = threadIdx.x % kCols, row_lane = threadIdx.x / kCols;
+    bias_gradient_kernel(GROUPMM_IN_PLACE Params params) {
+  __shared__ float partial[kRowLanes][kBlockN];
+  const int col = threadIdx.x % kBlockN, row_lane = threadIdx.x / kBlockN;
   const Output& output = params.output;
   pdl_wait();
   for_each_tile(params.tiles, [&](const Tile& tile) {
@@ -58,25 +58,31 @@ __global__ void __launch_bounds__(kThreads, kCtasPerSm)
 template <class Input>
 void launch(const Job& job) {
   Setup setup(job);
-  SumParams params{};
-  params.rows = setup.operand(job.launch.b, raggedness(job.launch.form).b);
+  Params params{};
+  params.rows = setup.operand(job.gemm().b, raggedness(job.gemm().form).b);
   params.output = setup.output();
-  params.tiles = setup.finish({1, kCols, 1});
+  params.tiles = setup.finish({1, kBlockN, 1});
   enqueue(job, bias_gradient_kernel<Input>, {job.resident_ctas(kCtasPerSm), kThreads}, params);
 }
 
 template <class Input>
-Listing list(const char* name) {
-  gmm_kernel kernel = describe_product<Input>(name, {1, kCols, 1}, 1);
-  kernel.operation = GMM_COLUMN_SUMS;
-  return {kernel, {launch<Input>, [] { preload(bias_gradient_kernel<Input>); }}};
+Kernel row() {
+  Kernel kernel = describe_gemm<Input>("bias_gradient_" + name_of<Input>(), {1, kBlockN, 1}, 1);
+  kernel.operation = GMM_BIAS_GRADIENT;
+  kernel.outputs = kDtypeSet<Input, f32>;
+  kernel.features = GMM_TAKES_RAGGED_K | GMM_TAKES_BATCHED | GMM_TAKES_LIST |
+                    GMM_TAKES_OPERAND_LISTS | GMM_TAKES_SPLIT_K | kLinearEpilogue;
+  kernel.launch = launch<Input>;
+  kernel.preload = [] { preload(bias_gradient_kernel<Input>); };
+  return kernel;
 }
+
+std::vector<Kernel> kernels(unsigned) { return {row<bf16>(), row<f16>(), row<f32>()}; }
+
+const Registration registration({.order = 60,
+                                 .run_on_hardware = {90},
+                                 .interpreted = {0x90a, 0x942, 0x950},
+                                 .kernels = kernels});
 
 }  // namespace
-
-std::vector<Listing> list_bias_gradient() {
-  return {list<bf16>("bias_gradient_bf16"), list<f16>("bias_gradient_f16"),
-          list<f32>("bias_gradient_f32")};
-}
-
 }  // namespace groupmm

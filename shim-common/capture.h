@@ -11,7 +11,7 @@ inline bool is_capturing(Stream stream) {
   return status != GPU(StreamCaptureStatusNone);
 }
 
-// While it lives, this thread may allocate and wait without spoiling a capture.
+// While it lives, this thread may allocate and wait without invalidating a capture.
 class RelaxedCapture {
  public:
   RelaxedCapture() {

@@ -1,12 +1,14 @@
-// Packs and unpacks the rare N-D operand whose leading dimensions have no single stride.
+#include "copy.cuh"
+
 #include <algorithm>
 
-#include "families.cuh"
+#include "launch.cuh"
+#include "tile.cuh"
 
 namespace groupmm {
 namespace {
 
-constexpr int64_t kThreads = 256, kMaxBlocks = 4096;
+constexpr int64_t kThreads = 256, kMostCtas = 4096;
 
 struct CopyParams {
   gmm_strided_copy copy;
@@ -33,7 +35,8 @@ auto kernel_for(unsigned element_bytes) {
   if (element_bytes == 1) return copy_kernel<uint8_t>;
   if (element_bytes == 2) return copy_kernel<uint16_t>;
   if (element_bytes == 4) return copy_kernel<uint32_t>;
-  return copy_kernel<uint64_t>;
+  if (element_bytes == 8) return copy_kernel<uint64_t>;
+  throw std::invalid_argument("no kernel copies elements of this size");
 }
 
 }  // namespace
@@ -41,8 +44,8 @@ auto kernel_for(unsigned element_bytes) {
 void copy_strided(const gmm_strided_copy& copy, Stream stream) {
   int64_t elements = 1;
   for (unsigned axis = 0; axis < copy.rank; ++axis) elements *= copy.shape[axis];
-  const unsigned blocks = std::min(ceil_div(elements, kThreads), kMaxBlocks);
-  enqueue(stream, kernel_for(copy.element_bytes), {blocks, kThreads}, CopyParams{copy, elements});
+  const unsigned ctas = std::min(ceil_div(elements, kThreads), kMostCtas);
+  enqueue(stream, kernel_for(copy.element_bytes), {ctas, kThreads}, CopyParams{copy, elements});
 }
 
 void preload_copy() {

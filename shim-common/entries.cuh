@@ -1,14 +1,12 @@
 // The entries of a shim's table, on the vendor's `runtime.h`. No exception gets past this file.
 #pragma once
 
-#include <algorithm>
 #include <cstdio>
-#include <cstring>
 #include <new>
 
 #include "capture.h"
+#include "copy.cuh"
 #include "flags.cuh"
-#include "kernels.cuh"
 #include "split_k.cuh"
 
 namespace groupmm {
@@ -47,13 +45,6 @@ gmm_status on(gmm_queue queue, gmm_error* error, Body body) noexcept {
   });
 }
 
-// Fields that an older caller does not know read as zero.
-gmm_launch widened(const gmm_launch* given) {
-  gmm_launch launch{};
-  std::memcpy(&launch, given, std::min<size_t>(given->struct_size, sizeof launch));
-  return launch;
-}
-
 gmm_status device_count(int32_t* count, gmm_error* error) {
   return guarded(error, [&] { *count = count_devices(); });
 }
@@ -64,14 +55,12 @@ gmm_status device_info(int32_t device, gmm_device* info, gmm_error* error) {
 
 gmm_status init(gmm_queue queue, gmm_error* error) {
   return on(queue, error, [&](Stream) {
-    const KernelTable& table = kernel_table();
     const unsigned architecture = describe_device(queue.device).architecture_id;
-    for (size_t i = 0; i < table.descriptors.size(); ++i) {
-      const gmm_kernel& kernel = table.descriptors[i];
+    for (const Kernel& kernel : kernel_table().kernels) {
       if (kernel.first_architecture_id <= architecture &&
           architecture <= kernel.last_architecture_id &&
           architecture != kernel.excluded_architecture_id) {
-        table.launchers[i].preload();
+        kernel.preload();
       }
     }
     preload_setup();
@@ -93,23 +82,21 @@ gmm_status context_id(gmm_queue queue, uint64_t* id, gmm_error* error) {
   return on(queue, error, [&](Stream) { *id = current_context_id(); });
 }
 
-size_t workspace_bytes(const gmm_launch* given) {
-  const gmm_launch launch = widened(given);
-  const Launcher& launcher = kernel_table().launchers[launch.kernel];
-  return launch.piece_depth ? split_k_workspace_bytes(launch, launcher)
-                            : launcher.workspace_bytes(launch);
+size_t workspace_bytes(const gmm_launch* launch) {
+  const Kernel& kernel = kernel_table().kernels[launch->kernel];
+  return launch->work.gemm.split_k ? split_k_workspace_bytes(*launch, kernel)
+                                   : kernel.workspace_bytes(*launch);
 }
 
 gmm_status launch(gmm_queue queue, const gmm_launch* given, gmm_error* error) {
   return on(queue, error, [&](Stream) {
-    if (given->struct_size > sizeof(gmm_launch)) {
-      throw std::runtime_error("the launch has fields that this shim does not know");
+    const Kernel& kernel = kernel_table().kernels.at(given->kernel);
+    if ((given->kind == GMM_LAUNCH_GEMM) == (kernel.operation == GMM_AUX)) {
+      throw std::invalid_argument(kernel.full_name + " does not take this kind of launch");
     }
-    const gmm_launch launch = widened(given);
-    const KernelTable& table = kernel_table();
-    const Launcher& launcher = table.launchers.at(launch.kernel);
-    const Job job{launch, table.descriptors[launch.kernel], queue};
-    launch.piece_depth ? launch_split_k(job, launcher) : launcher.launch(job);
+    const Job job{*given, kernel, queue};
+    const bool splits_k = given->kind == GMM_LAUNCH_GEMM && job.gemm().split_k;
+    splits_k ? launch_split_k(job, kernel) : kernel.launch(job);
   });
 }
 
@@ -228,9 +215,7 @@ gmm_status free_bytes(gmm_queue queue, size_t* bytes, gmm_error* error) {
 const gmm_shim* shim_table(uint32_t runtime_version, decltype(gmm_shim::attach) attach,
                            decltype(gmm_shim::largest_cluster) largest_cluster) noexcept {
   try {
-    static const gmm_shim shim{GMM_ABI_VERSION,
-                               sizeof(gmm_shim),
-                               runtime_version,
+    static const gmm_shim shim{runtime_version,
                                uint32_t(kernel_table().descriptors.size()),
                                kernel_table().descriptors.data(),
                                attach,

@@ -1,5 +1,5 @@
-// From a launch to its groups. Bad offsets are mended here, so nothing after it can be led outside
-// a tensor.
+// Reads a launch's groups, a warp-wide chunk of them at a time. Bad offsets are clamped here, so no
+// later code can be led outside a tensor.
 #pragma once
 
 #include "groupmm_shim.h"
@@ -8,22 +8,24 @@
 
 namespace groupmm {
 
-// The running totals of all the groups before a window.
+// The prefix sums of all the groups before a chunk: of the sizes that the caller gave, of the tile
+// counts, and of the clamped sizes.
 struct PrefixSum {
   int64_t claimed_end, tiles_end;
   int end;
 };
 
-// With room for the tail.
+// How many chunks there are, with room for the tail.
 __host__ __device__ constexpr int chunk_count(int groups) { return groups / kWarpSize + 1; }
 
-// Ragged rows have one extra group of zero depth, the tail, so that ordinary tiles write its zeros.
+// Ragged rows have one extra group with K = 0, the tail: the rows past the last offset. Ordinary
+// tiles then write its zeros.
 struct GroupSource {
   gmm_shape shape;
   const gmm_shape* shapes;  // a list's, in the workspace
   gmm_offsets offsets;      // on the device, one way or another
   unsigned* saw_bad_offsets;
-  const PrefixSum* prefix_sums;  // for each window, if there are many
+  const PrefixSum* prefix_sums;  // for each chunk, if there are many
   int groups;
   bool ragged_rows, ragged_k, writes_tail, writes_zero_k_tiles;
 };
@@ -59,14 +61,14 @@ struct TilePlace {
   int64_t tile;
 };
 
-// One lane's part of a window that has a group for each lane. A whole warp calls each method.
+// One lane's part of a chunk, which has a group for each lane. A whole warp calls each method.
 class GroupChunk {
  public:
   int index;  // of this lane's group
   Group group;
   int64_t tiles_end;  // how many tiles there are up to and with that group
 
-  // Places it just before a window: by default, the first.
+  // Places it just before a chunk: by default, the first.
   __device__ void open(const GroupSource& source, int chunk = 0, PrefixSum passed = {}) {
     index = (chunk - 1) * kWarpSize + lane();
     ahead_ = read_offset(source, index + kWarpSize);
@@ -75,7 +77,7 @@ class GroupChunk {
     end_ = passed.end;
   }
 
-  // That of the next window.
+  // The prefix sums before the next chunk.
   __device__ PrefixSum passed() const {
     return {of_last_lane(claimed_end_), of_last_lane(tiles_end), of_last_lane(end_)};
   }
@@ -86,7 +88,7 @@ class GroupChunk {
     const gmm_shape shape = source.shapes && given ? source.shapes[index] : source.shape;
     group = {0, 0, shape.m, shape.n, shape.k};
     if (source.ragged_rows || source.ragged_k) {
-      const int length = cut_ragged(source, tiling, source.ragged_rows ? shape.m : shape.k);
+      const int length = clamp_ragged(source, tiling, source.ragged_rows ? shape.m : shape.k);
       group.m = source.ragged_rows ? length : shape.m;
       group.k = source.ragged_rows ? shape.k : length;
     }
@@ -109,7 +111,7 @@ class GroupChunk {
     }
     TilePlace place = place_in(owner, tile);
     place.tile -= of_lane(owner, tiles_end) - tiling.count(place.group);
-    // Only a milestone of offsets that the caller has since changed can lie past the tile.
+    // A prefix sum can lie past the tile only if the caller has since changed the offsets.
     if (place.tile < 0) place.index = -1;
     return place;
   }
@@ -123,7 +125,7 @@ class GroupChunk {
   }
 
  private:
-  // The last window that begins no later than `tile`, as `chunk` does. The lanes look at strides
+  // The last chunk that begins no later than `tile`, as `chunk` does. The lanes probe at strides
   // that grow until one overshoots, and then shrink.
   __device__ static int chunk_of(const GroupSource& source, int64_t tile, int chunk) {
 #pragma unroll 1
@@ -137,7 +139,7 @@ class GroupChunk {
     return chunk;
   }
 
-  // Carries on from the last window's sums.
+  // Carries on from the last chunk's total.
   __device__ static int64_t running_sum(int64_t earlier, int64_t term) {
     return of_last_lane(earlier) + scan_warp(term, [](int64_t a, int64_t b) { return a + b; });
   }
@@ -151,7 +153,7 @@ class GroupChunk {
   }
 
   // Places this lane's group and returns its length. Ends are a running maximum up to `total`.
-  __device__ int cut_ragged(const GroupSource& source, const Tiling& tiling, int total) {
+  __device__ int clamp_ragged(const GroupSource& source, const Tiling& tiling, int total) {
     // Far outside any tensor, yet so that 2^20 of them cannot overflow a sum.
     constexpr int64_t kBound = int64_t(1) << 42;
     int64_t claimed = clamp(ahead_, -kBound, kBound);
@@ -175,7 +177,7 @@ class GroupChunk {
   // Running totals up to and with this lane's group.
   int end_;
   int64_t claimed_end_;
-  int64_t ahead_;  // the next window's offset, read early to hide the wait
+  int64_t ahead_;  // the next chunk's offset, read early to hide the wait
 };
 
 }  // namespace groupmm

@@ -1,7 +1,10 @@
 // One call from the core, as a kernel's host code sees it.
 #pragma once
 
-#include "runtime.h"
+#include <optional>
+
+#include "capture.h"
+#include "flags.cuh"
 
 namespace groupmm {
 
@@ -9,11 +12,29 @@ struct Job {
   const gmm_launch& launch;
   const gmm_kernel& kernel;
   gmm_queue queue;
-  bool skips_zero_k_tiles = false;  // since nothing reads them
+  bool skips_zero_k_tiles = false;  // whether nothing reads the output of a group with K = 0
 
+  // The runtime's answers, so that a job of several launches asks for each only once.
+  mutable struct {
+    std::optional<bool> is_capturing;
+    unsigned* bad_offsets_flag;
+  } known{};
+
+  const gmm_gemm& gemm() const { return launch.work.gemm; }
   Stream stream() const { return static_cast<Stream>(queue.stream); }
 
-  // A persistent grid. Two blocks may land on two SMs, so a limited call gets one block for each.
+  bool is_capturing() const {
+    if (!known.is_capturing) known.is_capturing = groupmm::is_capturing(stream());
+    return *known.is_capturing;
+  }
+
+  unsigned* bad_offsets_flag() const {
+    if (!known.bad_offsets_flag) known.bad_offsets_flag = groupmm::bad_offsets_flag(queue.device);
+    return known.bad_offsets_flag;
+  }
+
+  // The size of a persistent grid. Two CTAs may land on two SMs, so a call that is limited to some
+  // SMs gets one CTA for each.
   unsigned resident_ctas(unsigned per_sm) const {
     return launch.sms * (launch.shares_sms ? 1 : per_sm);
   }
@@ -22,7 +43,7 @@ struct Job {
 struct Grid {
   unsigned ctas, threads;
   size_t shared_bytes = 0;
-  // Only NVIDIA's kernels use these: a second dimension, and the blocks of a cluster.
+  // Only NVIDIA's kernels use these: the grid's second dimension, and the CTAs of a cluster.
   unsigned ctas_down = 1, cluster = 1;
 };
 

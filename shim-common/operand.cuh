@@ -1,4 +1,5 @@
-// Operands as plain strided memory, and the arithmetic that turns a sum into an output element.
+// Operands as plain strided memory, and the epilogue arithmetic that turns an accumulator into an
+// output element.
 #pragma once
 
 #include <type_traits>
@@ -38,8 +39,8 @@ struct Operand {
   }
 };
 
-// An empty sum stays +0 whatever alpha is.
-__device__ inline float effective_alpha(float alpha, int terms) { return terms > 0 ? alpha : 0.f; }
+// With K = 0 the result stays +0, whatever alpha is.
+__device__ inline float effective_alpha(float alpha, int k) { return k > 0 ? alpha : 0.f; }
 
 struct Output {
   Operand d, bias;
@@ -52,7 +53,7 @@ struct Output {
   __device__ float scale(const Tile& tile) const { return effective_alpha(alpha, tile.k); }
 
   // `col` counts from the tile's first column, and may lie past its last. Converting the bits
-  // would wait for them, so that is a step of its own.
+  // would wait for them, so `bias_value` does that later.
   __device__ uint32_t bias_bits(const Tile& tile, int col) const {
     if (tile.group >= biased_groups || col >= tile.n) return 0;
     return bias_is_f32 ? bias.of<const uint32_t>(tile)(0, tile.col + col)

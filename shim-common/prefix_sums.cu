@@ -1,5 +1,6 @@
-// Each warp walks a span of windows. A milestone's three totals each need the one before them, so
-// a round finds one of them for every span, and the next starts from those of the earlier spans.
+// Each warp scans a range of chunks. Each of the three totals of a `PrefixSum` needs the one before
+// it, so one round finds one total for every range, and the next starts from those of the earlier
+// ranges.
 #include "prefix_sums.cuh"
 
 #include <algorithm>
@@ -9,26 +10,26 @@
 namespace groupmm {
 namespace {
 
-// Reading so many takes about as long as these launches.
+// Reading this many groups takes about as long as these launches.
 constexpr size_t kMostGroupsWithout = 512;
-constexpr unsigned kMostSpans = 128;
+constexpr unsigned kMostRanges = 128;
 
-enum Round { kClaimedEnds, kEnds, kTiles, kMilestones };
+enum Round { kClaimedEnds, kEnds, kTiles, kStore };
 
 struct Params {
   GroupSource groups;
   Tiling tiling;
-  PrefixSum *spans, *prefix_sums;
+  PrefixSum *ranges, *prefix_sums;
   int first_round, round;
 
   __device__ bool has_found(Round total) const { return first_round <= total && total < round; }
 };
 
 // With those totals that earlier rounds have found.
-__device__ PrefixSum start_of_span(const Params& params) {
+__device__ PrefixSum start_of_range(const Params& params) {
   PrefixSum mine{};
-  for (unsigned span = lane(); span < blockIdx.x; span += kWarpSize) {
-    const PrefixSum& totals = params.spans[span];
+  for (unsigned range = lane(); range < blockIdx.x; range += kWarpSize) {
+    const PrefixSum& totals = params.ranges[range];
     if (params.has_found(kClaimedEnds)) mine.claimed_end += totals.claimed_end;
     if (params.has_found(kEnds)) mine.end = max(mine.end, totals.end);
     if (params.has_found(kTiles)) mine.tiles_end += totals.tiles_end;
@@ -44,16 +45,16 @@ __global__ void __launch_bounds__(kWarpSize) prefix_sum_kernel(GROUPMM_IN_PLACE 
   pdl_wait();
   const unsigned chunks = chunk_count(params.groups.groups);
   const int first = chunks * blockIdx.x / gridDim.x, end = chunks * (blockIdx.x + 1) / gridDim.x;
-  PrefixSum passed = start_of_span(params);
+  PrefixSum passed = start_of_range(params);
   GroupChunk chunk;
   chunk.open(params.groups, first, passed);
   for (int i = first; i < end; ++i) {
-    if (params.round == kMilestones && lane() == 0) params.prefix_sums[i] = passed;
+    if (params.round == kStore && lane() == 0) params.prefix_sums[i] = passed;
     chunk.advance(params.groups, params.tiling);
     passed = chunk.passed();
   }
   if (lane() > 0) return;
-  PrefixSum& totals = params.spans[blockIdx.x];
+  PrefixSum& totals = params.ranges[blockIdx.x];
   if (params.round == kClaimedEnds) totals.claimed_end = passed.claimed_end;
   if (params.round == kEnds) totals.end = passed.end;
   if (params.round == kTiles) totals.tiles_end = passed.tiles_end;
@@ -62,22 +63,22 @@ __global__ void __launch_bounds__(kWarpSize) prefix_sum_kernel(GROUPMM_IN_PLACE 
 }  // namespace
 
 size_t prefix_sum_bytes(size_t groups) {
-  return groups > kMostGroupsWithout ? (kMostSpans + chunk_count(groups)) * sizeof(PrefixSum) : 0;
+  return groups > kMostGroupsWithout ? (kMostRanges + chunk_count(groups)) * sizeof(PrefixSum) : 0;
 }
 
 const PrefixSum* compute_prefix_sums(const Job& job, const GroupSource& groups, Tiling tiling,
                                      void* memory) {
   if (prefix_sum_bytes(groups.groups) == 0) return nullptr;
-  const auto spans = static_cast<PrefixSum*>(memory);
+  const auto ranges = static_cast<PrefixSum*>(memory);
   const bool is_ragged = groups.ragged_rows || groups.ragged_k;
   const Round first = !is_ragged ? kTiles : groups.offsets.are_sizes ? kClaimedEnds : kEnds;
-  const unsigned blocks =
-      std::min({kMostSpans, job.launch.sms, unsigned(chunk_count(groups.groups))});
-  for (int round = first; round <= kMilestones; ++round) {
-    enqueue(job, prefix_sum_kernel, {blocks, kWarpSize},
-            Params{groups, tiling, spans, spans + kMostSpans, first, round});
+  const unsigned ctas =
+      std::min({kMostRanges, job.launch.sms, unsigned(chunk_count(groups.groups))});
+  for (int round = first; round <= kStore; ++round) {
+    enqueue(job, prefix_sum_kernel, {ctas, kWarpSize},
+            Params{groups, tiling, ranges, ranges + kMostRanges, first, round});
   }
-  return spans + kMostSpans;
+  return ranges + kMostRanges;
 }
 
 void preload_prefix_sums() { preload(prefix_sum_kernel); }

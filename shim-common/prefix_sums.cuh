@@ -1,5 +1,6 @@
-// With many groups, launches before the product leave a milestone for each window of them. A worker
-// then finds a tile's group in a few steps, and does not read all the groups before it.
+// With many groups, launches before the GEMM store prefix sums of the tile counts for each chunk of
+// groups. The tile scheduler can then skip ahead to a tile's group without reading all those before
+// it.
 #pragma once
 
 #include "groups.cuh"

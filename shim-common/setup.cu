@@ -3,8 +3,8 @@
 #include <algorithm>
 #include <cstring>
 
-#include "flags.cuh"
 #include "prefix_sums.cuh"
+#include "registry.cuh"
 
 namespace groupmm {
 namespace {
@@ -21,7 +21,7 @@ struct Upload {
   uint4 words[kBytes / sizeof(uint4)];
 };
 
-// Lanes that read different parameters take turns, so the words are spread over many blocks.
+// Lanes that read different parameters take turns, so the words are spread over many CTAs.
 template <size_t kBytes>
 __global__ void upload_kernel(GROUPMM_IN_PLACE Upload<kBytes> upload) {
   pdl_launch_dependents();
@@ -39,8 +39,8 @@ size_t upload_some(const Job& job, char* to, const char* from, size_t bytes) {
   bytes = std::min(bytes, kBytes);
   Upload<kBytes> upload{reinterpret_cast<uint4*>(to), unsigned(bytes / sizeof(uint4))};
   std::memcpy(upload.words, from, bytes);
-  const unsigned blocks = std::min(ceil_div<unsigned>(upload.count, kWarpSize), job.launch.sms);
-  enqueue(job, upload_kernel<kBytes>, {blocks, kWarpSize}, upload);
+  const unsigned ctas = std::min(ceil_div<unsigned>(upload.count, kWarpSize), job.launch.sms);
+  enqueue(job, upload_kernel<kBytes>, {ctas, kWarpSize}, upload);
   return bytes;
 }
 
@@ -55,51 +55,51 @@ void send_tables(const Job& job, char* to, const std::vector<char>& bytes) {
 }
 
 // How many matrices a list has. Only `b` can be one among segments.
-size_t list_length(const gmm_launch& launch) {
-  return launch.segments ? launch.segments->adapters : launch.groups;
+size_t list_length(const gmm_gemm& gemm) {
+  return gemm.segments ? gemm.segments->adapters : gemm.groups;
 }
 
 size_t host_bytes(const gmm_table& table, size_t count) {
   return table.data && !table.on_device ? count * (table.is_64_bit ? 8 : 4) : 0;
 }
 
-// What follows the staged tables: any milestones, and then the tile source's memory.
-size_t own_bytes(const gmm_launch& launch) {
-  return padded(prefix_sum_bytes(launch.groups)) + TileScheduler::scratch_bytes(launch);
+// What follows the uploaded tables: any prefix sums, and then the tile scheduler's scratch.
+size_t own_bytes(const gmm_gemm& gemm) {
+  return padded(prefix_sum_bytes(gemm.groups)) + TileScheduler::scratch_bytes(gemm);
 }
 
 }  // namespace
 
 size_t Setup::workspace_bytes(const gmm_launch& launch) {
-  const size_t groups = launch.groups;
-  size_t bytes = own_bytes(launch);
-  for (const gmm_launch* slice = &launch; slice; slice = slice->next_slice) {
-    for (const gmm_operand* operand : {&slice->a, &slice->b, &slice->d}) {
-      if (operand->list) bytes += padded(list_length(launch) * kListEntryBytes);
+  const gmm_gemm& gemm = launch.work.gemm;
+  const size_t groups = gemm.groups;
+  size_t bytes = own_bytes(gemm);
+  for (const gmm_gemm* output = &gemm; output; output = output->next_output) {
+    for (const gmm_operand* operand : {&output->a, &output->b, &output->d}) {
+      if (operand->list) bytes += padded(list_length(gemm) * kListEntryBytes);
     }
-    bytes += padded(host_bytes(slice->addresses, list_length(launch)));
+    bytes += padded(host_bytes(output->b.addresses, list_length(gemm)));
   }
-  if (const gmm_segments* segments = launch.segments) {
-    bytes +=
-        padded(host_bytes(segments->ids, segments->has_ids_per_row ? launch.shape.m : groups)) +
-        padded(host_bytes(segments->ranks, segments->adapters)) +
-        padded(host_bytes(segments->scales, segments->adapters));
+  if (const gmm_segments* segments = gemm.segments) {
+    bytes += padded(host_bytes(segments->ids, segments->has_ids_per_row ? gemm.shape.m : groups)) +
+             padded(host_bytes(segments->ranks, segments->adapters)) +
+             padded(host_bytes(segments->scales, segments->adapters));
   }
-  if (launch.bias.list) bytes += padded(groups * sizeof(gmm_matrix));
-  if (launch.shapes) bytes += padded(groups * sizeof(gmm_shape));
-  if (launch.offsets.data && !launch.offsets.on_device) bytes += padded(groups * sizeof(int32_t));
+  if (gemm.epilogue.bias.list) bytes += padded(groups * sizeof(gmm_matrix));
+  if (gemm.shapes) bytes += padded(groups * sizeof(gmm_shape));
+  if (gemm.offsets.data && !gemm.offsets.on_device) bytes += padded(groups * sizeof(int32_t));
   return bytes;
 }
 
 const void* Setup::upload_bytes(const void* table, size_t bytes) {
-  const size_t offset = staged_.size();
-  staged_.resize(offset + padded(bytes));
-  std::memcpy(staged_.data() + offset, table, bytes);
+  const size_t offset = tables_.size();
+  tables_.resize(offset + padded(bytes));
+  std::memcpy(tables_.data() + offset, table, bytes);
   return static_cast<char*>(job_.launch.workspace) + offset;
 }
 
 Operand Setup::operand(const gmm_operand& operand, Ragged ragged) {
-  if (operand.list) return {{}, 0, 0, upload(operand.list, list_length(job_.launch))};
+  if (operand.list) return {{}, 0, 0, upload(operand.list, list_length(job_.gemm()))};
   const int64_t start_stride = ragged == Ragged::kRows   ? operand.first.row_stride
                                : ragged == Ragged::kCols ? operand.first.col_stride
                                                          : 0;
@@ -107,14 +107,17 @@ Operand Setup::operand(const gmm_operand& operand, Ragged ragged) {
 }
 
 Output Setup::output(bool with_d) {
-  const gmm_launch& launch = job_.launch;
-  return {with_d ? operand(launch.d, raggedness(launch.form).d) : Operand{},
-          operand(launch.bias, Ragged::kNone),
-          launch.alpha,
-          launch.has_bias ? int(launch.groups) : 0,
-          launch.output == GMM_F32,
-          launch.bias_dtype == GMM_F32,
-          launch.accumulate != 0};
+  const gmm_gemm& gemm = job_.gemm();
+  const gmm_epilogue& epilogue = gemm.epilogue;
+  expect_dtype(gemm.d.format.element, kDtypeSet<bf16, f16, f32>, "the output");
+  expect_dtype(epilogue.bias.format.element, kDtypeSet<bf16, f16, f32>, "the bias");
+  return {with_d ? operand(gemm.d, raggedness(gemm.form).d) : Operand{},
+          operand(epilogue.bias, Ragged::kNone),
+          epilogue.alpha,
+          epilogue.has_bias ? int(gemm.groups) : 0,
+          gemm.d.format.element == GMM_F32,
+          epilogue.bias.format.element == GMM_F32,
+          epilogue.accumulate != 0};
 }
 
 gmm_table Setup::table(const gmm_table& table, size_t count) {
@@ -123,10 +126,10 @@ gmm_table Setup::table(const gmm_table& table, size_t count) {
 }
 
 TileScheduler Setup::finish(Tiling tiling) {
-  // It stages the last tables, so it must come before `past_tables`.
+  // It uploads the last tables, so it must come before `past_tables`.
   const GroupSource groups = with_prefix_sums(finish_without_tiles(), tiling);
   return TileScheduler::open(job_, groups, tiling,
-                             past_tables() + padded(prefix_sum_bytes(job_.launch.groups)));
+                             past_tables() + padded(prefix_sum_bytes(job_.gemm().groups)));
 }
 
 GroupSource Setup::with_prefix_sums(GroupSource groups, Tiling tiling) const {
@@ -135,27 +138,29 @@ GroupSource Setup::with_prefix_sums(GroupSource groups, Tiling tiling) const {
 }
 
 GroupSource Setup::finish_without_tiles() {
-  const gmm_launch& launch = job_.launch;
+  const gmm_gemm& gemm = job_.gemm();
+  const gmm_epilogue& epilogue = gemm.epilogue;
   GroupSource source{};
-  source.shape = launch.shape;
-  source.offsets = launch.offsets;
-  source.groups = launch.groups;
-  source.ragged_rows = launch.form == GMM_RAGGED_ROWS;
-  source.ragged_k = launch.form == GMM_RAGGED_DEPTH;
-  source.writes_tail = source.ragged_rows && !launch.accumulate && !launch.keep_tail;
-  source.writes_zero_k_tiles = (!launch.accumulate || launch.has_bias) && !job_.skips_zero_k_tiles;
-  if (launch.shapes) source.shapes = upload(launch.shapes, launch.groups);
-  if (launch.offsets.on_device || launch.segments) {
-    source.saw_bad_offsets = bad_offsets_flag(job_.queue.device);
+  source.shape = gemm.shape;
+  source.offsets = gemm.offsets;
+  source.groups = gemm.groups;
+  source.ragged_rows = gemm.form == GMM_RAGGED_ROWS;
+  source.ragged_k = gemm.form == GMM_RAGGED_K;
+  source.writes_tail = source.ragged_rows && !epilogue.accumulate && !epilogue.keep_tail;
+  source.writes_zero_k_tiles =
+      (!epilogue.accumulate || epilogue.has_bias) && !job_.skips_zero_k_tiles;
+  if (gemm.shapes) source.shapes = upload(gemm.shapes, gemm.groups);
+  if (gemm.offsets.on_device || gemm.segments) {
+    source.saw_bad_offsets = job_.bad_offsets_flag();
   }
-  if (launch.offsets.data && !launch.offsets.on_device) {
-    source.offsets.data = upload(static_cast<const int32_t*>(launch.offsets.data), launch.groups);
+  if (gemm.offsets.data && !gemm.offsets.on_device) {
+    source.offsets.data = upload(static_cast<const int32_t*>(gemm.offsets.data), gemm.groups);
   }
 
-  if (staged_.size() + own_bytes(launch) > workspace_bytes(launch)) {
-    throw std::logic_error("a kernel staged more tables than its workspace holds");
+  if (tables_.size() + own_bytes(gemm) > workspace_bytes(job_.launch)) {
+    throw std::logic_error("a kernel uploaded more tables than its workspace holds");
   }
-  send_tables(job_, static_cast<char*>(launch.workspace), staged_);
+  send_tables(job_, static_cast<char*>(job_.launch.workspace), tables_);
   return source;
 }
 

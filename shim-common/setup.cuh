@@ -1,4 +1,4 @@
-// Turns a launch into a product kernel's arguments, and sends any host tables to the workspace.
+// Turns a launch into a GEMM kernel's arguments, and uploads any host tables to the workspace.
 #pragma once
 
 #include <vector>
@@ -9,7 +9,7 @@
 
 namespace groupmm {
 
-// Which of a matrix's dimensions the offsets cut.
+// Which of a matrix's dimensions the offsets divide.
 enum class Ragged { kNone, kRows, kCols };
 
 struct Raggedness {
@@ -18,7 +18,7 @@ struct Raggedness {
 
 inline Raggedness raggedness(gmm_form form) {
   if (form == GMM_RAGGED_ROWS) return {Ragged::kRows, Ragged::kNone, Ragged::kRows};
-  if (form == GMM_RAGGED_DEPTH) return {Ragged::kCols, Ragged::kRows, Ragged::kNone};
+  if (form == GMM_RAGGED_K) return {Ragged::kCols, Ragged::kRows, Ragged::kNone};
   return {Ragged::kNone, Ragged::kNone, Ragged::kNone};
 }
 
@@ -30,7 +30,8 @@ class Setup {
 
   static size_t workspace_bytes(const gmm_launch& launch);
 
-  // Where the table will lie on the device. At most one of tensor maps or matrices per operand.
+  // Where the table will lie on the device. An operand may upload tensor maps or matrices, but not
+  // both.
   template <class T>
   const T* upload(const T* table, size_t count) {
     return static_cast<const T*>(upload_bytes(table, count * sizeof(T)));
@@ -48,16 +49,17 @@ class Setup {
   TileScheduler finish(Tiling tiling);
   GroupSource finish_without_tiles();
 
-  // After the latter, for a kernel that seeks such tiles itself. It may queue launches too.
+  // Follows `finish_without_tiles`, for a kernel that seeks its tiles itself. It may queue launches
+  // too.
   GroupSource with_prefix_sums(GroupSource groups, Tiling tiling) const;
 
  private:
-  char* past_tables() const { return static_cast<char*>(job_.launch.workspace) + staged_.size(); }
+  char* past_tables() const { return static_cast<char*>(job_.launch.workspace) + tables_.size(); }
 
   const void* upload_bytes(const void* table, size_t bytes);
 
   const Job& job_;
-  std::vector<char> staged_;
+  std::vector<char> tables_;
 };
 
 void preload_setup();

@@ -1,4 +1,4 @@
-// A tile of one group's output: all that a product kernel knows of the problem's form.
+// A tile of one group's output, which is all that a GEMM kernel knows of the problem's form.
 #pragma once
 
 #include <cstdint>
@@ -8,13 +8,13 @@
 namespace groupmm {
 
 template <class T>
-__host__ __device__ constexpr T ceil_div(T value, T step) {
-  return (value + step - 1) / step;
+__host__ __device__ constexpr T ceil_div(T value, T multiple) {
+  return (value + multiple - 1) / multiple;
 }
 
 template <class T>
-__host__ __device__ constexpr T round_up(T value, T step) {
-  return ceil_div(value, step) * step;
+__host__ __device__ constexpr T round_up(T value, T multiple) {
+  return ceil_div(value, multiple) * multiple;
 }
 
 struct alignas(16) Tile {
@@ -24,10 +24,10 @@ struct alignas(16) Tile {
   int start;
   union {
     int lead;
-    int first_entry;  // takes its place in a block-sparse product: see sparse/tiles.cuh
+    int first_entry;  // takes its place in a block-sparse GEMM: see sparse/tiles.cuh
   };
   int k;
-  int row, m, col, n;
+  int row, m, col, n;  // it has `m` rows from `row`, and `n` columns from `col`
 };
 
 // `start` is the group's place along the ragged dimension, and `lead` is as in `Tile`.
@@ -37,16 +37,16 @@ struct Group {
 
 struct Tiling {
   int tile_m, tile_n;
-  // Tile heights are multiples of this, except at a group's end. It divides `rows`, or
-  // half of them if any are halved.
+  // A tile's M is a multiple of this, except at a group's end. It divides `tile_m`, or half of it
+  // if any tiles are halved.
   int m_multiple;
-  // A loader may need the ragged dimension to begin on a multiple of this power of two.
+  // Vector or TMA loads may need the ragged dimension to begin on a multiple of this power of two.
   int start_alignment = 1;
-  // Groups that start here or later have tiles of half the rows, so that workers finish together.
+  // Groups that start here or later have tiles of half the rows, so that CTAs finish together.
   int halved_from = INT32_MAX;
 
-  // Tiles go down a band of this many tile rows before they go across, so that those in flight
-  // cover a near square of the output and share their operands in L2.
+  // The rasterisation: tiles go down a swizzle group of this many M-tiles before they go across, so
+  // that those in flight cover a near square of the output and share their operands in L2.
   static constexpr int kSwizzleRows = 8;
 
   __device__ int tiles_down(const Group& group) const {
@@ -59,15 +59,15 @@ struct Tiling {
 
   __device__ Tile tile_at(int group_index, const Group& group, int64_t index) const {
     const int down = tiles_down(group), across = ceil_div(group.n, tile_n);
-    const int band = index / (kSwizzleRows * across) * kSwizzleRows;
-    const int height = min(kSwizzleRows, down - band), in_band = index - int64_t(band) * across;
-    const int tile_row = band + in_band % height, col = in_band / height * tile_n;
+    const int top = index / (kSwizzleRows * across) * kSwizzleRows;
+    const int height = min(kSwizzleRows, down - top), in_swizzle = index - int64_t(top) * across;
+    const int tile_row = top + in_swizzle % height, col = in_swizzle / height * tile_n;
 
     // Rows are shared evenly. A short last tile would load as much as a tall one for less work,
     // and tiles of unequal speed drift apart until L2 no longer holds what they share.
-    const int granules = ceil_div(group.m, m_multiple);
+    const int units = ceil_div(group.m, m_multiple);
     const auto row_of = [&](int i) {
-      return min(group.m, (i * (granules / down) + min(i, granules % down)) * m_multiple);
+      return min(group.m, (i * (units / down) + min(i, units % down)) * m_multiple);
     };
     const int row = row_of(tile_row), end = row_of(tile_row + 1);
     return {group_index, group.start, {group.lead}, group.k,

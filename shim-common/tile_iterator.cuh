@@ -1,93 +1,91 @@
-// The general kernels' operand loader: single elements, through registers, at any strides.
+// How the fallback kernels load an operand: single elements, through registers, at any strides.
 #pragma once
 
 #include "operand.cuh"
 
 namespace groupmm::fallback {
 
-// Walks a `kLines` x depth strip, `kDepth` at a time, and reads nothing outside it.
-template <class Input, int kLines, int kDepth, int kThreads>
+// Walks `kRows` rows along K, a k-block at a time, and reads nothing outside them. The rows are M
+// for A, and N for B.
+template <class Input, int kRows, int kBlockK_, int kThreads>
 class TileIterator {
  public:
-  static constexpr int kStepDepth = kDepth;
+  static constexpr int kBlockK = kBlockK_;
 
-  // `strip` has its lines as rows and its depth as columns.
-  __device__ TileIterator(Matrix<const Input> strip, int lines)
+  // `operand` has K as its columns.
+  __device__ TileIterator(Matrix<const Input> operand, int rows)
       // Neighbouring threads follow the shorter stride, so that their loads coalesce.
-      : along_depth_(strip.col_stride <= strip.row_stride),
-        lines_(lines),
-        next_(&strip(line(), depth())),
-        element_stride_(along_depth_ ? kLineStep * strip.row_stride
-                                     : kDepthStep * strip.col_stride),
-        slab_stride_(kDepth * strip.col_stride) {}
+      : along_k_(operand.col_stride <= operand.row_stride),
+        rows_(rows),
+        next_(&operand(row(), k())),
+        element_stride_(along_k_ ? kRowStep * operand.row_stride : kKStep * operand.col_stride),
+        k_block_stride_(kBlockK * operand.col_stride) {}
 
-  // Fetches the next slab, padded with zeros where `depth_left` or the lines run out.
-  __device__ __forceinline__ void fetch(int depth_left) {
-    fetch(depth_left, [](int) { return 0; });
+  // Fetches the next k-block, padded with zeros where `k_left` or the rows run out.
+  __device__ __forceinline__ void fetch(int k_left) {
+    fetch(k_left, [](int) { return 0; });
   }
 
   // The same, but this thread's element `i` lies `shift(i)` further on.
   template <class Shift>
-  __device__ __forceinline__ void fetch(int depth_left, Shift shift) {
-    const int spare_lines = lines_ - line(), spare_depth = depth_left - depth();
-    int count = along_depth_ ? ceil_div(spare_lines, kLineStep) : ceil_div(spare_depth, kDepthStep);
-    if (spare_lines <= 0 || spare_depth <= 0) count = 0;
+  __device__ __forceinline__ void fetch(int k_left, Shift shift) {
+    const int spare_rows = rows_ - row(), spare_k = k_left - k();
+    int count = along_k_ ? ceil_div(spare_rows, kRowStep) : ceil_div(spare_k, kKStep);
+    if (spare_rows <= 0 || spare_k <= 0) count = 0;
     const Input* element = next_;
 #pragma unroll
     for (int i = 0; i < kPerThread; ++i, element += element_stride_) {
       held_[i] = i < count ? element[shift(i)] : Input(0.f);
     }
-    next_ += slab_stride_;
+    next_ += k_block_stride_;
   }
 
-  template <class Slab>
-  __device__ __forceinline__ void deposit(Slab&& slab) const {
-    using Math = typename std::remove_reference_t<Slab>::value_type;
-    if (along_depth_) {
+  template <class SmemTile>
+  __device__ __forceinline__ void deposit(SmemTile&& smem) const {
+    using Math = typename std::remove_reference_t<SmemTile>::value_type;
+    if (along_k_) {
 #pragma unroll
-      for (int i = 0; i < kPerThread; ++i) slab(line() + i * kLineStep, depth()) = Math(held_[i]);
+      for (int i = 0; i < kPerThread; ++i) smem(row() + i * kRowStep, k()) = Math(held_[i]);
     } else {
 #pragma unroll
-      for (int i = 0; i < kPerThread; ++i) slab(line(), depth() + i * kDepthStep) = Math(held_[i]);
+      for (int i = 0; i < kPerThread; ++i) smem(row(), k() + i * kKStep) = Math(held_[i]);
     }
   }
 
  protected:
-  static constexpr int kPerThread = kLines * kDepth / kThreads;
+  static constexpr int kPerThread = kRows * kBlockK / kThreads;
 
-  __device__ int line_of(int element) const { return line() + along_depth_ * element * kLineStep; }
+  __device__ int row_of(int element) const { return row() + along_k_ * element * kRowStep; }
 
  private:
-  static constexpr int kLineStep = kThreads / kDepth, kDepthStep = kThreads / kLines;
+  static constexpr int kRowStep = kThreads / kBlockK, kKStep = kThreads / kRows;
 
-  __device__ int line() const { return along_depth_ ? threadIdx.x / kDepth : threadIdx.x % kLines; }
-  __device__ int depth() const {
-    return along_depth_ ? threadIdx.x % kDepth : threadIdx.x / kLines;
-  }
+  __device__ int row() const { return along_k_ ? threadIdx.x / kBlockK : threadIdx.x % kRows; }
+  __device__ int k() const { return along_k_ ? threadIdx.x % kBlockK : threadIdx.x / kRows; }
 
-  bool along_depth_;
-  int lines_;
+  bool along_k_;
+  int rows_;
   const Input* next_;
-  int64_t element_stride_, slab_stride_;
+  int64_t element_stride_, k_block_stride_;
   Input held_[kPerThread];
 };
 
-// Calls `multiply` with the whole block for each step of `depth`, once its slabs are in shared
-// memory. `a_slab` and `b_slab` give the memory of side 0 or 1.
-template <class Loader, class ASlab, class BSlab, class Multiply>
-__device__ __forceinline__ void run_mainloop(Loader& a, Loader& b, int depth, ASlab a_slab,
-                                             BSlab b_slab, Multiply multiply) {
-  a.fetch(depth);
-  b.fetch(depth);
-  // Two sides and one barrier a step: a slab is rewritten only after the step that follows it.
-  for (int left = depth, side = 0; left > 0; side ^= 1) {
-    a.deposit(a_slab(side));
-    b.deposit(b_slab(side));
+// Calls `multiply` with the whole CTA for each k-block, once both operands of it are in shared
+// memory. `smem_a` and `smem_b` give the memory of stage 0 or 1.
+template <class Iterator, class SmemA, class SmemB, class Multiply>
+__device__ __forceinline__ void run_mainloop(Iterator& a, Iterator& b, int k, SmemA smem_a,
+                                             SmemB smem_b, Multiply multiply) {
+  a.fetch(k);
+  b.fetch(k);
+  // Two stages need one barrier for each k-block: a stage is rewritten only after the next k-block.
+  for (int left = k, stage = 0; left > 0; stage ^= 1) {
+    a.deposit(smem_a(stage));
+    b.deposit(smem_b(stage));
     __syncthreads();
-    left -= Loader::kStepDepth;
+    left -= Iterator::kBlockK;
     a.fetch(left);
     b.fetch(left);
-    multiply(a_slab(side), b_slab(side));
+    multiply(smem_a(stage), smem_b(stage));
   }
 }
 

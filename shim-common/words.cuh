@@ -13,7 +13,7 @@ template <class T>
 using Bits = std::conditional_t<sizeof(T) == 1, uint8_t,
                                 std::conditional_t<sizeof(T) == 2, uint16_t, uint32_t>>;
 
-// What a lane loads at once.
+// The widest load of one lane.
 constexpr int kVectorBytes = 16;
 
 template <class T, int kCount>

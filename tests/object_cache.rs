@@ -2,6 +2,9 @@
 #![cfg(unix)]
 
 #[allow(dead_code)]
+#[path = "../build/needs.rs"]
+mod needs;
+#[allow(dead_code)]
 #[path = "../build/objects.rs"]
 mod objects;
 

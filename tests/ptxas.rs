@@ -7,8 +7,7 @@ use std::path::Path;
 
 use rstest::rstest;
 
-const PORTABLE: &str = "cutlass-shim/sm80/gemm_bf16.cu";
-const HOPPER: &str = "cutlass-shim/sm90/gemm_bf16.cu";
+const SOURCE: &str = "family/gemm.cu";
 
 const CLEAN: &str = "    0 bytes stack frame, 0 bytes spill stores, 0 bytes spill loads
 ptxas info    : Used 168 registers, used 1 barriers";
@@ -19,18 +18,18 @@ const SERIALISED: &str = "ptxas info    : (C7510) Potential Performance Loss: wg
 
 #[rstest]
 fn a_slow_kernel_fails_only_a_strict_build(
-    #[values(PORTABLE, HOPPER)] source: &str,
+    #[values(None, Some(168))] registers: Option<u32>,
     #[values(SPILL, SERIALISED)] remark: &str,
 ) {
-    let (source, log) = (Path::new(source), format!("{CLEAN}\n{remark}"));
-    assert_eq!(ptxas::review(source, CLEAN, true), Ok(None));
-    assert!(ptxas::review(source, &log, false).unwrap().unwrap().contains(remark));
-    assert!(ptxas::review(source, &log, true).unwrap_err().contains(remark));
+    let (source, log) = (Path::new(SOURCE), format!("{CLEAN}\n{remark}"));
+    assert_eq!(ptxas::review(source, registers, CLEAN, true), Ok(None));
+    assert!(ptxas::review(source, registers, &log, false).unwrap().unwrap().contains(remark));
+    assert!(ptxas::review(source, registers, &log, true).unwrap_err().contains(remark));
 }
 
 #[test]
-fn a_hopper_kernel_that_would_hang_fails_every_build() {
+fn a_kernel_that_would_hang_fails_every_build() {
     let log = CLEAN.replace("168", "160");
-    assert!(ptxas::review(Path::new(HOPPER), &log, false).unwrap_err().contains("hang"));
-    assert_eq!(ptxas::review(Path::new(PORTABLE), &log, false), Ok(None));
+    assert!(ptxas::review(Path::new(SOURCE), Some(168), &log, false).unwrap_err().contains("hang"));
+    assert_eq!(ptxas::review(Path::new(SOURCE), None, &log, false), Ok(None));
 }

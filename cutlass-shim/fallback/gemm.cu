@@ -1,10 +1,10 @@
 // The kernel of last resort, for sm80 and later: any strides and alignment.
 #include "engine.cuh"
 #include "scales.cuh"
-#include "setup.cuh"
 #include "tile_iterator.cuh"
 
 namespace groupmm::fallback {
+namespace {
 
 struct Params {
   TileScheduler tiles;
@@ -13,24 +13,26 @@ struct Params {
   Scales scales;  // only for FP8
 };
 
-// Scales one block of depth's sums, moves them to `sums`, and leaves zeros.
-template <class ThreadMma, class Sums>
+// Adds the partial accumulators of one scale block along K to `accumulators`, scaled, and zeroes
+// them.
+template <class ThreadMma, class Accumulators>
 __device__ __forceinline__ void promote(const Scales& scales, const groupmm::Tile& tile, int block,
-                                        const ThreadMma& mma, Sums& partial, Sums& sums) {
+                                        const ThreadMma& mma, Accumulators& partial,
+                                        Accumulators& accumulators) {
   const Matrix<const float> of_rows = scales.of_a(tile).from(0, block);
   const float of_b = scales.of_b_block(tile, block, 0);
   const auto places = places_of(mma);
 #pragma unroll
-  for (int i = 0; i < size(sums); ++i) {
+  for (int i = 0; i < size(accumulators); ++i) {
     const float scale = of_rows(min(int(get<0>(places(i))), tile.m - 1), 0) * of_b;
-    sums(i) = fmaf(scale, partial(i), sums(i));
+    accumulators(i) = fmaf(scale, partial(i), accumulators(i));
   }
   clear(partial);
 }
 
-template <class Input, class ThreadMma, class Sums>
+template <class Input, class ThreadMma, class Accumulators>
 __device__ __forceinline__ void store(const Params& params, const groupmm::Tile& tile,
-                                      const ThreadMma& mma, const Sums& sums) {
+                                      const ThreadMma& mma, const Accumulators& accumulators) {
   __shared__ float scales[kSize], biases[kSize];
   const Output& output = params.output;
   if (const int col = threadIdx.x; col < kSize) {
@@ -42,73 +44,94 @@ __device__ __forceinline__ void store(const Params& params, const groupmm::Tile&
   const int rows = tile.m, cols = tile.n;
   params.scales.visit<Input>(output, tile, [&](auto d) {
 #pragma unroll
-    for (int i = 0; i < size(sums); ++i) {
+    for (int i = 0; i < size(accumulators); ++i) {
       const int row = get<0>(places(i)), col = get<1>(places(i));
       if (row >= rows || col >= cols) continue;
-      output.put(d(row, col), fmaf(scales[col], sums(i), biases[col]));
+      output.put(d(row, col), fmaf(scales[col], accumulators(i), biases[col]));
     }
   });
 }
 
-template <class Math, class Input, int kDepth>
+template <class Math, class Input, int kBlockK>
 __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant__ Params params) {
-  using Slab = typename Engine<Math, kDepth>::Slab;
-  using Loader = TileIterator<Input, kSize, kDepth, kThreads>;
-  __shared__ array_aligned<Math, cosize_v<Slab>> a_slabs[2], b_slabs[2];
-  const auto slab = [](auto& memory) { return make_tensor(make_smem_ptr(memory.data()), Slab{}); };
-  const typename Engine<Math, kDepth>::Mma tiled_mma;
+  using SmemTile = typename Engine<Math, kBlockK>::SmemTile;
+  using Iterator = TileIterator<Input, kSize, kBlockK, kThreads>;
+  __shared__ array_aligned<Math, cosize_v<SmemTile>> a_stages[2], b_stages[2];
+  const auto smem_tile = [](auto& memory) {
+    return make_tensor(make_smem_ptr(memory.data()), SmemTile{});
+  };
+  const typename Engine<Math, kBlockK>::Mma tiled_mma;
   const auto mma = tiled_mma.get_slice(threadIdx.x);
 
   pdl_wait();
   for_each_tile(params.tiles, [&](const groupmm::Tile& tile) {
-    auto sums = partition_fragment_C(tiled_mma, Shape<Int<kSize>, Int<kSize>>{});
-    clear(sums);
+    auto accumulators = partition_fragment_C(tiled_mma, Shape<Int<kSize>, Int<kSize>>{});
+    clear(accumulators);
     if (tile.k > 0) {
-      Loader a(params.a.of<const Input>(tile).from(tile.row, 0), tile.m);
-      Loader b(params.b.of<const Input>(tile).transposed().from(tile.col, 0), tile.n);
-      auto partial = sums;
-      int summed = 0;
-      const auto add = [&](auto a_slab, auto b_slab) {
-        multiply<kIsFp8<Input>>(mma, a_slab, b_slab, kIsFp8<Input> ? partial : sums);
-        summed += kDepth;
-        if (kIsFp8<Input> && (summed % GMM_BLOCK == 0 || summed >= tile.k)) {
-          promote(params.scales, tile, (summed - 1) / GMM_BLOCK, mma, partial, sums);
+      Iterator a(params.a.of<const Input>(tile).from(tile.row, 0), tile.m);
+      Iterator b(params.b.of<const Input>(tile).transposed().from(tile.col, 0), tile.n);
+      auto partial = accumulators;
+      int k_done = 0;
+      const auto add = [&](auto smem_a, auto smem_b) {
+        multiply<kIsFp8<Input>>(mma, smem_a, smem_b, kIsFp8<Input> ? partial : accumulators);
+        k_done += kBlockK;
+        if (kIsFp8<Input> && (k_done % GMM_BLOCK == 0 || k_done >= tile.k)) {
+          promote(params.scales, tile, (k_done - 1) / GMM_BLOCK, mma, partial, accumulators);
         }
       };
       run_mainloop(
-          a, b, tile.k, [&](int side) { return slab(a_slabs[side]); },
-          [&](int side) { return slab(b_slabs[side]); }, add);
+          a, b, tile.k, [&](int stage) { return smem_tile(a_stages[stage]); },
+          [&](int stage) { return smem_tile(b_stages[stage]); }, add);
     }
-    store<Input>(params, tile, mma, sums);
+    store<Input>(params, tile, mma, accumulators);
   });
 }
 
-}  // namespace groupmm::fallback
-
-namespace groupmm {
-
 template <class Math, class Input, int kBlockK>
-void FallbackGemm<Math, Input, kBlockK>::launch(const Job& job) {
-  const Raggedness ragged = raggedness(job.launch.form);
+void launch(const Job& job) {
+  const gmm_gemm& given = job.gemm();
+  const Raggedness ragged = raggedness(given.form);
   Setup setup(job);
-  fallback::Params params{};
-  params.a = setup.operand(job.launch.a, ragged.a);
-  params.b = setup.operand(job.launch.b, ragged.b);
+  Params params{};
+  params.a = setup.operand(given.a, ragged.a);
+  params.b = setup.operand(given.b, ragged.b);
   params.output = setup.output();
-  if (kIsFp8<Input>) params.scales = Scales::of(job.launch);
-  params.tiles = setup.finish({kTileSize, kTileSize, kTileSize});
-  enqueue(job, fallback::gemm_kernel<Math, Input, kBlockK>,
-          {job.resident_ctas(1), fallback::kThreads}, params);
+  if (kIsFp8<Input>) params.scales = Scales::of(given);
+  params.tiles = setup.finish({kSize, kSize, kSize});
+  enqueue(job, gemm_kernel<Math, Input, kBlockK>, {job.resident_ctas(1), kThreads}, params);
 }
 
 template <class Math, class Input, int kBlockK>
-void FallbackGemm<Math, Input, kBlockK>::preload() {
-  groupmm::preload(fallback::gemm_kernel<Math, Input, kBlockK>);
+Kernel row(unsigned macs_per_cycle) {
+  const gmm_shape tile{kSize, kSize, kBlockK};
+  Kernel kernel = describe_gemm<Input>(
+      "fallback_" + name_of_math<Math, Input>() + "_" + name_of(tile), tile, macs_per_cycle);
+  kernel.features = GMM_TAKES_OPERAND_LISTS | kLinearEpilogue;
+  if constexpr (kIsFp8<Input>) {
+    kernel.inputs =
+        scaled_formats(kDtypeOf<Input>, {Scaling::kTensor, Scaling::kRow, Scaling::kBlock});
+    kernel.outputs = kDtypeSet<bf16, f16, f32>;
+    kernel.features |= GMM_TAKES_RAGGED_ROWS;
+    kernel.upcasts = true;
+  } else {
+    kernel.outputs = kDtypeSet<Input, f32>;
+    kernel.features |= kAllForms | GMM_TAKES_SPLIT_K;
+  }
+  kernel.uses_tf32 = std::is_same_v<Math, tf32>;
+  kernel.launch = launch<Math, Input, kBlockK>;
+  kernel.preload = [] { preload(gemm_kernel<Math, Input, kBlockK>); };
+  return kernel;
 }
 
-#define GROUPMM_GENERAL(math, input, depth, rate) template struct FallbackGemm<math, input, depth>;
-#define GROUPMM_GENERAL_FP8(input, name, depth, rate) \
-  template struct FallbackGemm<bf16, input, depth>;
-#include "../kernels.def"
+std::vector<Kernel> kernels(unsigned) {
+  // The type that it multiplies, the input's type and K; then multiply-adds per cycle.
+  return {
+      row<bf16, bf16, 32>(256), row<f16, f16, 32>(256),   row<tf32, f32, 16>(160),
+      row<f32, f32, 16>(80),    row<bf16, e4m3, 32>(200), row<bf16, e4m3_fnuz, 32>(200),
+  };
+}
 
-}  // namespace groupmm
+const Registration registration({.order = 50, .run_on_hardware = {90}, .kernels = kernels});
+
+}  // namespace
+}  // namespace groupmm::fallback

@@ -1,5 +1,5 @@
-// An expert's activation and its derivatives, a run at a time, for the passes and for Hopper's
-// fused kernel.
+// An expert's activation and its derivatives, a vector at a time, for the auxiliary kernels and for
+// Hopper's fused epilogue.
 #pragma once
 
 #include <cmath>
@@ -9,18 +9,18 @@
 
 namespace groupmm::experts {
 
-// What one run of activations is made from: its gates and then its ups, or both in turn.
+// What one vector of activations is made from: its gates and then its ups, or both in turn.
 template <class T>
 struct Hidden {
   Vector<T> first, second;
 };
 
-// Where its two runs begin, and how many columns they have, for a run of so many activations.
+// Where its two vectors begin, and how many columns they have, for `count` activations.
 struct HiddenPlace {
   int cols[2], counts[2];
 
-  __device__ HiddenPlace(const gmm_activating& activating, int col, int count)
-      : HiddenPlace(activating.activation.gating, activating.width, col, count) {}
+  __device__ HiddenPlace(const gmm_activation& activation, int col, int count)
+      : HiddenPlace(activation.formula.gating, activation.width, col, count) {}
 
   __device__ HiddenPlace(gmm_gating gating, int width, int col, int count = kVectorCols) {
     const bool is_interleaved = gating == GMM_INTERLEAVED;
@@ -31,10 +31,10 @@ struct HiddenPlace {
   }
 };
 
-// Turns two runs whose elements alternate into a run of each kind, or back.
+// Turns two vectors whose elements alternate into a vector of each kind, or back.
 template <bool kSeparates, class T>
-__device__ __forceinline__ Hidden<T> regroup(const gmm_activation& activation, Hidden<T> from) {
-  if (activation.gating != GMM_INTERLEAVED) return from;
+__device__ __forceinline__ Hidden<T> regroup(const gmm_formula& formula, Hidden<T> from) {
+  if (formula.gating != GMM_INTERLEAVED) return from;
   Hidden<T> to{};
 #pragma unroll
   for (int i = 0; i < 2 * kVectorCols; ++i) {
@@ -46,83 +46,83 @@ __device__ __forceinline__ Hidden<T> regroup(const gmm_activation& activation, H
   return to;
 }
 
-// Calls `use` with the activation. The commonest are rebuilt from constants, so that the compiler
+// Calls `use` with the formula. The commonest are rebuilt from constants, so that the compiler
 // leaves out all that they do not need.
 template <class Use>
-__device__ __forceinline__ void specialize(const gmm_activation& given, Use use) {
-  const bool is_linear = given.curve == GMM_SIGMOID_WEIGHTED && given.cubic == 0;
+__device__ __forceinline__ void specialize(const gmm_formula& given, Use use) {
+  const bool is_linear = given.function == GMM_SIGMOID_WEIGHTED && given.cubic == 0;
   if (is_linear && given.gating == GMM_HALVES && given.linear == 1 && given.limit == INFINITY &&
       given.up_offset == 0) {
-    use(gmm_activation{GMM_SIGMOID_WEIGHTED, GMM_HALVES, 1, 0, INFINITY, -0.f});
+    use(gmm_formula{GMM_SIGMOID_WEIGHTED, GMM_HALVES, 1, 0, INFINITY, -0.f});
   } else if (is_linear && given.gating == GMM_INTERLEAVED) {
-    use(gmm_activation{GMM_SIGMOID_WEIGHTED, GMM_INTERLEAVED, given.linear, 0, given.limit,
-                       given.up_offset});
+    use(gmm_formula{GMM_SIGMOID_WEIGHTED, GMM_INTERLEAVED, given.linear, 0, given.limit,
+                    given.up_offset});
   } else {
     use(given);
   }
 }
 
-// A curve's values, and its slopes.
-struct Traced {
+// An activation function's values, and its slopes.
+struct Evaluated {
   Floats heights, slopes;
 };
 
 // A NaN stays one.
-__device__ __forceinline__ Traced trace(const gmm_activation& activation, const Floats& xs) {
+__device__ __forceinline__ Evaluated evaluate(const gmm_formula& formula, const Floats& xs) {
   constexpr float kRootHalf = 0.70710678f, kPeakDensity = 0.39894228f, kLog2E = 1.44269504f;
-  Traced traced;
+  Evaluated evaluated;
   const auto each = [&](auto at) {
 #pragma unroll
-    for (int i = 0; i < kVectorCols; ++i) at(xs[i], traced.heights[i], traced.slopes[i]);
+    for (int i = 0; i < kVectorCols; ++i) at(xs[i], evaluated.heights[i], evaluated.slopes[i]);
   };
-  if (activation.curve == GMM_SIGMOID_WEIGHTED) {
+  if (formula.function == GMM_SIGMOID_WEIGHTED) {
     each([&](float x, float& height, float& slope) {
       // The sigmoid is flat long before this bound, which keeps the cubic term finite.
-      const float bend = activation.cubic == 0 ? -0.f : activation.cubic * fminf(x * x, 1e4f);
-      const float power = x * (-kLog2E * (activation.linear + bend));
+      const float bend = formula.cubic == 0 ? -0.f : formula.cubic * fminf(x * x, 1e4f);
+      const float power = x * (-kLog2E * (formula.linear + bend));
       const float sigmoid = fast_reciprocal(1 + fast_exp2(power));
       height = x * sigmoid;
-      slope = fmaf(fmaf(-height, sigmoid, height), activation.linear + 3 * bend, sigmoid);
+      slope = fmaf(fmaf(-height, sigmoid, height), formula.linear + 3 * bend, sigmoid);
     });
-  } else if (activation.curve == GMM_GELU) {
+  } else if (formula.function == GMM_GELU) {
     each([&](float x, float& height, float& slope) {
       const float below = fmaf(0.5f, erff(x * kRootHalf), 0.5f);
       height = x * below;
       slope = fmaf(x * kPeakDensity, fast_exp2(-0.5f * kLog2E * x * x), below);
     });
   } else {
-    const bool squares = activation.curve == GMM_SQUARED_RELU;
+    const bool squares = formula.function == GMM_SQUARED_RELU;
     each([&](float x, float& height, float& slope) {
       const float positive = x < 0 ? 0 : x;
       height = squares ? positive * positive : positive;
       slope = squares ? 2 * positive : x <= 0 ? 0 : 1;
     });
   }
-  return traced;
+  return evaluated;
 }
 
-// A run of activations, and their slopes. What a caller does not use is never computed.
+// A vector of activations, and their slopes. What a caller does not use is never computed.
 struct Activated {
   Floats values, by_gate, by_up;
 };
 
 template <class T>
-__device__ __forceinline__ Activated activate(const gmm_activation& activation, Hidden<T> hidden) {
-  hidden = regroup<true>(activation, hidden);
+__device__ __forceinline__ Activated activate(const gmm_formula& formula, Hidden<T> hidden) {
+  hidden = regroup<true>(formula, hidden);
   const Floats gates = hidden.first.to_floats(), ups = hidden.second.to_floats();
-  const float limit = activation.limit;
+  const float limit = formula.limit;
   Floats clamped;
 #pragma unroll
   for (int i = 0; i < kVectorCols; ++i) clamped[i] = gates[i] > limit ? limit : gates[i];
-  const Traced curve = trace(activation, clamped);
+  const Evaluated function = evaluate(formula, clamped);
   Activated result;
 #pragma unroll
   for (int i = 0; i < kVectorCols; ++i) {
     const bool is_past = fabsf(ups[i]) > limit;
-    const float factor = (is_past ? copysignf(limit, ups[i]) : ups[i]) + activation.up_offset;
-    result.values[i] = curve.heights[i] * factor;
-    result.by_gate[i] = gates[i] > limit ? 0 : curve.slopes[i] * factor;
-    result.by_up[i] = is_past ? 0 : curve.heights[i];
+    const float up = (is_past ? copysignf(limit, ups[i]) : ups[i]) + formula.up_offset;
+    result.values[i] = function.heights[i] * up;
+    result.by_gate[i] = gates[i] > limit ? 0 : function.slopes[i] * up;
+    result.by_up[i] = is_past ? 0 : function.heights[i];
   }
   return result;
 }
@@ -131,16 +131,16 @@ template <class T>
 struct Differentiated {
   Hidden<T> gradient;
   Vector<T> weighted_activations;
-  float dot;
+  float dot;  // this lane's partial sum of the routing weight's gradient
 };
 
 // `gradient` is that of the activations, but for the row's weight.
 template <class T, class Gradient>
-__device__ __forceinline__ Differentiated<T> differentiate(const gmm_activation& activation,
+__device__ __forceinline__ Differentiated<T> differentiate(const gmm_formula& formula,
                                                            Hidden<T> hidden,
                                                            Vector<Gradient> gradient,
                                                            float weight) {
-  Activated at = activate(activation, hidden);
+  Activated at = activate(formula, hidden);
   const Floats unweighted = gradient.to_floats();
   float dot = 0;
 #pragma unroll
@@ -151,14 +151,14 @@ __device__ __forceinline__ Differentiated<T> differentiate(const gmm_activation&
     at.by_up[i] *= weight * unweighted[i];
   }
   const Hidden<T> apart{Vector<T>::rounded(at.by_gate), Vector<T>::rounded(at.by_up)};
-  return {regroup<false>(activation, apart), Vector<T>::rounded(at.values), dot};
+  return {regroup<false>(formula, apart), Vector<T>::rounded(at.values), dot};
 }
 
 template <class T>
-__device__ __forceinline__ Hidden<T> load_hidden(const gmm_activating& activating, int row,
+__device__ __forceinline__ Hidden<T> load_hidden(const gmm_activation& activation, int row,
                                                  const HiddenPlace& place) {
-  return {load<T>(activating.hidden, row, place.cols[0], place.counts[0]),
-          load<T>(activating.hidden, row, place.cols[1], place.counts[1])};
+  return {load<T>(activation.hidden, row, place.cols[0], place.counts[0]),
+          load<T>(activation.hidden, row, place.cols[1], place.counts[1])};
 }
 
 }  // namespace groupmm::experts

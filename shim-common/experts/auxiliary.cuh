@@ -1,43 +1,34 @@
-// What the kernels of all passes share: their arguments, and how teams of lanes divide the work.
+// What the auxiliary kernels share: how teams of lanes divide the work, and how they read ids and
+// weights.
 #pragma once
 
 #include <algorithm>
 
-#include "families.cuh"
+#include "registry.cuh"
 #include "vectors.cuh"
 
 namespace groupmm::experts {
 
-// A pass, with copies of what it points at.
-struct Aux {
-  gmm_pass pass;
-  gmm_routing routing;
-  gmm_activating activating;
-  bool has_routing, has_activating;
+__host__ __device__ inline int slots_of(const gmm_routing& routing) {
+  return routing.tokens * routing.top_k;
+}
 
-  explicit Aux(const gmm_pass& given)
-      : pass(given),
-        routing(given.routing ? *given.routing : gmm_routing{}),
-        activating(given.activating ? *given.activating : gmm_activating{}),
-        has_routing(given.routing),
-        has_activating(given.activating) {}
+__host__ __device__ inline int blocks_across(int cols) { return ceil_div(cols, GMM_BLOCK); }
 
-  __host__ __device__ int slots() const { return routing.tokens * routing.top_k; }
-  __host__ __device__ int blocks_across() const { return ceil_div(pass.cols, GMM_BLOCK); }
-  int most_rows() const { return has_routing ? slots() : pass.rows; }
-  __device__ int live_rows() const {
-    return has_routing ? routing.bounds[routing.experts] : pass.rows;
-  }
+inline void expect_ids(const gmm_typed& ids) {
+  expect_dtype(ids.dtype, 1u << GMM_I32 | 1u << GMM_I64, "ids");
+}
 
-  // Negative if the expert is elsewhere.
-  __device__ int expert_of(int slot) const {
-    const gmm_matrix& ids = pass.ids.matrix;
-    const int token = slot / routing.top_k, place = slot % routing.top_k;
-    const int64_t id = pass.ids.dtype == GMM_I64 ? *element_at<const int64_t>(ids, token, place)
-                                                 : *element_at<const int32_t>(ids, token, place);
-    return id < 0 || id >= routing.experts ? -1 : id;
-  }
-};
+// Negative if the expert is elsewhere.
+__device__ inline int expert_of(const gmm_routing& routing, const gmm_typed& ids, int slot) {
+  const int token = slot / routing.top_k, place = slot % routing.top_k;
+  const int64_t id = ids.dtype == GMM_I64 ? *element_at<const int64_t>(ids.matrix, token, place)
+                                          : *element_at<const int32_t>(ids.matrix, token, place);
+  return id < 0 || id >= routing.experts ? -1 : id;
+}
+
+// The types that `with_type` knows, which the host must check.
+constexpr uint32_t kFloatTypes = kDtypeSet<bf16, f16, f32>;
 
 // Calls `use` with a null pointer to the floating-point type.
 template <class Use>
@@ -58,7 +49,7 @@ constexpr int kThreads = 256, kTeams = kThreads / kTeamLanes;
 // A lane's part of a team's block of one row.
 struct Place {
   int row, block, col;
-  int count;      // of its columns that there are: 0 to 8
+  int count;      // how many of its 8 columns exist
   bool is_first;  // whether it is the first lane of a team that has work
 };
 
@@ -80,25 +71,25 @@ __device__ __forceinline__ void for_each_block(int rows, int blocks, int cols, W
   }
 }
 
-// Far more blocks than are resident, so that the hardware evens them out.
-inline unsigned blocks_for(const Job& job, int64_t rows, int64_t blocks_across) {
+// Far more CTAs than are resident, so that the hardware evens them out.
+inline unsigned ctas_for(const Job& job, int64_t rows, int64_t blocks) {
   constexpr unsigned kCtasPerSm = 64;
-  const int64_t wanted = ceil_div<int64_t>(rows * blocks_across, kTeams);
+  const int64_t wanted = ceil_div<int64_t>(rows * blocks, kTeams);
   return std::clamp<int64_t>(wanted, 1, job.resident_ctas(kCtasPerSm));
 }
 
-// Each pass's kernel begins with this.
+// Each auxiliary kernel begins with this.
 __device__ inline void pdl_sync() {
   pdl_wait();
   pdl_launch_dependents();
 }
 
-void route(const Job& job, const Aux& sweep);
+void route(const Job& job, const gmm_route& sort);
 void preload_route();
 
 template <class T>
 struct Quantizer {
-  static void launch(const Job& job, const Aux& sweep);
+  static void launch(const Job& job, const gmm_quantize& work);
   static void preload();
 };
 

@@ -1,30 +1,29 @@
-// From activations to FP8: a scale is the largest magnitude over the format's largest value.
+// Quantises rows to FP8. A scale is the largest magnitude over the format's largest value.
 #include <cfloat>
 
 #include "activation.cuh"
 #include "auxiliary.cuh"
+#include "scales.cuh"
 
 namespace groupmm::experts {
 namespace {
 
 struct Params {
-  Aux sweep;
-  int maxima;  // how many a whole tensor has left in scratch
+  gmm_quantize work;
+  bool has_blocks;  // whether a team has a block of a row, with its own scale, or else the row
+  int maxima;       // how many `maxima_kernel` leaves
 
-  // A team has a block of a row if that has a scale of its own, and otherwise the row.
-  __host__ __device__ bool has_blocks() const { return sweep.pass.scaling == GMM_PER_BLOCK; }
-  __host__ __device__ int units_across() const { return has_blocks() ? sweep.blocks_across() : 1; }
+  __host__ __device__ int units_across() const { return has_blocks ? blocks_across(work.cols) : 1; }
 };
 
 template <class T>
-__device__ __forceinline__ Floats read(const Aux& sweep, int row, int col, int count) {
-  const gmm_activating& activating = sweep.activating;
-  if (!sweep.has_activating) {
-    const int line = sweep.has_routing ? sweep.routing.token_of_row[row] : row;
-    return load<T>(sweep.pass.from.matrix, line, col, count).to_floats();
+__device__ __forceinline__ Floats read(const gmm_quantize& work, int row, int col, int count) {
+  const gmm_activation& activation = work.activation;
+  if (!work.has_activation) {
+    return load<T>(work.from, work.row_index ? work.row_index[row] : row, col, count).to_floats();
   }
-  const Hidden<T> hidden = load_hidden<T>(activating, row, {activating, col, count});
-  return Vector<T>::rounded(activate(activating.activation, hidden).values).to_floats();
+  const Hidden<T> hidden = load_hidden<T>(activation, row, {activation, col, count});
+  return Vector<T>::rounded(activate(activation.formula, hidden).values).to_floats();
 }
 
 // As bits, magnitudes keep their order, and NaN is the largest.
@@ -38,79 +37,80 @@ __device__ inline unsigned team_largest(unsigned own) {
   return over_team(own, [](unsigned a, unsigned b) { return max(a, b); });
 }
 
-__device__ inline float scale_for(const gmm_pass& pass, unsigned largest) {
-  const float most = pass.to.dtype == GMM_E4M3 ? e4m3::kLargest : e4m3_fnuz::kLargest;
+// `scaling_of` has refused any type but the two E4M3.
+__device__ inline float scale_for(const gmm_quantize& work, unsigned largest) {
+  const float most = work.format.element == GMM_E4M3 ? e4m3::kLargest : e4m3_fnuz::kLargest;
   const float scale = __uint_as_float(largest) / most;
   return scale < FLT_MIN ? FLT_MIN : scale;
 }
 
-__device__ __forceinline__ void write(const gmm_typed& to, int row, int col, int count,
+__device__ __forceinline__ void write(const gmm_quantize& work, int row, int col, int count,
                                       Floats values, float scale) {
 #pragma unroll
   for (float& value : values.values) value /= scale;
-  if (to.dtype == GMM_E4M3) {
-    store(to.matrix, row, col, count, Vector<e4m3>::rounded(values));
+  if (work.format.element == GMM_E4M3) {
+    store(work.to, row, col, count, Vector<e4m3>::rounded(values));
   } else {
-    store(to.matrix, row, col, count, Vector<e4m3_fnuz>::rounded(values));
+    store(work.to, row, col, count, Vector<e4m3_fnuz>::rounded(values));
   }
 }
 
-// Each block leaves the largest magnitude that it has met.
+// Each CTA leaves the largest magnitude that it has met.
 template <class T>
 __global__ void __launch_bounds__(kThreads) maxima_kernel(GROUPMM_IN_PLACE Params params) {
   static_assert(kTeams == kTeamLanes, "one team reduces the teams' maxima");
   __shared__ unsigned of_teams[kTeams];
-  const gmm_pass& pass = params.sweep.pass;
+  const gmm_quantize& work = params.work;
   unsigned largest = 0;
   pdl_sync();
-  for_each_block(pass.rows, params.sweep.blocks_across(), pass.cols, [&](const Place& at) {
-    largest = largest_of(load<T>(pass.from.matrix, at.row, at.col, at.count).to_floats(), largest);
+  for_each_block(work.rows, blocks_across(work.cols), work.cols, [&](const Place& at) {
+    largest = largest_of(load<T>(work.from, at.row, at.col, at.count).to_floats(), largest);
   });
   largest = team_largest(largest);
   if (threadIdx.x % kTeamLanes == 0) of_teams[threadIdx.x / kTeamLanes] = largest;
   __syncthreads();
   largest = team_largest(of_teams[threadIdx.x % kTeams]);
-  if (threadIdx.x == 0) static_cast<unsigned*>(pass.scratch)[blockIdx.x] = largest;
+  if (threadIdx.x == 0) work.maxima[blockIdx.x] = largest;
 }
 
 template <class T>
 __global__ void __launch_bounds__(kThreads) whole_tensor_kernel(GROUPMM_IN_PLACE Params params) {
-  const gmm_pass& pass = params.sweep.pass;
+  const gmm_quantize& work = params.work;
   unsigned largest = 0;
   pdl_sync();
   for (int i = threadIdx.x % kTeamLanes; i < params.maxima; i += kTeamLanes) {
-    largest = max(largest, static_cast<const unsigned*>(pass.scratch)[i]);
+    largest = max(largest, work.maxima[i]);
   }
-  const float scale = scale_for(pass, team_largest(largest));
-  if (blockIdx.x == 0 && threadIdx.x == 0) *static_cast<float*>(pass.scales.data) = scale;
-  for_each_block(pass.rows, params.sweep.blocks_across(), pass.cols, [&](const Place& at) {
-    const Floats values = load<T>(pass.from.matrix, at.row, at.col, at.count).to_floats();
-    write(pass.to, at.row, at.col, at.count, values, scale);
+  const float scale = scale_for(work, team_largest(largest));
+  if (blockIdx.x == 0 && threadIdx.x == 0) *static_cast<float*>(work.scales.data) = scale;
+  for_each_block(work.rows, blocks_across(work.cols), work.cols, [&](const Place& at) {
+    const Floats values = load<T>(work.from, at.row, at.col, at.count).to_floats();
+    write(work, at.row, at.col, at.count, values, scale);
   });
 }
 
 // What lies past a unit's first block is read twice.
 template <class T>
 __global__ void __launch_bounds__(kThreads) quantize_kernel(GROUPMM_IN_PLACE Params params) {
-  const Aux& sweep = params.sweep;
-  const gmm_pass& pass = sweep.pass;
+  const gmm_quantize& work = params.work;
   pdl_sync();
-  for_each_block(sweep.live_rows(), params.units_across(), pass.cols, [&](const Place& at) {
+  const int rows = work.live_rows ? *work.live_rows : work.rows;
+  for_each_block(rows, params.units_across(), work.cols, [&](const Place& at) {
     const auto for_the_rest = [&](auto use) {
-      if (params.has_blocks() || at.count == 0) return;
+      if (params.has_blocks || at.count == 0) return;
 #pragma unroll 2
-      for (int col = at.col + GMM_BLOCK; col < pass.cols; col += GMM_BLOCK) {
-        use(col, load<T>(pass.from.matrix, at.row, col, pass.cols - col).to_floats());
+      for (int col = at.col + GMM_BLOCK; col < work.cols; col += GMM_BLOCK) {
+        use(col, load<T>(work.from, at.row, col, work.cols - col).to_floats());
       }
     };
-    const Floats first = read<T>(sweep, at.row, at.col, at.count);
+    const Floats first = read<T>(work, at.row, at.col, at.count);
     unsigned largest = largest_of(first, 0);
     for_the_rest([&](int, const Floats& values) { largest = largest_of(values, largest); });
-    const float scale = scale_for(pass, team_largest(largest));
-    if (at.is_first) *element_at<float>(pass.scales, at.row, at.block) = scale;
-    write(pass.to, at.row, at.col, at.count, first, scale);
+    const float scale = scale_for(work, team_largest(largest));
+    if (at.is_first) *element_at<float>(work.scales, at.row, at.block) = scale;
+    write(work, at.row, at.col, at.count, first, scale);
     for_the_rest([&](int col, const Floats& values) {
-      write(pass.to, at.row, col, pass.cols - col, values, scale);
+      write(work, at.row, col, work.cols - col, values, scale);
     });
   });
 }
@@ -118,16 +118,17 @@ __global__ void __launch_bounds__(kThreads) quantize_kernel(GROUPMM_IN_PLACE Par
 }  // namespace
 
 template <class T>
-void Quantizer<T>::launch(const Job& job, const Aux& sweep) {
-  Params params{sweep};
-  if (sweep.pass.scaling != GMM_PER_TENSOR) {
-    const unsigned blocks = blocks_for(job, sweep.most_rows(), params.units_across());
-    return enqueue(job, quantize_kernel<T>, {blocks, kThreads}, params);
+void Quantizer<T>::launch(const Job& job, const gmm_quantize& work) {
+  const Scaling scaling = scaling_of(work.format);
+  Params params{work, scaling == Scaling::kBlock};
+  if (scaling != Scaling::kTensor) {
+    const unsigned ctas = ctas_for(job, work.rows, params.units_across());
+    return enqueue(job, quantize_kernel<T>, {ctas, kThreads}, params);
   }
-  const unsigned wanted = blocks_for(job, sweep.pass.rows, sweep.blocks_across());
-  const unsigned blocks = params.maxima = std::min<unsigned>(wanted, GMM_MOST_MAXIMA);
-  enqueue(job, maxima_kernel<T>, {blocks, kThreads}, params);
-  enqueue(job, whole_tensor_kernel<T>, {blocks, kThreads}, params);
+  const unsigned wanted = ctas_for(job, work.rows, blocks_across(work.cols));
+  const unsigned ctas = params.maxima = std::min<unsigned>(wanted, GMM_MOST_MAXIMA);
+  enqueue(job, maxima_kernel<T>, {ctas, kThreads}, params);
+  enqueue(job, whole_tensor_kernel<T>, {ctas, kThreads}, params);
 }
 
 template <class T>

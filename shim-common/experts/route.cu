@@ -1,8 +1,8 @@
 // A stable counting sort of slots by expert. A weight gradient sums rows in their order, so that
 // must not be left to chance.
 //
-// The slots are cut into parts. A block ranks each slot among its part's of the same expert, one
-// block turns the parts' counts into first rows, and a slot's row is that plus its rank.
+// The slots are divided into parts. A CTA ranks each slot among its part's slots of the same
+// expert, one CTA turns the parts' counts into first rows, and a slot's row is that plus its rank.
 #include "auxiliary.cuh"
 #include "groups.cuh"
 
@@ -14,19 +14,18 @@ constexpr int kSorters = 512;
 enum Phase : unsigned { kRank = 1, kScan = 2, kPlace = 4 };
 
 struct Params {
-  Aux sweep;
+  gmm_route sort;
   unsigned phases;
 
-  __device__ int* counts() const { return static_cast<int*>(sweep.pass.scratch); }
   __device__ int& count(int expert, int part) const {
-    return counts()[expert * sweep.pass.parts + part];
+    return sort.counts[expert * sort.parts + part];
   }
   // The caller's ids are read once, so rows and counts agree even if it changes them meanwhile.
   __device__ int& expert_of(int slot) const {
-    return counts()[int64_t(sweep.routing.experts) * sweep.pass.parts + slot];
+    return sort.counts[int64_t(sort.routing.experts) * sort.parts + slot];
   }
   __device__ int first_slot(int part) const {
-    return min(sweep.slots(), part * ceil_div(sweep.slots(), sweep.pass.parts));
+    return min(slots_of(sort.routing), part * ceil_div(slots_of(sort.routing), sort.parts));
   }
 };
 
@@ -45,13 +44,14 @@ __device__ inline int equals_before(const int4* ids, int id) {
 // Leaves each slot's rank in the place of its row.
 __device__ inline void rank_part(const Params& params, int part) {
   __shared__ int4 ids[kSorters / 4];
-  const gmm_routing& routing = params.sweep.routing;
+  const gmm_routing& routing = params.sort.routing;
   for (int expert = threadIdx.x; expert < routing.experts; expert += kSorters) {
     params.count(expert, part) = 0;
   }
   const int end = params.first_slot(part + 1);
   for (int first = params.first_slot(part); first < end; first += kSorters) {
-    const int slot = first + threadIdx.x, id = slot < end ? params.sweep.expert_of(slot) : -1;
+    const int slot = first + threadIdx.x,
+              id = slot < end ? expert_of(routing, params.sort.ids, slot) : -1;
     reinterpret_cast<int*>(ids)[threadIdx.x] = id;
     __syncthreads();
     const int rank = id < 0 ? -1 : params.count(id, part) + equals_before(ids, id);
@@ -67,16 +67,16 @@ __device__ inline void rank_part(const Params& params, int part) {
 __device__ inline void scan_counts(const Params& params) {
   constexpr int kWarps = kSorters / kWarpSize;
   __shared__ int warp_sums[kWarps];
-  const gmm_routing& routing = params.sweep.routing;
-  const gmm_matrix counts{params.counts(), 0, 1};
-  const int length = routing.experts * params.sweep.pass.parts, warp = threadIdx.x / kWarpSize;
+  const gmm_routing& routing = params.sort.routing;
+  const gmm_matrix counts{params.sort.counts, 0, 1};
+  const int length = routing.experts * params.sort.parts, warp = threadIdx.x / kWarpSize;
   int total = 0;
   for (int first = 0; first < length; first += kSorters * kVectorCols) {
     const int at = first + threadIdx.x * kVectorCols;
-    Vector<int> run = load<int>(counts, 0, at, length - at);
+    Vector<int> vector = load<int>(counts, 0, at, length - at);
     int own = 0;
 #pragma unroll
-    for (const int count : run.words) own += count;
+    for (const int count : vector.words) own += count;
     int next = scan_warp(own, [](int a, int b) { return a + b; });
     if (lane() == kWarpSize - 1) warp_sums[warp] = next;
     __syncthreads();
@@ -87,11 +87,11 @@ __device__ inline void scan_counts(const Params& params) {
       total += warp_sums[i];
     }
 #pragma unroll
-    for (uint32_t& word : run.words) {
+    for (uint32_t& word : vector.words) {
       next += word;
       word = next - word;
     }
-    store(counts, 0, at, length - at, run);
+    store(counts, 0, at, length - at, vector);
     __syncthreads();
   }
   for (int expert = threadIdx.x; expert <= routing.experts; expert += kSorters) {
@@ -100,12 +100,12 @@ __device__ inline void scan_counts(const Params& params) {
 }
 
 __device__ inline void place_part(const Params& params, int part) {
-  const gmm_routing& routing = params.sweep.routing;
+  const gmm_routing& routing = params.sort.routing;
   const int end = params.first_slot(part + 1);
   for (int slot = params.first_slot(part) + threadIdx.x; slot < end; slot += kSorters) {
     const int id = params.expert_of(slot), token = slot / routing.top_k;
     const int rank = routing.row_of_slot[slot];
-    const gmm_typed& weights = params.sweep.pass.from;
+    const gmm_typed& weights = params.sort.weights;
     const float weight = weights.matrix.data ? read_any(weights, token, slot % routing.top_k) : 0;
     if (id < 0) continue;
     const int row = routing.row_of_slot[slot] = params.count(id, part) + rank;
@@ -114,9 +114,9 @@ __device__ inline void place_part(const Params& params, int part) {
   }
 }
 
-// A grid of one block may do all phases.
+// A grid of one CTA may do all phases.
 __global__ void __launch_bounds__(kSorters) route_kernel(GROUPMM_IN_PLACE Params params) {
-  const int parts = params.sweep.pass.parts;
+  const int parts = params.sort.parts;
   pdl_sync();
   for (int part = blockIdx.x; params.phases & kRank && part < parts; part += gridDim.x) {
     rank_part(params, part);
@@ -130,15 +130,17 @@ __global__ void __launch_bounds__(kSorters) route_kernel(GROUPMM_IN_PLACE Params
 
 }  // namespace
 
-void route(const Job& job, const Aux& sweep) {
-  const auto run = [&](unsigned blocks, unsigned phases) {
-    enqueue(job, route_kernel, {blocks, kSorters}, Params{sweep, phases});
+void route(const Job& job, const gmm_route& sort) {
+  expect_ids(sort.ids);
+  if (sort.weights.matrix.data) expect_dtype(sort.weights.dtype, kFloatTypes, "routing weights");
+  const auto run = [&](unsigned ctas, unsigned phases) {
+    enqueue(job, route_kernel, {ctas, kSorters}, Params{sort, phases});
   };
-  const unsigned blocks = std::min<unsigned>(sweep.pass.parts, job.launch.sms);
-  if (blocks == 1) return run(1, kRank | kScan | kPlace);
-  run(blocks, kRank);
+  const unsigned ctas = std::min<unsigned>(sort.parts, job.launch.sms);
+  if (ctas == 1) return run(1, kRank | kScan | kPlace);
+  run(ctas, kRank);
   run(1, kScan);
-  run(blocks, kPlace);
+  run(ctas, kPlace);
 }
 
 void preload_route() { preload(route_kernel); }

@@ -1,7 +1,7 @@
-// How the passes move through memory: a lane has a run of 8 columns, and a team of lanes a block.
+// How the auxiliary kernels move through memory. A lane has a vector of 8 columns, and a team of 16
+// neighbouring lanes has a block of GMM_BLOCK columns.
 #pragma once
 
-#include "groupmm_shim_experts.h"
 #include "operand.cuh"
 #include "warp.cuh"
 #include "words.cuh"
@@ -21,21 +21,23 @@ struct Floats {
 template <class T>
 struct Vector : Packed<T, kVectorCols> {
   static constexpr int kBits = 8 * sizeof(T);
+  static_assert(kBits == 8 || kBits == 16 || kBits == 32);
 
   __device__ __forceinline__ static Vector rounded(const Floats& floats) {
-    Vector run{};
+    Vector vector{};
 #pragma unroll
     for (int i = 0; i < kVectorCols; ++i) {
-      if constexpr (kBits == 8) run.set(i, T(floats[i]).bits);
+      if constexpr (kBits == 8) vector.set(i, T(floats[i]).bits);
       if constexpr (kBits == 16) {
-        if (i % 2) run.words[i / 2] = downcast_pair<T>(floats[i - 1], floats[i]);
+        if (i % 2) vector.words[i / 2] = downcast_pair<T>(floats[i - 1], floats[i]);
       }
-      if constexpr (kBits == 32) run.words[i] = __float_as_uint(floats[i]);
+      if constexpr (kBits == 32) vector.words[i] = __float_as_uint(floats[i]);
     }
-    return run;
+    return vector;
   }
 
   __device__ __forceinline__ Floats to_floats() const {
+    static_assert(kBits != 8);
     Floats floats;
 #pragma unroll
     for (int i = 0; i < kVectorCols; ++i) {
@@ -62,25 +64,25 @@ template <class T>
 __device__ __forceinline__ Vector<T> load(const gmm_matrix& from, int row, int col, int count) {
   const auto* first = element_at<const Bits<T>>(from, row, col);
   if (is_vector<T>(from, first, count)) return *reinterpret_cast<const Vector<T>*>(first);
-  Vector<T> run{};
+  Vector<T> vector{};
 #pragma unroll
   for (int i = 0; i < kVectorCols; ++i, first += from.col_stride) {
-    if (i < count) run.set(i, *first);
+    if (i < count) vector.set(i, *first);
   }
-  return run;
+  return vector;
 }
 
 template <class T>
 __device__ __forceinline__ void store(const gmm_matrix& to, int row, int col, int count,
-                                      const Vector<T>& run) {
+                                      const Vector<T>& vector) {
   auto* first = element_at<Bits<T>>(to, row, col);
   if (is_vector<T>(to, first, count)) {
-    *reinterpret_cast<Vector<T>*>(first) = run;
+    *reinterpret_cast<Vector<T>*>(first) = vector;
     return;
   }
 #pragma unroll
   for (int i = 0; i < kVectorCols; ++i, first += to.col_stride) {
-    if (i < count) *first = run.get(i);
+    if (i < count) *first = vector.get(i);
   }
 }
 

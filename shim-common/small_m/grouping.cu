@@ -1,5 +1,5 @@
 // A counting sort of rows by adapter. Their order within one is left to chance, which changes no
-// bit: a row's sums do not depend on its place in a tile.
+// bit: a row's accumulators do not depend on its place in a tile.
 #include "launch.cuh"
 #include "segments.cuh"
 
@@ -14,7 +14,7 @@ struct Params {
   int* grouping;
 };
 
-// The whole block calls it. It leaves each bucket's end in `ends`. Rows with no adapter come last.
+// The whole CTA calls it. It leaves each bucket's end in `ends`. Rows with no adapter come last.
 __device__ __forceinline__ void sort(const Params& params, int buckets, int* ends) {
   int* const order = params.grouping + buckets;
   const auto take_place = [&](int row) {
@@ -42,7 +42,7 @@ __device__ __forceinline__ void sort(const Params& params, int buckets, int* end
   }
 }
 
-// One block. Rows queue for their counters, so those lie in shared memory if they fit.
+// One CTA. Rows queue for their counters, so those lie in shared memory if they fit.
 __global__ void __launch_bounds__(kThreads) grouping_kernel(GROUPMM_IN_PLACE Params params) {
   __shared__ int ends[kThreads];
   const int buckets = params.ids.adapters + 1;
@@ -57,7 +57,7 @@ __global__ void __launch_bounds__(kThreads) grouping_kernel(GROUPMM_IN_PLACE Par
 }  // namespace
 
 void group_rows(const Job& job, const Ids& ids) {
-  const Params params{ids, job.launch.shape.m, job.launch.segments->grouping};
+  const Params params{ids, job.gemm().shape.m, job.gemm().segments->grouping};
   enqueue(job, grouping_kernel, {1, kThreads}, params);
 }
 

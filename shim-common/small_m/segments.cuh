@@ -21,7 +21,7 @@ struct Ids {
   }
 };
 
-// One output and its factors. A launch may have several, such as those of Q, K and V.
+// One output and its operands. A launch may have several, such as those of Q, K and V.
 struct FusedOutput {
   gmm_matrix a;
   Operand b;
@@ -42,27 +42,27 @@ struct Adapter {
 struct Adapters {
   Ids ids;
   gmm_table ranks, scales;
-  bool rank_limits_depth;
+  bool rank_limits_k;
 
   template <class Input>
-  __device__ Adapter<Input> of(int segment, const FusedOutput& slice) const {
+  __device__ Adapter<Input> of(int segment, const FusedOutput& fused) const {
     const int id = ids.at(segment);
     if (id < 0) return {};
     // These four loads wait together.
-    const int most = rank_limits_depth ? slice.k : slice.n;
+    const int most = rank_limits_k ? fused.k : fused.n;
     const int64_t claimed = ranks.data ? integer_at(ranks, id) : most;
-    const int64_t address = slice.addresses.data ? integer_at(slice.addresses, id) : 0;
+    const int64_t address = fused.addresses.data ? integer_at(fused.addresses, id) : 0;
     const float scale =
         scales.data ? static_cast<const float*>(scales.data)[id * scales.stride] : 1;
-    Matrix<const Input> weights = slice.b.of<const Input>(Tile{id});
+    Matrix<const Input> weights = fused.b.of<const Input>(Tile{id});
 
     const int rank = claimed < 0 ? 0 : claimed > most ? most : claimed;
-    const int cols = rank_limits_depth ? slice.n : rank, depth = rank_limits_depth ? rank : slice.k;
-    const bool is_read = slice.addresses.data && cols > 0 && depth > 0;
+    const int n = rank_limits_k ? fused.n : rank, k = rank_limits_k ? rank : fused.k;
+    const bool is_read = fused.addresses.data && n > 0 && k > 0;
     const bool is_lost = is_read && (address == 0 || address % sizeof(Input) != 0);
     if (rank != claimed || is_lost) *ids.saw_bad_value = 1;
     weights.data = reinterpret_cast<const Input*>(uintptr_t(weights.data) + address);
-    return {weights, is_lost ? 0 : cols, is_lost ? 0 : depth, scale};
+    return {weights, is_lost ? 0 : n, is_lost ? 0 : k, scale};
   }
 };
 

@@ -1,7 +1,7 @@
-// A warp's product, from global memory straight to the registers of its MMAs.
+// A warp's GEMM, from global memory straight to the registers of its MMAs.
 //
-// The weights are the MMA's left factor, so that few rows waste little. A sum does not care how its
-// depth is ordered or its columns are numbered, so each lane simply takes what lies together.
+// The weights are the MMA's A operand, so that few rows waste little. K may be permuted if A and B
+// agree, and so may the columns, so each lane loads 16 contiguous bytes.
 #pragma once
 
 #include "segments.cuh"
@@ -10,73 +10,74 @@
 namespace groupmm::small_m {
 
 // Along which dimension the weights are read in vectors. With none, the rows are not either.
-enum class Vectors { kAlongDepth, kAcross, kNone };
+enum class Vectors { kAlongK, kAlongN, kNone };
 
 template <class Config>
-class WarpProduct {
+class WarpGemm {
   using Input = typename Config::Input;
-  static constexpr int kChunk = kVectorBytes / sizeof(Input);
-  // A lane has this many neighbouring columns, and one row of each block.
+  static constexpr int kVector = kVectorBytes / sizeof(Input);
+  // A lane has this many neighbouring columns, and one row in each `Mma::kSide` of the tile's.
   static constexpr int kLaneCols = Config::kBlockN / Mma::kSide,
-                       kBlocks = Config::kBlockM / Mma::kSide;
-  static_assert(kLaneCols * sizeof(Input) >= 4 && kLaneCols <= kChunk);
+                       kRowsPerLane = Config::kBlockM / Mma::kSide;
+  static constexpr int kBlockK = Config::kBlockK;
+  static_assert(kLaneCols * sizeof(Input) >= 4 && kLaneCols <= kVector);
 
  public:
-  static constexpr int kRoundDepth = Config::kSteps * Config::kStepDepth;
-
   // `weights` begins at the warp's columns, of which there are `cols`.
-  __device__ WarpProduct(Mma mma, Matrix<const Input> a, Rows rows, Matrix<const Input> weights,
-                         int cols, int depth)
+  __device__ WarpGemm(Mma mma, Matrix<const Input> a, Rows rows, Matrix<const Input> weights,
+                      int cols, int k)
       : mma_(mma),
         weights_(weights.from(0, mma_.index() * kLaneCols)),
         cols_(cols - mma_.index() * kLaneCols),
-        depth_(depth),
-        depth_stride_(a.col_stride),
-        vectors_(vectors_for(a, weights, cols, depth)) {
+        k_(k),
+        k_stride_(a.col_stride),
+        vectors_(vectors_for(a, weights, cols, k)) {
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
-      const int row = block * Mma::kSide + mma_.index();
-      rows_[block] = row < rows.count ? &a(rows.at(row), 0) : nullptr;
+    for (int part = 0; part < kRowsPerLane; ++part) {
+      const int row = part * Mma::kSide + mma_.index();
+      rows_[part] = row < rows.count ? &a(rows.at(row), 0) : nullptr;
     }
   }
 
-  // Of the rounds of depth it takes `first`, and then every `stride`th.
+  // Of the k-blocks it takes `first`, and then every `stride`th.
   __device__ __forceinline__ void multiply(int first, int stride) {
     switch (vectors_) {
-      case Vectors::kAlongDepth:
-        return run<Vectors::kAlongDepth>(first, stride);
-      case Vectors::kAcross:
-        return run<Vectors::kAcross>(first, stride);
+      case Vectors::kAlongK:
+        return run<Vectors::kAlongK>(first, stride);
+      case Vectors::kAlongN:
+        return run<Vectors::kAlongN>(first, stride);
       case Vectors::kNone:
         return run<Vectors::kNone>(first, stride);
     }
   }
 
-  // Calls `visit` with the row, the column and the value of each of the lane's sums.
+  // Calls `visit` with the row, the column and the value of each of the lane's accumulators.
   template <class Visit>
-  __device__ __forceinline__ void for_each_sum(Visit visit) const {
+  __device__ __forceinline__ void for_each_accumulator(Visit visit) const {
 #pragma unroll
-    for (int block = 0; block < kBlocks; ++block) {
+    for (int part = 0; part < kRowsPerLane; ++part) {
 #pragma unroll
       for (int i = 0; i < kLaneCols / Mma::kColumns * Mma::kAccumulators; ++i) {
-        const int mma = i / Mma::kAccumulators, sum = i % Mma::kAccumulators;
-        const int col = mma_.weight_index(sum) * kLaneCols + mma * Mma::kColumns + Mma::column(sum);
-        visit(block * Mma::kSide + mma_.row_index(sum), col, sums_[block][mma][sum]);
+        const int mma = i / Mma::kAccumulators, accumulator = i % Mma::kAccumulators;
+        const int col = mma_.weight_index(accumulator) * kLaneCols + mma * Mma::kColumns +
+                        Mma::column(accumulator);
+        visit(part * Mma::kSide + mma_.row_index(accumulator), col,
+              accumulators_[part][mma][accumulator]);
       }
     }
   }
 
  private:
-  // No vector may cross the end of a line, which can be that of an allocation.
+  // No vector may cross the end of the contiguous dimension, which can be that of an allocation.
   __device__ static Vectors vectors_for(Matrix<const Input> a, Matrix<const Input> weights,
-                                        int cols, int depth) {
-    const auto suits = [](Matrix<const Input> lines, int length, int vector) {
-      const uint64_t places = uintptr_t(lines.data) / sizeof(Input) | lines.row_stride | length;
-      return lines.col_stride == 1 && places % vector == 0;
+                                        int cols, int k) {
+    const auto suits = [](Matrix<const Input> matrix, int length, int vector) {
+      const uint64_t places = uintptr_t(matrix.data) / sizeof(Input) | matrix.row_stride | length;
+      return matrix.col_stride == 1 && places % vector == 0;
     };
-    if (!suits(a, depth, kChunk)) return Vectors::kNone;
-    if (suits(weights.transposed(), depth, kChunk)) return Vectors::kAlongDepth;
-    return suits(weights, cols, kLaneCols) ? Vectors::kAcross : Vectors::kNone;
+    if (!suits(a, k, kVector)) return Vectors::kNone;
+    if (suits(weights.transposed(), k, kVector)) return Vectors::kAlongK;
+    return suits(weights, cols, kLaneCols) ? Vectors::kAlongN : Vectors::kNone;
   }
 
   // What is not there counts as zeros.
@@ -87,30 +88,30 @@ class WarpProduct {
     return loaded;
   }
 
-  // Shifts a word's worth of single elements into the end of `chunk`, of which `left` are there.
-  __device__ __forceinline__ static void append(Vec128<Input>& chunk, const Input* first,
+  // Shifts a word's worth of single elements into the end of `vector`, of which `left` are there.
+  __device__ __forceinline__ static void append(Vec128<Input>& vector, const Input* first,
                                                 int64_t stride, int left) {
-    Vec128<Input> shifted{{chunk.words[1], chunk.words[2], chunk.words[3]}};
+    Vec128<Input> shifted{{vector.words[1], vector.words[2], vector.words[3]}};
 #pragma unroll
     for (int i = 0; i < Vec128<Input>::kPerWord; ++i) {
       const auto* element = reinterpret_cast<const Bits<Input>*>(first + i * stride);
-      shifted.set(kChunk - Vec128<Input>::kPerWord + i, i < left ? *element : 0);
+      shifted.set(kVector - Vec128<Input>::kPerWord + i, i < left ? *element : 0);
     }
-    chunk = shifted;
+    vector = shifted;
   }
 
-  // A chunk of depth of the lane's rows and of its columns, as it was loaded.
+  // One MMA k-step of the lane's rows and of its columns, as it was loaded.
   template <Vectors kVectors>
-  struct Step {
-    static constexpr bool kIsAcross = kVectors == Vectors::kAcross;
-    Vec128<Input> rows[kBlocks];
-    Packed<Input, kIsAcross ? kLaneCols : kChunk> weights[kIsAcross ? kChunk : kLaneCols];
+  struct Fragments {
+    static constexpr bool kIsAlongN = kVectors == Vectors::kAlongN;
+    Vec128<Input> rows[kRowsPerLane];
+    Packed<Input, kIsAlongN ? kLaneCols : kVector> weights[kIsAlongN ? kVector : kLaneCols];
 
     __device__ __forceinline__ Vec128<Input> column(int col) const {
-      if constexpr (kIsAcross) {
+      if constexpr (kIsAlongN) {
         Vec128<Input> turned{};
 #pragma unroll
-        for (int i = 0; i < kChunk; ++i) turned.set(i, weights[i].get(col));
+        for (int i = 0; i < kVector; ++i) turned.set(i, weights[i].get(col));
         return turned;
       } else {
         return weights[col];
@@ -119,82 +120,81 @@ class WarpProduct {
   };
 
   template <Vectors kVectors>
-  __device__ __forceinline__ void fetch(int depth, Step<kVectors>& step) const {
-    const int left = depth_ - depth;
+  __device__ __forceinline__ void fetch(int k, Fragments<kVectors>& fragments) const {
+    const int left = k_ - k;
     if constexpr (kVectors == Vectors::kNone) {
-      step = {};
+      fragments = {};
 #pragma unroll 1
-      for (int i = 0; i < kChunk; i += Vec128<Input>::kPerWord) {
+      for (int i = 0; i < kVector; i += Vec128<Input>::kPerWord) {
 #pragma unroll
         for (int col = 0; col < kLaneCols; ++col) {
-          append(step.weights[col], &weights_(depth + i, col), weights_.row_stride,
+          append(fragments.weights[col], &weights_(k + i, col), weights_.row_stride,
                  col < cols_ ? left - i : 0);
         }
 #pragma unroll
-        for (int block = 0; block < kBlocks; ++block) {
-          append(step.rows[block], rows_[block] + (depth + i) * depth_stride_, depth_stride_,
-                 rows_[block] ? left - i : 0);
+        for (int part = 0; part < kRowsPerLane; ++part) {
+          append(fragments.rows[part], rows_[part] + (k + i) * k_stride_, k_stride_,
+                 rows_[part] ? left - i : 0);
         }
       }
     } else {
-      constexpr int kVectorsOfWeights = sizeof step.weights / sizeof *step.weights;
-      const int64_t stride = Step<kVectors>::kIsAcross ? weights_.row_stride : weights_.col_stride;
-      const Input* next =
-          opaque(weights_.data + (Step<kVectors>::kIsAcross ? depth * stride : depth));
+      constexpr int kVectorsOfWeights = sizeof fragments.weights / sizeof *fragments.weights;
+      const int64_t stride =
+          Fragments<kVectors>::kIsAlongN ? weights_.row_stride : weights_.col_stride;
+      const Input* next = opaque(weights_.data + (Fragments<kVectors>::kIsAlongN ? k * stride : k));
 #pragma unroll
       for (int i = 0; i < kVectorsOfWeights; ++i, next = opaque(next + stride)) {
         const bool is_there =
-            Step<kVectors>::kIsAcross ? i < left && cols_ > 0 : i < cols_ && left > 0;
-        step.weights[i] = load<sizeof *step.weights / sizeof(Input)>(next, is_there);
+            Fragments<kVectors>::kIsAlongN ? i < left && cols_ > 0 : i < cols_ && left > 0;
+        fragments.weights[i] = load<sizeof *fragments.weights / sizeof(Input)>(next, is_there);
       }
 #pragma unroll
-      for (int block = 0; block < kBlocks; ++block) {
-        step.rows[block] = load<kChunk>(rows_[block] + depth, rows_[block] && left > 0);
+      for (int part = 0; part < kRowsPerLane; ++part) {
+        fragments.rows[part] = load<kVector>(rows_[part] + k, rows_[part] && left > 0);
       }
     }
   }
 
   template <Vectors kVectors>
-  __device__ __forceinline__ void add(const Step<kVectors>& step) {
+  __device__ __forceinline__ void add(const Fragments<kVectors>& fragments) {
 #pragma unroll
     for (int mma = 0; mma < kLaneCols / Mma::kColumns; ++mma) {
       Vec128<Input> cols[Mma::kColumns];
 #pragma unroll
-      for (int i = 0; i < Mma::kColumns; ++i) cols[i] = step.column(mma * Mma::kColumns + i);
+      for (int i = 0; i < Mma::kColumns; ++i) cols[i] = fragments.column(mma * Mma::kColumns + i);
 #pragma unroll
-      for (int block = 0; block < kBlocks; ++block) {
-        mma_.add<Input>(cols, step.rows[block], sums_[block][mma]);
+      for (int part = 0; part < kRowsPerLane; ++part) {
+        mma_.add<Input>(cols, fragments.rows[part], accumulators_[part][mma]);
       }
     }
   }
 
   template <Vectors kVectors>
   __device__ __forceinline__ void run(int first, int stride) {
-    // Single elements take many registers and instructions, so they go a step at a time.
-    constexpr int kTogether = kVectors == Vectors::kNone ? 1 : Config::kSteps;
+    // Single elements take many registers and instructions, so they go one MMA k-step at a time.
+    constexpr int kTogether = kVectors == Vectors::kNone ? 1 : Config::kMmaSteps;
 #pragma unroll 1
-    for (int round = first * kRoundDepth; round < depth_; round += stride * kRoundDepth) {
+    for (int k_block = first * kBlockK; k_block < k_; k_block += stride * kBlockK) {
 #pragma unroll 1
-      for (int depth = round; depth < min(depth_, round + kRoundDepth);
-           depth += kTogether * Config::kStepDepth) {
-        Step<kVectors> steps[kTogether];
+      for (int k = k_block; k < min(k_, k_block + kBlockK); k += kTogether * Config::kMmaK) {
+        Fragments<kVectors> batch[kTogether];
 #pragma unroll
         for (int i = 0; i < kTogether; ++i) {
-          fetch(depth + i * Config::kStepDepth + mma_.quarter() * kChunk, steps[i]);
+          fetch(k + i * Config::kMmaK + mma_.quarter() * kVector, batch[i]);
         }
 #pragma unroll
-        for (const Step<kVectors>& step : steps) add(step);
+        for (const Fragments<kVectors>& fragments : batch) add(fragments);
       }
     }
   }
 
   const Mma mma_;
   const Matrix<const Input> weights_;
-  const int cols_, depth_;
-  const int64_t depth_stride_;
+  const int cols_, k_;
+  const int64_t k_stride_;
   const Vectors vectors_;
-  const Input* rows_[kBlocks];  // null past the tile's
-  float sums_[kBlocks][kLaneCols / Mma::kColumns][Mma::kAccumulators] = {};
+  const Input* rows_[kRowsPerLane];  // null past the tile's
+  float accumulators_[kRowsPerLane][kLaneCols / Mma::kColumns][Mma::kAccumulators] = {};
 };
 
 }  // namespace groupmm::small_m

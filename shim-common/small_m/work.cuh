@@ -1,11 +1,10 @@
-// What the kernels for short groups share: their arguments, and how a block finds its work.
+// What the kernels for small-M groups share: their arguments, and how a CTA finds its work.
 //
-// Each block looks its tiles up itself, so no launch comes first.
+// Each CTA looks its tiles up itself, so no launch comes first.
 #pragma once
 
 #include <algorithm>
 
-#include "flags.cuh"
 #include "segments.cuh"
 #include "setup.cuh"
 
@@ -14,8 +13,8 @@ namespace groupmm::small_m {
 constexpr int kMostOutputs = 4;
 
 struct Params {
-  GroupSource groups;              // as strips; unless it has ragged rows, each row is a group
-  unsigned m_tiles, tiles_across;  // no fewer than there are
+  GroupSource groups;              // from `as_m_tiles`; without ragged rows, each row is a group
+  unsigned m_tiles, tiles_across;  // upper bounds
   unsigned output_starts[kMostOutputs];  // among the tiles across
   int tile_cols;
   bool writes_zeros, has_tables;
@@ -28,13 +27,13 @@ struct Params {
   int64_t tiles() const { return int64_t(m_tiles) * tiles_across; }
 };
 
-// A tile's place among the rows: a group, and which of its strips.
+// A tile's place among the rows: a group, and which of its M-tiles.
 struct alignas(16) MTile {
-  int group;  // negative once the strips have run out
+  int group;  // negative once the M-tiles have run out
   int start, rows, index;
 };
 
-// A tile's place among the columns: a slice, and which of its tiles across.
+// A tile's place among the columns: an output, and which of its tiles across.
 struct NTile {
   unsigned output = 0, index;
 
@@ -59,52 +58,52 @@ struct Work {
   bool reads_weights_alone;  // as far as it can tell
 };
 
-// The caller may change its tables meanwhile, so only one thread of a block may read them.
+// The caller may change its tables meanwhile, so only one thread of a CTA may read them.
 template <class Input>
 __device__ __forceinline__ Adapter<Input> adapter_of(const Params& params, int group,
-                                                     NTile column) {
-  const FusedOutput& slice = params.outputs[column.output];
-  const gmm_matrix& b = slice.b.first;
-  Adapter<Input> adapter{{static_cast<const Input*>(b.data) + group * slice.b.group_stride,
+                                                     NTile n_tile) {
+  const FusedOutput& fused = params.outputs[n_tile.output];
+  const gmm_matrix& b = fused.b.first;
+  Adapter<Input> adapter{{static_cast<const Input*>(b.data) + group * fused.b.group_stride,
                           b.row_stride, b.col_stride},
-                         slice.n,
-                         slice.k,
+                         fused.n,
+                         fused.k,
                          1};
   if (group == params.groups.groups) {
     adapter.n = adapter.k = 0;
   } else if (params.has_tables) {
-    adapter = params.adapters.of<Input>(group, slice);
+    adapter = params.adapters.of<Input>(group, fused);
   }
   return adapter;
 }
 
 template <class Config, class Input>
-__device__ __forceinline__ Work<Input> look_up(const Params& params, MTile strip, NTile column,
+__device__ __forceinline__ Work<Input> look_up(const Params& params, MTile m_tile, NTile n_tile,
                                                const Adapter<Input>& adapter) {
   const GroupSource& groups = params.groups;
-  const FusedOutput& slice = params.outputs[column.output];
-  if (params.goes_down_first && strip.rows > Config::kBlockM) {
-    const unsigned strips = ceil_div<unsigned>(strip.rows, Config::kBlockM);
-    const uint64_t tile = uint64_t(unsigned(strip.index)) * slice.tiles_across + column.index;
-    column.index = tile / strips;
-    strip.index = unsigned(tile) - column.index * strips;
+  const FusedOutput& fused = params.outputs[n_tile.output];
+  if (params.goes_down_first && m_tile.rows > Config::kBlockM) {
+    const unsigned m_tiles = ceil_div<unsigned>(m_tile.rows, Config::kBlockM);
+    const uint64_t tile = uint64_t(unsigned(m_tile.index)) * fused.tiles_across + n_tile.index;
+    n_tile.index = tile / m_tiles;
+    m_tile.index = unsigned(tile) - n_tile.index * m_tiles;
   }
-  const int row = strip.index * Config::kBlockM, col = column.index * params.tile_cols;
-  const Rows rows{params.order, strip.start + row, min(Config::kBlockM, strip.rows - row)};
+  const int row = m_tile.index * Config::kBlockM, col = n_tile.index * params.tile_cols;
+  const Rows rows{params.order, m_tile.start + row, min(Config::kBlockM, m_tile.rows - row)};
   const auto within = [&](int cols) { return max(0, min(params.tile_cols, cols - col)); };
   const int computed_n = adapter.k > 0 ? within(adapter.n) : 0;
-  const int cols = params.writes_zeros          ? within(slice.n)
+  const int cols = params.writes_zeros          ? within(fused.n)
                    : groups.writes_zero_k_tiles ? within(adapter.n)
                                                 : computed_n;
-  return {{strip.group, 0, 0, adapter.k, 0, rows.count, col, cols},
+  return {{m_tile.group, 0, 0, adapter.k, 0, rows.count, col, cols},
           rows,
           adapter.weights.from(0, col),
           computed_n,
-          slice.output.alpha * adapter.scale,
-          groups.ragged_rows && strip.rows <= Config::kBlockM};
+          fused.output.alpha * adapter.scale,
+          groups.ragged_rows && m_tile.rows <= Config::kBlockM};
 }
 
-// A whole warp calls it. The strip is no earlier than the window's last.
+// A whole warp calls it. The M-tile is no earlier than the last that `chunk` found.
 template <class Config>
 __device__ __forceinline__ MTile seek_m_tile(GroupChunk& chunk, const GroupSource& groups,
                                              unsigned index) {
@@ -112,53 +111,53 @@ __device__ __forceinline__ MTile seek_m_tile(GroupChunk& chunk, const GroupSourc
   return {place.index, place.group.start, place.group.m, int(place.tile)};
 }
 
-// The first warp finds a strip, which is no earlier than its last, and one thread then calls
+// The first warp finds an M-tile, which is no earlier than its last, and one thread then calls
 // `post`.
 template <class Config, class Post>
 __device__ __forceinline__ void scan_for(const GroupSource& groups, unsigned index, bool is_first,
                                          Post post) {
   __shared__ GroupChunk chunks[kWarpSize];
   if (threadIdx.x >= kWarpSize) return;
-  MTile strip{index < groups.groups ? int(index) : -1, int(index), 1};
+  MTile m_tile{index < groups.groups ? int(index) : -1, int(index), 1};
   if (groups.ragged_rows) {
     if (is_first) chunks[lane()].open(groups);
-    strip = seek_m_tile<Config>(chunks[lane()], groups, index);
+    m_tile = seek_m_tile<Config>(chunks[lane()], groups, index);
   }
-  if (lane() == 0) post(strip);
+  if (lane() == 0) post(m_tile);
 }
 
-// Only a group's last strip is not full, and the tail is one more group.
+// Only a group's last M-tile is not full, and the tail is one more group.
 inline unsigned most_m_tiles(const Job& job) {
-  const unsigned rows = job.launch.shape.m;
-  return std::min(rows, job.launch.groups + 1 + rows / job.kernel.tile_m);
+  const unsigned rows = job.gemm().shape.m;
+  return std::min(rows, job.gemm().groups + 1 + rows / job.kernel.tile.m);
 }
 
-// Its groups become one column wide, so that its tiles are strips of rows.
+// Its groups become one column wide, so that its tiles are M-tiles.
 inline GroupSource as_m_tiles(GroupSource groups) {
   groups.shape.n = groups.shape.k = 1;
   return groups;
 }
 
-inline Tiling m_tiling(const Job& job) { return {int(job.kernel.tile_m), 1, 1}; }
+inline Tiling m_tiling(const Job& job) { return {job.kernel.tile.m, 1, 1}; }
 
-// Everything but the slices. It queues the set-up launches, and the one that groups rows.
+// Everything but the outputs. It queues the set-up launches, and the one that groups rows.
 inline Params finish_setup(const Job& job, Setup& setup) {
-  const gmm_launch& launch = job.launch;
-  const gmm_segments plain{launch.groups}, &segments = launch.segments ? *launch.segments : plain;
-  const size_t ids = segments.has_ids_per_row ? launch.shape.m : launch.groups;
+  const gmm_gemm& gemm = job.gemm();
+  const gmm_segments plain{gemm.groups}, &segments = gemm.segments ? *gemm.segments : plain;
+  const size_t ids = segments.has_ids_per_row ? gemm.shape.m : gemm.groups;
   Params params{};
   params.adapters = {{setup.table(segments.ids, ids), int(segments.adapters),
-                      launch.segments ? bad_adapters_flag() : nullptr},
+                      gemm.segments ? bad_adapters_flag() : nullptr},
                      setup.table(segments.ranks, segments.adapters),
                      setup.table(segments.scales, segments.adapters),
-                     segments.rank_limits_depth != 0};
+                     segments.rank_limits_k != 0};
   GroupSource& groups = params.groups = as_m_tiles(setup.finish_without_tiles());
   params.writes_zeros = groups.writes_tail;
-  const bool has_set_up = Setup::workspace_bytes(launch) > TileScheduler::scratch_bytes(launch);
+  const bool has_set_up = Setup::workspace_bytes(job.launch) > TileScheduler::scratch_bytes(gemm);
   params.follows_shrink = segments.is_grouped && !has_set_up;
-  params.has_tables = launch.segments || launch.b.list;
+  params.has_tables = gemm.segments || gemm.b.list;
   params.goes_down_first = true;
-  // With one too many, some block reads all the offsets and flags bad ones.
+  // With one too many, some CTA reads all the offsets and flags bad ones.
   params.m_tiles = most_m_tiles(job) + 1;
   if (segments.grouping) {
     if (!segments.is_grouped) group_rows(job, params.adapters.ids);
@@ -172,27 +171,27 @@ inline Params finish_setup(const Job& job, Setup& setup) {
   return params;
 }
 
-// Calls `enqueue` with the arguments of each product launch that the job needs.
+// Calls `enqueue` with the arguments of each GEMM launch that the job needs.
 template <class Enqueue>
 void for_each_launch(const Job& job, int tile_cols, Enqueue enqueue) {
-  const gmm_launch& launch = job.launch;
+  const gmm_gemm& gemm = job.gemm();
   Setup setup(job);
-  std::vector<FusedOutput> slices;
-  for (const gmm_launch* given = &launch; given; given = given->next_slice) {
+  std::vector<FusedOutput> outputs;
+  for (const gmm_gemm* given = &gemm; given; given = given->next_output) {
     Output output = setup.output(false);
     output.d = setup.operand(given->d, Ragged::kNone);
-    const size_t adapters = launch.segments ? launch.segments->adapters : 0;
-    slices.push_back({given->a.first, setup.operand(given->b, Ragged::kNone),
-                      setup.table(given->addresses, adapters), output, given->shape.n,
-                      given->shape.k, unsigned(std::max(1, ceil_div(given->shape.n, tile_cols)))});
+    const size_t adapters = gemm.segments ? gemm.segments->adapters : 0;
+    outputs.push_back({given->a.first, setup.operand(given->b, Ragged::kNone),
+                       setup.table(given->b.addresses, adapters), output, given->shape.n,
+                       given->shape.k, unsigned(std::max(1, ceil_div(given->shape.n, tile_cols)))});
   }
   Params params = finish_setup(job, setup);
   params.tile_cols = tile_cols;
-  for (size_t first = 0; first < slices.size(); first += kMostOutputs) {
+  for (size_t first = 0; first < outputs.size(); first += kMostOutputs) {
     params.tiles_across = 0;
     std::fill_n(params.output_starts, kMostOutputs, UINT32_MAX);
-    for (size_t i = 0; i < kMostOutputs && first + i < slices.size(); ++i) {
-      params.outputs[i] = slices[first + i];
+    for (size_t i = 0; i < kMostOutputs && first + i < outputs.size(); ++i) {
+      params.outputs[i] = outputs[first + i];
       params.output_starts[i] = params.tiles_across;
       params.tiles_across += params.outputs[i].tiles_across;
     }

@@ -1,4 +1,4 @@
-// The general kernels' loader, led through a layout's blocks.
+// The fallback kernels' tile iterator, led through a sparse layout's blocks.
 #pragma once
 
 #include "tile_iterator.cuh"
@@ -6,57 +6,58 @@
 
 namespace groupmm::sparse {
 
-// A step is no deeper than the smallest block, so it lies in one.
+// A k-block is no longer than the smallest sparse block, so it lies within one.
 constexpr int kGatherK = 16;
 
 struct Operands {
   Operand a, b;
 
-  static Operands of(const gmm_launch& launch) {
-    return {batched(launch.a, launch.sparsity->a_batch_stride),
-            batched(launch.b, launch.sparsity->b_batch_stride)};
+  static Operands of(const gmm_gemm& gemm) {
+    return {batched(gemm.a, gemm.sparsity->a_batch_stride),
+            batched(gemm.b, gemm.sparsity->b_batch_stride)};
   }
 };
 
-// It walks a strip as if the tile's blocks lay side by side, and shifts each to where it is.
-template <class Input, int kLines, int kThreads>
-class GatherIterator : public fallback::TileIterator<Input, kLines, kGatherK, kThreads> {
-  using Strip = fallback::TileIterator<Input, kLines, kGatherK, kThreads>;
+// It walks an operand as if the tile's blocks lay side by side, and shifts each to where it is.
+template <class Input, int kRows, int kThreads>
+class GatherIterator : public fallback::TileIterator<Input, kRows, kGatherK, kThreads> {
+  using Base = fallback::TileIterator<Input, kRows, kGatherK, kThreads>;
 
  public:
   __device__ __forceinline__ static GatherIterator of_a(const Tiles& tiles, const Operand& a,
                                                         const Tile& tile) {
-    const bool is_sparse = !tiles.sparsity.samples;
+    const bool is_sparse = !tiles.sparsity.is_output_sparse;
     Tile corner = tile;
     if (is_sparse) corner.group = corner.row = 0;
-    const Matrix<const Input> strip = a.of<const Input>(corner).from(corner.row, 0);
-    GatherIterator loader(strip, tile.m, tiles, tile);
-    loader.follows_blocks_ = true;
-    loader.jump_ = a.group_stride;
-    return loader;
+    const Matrix<const Input> operand = a.of<const Input>(corner).from(corner.row, 0);
+    GatherIterator iterator(operand, tile.m, tiles, tile);
+    iterator.follows_blocks_ = true;
+    iterator.jump_ = a.group_stride;
+    return iterator;
   }
 
   __device__ __forceinline__ static GatherIterator of_b(const Tiles& tiles, const Operand& b,
                                                         const Tile& tile) {
-    const Matrix<const Input> strip = b.of<const Input>(tile).transposed().from(tile.col, 0);
-    GatherIterator loader(strip, tile.n, tiles, tile);
-    loader.jump_ = tiles.block() * (tiles.sparsity.samples ? strip.row_stride : strip.col_stride);
-    if (!tiles.sparsity.samples) return loader;
+    const Matrix<const Input> operand = b.of<const Input>(tile).transposed().from(tile.col, 0);
+    GatherIterator iterator(operand, tile.n, tiles, tile);
+    iterator.jump_ =
+        tiles.block() * (tiles.sparsity.is_output_sparse ? operand.row_stride : operand.col_stride);
+    if (!tiles.sparsity.is_output_sparse) return iterator;
 #pragma unroll
-    for (int i = 0; i < Strip::kPerThread; ++i) {
-      const int col = tile.col + min(loader.line_of(i), tile.n - 1);
-      loader.moves_[i] = tiles.entry(tile, col).place - col / tiles.block();
+    for (int i = 0; i < Base::kPerThread; ++i) {
+      const int col = tile.col + min(iterator.row_of(i), tile.n - 1);
+      iterator.moves_[i] = tiles.entry(tile, col).col - col / tiles.block();
     }
-    return loader;
+    return iterator;
   }
 
-  __device__ __forceinline__ void fetch(int depth_left) {
+  __device__ __forceinline__ void fetch(int k_left) {
     int64_t shift = 0;
-    if (entry_ && depth_left > 0) {
-      shift = (follows_blocks_ ? entry_->block : entry_->place) * jump_ - passed_;
+    if (entry_ && k_left > 0) {
+      shift = (follows_blocks_ ? entry_->block : entry_->col) * jump_ - passed_;
       within_ += kGatherK;
     }
-    Strip::fetch(depth_left, [&](int i) { return shift + moves_[i] * jump_; });
+    Base::fetch(k_left, [&](int i) { return shift + moves_[i] * jump_; });
     if (within_ < block_) return;
     ++entry_;
     within_ = 0;
@@ -64,19 +65,20 @@ class GatherIterator : public fallback::TileIterator<Input, kLines, kGatherK, kT
   }
 
  private:
-  __device__ GatherIterator(Matrix<const Input> strip, int lines, const Tiles& tiles,
+  __device__ GatherIterator(Matrix<const Input> operand, int rows, const Tiles& tiles,
                             const Tile& tile)
-      : Strip(strip, lines),
-        entry_(tiles.sparsity.samples ? nullptr : tiles.sparsity.lines.entries + tile.first_entry),
+      : Base(operand, rows),
+        entry_(tiles.sparsity.is_output_sparse ? nullptr
+                                               : tiles.sparsity.rows.entries + tile.first_entry),
         block_(tiles.block()),
-        block_stride_(block_ * strip.col_stride) {}
+        block_stride_(block_ * operand.col_stride) {}
 
-  const gmm_entry* entry_;  // of the next step, if blocks lie along the depth
+  const gmm_entry* entry_;  // of the next k-block, if blocks lie along K
   int block_, within_ = 0;
-  int64_t block_stride_, passed_ = 0;  // along the strip
-  bool follows_blocks_ = false;        // by their indices, or else by their places
+  int64_t block_stride_, passed_ = 0;  // along K
+  bool follows_blocks_ = false;        // by their indices, or else by their block columns
   int64_t jump_;                       // from one of those to the next
-  int moves_[Strip::kPerThread] = {};  // by how many, if blocks lie along the lines
+  int moves_[Base::kPerThread] = {};   // by how many, if blocks lie along N
 };
 
 }  // namespace groupmm::sparse

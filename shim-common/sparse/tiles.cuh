@@ -1,12 +1,11 @@
-// From a layout to its tiles, each of which lies in one block row.
+// Divides a block-sparse GEMM into tiles, each of which lies in one block row.
 //
-// A tile's `group` is its head and its `start` is its batch. If the result is sparse, its columns
-// are among those of a run, whose blocks lie side by side. Otherwise its depth is a whole line.
+// A tile's `group` is its head and its `start` is its batch. If the output is sparse, the tile's
+// columns are among those of a span, as if the span's blocks lay side by side. Otherwise its K is a
+// whole block row.
 #pragma once
 
-#include "groupmm_shim_sparse.h"
-#include "job.h"
-#include "operand.cuh"
+#include "registry.cuh"
 
 namespace groupmm::sparse {
 
@@ -15,41 +14,42 @@ struct Tiles {
   int n, k, width;  // a tile has at most `width` columns
   bool writes_zero_k_tiles;
 
-  // A dense result is swept in bands of so many columns, whose part of `b` stays in L2.
-  static constexpr int kBandCols = 2048;
+  // A dense output is rasterised in swizzle groups of this many columns, whose part of `b` stays in
+  // L2.
+  static constexpr int kSwizzleCols = 2048;
 
   static Tiles of(const Job& job) {
-    const gmm_launch& launch = job.launch;
-    return {*launch.sparsity, launch.shape.n, launch.shape.k, int(job.kernel.tile_n),
-            !launch.accumulate};
+    const gmm_gemm& gemm = job.gemm();
+    return {*gemm.sparsity, gemm.shape.n, gemm.shape.k, job.kernel.tile.n,
+            !gemm.epilogue.accumulate};
   }
 
   __device__ int block() const { return sparsity.grid.block; }
 
-  // The block that lies `offset` along the tile's run, or along its depth.
+  // The block that lies `offset` along the tile's span, or along its K.
   __device__ gmm_entry entry(const Tile& tile, int offset) const {
-    return sparsity.lines.entries[tile.first_entry + offset / block()];
+    return sparsity.rows.entries[tile.first_entry + offset / block()];
   }
 
   __device__ int64_t per_batch() const {
-    return sparsity.samples ? int64_t(*sparsity.lines.run_count) * (GMM_RUN_COLS / width)
-                            : int64_t(lines()) * ceil_div(n, width);
+    return sparsity.is_output_sparse ? int64_t(*sparsity.rows.span_count) * (GMM_SPAN_COLS / width)
+                                     : int64_t(block_rows()) * ceil_div(n, width);
   }
 
   // A tile with no columns has no work.
   __device__ Tile tile_at(int64_t index, int64_t per_batch) const {
     const int batch = index / per_batch;
     index -= batch * per_batch;
-    Tile tile = sparsity.samples ? cut_run(index) : cut_line(index);
+    Tile tile = sparsity.is_output_sparse ? tile_of_span(index) : tile_of_block_row(index);
     tile.start = batch;
     if (tile.k == 0 && !writes_zero_k_tiles) tile.n = 0;
     return tile;
   }
 
-  // The tile as `Output` needs it for column `col`, which lies in a block of its own if the result
+  // The tile as `Output` needs it for column `col`, which lies in a block of its own if the output
   // is sparse.
   __device__ Tile for_output(Tile tile, int col) const {
-    if (sparsity.samples && col < tile.n) {
+    if (sparsity.is_output_sparse && col < tile.n) {
       tile.group = entry(tile, tile.col + col).block;
       tile.row = 0;
       tile.col = (tile.col + col) % block() - col;
@@ -58,36 +58,37 @@ struct Tiles {
   }
 
  private:
-  __device__ int lines() const { return sparsity.grid.heads * sparsity.lines.per_head; }
+  __device__ int block_rows() const { return sparsity.grid.heads * sparsity.rows.per_head; }
 
-  __device__ Tile begin(const gmm_run& run) const {
-    Tile tile{run.line / sparsity.lines.per_head};
-    tile.first_entry = run.first;
-    tile.row = run.line % sparsity.lines.per_head * block();
+  __device__ Tile begin(const gmm_span& span) const {
+    Tile tile{span.row / sparsity.rows.per_head};
+    tile.first_entry = span.first;
+    tile.row = span.row % sparsity.rows.per_head * block();
     tile.m = block();
     return tile;
   }
 
-  __device__ Tile cut_run(int index) const {
-    const int parts = GMM_RUN_COLS / width;
-    const gmm_run run = sparsity.lines.runs[index / parts];
-    Tile tile = begin(run);
+  __device__ Tile tile_of_span(int index) const {
+    const int parts = GMM_SPAN_COLS / width;
+    const gmm_span span = sparsity.rows.spans[index / parts];
+    Tile tile = begin(span);
     tile.col = index % parts * width;
-    tile.n = min(max((run.end - run.first) * block() - tile.col, 0), width);
+    tile.n = min(max((span.end - span.first) * block() - tile.col, 0), width);
     tile.k = k;
     return tile;
   }
 
-  // In each band the longest lines go first, so that short ones fill the gaps at the end.
-  __device__ Tile cut_line(int64_t index) const {
-    const int band = index / (lines() * (kBandCols / width)) * (kBandCols / width);
-    const int across = min(kBandCols / width, ceil_div(n, width) - band);
-    const int in_band = index - int64_t(band) * lines();
-    const gmm_run run = sparsity.lines.by_length[in_band / across];
-    Tile tile = begin(run);
-    tile.col = (band + in_band % across) * width;
+  // In each swizzle group the longest block rows go first, so that short ones fill the gaps at the
+  // end.
+  __device__ Tile tile_of_block_row(int64_t index) const {
+    const int left = index / (block_rows() * (kSwizzleCols / width)) * (kSwizzleCols / width);
+    const int across = min(kSwizzleCols / width, ceil_div(n, width) - left);
+    const int in_swizzle = index - int64_t(left) * block_rows();
+    const gmm_span span = sparsity.rows.by_length[in_swizzle / across];
+    Tile tile = begin(span);
+    tile.col = (left + in_swizzle % across) * width;
     tile.n = min(n - tile.col, width);
-    tile.k = max(run.end - run.first, 0) * block();
+    tile.k = max(span.end - span.first, 0) * block();
     return tile;
   }
 };
@@ -96,13 +97,24 @@ inline Operand batched(const gmm_operand& operand, int64_t batch_stride) {
   return {operand.first, operand.group_stride, batch_stride, nullptr};
 }
 
-inline Output output_of(const gmm_launch& launch) {
+inline Output output_of(const gmm_gemm& gemm) {
+  expect_dtype(gemm.d.format.element, kDtypeSet<bf16, f16, f32>, "the output");
   Output output{};
-  output.d = batched(launch.d, launch.sparsity->d_batch_stride);
-  output.alpha = launch.alpha;
-  output.is_f32 = launch.output == GMM_F32;
-  output.accumulate = launch.accumulate;
+  output.d = batched(gemm.d, gemm.sparsity->d_batch_stride);
+  output.alpha = gemm.epilogue.alpha;
+  output.is_f32 = gemm.d.format.element == GMM_F32;
+  output.accumulate = gemm.epilogue.accumulate;
   return output;
+}
+
+// For a kernel that is built on this file, and whose tiles have up to `tile_n` columns.
+template <class Input>
+Kernel describe(std::string name, int tile_n, unsigned macs_per_cycle) {
+  Kernel kernel = describe_gemm<Input>(std::move(name), {128, tile_n, 16}, macs_per_cycle);
+  kernel.operation = GMM_SPARSE_GEMM;
+  kernel.outputs = kDtypeSet<Input, f32>;
+  kernel.features = GMM_TAKES_BATCHED | GMM_TAKES_ALPHA | GMM_TAKES_ACCUMULATE;
+  return kernel;
 }
 
 }  // namespace groupmm::sparse
