@@ -131,7 +131,7 @@ template <class T>
 struct Differentiated {
   Hidden<T> gradient;
   Vector<T> weighted_activations;
-  float dot;  // this lane's partial sum of the routing weight's gradient
+  float partial;  // this lane's partial sum of the routing weight's gradient
 };
 
 // `gradient` is that of the activations, but for the row's weight.
@@ -142,16 +142,16 @@ __device__ __forceinline__ Differentiated<T> differentiate(const gmm_formula& fo
                                                            float weight) {
   Activated at = activate(formula, hidden);
   const Floats unweighted = gradient.to_floats();
-  float dot = 0;
+  float partial = 0;
 #pragma unroll
   for (int i = 0; i < kVectorCols; ++i) {
-    dot = fmaf(unweighted[i], at.values[i], dot);
+    partial = fmaf(unweighted[i], at.values[i], partial);
     at.values[i] *= weight;
     at.by_gate[i] *= weight * unweighted[i];
     at.by_up[i] *= weight * unweighted[i];
   }
   const Hidden<T> apart{Vector<T>::rounded(at.by_gate), Vector<T>::rounded(at.by_up)};
-  return {regroup<false>(formula, apart), Vector<T>::rounded(at.values), dot};
+  return {regroup<false>(formula, apart), Vector<T>::rounded(at.values), partial};
 }
 
 template <class T>

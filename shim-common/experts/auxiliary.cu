@@ -89,14 +89,14 @@ __global__ void __launch_bounds__(kThreads)
   pdl_sync();
   for_each_activation(work, [&](const Place& at) {
     const HiddenPlace place(activation, at.col, at.count);
-    const auto [gradient, weighted, dot] =
+    const auto [gradient, weighted, partial] =
         differentiate(activation.formula, load_hidden<T>(activation, at.row, place),
                       load<Unweighted<T>>(work.gradient, at.row, at.col, at.count),
                       activation.weight_of_row[at.row]);
     store(work.activations, at.row, at.col, at.count, weighted);
     store(activation.hidden_gradient, at.row, place.cols[0], place.counts[0], gradient.first);
     store(activation.hidden_gradient, at.row, place.cols[1], place.counts[1], gradient.second);
-    const float sum = team_sum(dot);
+    const float sum = team_sum(partial);
     if (at.is_first) *element_at<float>(activation.partials, at.row, at.block) = sum;
   });
 }
