@@ -1,4 +1,4 @@
-"""What the disassembly says of each tuned AMD kernel. It stands in for timings, and is no timing.
+"""Counts each tuned AMD kernel's registers, LDS and main-loop instructions. None is a timing.
 
     python bench/disassembly.py target/release/groupmm [--stock]
 
@@ -27,8 +27,10 @@ HIP = TOOLCHAIN / "hip/usr"
 
 # The magic string and a 64-bit count. The shim's own code has the string too.
 BUNDLE = re.compile(rb"__CLANG_OFFLOAD_BUNDLE__([^\0])\0{7}")
-# The mangled arguments of `CdnaGemm`.
-ROW = re.compile(r"CdnaGemmI(DF16[b_]|DB8_)\w+?LayoutsE(\d)ELi(\d+)ELi(\d+)ELi(\d+)ELb(\d)ELi(\d)E")
+# The mangled arguments of `cdna::Config`.
+CONFIG = re.compile(
+    r"6ConfigI(DF16[b_]|DB8_)\w+?LayoutsE(\d)ELi(\d+)ELi(\d+)ELi(\d+)ELb(\d)ELi(\d)E"
+)
 # What the FP8 instances read. On gfx90a they are empty, and the shim does not list them.
 NATIVE_FP8 = {"gfx942": "e4m3fnuz", "gfx950": "e4m3"}
 KINDS = {"v_mfma": "mfma", "buffer_load": "load", "ds_": "lds"}
@@ -40,7 +42,7 @@ class Kernel:
     architecture: str
     input: str
     tile: str
-    blocks_per_cu: int
+    ctas_per_cu: int
     registers: int
     lds_bytes: int
     spills: int
@@ -48,7 +50,7 @@ class Kernel:
 
     @property
     def occupancy(self) -> int:
-        """Blocks on a CU. Each has one wave on each of its four SIMDs."""
+        """CTAs on a CU. Each has one wave on each of its four SIMDs."""
         lds_bytes = (160 if self.architecture == "gfx950" else 64) * 1024
         return min(REGISTERS_PER_SIMD // (-(-self.registers // 8) * 8), lds_bytes // self.lds_bytes)
 
@@ -95,22 +97,24 @@ def read_kernels(binary: Path) -> Iterator[Kernel]:
             Path(file.name).write_bytes(code)
             for notes in llvm("llvm-readelf", "--notes", file.name).split("- .agpr_count")[1:]:
                 fields = dict(re.findall(r"^    \.(\w+): +(\S+)$", notes, re.MULTILINE))
-                row = ROW.search(fields["name"])
-                if row and (row[1] != "DB8_" or architecture in NATIVE_FP8):
+                config = CONFIG.search(fields["name"])
+                if config and (config[1] != "DB8_" or architecture in NATIVE_FP8):
                     symbol = f"--disassemble-symbols={fields['name']}"
                     yield describe(
-                        architecture, row, fields, llvm("llvm-objdump", symbol, file.name)
+                        architecture, config, fields, llvm("llvm-objdump", symbol, file.name)
                     )
 
 
-def describe(architecture: str, row: re.Match[str], fields: dict[str, str], listing: str) -> Kernel:
-    dtype, layouts, m, n, k, padded, blocks = row.groups()
+def describe(
+    architecture: str, config: re.Match[str], fields: dict[str, str], listing: str
+) -> Kernel:
+    dtype, layouts, m, n, k, padded, ctas = config.groups()
     spills = ("sgpr_spill_count", "vgpr_spill_count", "private_segment_fixed_size")
     return Kernel(
         architecture,
         {"DF16b": "bf16", "DF16_": "f16"}.get(dtype) or NATIVE_FP8[architecture],
         f"{('rc', 'rr', 'cr')[int(layouts)]}_{m}x{n}x{k}{'_padded' * int(padded)}",
-        int(blocks),
+        int(ctas),
         int(fields["vgpr_count"]),
         int(fields["group_segment_fixed_size"]),
         sum(int(fields[name]) for name in spills),
@@ -126,6 +130,7 @@ def stock_kernels(architecture: str) -> list[Kernel]:
     flags += [f"--rocm-device-lib-path={TOOLCHAIN}/hip/amdgcn/bitcode"]
     flags += [f"-I{REPOSITORY / folder}" for folder in ("ck-shim", "shim-common", "include")]
     flags += [f"--offload-arch={architecture}", "--offload-device-only"]
+    flags += ["-DGROUPMM_DEVICES={}"]  # the registry needs it, though no kernel is registered
     with tempfile.TemporaryDirectory() as folder:
         bundle = Path(folder, "stock")
         llvm("clang++", *flags, REPOSITORY / "bench/stock_ck_tile.hip", "-o", bundle)
@@ -155,8 +160,8 @@ def main() -> int:
     for kernel in kernels:
         name, loop = f"{kernel.architecture}_{kernel.input}_{kernel.tile}", kernel.loop
         theirs = stock.get((kernel.architecture, kernel.tile))
-        cells = [name, kernel.registers, kernel.lds_bytes // 1024, kernel.occupancy]
-        cells += [
+        columns = [name, kernel.registers, kernel.lds_bytes // 1024, kernel.occupancy]
+        columns += [
             loop["mfma"],
             loop["load"],
             loop["lds"],
@@ -164,11 +169,11 @@ def main() -> int:
             loop.total(),
             theirs or "",
         ]
-        print("".join(f"| {cell} " for cell in cells) + "|")
+        print("".join(f"| {cell} " for cell in columns) + "|")
         if kernel.spills:
             faults.append(f"{name} spills")
-        if kernel.occupancy < kernel.blocks_per_cu:
-            faults.append(f"{name} is launched with {kernel.blocks_per_cu} blocks on a CU")
+        if kernel.occupancy < kernel.ctas_per_cu:
+            faults.append(f"{name} is launched with {kernel.ctas_per_cu} CTAs on a CU")
         if theirs and loop.total() > theirs:
             faults.append(f"{name} has a longer loop than stock ck_tile")
     sys.stderr.writelines(f"{fault}\n" for fault in faults)

@@ -1,4 +1,4 @@
-// ck_tile's persistent GroupedGemmKernel as it ships, for each tile of kernels.def, in bf16 or FP8.
+// ck_tile's persistent GroupedGemmKernel as it ships, for each tuned kernel, in bf16 or FP8.
 // disassembly.py compares our main loops with these. They are never run.
 #include <hip/hip_runtime.h>
 
@@ -14,32 +14,34 @@ __device__ index_t unused_warp_id(bool_constant<kScalar>);
 }
 #define get_warp_id unused_warp_id
 
-#include "cdna/parts.cuh"
+#include "cdna/pipeline.cuh"
 
 namespace groupmm::cdna {
 
-template <class Row, class P = Parts<Row>>
+template <class Config, class P = PipelineTypes<Config>>
 using StockKernel = ck::GroupedGemmKernel<
     typename P::Partitioner, typename P::Pipeline,
     ck::CShuffleEpilogue<ck::CShuffleEpilogueProblem<
         typename P::Input, typename P::Input, ck::tuple<>, float, bf16, ck::tuple<>, RowMajor,
-        ck::element_wise::PassThrough, Row::kRows, Row::kCols, P::Waves::kWavesDown,
-        P::Waves::kWavesAcross, kBlockSide, kBlockSide, kWaveDepth<typename P::Input>, false,
+        ck::element_wise::PassThrough, Config::kBlockM, Config::kBlockN, P::Waves::kWavesM,
+        P::Waves::kWavesN, kMfmaSize, kMfmaSize, wave_tile_k<typename P::Input>(), false,
         ck::memory_operation_enum::set>>>;
 
 using Table = const __attribute__((address_space(4))) void*;
 
-template <class Row>
-__global__ void __launch_bounds__(kThreads, Row::kBlocksPerCu)
+template <class Config>
+__global__ void __launch_bounds__(kThreads, Config::kCtasPerCu)
     stock_kernel(Table table, int groups) {
-  if constexpr (kWaveDepth<typename Row::Input> > 0) StockKernel<Row>{}(table, groups);
+  if constexpr (wave_tile_k<typename Config::Input>() > 0) StockKernel<Config>{}(table, groups);
 }
 
-#define STOCK(type, layouts, m, n, k, padded, blocks, rate) \
-  template __global__ void                                  \
-  stock_kernel<CdnaGemm<type, Layouts::layouts, m, n, k, padded, blocks>>(Table, int);
-#define GROUPMM_CDNA(...) STOCK(bf16, __VA_ARGS__)
-#define GROUPMM_CDNA_FP8(...) STOCK(native_fp8, __VA_ARGS__)
-#include "kernels.def"
+template <class Config, class>
+Kernel row(unsigned, unsigned) {
+  preload(stock_kernel<Config>);  // which instantiates it
+  return {};
+}
+
+template std::vector<Kernel> kernels<bf16>(unsigned);
+template std::vector<Kernel> fp8_kernels<e4m3>(unsigned);
 
 }  // namespace groupmm::cdna

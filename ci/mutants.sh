@@ -10,7 +10,7 @@ rm -rf "$copy" && mkdir -p "$copy"
 git -C "$repository" ls-files -z | tar -C "$repository" --null -T - -c | tar -C "$copy" -x
 cd "$copy"
 # One tuned kernel is enough, and much quicker to build.
-sed -i '/^GROUPMM_CDNA/{/(rr, 32,/!d}' ck-shim/kernels.def
+sed -i '/^ *row<Config</{/ rr, 32,/!d}' ck-shim/cdna/kernels.cuh
 
 # Its status is 1 if a case fails. One that cannot be built must not count as that.
 check() {
@@ -36,11 +36,11 @@ mutate() {
 }
 
 check few_sms one_rounding over_4_gib
-mutate "the barrier between tiles" few_sms ck-shim/tile_source.cuh '/__syncthreads/d'
+mutate "the barrier between tiles" few_sms ck-shim/tile_scheduler.cuh '/__syncthreads/d'
 mutate "the bf16 rounding flag" one_rounding ck-shim/numbers.cuh '/define CK_TILE_USE_LLVM_BUILTIN_BF16/d'
-mutate "the 2 GiB split of rows" over_4_gib ck-shim/cdna/gemm.cuh \
+mutate "the 2 GiB split of M" over_4_gib ck-shim/cdna/gemm.cuh \
   's/\(params.a.of<const Input>(tile)\).from(tile.row, 0)/\1/
-   s/nullptr, *tile.rows,/nullptr, tile.row + tile.rows,/
-   s/MakeGemmTileWindows(factors, 0, 0)/MakeGemmTileWindows(factors, tile.row, 0)/'
-mutate "the 2 GiB split of depth" over_4_gib ck-shim/cdna/sliding_view.cuh \
-  's/p_data_ += \(.*\);/p_data_ += int((step_ + 1) * (\1) % (1 << 30) - step_ * (\1) % (1 << 30));/'
+   s/nullptr, *tile.m,/nullptr, tile.row + tile.m,/
+   s/MakeGemmTileWindows(operands, 0, 0)/MakeGemmTileWindows(operands, tile.row, 0)/'
+mutate "the 2 GiB split of K" over_4_gib ck-shim/cdna/sliding_view.cuh \
+  's/p_data_ += \(.*\);/p_data_ += int((k_block_ + 1) * (\1) % (1 << 30) - k_block_ * (\1) % (1 << 30));/'

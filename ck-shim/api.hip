@@ -4,8 +4,8 @@
 namespace groupmm {
 namespace {
 
-// Whichever headers built the shim. HIP 6.0 ignores the relaxed capture mode, in which a
-// known-answer test waits for its own stream.
+// This holds whichever headers built the shim. HIP 6.0 ignores the relaxed capture mode, which a
+// self-test needs in order to wait for its own stream.
 constexpr uint32_t kOldestRuntime = 6010;
 
 gmm_status attach(void* runtime, gmm_error* error) {

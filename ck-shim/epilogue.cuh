@@ -1,8 +1,7 @@
-// From a tile's sums to its output: scales, adds the bias and the old value in f32, and rounds
-// once.
+// The epilogue: scales the accumulators, adds the bias and the old output in f32, and rounds once.
 //
-// A matrix core leaves a lane with one column of a block, so the sums cross LDS, a strip at a time,
-// and each thread stores runs of a row.
+// An MFMA leaves each lane with elements of one column. So the accumulators are staged through LDS,
+// one sub-tile at a time, and each thread then stores vectors of 8 elements of a row.
 #pragma once
 
 #include "operand.cuh"
@@ -13,73 +12,75 @@ namespace groupmm {
 
 constexpr int kThreads = 4 * kWarpSize;
 
-// One MFMA's result is a square block, of which lane l has column l % 32.
-constexpr int kBlockSide = 32, kBlockSums = kBlockSide * kBlockSide / kWarpSize;
+// An MFMA tile is the square result of one MFMA. Lane l holds part of its column l % 32.
+constexpr int kMfmaSize = 32, kMfmaAccumulators = kMfmaSize * kMfmaSize / kWarpSize;
 
-// The row of one of this lane's sums.
-__device__ inline int row_in_block(int sum) {
-  return 4 * (lane() / kBlockSide) + 8 * (sum / 4) + sum % 4;
+// The row of one of this lane's accumulators.
+__device__ inline int row_in_mfma_tile(int accumulator) {
+  return 4 * (lane() / kMfmaSize) + 8 * (accumulator / 4) + accumulator % 4;
 }
 
 template <class T, int kCount>
 using Vector = T __attribute__((ext_vector_type(kCount)));
-using BlockSums = Vector<float, kBlockSums>;
+using MfmaAccumulators = Vector<float, kMfmaAccumulators>;
 
-// How four waves share a tile: they take its blocks in turn, both down and across.
-template <int kRows_, int kCols_>
+// How a CTA's four waves share a tile: their MFMA tiles are interleaved along both M and N.
+template <int kBlockM_, int kBlockN_>
 struct WaveGrid {
-  static constexpr int kRows = kRows_, kCols = kCols_;
-  static constexpr int kWavesDown = kRows > kBlockSide ? 2 : 1, kWavesAcross = 4 / kWavesDown;
-  static constexpr int kRowStep = kWavesDown * kBlockSide, kColStep = kWavesAcross * kBlockSide;
-  // The blocks of one wave.
-  static constexpr int kDown = kRows / kRowStep, kAcross = kCols / kColStep,
-                       kBlocks = kDown * kAcross;
+  static constexpr int kBlockM = kBlockM_, kBlockN = kBlockN_;
+  static constexpr int kWavesM = kBlockM > kMfmaSize ? 2 : 1, kWavesN = 4 / kWavesM;
+  static constexpr int kRepeatStrideM = kWavesM * kMfmaSize, kRepeatStrideN = kWavesN * kMfmaSize;
+  // The MFMA tiles of one wave.
+  static constexpr int kRepeatsM = kBlockM / kRepeatStrideM, kRepeatsN = kBlockN / kRepeatStrideN,
+                       kMfmaTiles = kRepeatsM * kRepeatsN;
 
-  __device__ static int first_row() { return threadIdx.x / kWarpSize / kWavesAcross * kBlockSide; }
-  __device__ static int first_col() { return threadIdx.x / kWarpSize % kWavesAcross * kBlockSide; }
+  __device__ static int first_row() { return threadIdx.x / kWarpSize / kWavesN * kMfmaSize; }
+  __device__ static int first_col() { return threadIdx.x / kWarpSize % kWavesN * kMfmaSize; }
 };
 
 template <class Input, class Waves>
 class Epilogue {
-  static constexpr int kStripRows = Waves::kRowStep, kStripCols = 128;
-  static constexpr int kRunCols = 8, kRunsAcross = kStripCols / kRunCols;
-  static constexpr int kRunsDown = kThreads / kRunsAcross;
+  static constexpr int kSubTileM = Waves::kRepeatStrideM, kSubTileN = 128;
+  static constexpr int kVectorCols = 8, kThreadsN = kSubTileN / kVectorCols;
+  static constexpr int kThreadsM = kThreads / kThreadsN;
 
   template <class T>
-  using Run = T __attribute__((ext_vector_type(kRunCols), aligned(16)));
+  using OutputVector = T __attribute__((ext_vector_type(kVectorCols), aligned(16)));
 
-  // What all of a thread's runs in one strip share.
+  // A thread's vectors in one sub-tile have the same columns, so they share these.
   struct Columns {
-    Run<float> scale, bias;
+    OutputVector<float> scale, bias;
   };
 
  public:
-  struct alignas(16) Strip {
-    float sums[kStripRows][kStripCols];
+  struct alignas(16) SubTile {
+    float accumulators[kSubTileM][kSubTileN];
   };
 
-  // This thread's part of its wave's blocks, row by row.
-  using Sums = BlockSums[Waves::kBlocks];
+  // This thread's part of its wave's MFMA tiles, which are in row-major order.
+  using Accumulators = MfmaAccumulators[Waves::kMfmaTiles];
 
-  // Where this thread's runs begin in each strip.
-  __device__ static int my_col() { return threadIdx.x % kRunsAcross * kRunCols; }
+  // The first column of this thread's vectors in each sub-tile.
+  __device__ static int my_col() { return threadIdx.x % kThreadsN * kVectorCols; }
 
-  // The strip may share LDS with the operands. Only FP8 has `scales`, and its sums already have
-  // those of their rows.
+  // `sub_tile` may alias the operands' LDS. Only FP8 has `scales`, and the caller has already
+  // applied those that `RowScales` covers.
   __device__ __forceinline__ static void store(const Output& output, const Scales& scales,
-                                               const Tile& tile, const Sums& sums, Strip& strip) {
-    // These loops stay rolled, so that there is one copy of the code that stores.
+                                               const Tile& tile, const Accumulators& accumulators,
+                                               SubTile& sub_tile) {
+    // These loops are not unrolled, so that there is only one copy of the store code.
 #pragma nounroll
-    for (int left = 0; left < tile.n; left += kStripCols) {
+    for (int left = 0; left < tile.n; left += kSubTileN) {
       const int col = left + my_col();
       const Columns columns = read_columns(output, scales, tile, col);
 #pragma nounroll
-      for (int top = 0; top < tile.m; top += kStripRows) {
+      for (int top = 0; top < tile.m; top += kSubTileM) {
         __syncthreads();
-        stage(sums, top, left, strip);
+        write_to_lds(accumulators, top, left, sub_tile);
         __syncthreads();
         scales.visit<Input>(output, tile, [&](auto d) {
-          if (col < tile.n) drain(output, tile, strip, columns, d.from(top, col), top, col);
+          if (col < tile.n)
+            store_from_lds(output, tile, sub_tile, columns, d.from(top, col), top, col);
         });
       }
     }
@@ -90,48 +91,52 @@ class Epilogue {
                                                          const Tile& tile, int col) {
     Columns columns{};
 #pragma unroll
-    for (int i = 0; i < kRunCols; ++i) {
+    for (int i = 0; i < kVectorCols; ++i) {
       columns.scale[i] = scales.column_scale<Input>(output, tile, col + i);
     }
     if (tile.group >= output.biased_groups) return columns;
 #pragma unroll
-    for (int i = 0; i < kRunCols; ++i)
+    for (int i = 0; i < kVectorCols; ++i)
       columns.bias[i] = scales.bias_at<Input>(output, tile, col + i);
     return columns;
   }
 
-  // Registers cannot be indexed at run time, so each strip has its own branch.
-  __device__ __forceinline__ static void stage(const Sums& sums, int top, int left, Strip& strip) {
+  // Registers cannot be indexed at run time, so each sub-tile has its own branch.
+  __device__ __forceinline__ static void write_to_lds(const Accumulators& accumulators, int top,
+                                                      int left, SubTile& sub_tile) {
     const int row = Waves::first_row();
-    const int col = Waves::first_col() + lane() % kBlockSide;
+    const int col = Waves::first_col() + lane() % kMfmaSize;
 #pragma unroll
-    for (int block = 0; block < Waves::kBlocks; ++block) {
-      const int block_left = block % Waves::kAcross * Waves::kColStep;
-      if (top != block / Waves::kAcross * kStripRows) continue;
-      if (left != block_left / kStripCols * kStripCols) continue;
+    for (int mfma = 0; mfma < Waves::kMfmaTiles; ++mfma) {
+      const int mfma_left = mfma % Waves::kRepeatsN * Waves::kRepeatStrideN;
+      if (top != mfma / Waves::kRepeatsN * kSubTileM) continue;
+      if (left != mfma_left / kSubTileN * kSubTileN) continue;
 #pragma unroll
-      for (int i = 0; i < kBlockSums; ++i) {
-        strip.sums[row + row_in_block(i)][col + block_left % kStripCols] = sums[block][i];
+      for (int i = 0; i < kMfmaAccumulators; ++i) {
+        sub_tile.accumulators[row + row_in_mfma_tile(i)][col + mfma_left % kSubTileN] =
+            accumulators[mfma][i];
       }
     }
   }
 
-  // Stores this thread's runs of the strip. `d` begins at their column and the strip's top.
+  // Stores this thread's vectors. `d` begins at their first column and the sub-tile's first row.
   template <class T>
-  __device__ __forceinline__ static void drain(const Output& output, const Tile& tile,
-                                               const Strip& strip, const Columns& columns,
-                                               Matrix<T> d, int top, int col) {
-    const int rows = min(tile.m - top, kStripRows), cols = min(tile.n - col, kRunCols);
+  __device__ __forceinline__ static void store_from_lds(const Output& output, const Tile& tile,
+                                                        const SubTile& sub_tile,
+                                                        const Columns& columns, Matrix<T> d,
+                                                        int top, int col) {
+    const int rows = min(tile.m - top, kSubTileM), cols = min(tile.n - col, kVectorCols);
     const auto address_bits = reinterpret_cast<uintptr_t>(d.data) | d.row_stride * sizeof(T);
-    const bool is_whole = cols == kRunCols && d.col_stride == 1 && address_bits % 16 == 0;
+    const bool is_whole = cols == kVectorCols && d.col_stride == 1 && address_bits % 16 == 0;
     const auto [scale, bias] = columns;
 #pragma nounroll
-    for (int row = threadIdx.x / kRunsAcross; row < rows; row += kRunsDown) {
-      Run<float> values = *reinterpret_cast<const Run<float>*>(&strip.sums[row][col % kStripCols]);
+    for (int row = threadIdx.x / kThreadsN; row < rows; row += kThreadsM) {
+      OutputVector<float> values = *reinterpret_cast<const OutputVector<float>*>(
+          &sub_tile.accumulators[row][col % kSubTileN]);
 #pragma unroll
-      for (int i = 0; i < kRunCols; ++i) values[i] = fmaf(scale[i], values[i], bias[i]);
+      for (int i = 0; i < kVectorCols; ++i) values[i] = fmaf(scale[i], values[i], bias[i]);
       if (is_whole) {
-        put_run(output, &d(row, 0), values);
+        put_vector(output, &d(row, 0), values);
       } else {
 #pragma nounroll
         for (int i = 0; i < cols; ++i) output.put(d(row, i), values[i]);
@@ -140,18 +145,19 @@ class Epilogue {
   }
 
   template <class T>
-  __device__ __forceinline__ static void put_run(const Output& output, T* to, Run<float> values) {
-    // A store that might be to LDS would hold up the next read of the strip.
-    const auto place = (__attribute__((address_space(1))) Run<T>*)to;
-    Run<T> run;
+  __device__ __forceinline__ static void put_vector(const Output& output, T* to,
+                                                    OutputVector<float> values) {
+    // This is the global address space. A store that might alias LDS would stall the next LDS read.
+    const auto place = (__attribute__((address_space(1))) OutputVector<T>*)to;
+    OutputVector<T> vector;
     if (output.accumulate) {
-      run = *place;
+      vector = *place;
 #pragma unroll
-      for (int i = 0; i < kRunCols; ++i) values[i] += upcast<T>(run[i]);
+      for (int i = 0; i < kVectorCols; ++i) values[i] += upcast<T>(vector[i]);
     }
 #pragma unroll
-    for (int i = 0; i < kRunCols; ++i) run[i] = downcast<T>(values[i]);
-    *place = run;
+    for (int i = 0; i < kVectorCols; ++i) vector[i] = downcast<T>(values[i]);
+    *place = vector;
   }
 };
 

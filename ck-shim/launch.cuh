@@ -4,7 +4,7 @@
 #include "job.h"
 #include "modules.h"
 
-// Kernel parameters that are read where they lie, as constant ones always are here.
+// CUDA's `__grid_constant__`. On HIP, constant kernel parameters are always read in place.
 #define GROUPMM_IN_PLACE const
 
 namespace groupmm {
@@ -13,10 +13,10 @@ namespace groupmm {
 // fits HIP's limit of 4 KiB together with the runtime's 256 hidden bytes.
 constexpr size_t kSmallUpload = 512, kMediumUpload = 2048, kLargeUpload = 3712;
 
-// The most that a kernel stages for one matrix of a list.
+// The most that a launch uploads for one matrix of a list.
 constexpr size_t kListEntryBytes = sizeof(gmm_matrix);
 
-// The stream's order does all that these do on CUDA.
+// HIP has no programmatic dependent launch (PDL), so the stream's order is enough.
 __device__ inline void pdl_wait() {}
 __device__ inline void pdl_launch_dependents() {}
 __device__ inline void publish_tables() {}

@@ -1,7 +1,7 @@
 // The shim's device code, loaded as modules on each device that uses it.
 //
 // The compiler would register it with the runtime, which then unpacks it for every visible GPU and
-// fails, or crashes later, if one of them has no code. An integrated GPU is often such a one.
+// fails, or crashes later, if one of them has no code. That is common with an integrated GPU.
 #pragma once
 
 #include "runtime.h"

@@ -30,7 +30,8 @@ std::list<Unit>& units() {
   return all;
 }
 
-// A bundle is its magic and a count of entries. Each is an offset, a size and a counted name.
+// A bundle is its magic and a count of entries. Each is an offset, a size, and a name that
+// follows its length.
 std::string_view code_object(const char* bundle, std::string_view architecture) {
   constexpr std::string_view kMagic = "__CLANG_OFFLOAD_BUNDLE__";
   const char* next = bundle + kMagic.size();
@@ -54,7 +55,8 @@ struct Loaded {
 };
 
 void load(const Unit& unit, int device, Loaded& loaded) {
-  // The runtime keeps the address. Of one inside the shim, HIP 6.0 to 6.2 would reopen the file.
+  // The runtime keeps the image's address, so the copy is never freed. Given an address inside the
+  // shim, HIP 6.0 to 6.2 would reopen the shim's file.
   const auto* image =
       new std::string(code_object(unit.bundle, describe_device(device).architecture));
   hipModule_t module;
@@ -75,7 +77,7 @@ void* find(const void* host_address) {
   static auto& devices = *new std::map<uint64_t, Loaded>;
   const uint64_t device = current_context_id();
   const std::lock_guard lock(mutex);
-  // After a failure, such as for want of memory, the next call goes on from there.
+  // After a failure, such as running out of memory, the next call resumes at the unit that failed.
   Loaded& loaded = devices[device];
   for (; loaded.units < units().size(); ++loaded.units) {
     load(*std::next(units().begin(), loaded.units), device, loaded);

@@ -4,15 +4,16 @@
 
 // Without this, ck_tile truncates to bf16.
 #define CK_TILE_USE_LLVM_BUILTIN_BF16 1
-// A padded load then aims outside its buffer and gets zeros, so nothing waits to mask its result.
+// With this, a load of padding gets an out-of-range offset and returns zeros, so no instruction has
+// to wait for the result and mask it.
 #define CK_TILE_EXPERIMENTAL_USE_BUFFER_LOAD_OOB_CHECK_OFFSET_TRICK 1
 
 #include <hip/hip_runtime.h>
 
 #include <ck_tile/core/arch/arch.hpp>
 
-// ck_tile reads this from the wave's first lane, which the compiler may not move out of a loop. So
-// every LDS address that follows from it would be worked out again at each step.
+// ck_tile reads this from the wave's first lane, which the compiler may not hoist out of a loop. So
+// every LDS address that depends on it would be recomputed in each k-block.
 template <>
 __device__ inline ck_tile::index_t ck_tile::get_warp_id(bool_constant<true>) {
   return threadIdx.x / get_warp_size();
@@ -36,7 +37,7 @@ __device__ __forceinline__ T downcast(float value) {
   return ck_tile::type_convert<T>(value);
 }
 
-// Two 16-bit values as they lie in memory.
+// Two 16-bit values, packed in memory order.
 template <class T>
 __device__ __forceinline__ uint32_t downcast_pair(float first, float second) {
   const auto bits = [](float value) { return ck_tile::bit_cast<uint16_t>(downcast<T>(value)); };

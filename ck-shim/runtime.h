@@ -1,6 +1,8 @@
 // The HIP runtime as the shim uses it: failures throw, and `entries.cuh` turns them into statuses.
 #pragma once
 
+#include <string>
+
 #include "failure.h"
 #include "groupmm_shim.h"
 #include "imports.h"
@@ -14,7 +16,7 @@ using Stream = hipStream_t;
 
 void check(hipError_t result, const char* doing);
 
-// Makes a queue's device current for a while.
+// Makes a queue's device current until the end of the scope.
 class QueueScope {
  public:
   explicit QueueScope(gmm_queue queue);
@@ -31,5 +33,8 @@ uint64_t current_context_id();
 
 int count_devices();
 gmm_device describe_device(int device);
+
+// Such as "gfx942" for 0x942.
+std::string architecture_name(unsigned id);
 
 }  // namespace groupmm

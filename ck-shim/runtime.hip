@@ -1,7 +1,6 @@
 #include "runtime.h"
 
 #include <cstdio>
-#include <string>
 
 namespace groupmm {
 
@@ -48,6 +47,12 @@ gmm_device describe_device(int device) {
   info.shared_bytes = properties.sharedMemPerBlock;
   info.memory_bytes = properties.totalGlobalMem;
   return info;
+}
+
+std::string architecture_name(unsigned id) {
+  char name[16];
+  std::snprintf(name, sizeof name, "gfx%x", id);
+  return name;
 }
 
 }  // namespace groupmm

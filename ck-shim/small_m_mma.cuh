@@ -1,4 +1,4 @@
-// What the kernel for short groups needs of the vendor: 16 columns by 16 rows, four chunks deep.
+// AMD's part of the small-M kernel: an MMA of 16 columns by 16 rows, over 64 bytes of K.
 #pragma once
 
 #include "numbers.cuh"
@@ -7,14 +7,14 @@
 
 namespace groupmm::small_m {
 
-// The second argument of `__launch_bounds__`, which counts the waves of one of a CU's four SIMDs.
-constexpr int occupancy_bound(int waves, int blocks_per_cu) { return waves * blocks_per_cu / 4; }
+// The second argument of `__launch_bounds__`, which on HIP counts waves per SIMD. A CU has four.
+constexpr int occupancy_bound(int waves, int ctas_per_cu) { return waves * ctas_per_cu / 4; }
 
 template <class T, int kCount>
 using Vector = T __attribute__((ext_vector_type(kCount)));
 
-// The compiler cannot see through these. It would otherwise work out all that follows from a value
-// before a loop, and hold that in registers.
+// These hide a value from the optimiser. It would otherwise hoist all that depends on the value out
+// of a loop, and hold that in registers.
 __device__ __forceinline__ unsigned opaque(unsigned value) {
   asm volatile("" : "+v"(value));
   return value;
@@ -33,7 +33,8 @@ __device__ __forceinline__ void load_global(const void* address, uint32_t (&word
   for (int i = 0; i < kCount; ++i) words[i] = loaded[i];
 }
 
-// A lane has one quarter of the depth, of `kColumns` columns and of one row. Its line says which.
+// A lane supplies one quarter of the MMA's K, for `kColumns` columns of the weights and for one row
+// of `a`. `index()` says which column and row.
 struct Mma {
   static constexpr int kSide = 16, kColumns = 1, kAccumulators = 4;
 
@@ -42,17 +43,20 @@ struct Mma {
   __device__ int index() const { return lane % kSide; }
   __device__ int quarter() const { return lane / kSide; }
 
-  // Whose column and whose row each of the lane's sums is for.
-  __device__ int weight_index(int sum) const { return quarter() * kAccumulators + sum; }
+  // The `index()` of the lanes that supplied the column and the row of each accumulator.
+  __device__ int weight_index(int accumulator) const {
+    return quarter() * kAccumulators + accumulator;
+  }
   __device__ static int column(int) { return 0; }
   __device__ int row_index(int) const { return index(); }
 
   template <class Input>
   __device__ __forceinline__ void add(const Vec128<Input> (&cols)[kColumns],
                                       const Vec128<Input>& row,
-                                      float (&sums)[kAccumulators]) const {
+                                      float (&accumulators)[kAccumulators]) const {
     constexpr int kWords = sizeof(Input) == 4 ? 1 : 2;
-    Vector<float, kAccumulators> d{sums[0], sums[1], sums[2], sums[3]};
+    Vector<float, kAccumulators> d{accumulators[0], accumulators[1], accumulators[2],
+                                   accumulators[3]};
 #pragma unroll
     for (int i = 0; i < 4; i += kWords) {
       const uint32_t *a = cols[0].words + i, *b = row.words + i;
@@ -62,11 +66,12 @@ struct Mma {
       } else if constexpr (std::is_same_v<Input, f16>) {
         d = __builtin_amdgcn_mfma_f32_16x16x16f16(four<f16>(a), four<f16>(b), d, 0, 0, 0);
       } else {
+        static_assert(std::is_same_v<Input, bf16>);
         d = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(four<short>(a), four<short>(b), d, 0, 0, 0);
       }
     }
 #pragma unroll
-    for (int i = 0; i < kAccumulators; ++i) sums[i] = d[i];
+    for (int i = 0; i < kAccumulators; ++i) accumulators[i] = d[i];
   }
 
  private:

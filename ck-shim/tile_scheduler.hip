@@ -10,11 +10,11 @@ namespace {
 struct TableParams {
   GroupSource groups;
   Tiling tiling;
-  GroupRow* table;
+  GroupEntry* table;
 };
 
-// One wave, or with milestones several. An empty group gets no tiles, and one of zero depth gets
-// those that write its zeros.
+// One wave builds the table, or several if there are prefix sums for them to start from. A group
+// with no output gets no tiles, and one with K = 0 gets the tiles that write its zeros.
 __global__ void __launch_bounds__(kWarpSize) table_kernel(const TableParams params) {
   const int tail = params.groups.groups;
   const PrefixSum* const prefix_sums = params.groups.prefix_sums;
@@ -37,10 +37,10 @@ __global__ void __launch_bounds__(kWarpSize) table_kernel(const TableParams para
 
 TileScheduler TileScheduler::open(const Job& job, const GroupSource& groups, Tiling tiling,
                                   void* scratch) {
-  const auto table = static_cast<GroupRow*>(scratch);
-  const unsigned blocks =
+  const auto table = static_cast<GroupEntry*>(scratch);
+  const unsigned ctas =
       groups.prefix_sums ? std::min<unsigned>(chunk_count(groups.groups), job.launch.sms) : 1;
-  enqueue(job, table_kernel, {blocks, kWarpSize}, TableParams{groups, tiling, table});
+  enqueue(job, table_kernel, {ctas, kWarpSize}, TableParams{groups, tiling, table});
   return {table, groups.groups, tiling};
 }
 

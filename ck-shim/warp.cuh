@@ -1,4 +1,4 @@
-// Values that pass between the lanes of a warp, which AMD calls a wave. All of its lanes take part.
+// Shuffles and votes within a warp, which AMD calls a wave. All of its lanes must take part.
 #pragma once
 
 #include <hip/hip_runtime.h>
@@ -17,7 +17,7 @@ __device__ T of_lane(int source, T value) {
 // Negative if there is none.
 __device__ inline int first_lane_with(bool holds) { return __builtin_ffsll(__ballot(holds)) - 1; }
 
-// The first `distance` lanes keep their own.
+// The first `distance` lanes keep their own value.
 template <class T>
 __device__ T of_earlier_lane(int distance, T value) {
   return __shfl_up(value, distance, kWarpSize);

@@ -1,5 +1,11 @@
 // The tuned kernels for bf16, in a file of their own because they are slow to compile.
+// build: slow
 #include "gemm.cuh"
 
-#define GROUPMM_CDNA(...) GROUPMM_INSTANTIATE(bf16, __VA_ARGS__)
-#include "../kernels.def"
+namespace groupmm::cdna {
+
+const Registration registration({.order = 10,
+                                 .interpreted = {0x90a, 0x942, 0x950},
+                                 .kernels = kernels<bf16>});
+
+}  // namespace groupmm::cdna

@@ -1,77 +1,94 @@
-// The kernel of last resort: any strides and alignment, on the matrix cores. f32 stays f32, and
-// FP8 is widened to bf16, which holds it exactly.
+// The fallback GEMM, which takes any strides and alignment and runs on the matrix cores. f32 stays
+// f32, and FP8 is upcast to bf16, which holds it exactly.
 #include "../row_scales.cuh"
-#include "engine.cuh"
+#include "mainloop.cuh"
 
 namespace groupmm::fallback {
 
-template <class Math>
-using StepSlab = Slab<Math, FallbackGemm<Math>::kBlockK>;
+// The type that the matrix cores are given.
+template <class Input>
+using MathOf = std::conditional_t<kIsFp8<Input>, bf16, Input>;
 
-// Sums each block of an FP8 tile's depth alone, and then scales it and adds it to the others.
-class ScaledSteps {
+template <class Math>
+using OperandTile = SmemTile<Math, 64 / sizeof(Math)>;
+
+// For FP8: accumulates each scale block along K separately, and adds it to the total, scaled.
+class ScaledAccumulation {
  public:
-  __device__ __forceinline__ void add(const Tile& tile, const StepSlab<bf16>& a,
-                                      const StepSlab<bf16>& b, BlockSums* sums) {
-    if (done_ % GMM_BLOCK == 0) scales_ = {reread_params().scales, tile, done_ / GMM_BLOCK};
+  __device__ __forceinline__ void add(const Tile& tile, const OperandTile<bf16>& a,
+                                      const OperandTile<bf16>& b, MfmaAccumulators* accumulators) {
+    if (k_done_ % GMM_BLOCK == 0) scales_ = {reread_params().scales, tile, k_done_ / GMM_BLOCK};
     multiply(a, b, unscaled_);
-    done_ += a.kDepth;
-    if (done_ % GMM_BLOCK != 0 && done_ < tile.k) return;
+    k_done_ += a.kBlockK;
+    if (k_done_ % GMM_BLOCK != 0 && k_done_ < tile.k) return;
 #pragma unroll
-    for (int block = 0; block < Waves::kBlocks; ++block) {
-      sums[block] += scales_[block] * unscaled_[block];
-      unscaled_[block] = 0;
+    for (int mfma = 0; mfma < Waves::kMfmaTiles; ++mfma) {
+      accumulators[mfma] += scales_[mfma] * unscaled_[mfma];
+      unscaled_[mfma] = 0;
     }
   }
 
  private:
-  int done_ = 0;  // of the depth
+  int k_done_ = 0;
   RowScales<Waves> scales_{};
-  BlockSums unscaled_[Waves::kBlocks] = {};
+  MfmaAccumulators unscaled_[Waves::kMfmaTiles] = {};
 };
 
 template <class Input>
-__global__ void __launch_bounds__(kThreads, 1) gemm_kernel(ProductParams) {
-  using Math = typename FallbackGemm<Input>::Math;
-  constexpr int kDepth = StepSlab<Math>::kDepth;
-  using Loader = TileIterator<Input, kSize, kDepth, kThreads>;
-  __shared__ Shared<StepSlab<Math>, Epilogue<Input, Waves>> shared;
+__global__ void __launch_bounds__(kThreads, 1) gemm_kernel(GemmParams) {
+  using Math = MathOf<Input>;
+  constexpr int kBlockK = OperandTile<Math>::kBlockK;
+  using Iterator = TileIterator<Input, kTileSize, kBlockK, kThreads>;
+  __shared__ Shared<OperandTile<Math>, Epilogue<Input, Waves>> shared;
 
   for_each_tile(reread_params().tiles, [&](const Tile& tile) {
-    BlockSums sums[Waves::kBlocks] = {};
+    MfmaAccumulators accumulators[Waves::kMfmaTiles] = {};
     if (tile.k > 0) {
-      const ProductParams& params = reread_params();
-      Loader a(params.a.of<const Input>(tile).from(tile.row, 0), tile.m);
-      Loader b(params.b.of<const Input>(tile).transposed().from(tile.col, 0), tile.n);
-      [[maybe_unused]] ScaledSteps steps;
-      shared.stream(a, b, tile.k, [&](const auto& a_slab, const auto& b_slab) {
+      const GemmParams& params = reread_params();
+      Iterator a(params.a.of<const Input>(tile).from(tile.row, 0), tile.m);
+      Iterator b(params.b.of<const Input>(tile).transposed().from(tile.col, 0), tile.n);
+      [[maybe_unused]] ScaledAccumulation scaled;
+      shared.run(a, b, tile.k, [&](const auto& a_tile, const auto& b_tile) {
         if constexpr (kIsFp8<Input>) {
-          steps.add(tile, a_slab, b_slab, sums);
+          scaled.add(tile, a_tile, b_tile, accumulators);
         } else {
-          multiply(a_slab, b_slab, sums);
+          multiply(a_tile, b_tile, accumulators);
         }
       });
     }
-    const ProductParams& params = reread_params();
-    Epilogue<Input, Waves>::store(params.output, params.scales, tile, sums, shared.strip);
+    const GemmParams& params = reread_params();
+    Epilogue<Input, Waves>::store(params.output, params.scales, tile, accumulators,
+                                  shared.sub_tile);
   });
 }
 
+template <class Input>
+Kernel row(unsigned macs_per_cycle) {
+  const gmm_shape tile{kTileSize, kTileSize, OperandTile<MathOf<Input>>::kBlockK};
+  const std::string name =
+      "fallback_" + name_of<Input>() + (kIsFp8<Input> ? "_as_bf16_" : "_") + name_of(tile);
+  Kernel kernel = describe_gemm<Input>(name, tile, macs_per_cycle);
+  kernel.features = GMM_TAKES_RAGGED_ROWS | GMM_TAKES_OPERAND_LISTS | kLinearEpilogue;
+  if constexpr (kIsFp8<Input>) {
+    kernel.inputs =
+        scaled_formats(kDtypeOf<Input>, {Scaling::kTensor, Scaling::kRow, Scaling::kBlock});
+    kernel.outputs = kDtypeSet<bf16, f16, f32>;
+    kernel.upcasts = true;
+  } else {
+    kernel.features |= kAllForms | GMM_TAKES_SPLIT_K;
+    kernel.outputs = kDtypeSet<Input, f32>;
+  }
+  kernel.launch = [](const Job& job) { launch_gemm(job, gemm_kernel<Input>, 1); };
+  kernel.preload = [] { preload(gemm_kernel<Input>); };
+  return kernel;
+}
+
+static std::vector<Kernel> kernels(unsigned /*architecture*/) {
+  return {row<bf16>(128), row<f16>(128), row<f32>(64), row<e4m3>(128), row<e4m3_fnuz>(128)};
+}
+
+const Registration registration({.order = 50,
+                                 .interpreted = {0x90a, 0x942, 0x950},
+                                 .kernels = kernels});
+
 }  // namespace groupmm::fallback
-
-namespace groupmm {
-
-template <class Input>
-void FallbackGemm<Input>::launch(const Job& job) {
-  launch_product(job, fallback::gemm_kernel<Input>, 1);
-}
-
-template <class Input>
-void FallbackGemm<Input>::preload() {
-  groupmm::preload(fallback::gemm_kernel<Input>);
-}
-
-#define GROUPMM_GENERAL(type, rate) template struct FallbackGemm<type>;
-#include "../kernels.def"
-
-}  // namespace groupmm

@@ -1,20 +1,20 @@
-// Block-sparse products at any strides and alignment, on the matrix cores.
-#include "engine.cuh"
+// The fallback block-sparse GEMM, which takes any strides and alignment.
+#include "mainloop.cuh"
 #include "sparse/gather_iterator.cuh"
 
 namespace groupmm::fallback {
 
 struct SparseParams {
   sparse::Tiles tiles;
-  sparse::Operands factors;
+  sparse::Operands operands;
   Output output;
 };
 
 template <class Input>
 __global__ void __launch_bounds__(kThreads, 1) sparse_kernel(SparseParams) {
-  using Loader = sparse::GatherIterator<Input, kSize, kThreads>;
-  using Stores = Epilogue<Input, Waves>;
-  __shared__ Shared<Slab<Input, sparse::kGatherK>, Stores> shared;
+  using Iterator = sparse::GatherIterator<Input, kTileSize, kThreads>;
+  using Store = Epilogue<Input, Waves>;
+  __shared__ Shared<SmemTile<Input, sparse::kGatherK>, Store> shared;
 
   const int64_t per_batch = reread_params<SparseParams>().tiles.per_batch();
   const int64_t count = per_batch * reread_params<SparseParams>().tiles.sparsity.batches;
@@ -22,39 +22,44 @@ __global__ void __launch_bounds__(kThreads, 1) sparse_kernel(SparseParams) {
     const SparseParams& params = reread_params<SparseParams>();
     const Tile tile = params.tiles.tile_at(index, per_batch);
     if (tile.n == 0) continue;
-    BlockSums sums[Waves::kBlocks] = {};
+    MfmaAccumulators accumulators[Waves::kMfmaTiles] = {};
     if (tile.k > 0) {
-      Loader a = Loader::of_a(params.tiles, params.factors.a, tile);
-      Loader b = Loader::of_b(params.tiles, params.factors.b, tile);
-      shared.stream(a, b, tile.k, [&](const auto& a_slab, const auto& b_slab) {
-        multiply(a_slab, b_slab, sums);
+      Iterator a = Iterator::of_a(params.tiles, params.operands.a, tile);
+      Iterator b = Iterator::of_b(params.tiles, params.operands.b, tile);
+      shared.run(a, b, tile.k, [&](const auto& a_tile, const auto& b_tile) {
+        multiply(a_tile, b_tile, accumulators);
       });
     }
-    // A thread stores one run of columns, which lies in one block.
+    // All of a thread's vectors have the same columns, so they lie in one sparse block.
     const SparseParams& again = reread_params<SparseParams>();
-    const Tile mine = again.tiles.for_output(tile, Stores::my_col());
-    Stores::store(again.output, Scales{}, mine, sums, shared.strip);
+    const Tile mine = again.tiles.for_output(tile, Store::my_col());
+    Store::store(again.output, Scales{}, mine, accumulators, shared.sub_tile);
     __syncthreads();
   }
 }
 
+template <class Input>
+void launch_sparse(const Job& job) {
+  const SparseParams params{sparse::Tiles::of(job), sparse::Operands::of(job.gemm()),
+                            sparse::output_of(job.gemm())};
+  enqueue(job, sparse_kernel<Input>, {job.resident_ctas(1), kThreads}, params);
+}
+
+template <class Input>
+Kernel sparse_row(unsigned macs_per_cycle) {
+  const std::string name = "fallback_" + name_of<Input>() + "_sparse_" + std::to_string(kTileSize);
+  Kernel kernel = sparse::describe<Input>(name, kTileSize, macs_per_cycle);
+  kernel.launch = launch_sparse<Input>;
+  kernel.preload = [] { preload(sparse_kernel<Input>); };
+  return kernel;
+}
+
+static std::vector<Kernel> kernels(unsigned /*architecture*/) {
+  return {sparse_row<bf16>(128), sparse_row<f16>(128), sparse_row<f32>(64)};
+}
+
+const Registration registration({.order = 51,
+                                 .interpreted = {0x90a, 0x942, 0x950},
+                                 .kernels = kernels});
+
 }  // namespace groupmm::fallback
-
-namespace groupmm {
-
-template <class Input>
-void FallbackSparse<Input>::launch(const Job& job) {
-  const fallback::SparseParams params{sparse::Tiles::of(job), sparse::Operands::of(job.launch),
-                                      sparse::output_of(job.launch)};
-  enqueue(job, fallback::sparse_kernel<Input>, {job.resident_ctas(1), kThreads}, params);
-}
-
-template <class Input>
-void FallbackSparse<Input>::preload() {
-  groupmm::preload(fallback::sparse_kernel<Input>);
-}
-
-#define GROUPMM_SPARSE(type, rate) template struct FallbackSparse<type>;
-#include "../kernels.def"
-
-}  // namespace groupmm

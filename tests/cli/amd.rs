@@ -68,14 +68,14 @@ fn the_conformance_suite_passes_and_reaches_every_kernel(
     assert_eq!(kernels.len(), count);
     for kernel in kernels {
         let passes = passes(&kernel.name);
-        // The suite has fewer cases for FP8, for passes and for block-sparse products.
-        let has_fewer = ["e4m3", "passes", "sparse"].iter().any(|kind| kernel.name.contains(kind));
+        // The suite has fewer cases for FP8, for auxiliary kernels and for block-sparse GEMMs.
+        let has_fewer = ["e4m3", "aux_", "sparse"].iter().any(|kind| kernel.name.contains(kind));
         let fewest = if has_fewer { 12 } else { 16 };
         assert!(passes >= fewest, "{} ran only {passes} cases", kernel.name);
     }
 }
 
-/// With more compute units than by default, groups are cut into more pieces and spans.
+/// With more compute units than by default, split-K has more splits, and the prefix sums more CTAs.
 #[test]
 #[ignore = "it needs the AMD kernels"]
 fn a_stress_run_passes_on_a_wider_device() {
@@ -95,7 +95,7 @@ fn first_calls_may_come_from_many_threads() {
     assert!(report["passed"].as_u64().unwrap() > 20, "{report}");
 }
 
-/// The sums are exact, and need more bits than the type has.
+/// The accumulators are exact, and need more bits than the type has.
 #[rstest]
 #[case::gfx90a("gfx90a")]
 #[case::gfx942("gfx942")]

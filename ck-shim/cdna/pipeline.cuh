@@ -1,0 +1,51 @@
+// ck_tile's types for one configuration, set up as other libraries do on MI300X.
+#pragma once
+
+#include "kernels.cuh"  // first: it configures ck_tile
+
+#include <ck_tile/ops/gemm.hpp>
+
+#include "../epilogue.cuh"
+
+namespace groupmm::cdna {
+
+namespace ck = ck_tile;
+using RowMajor = ck::tensor_layout::gemm::RowMajor;
+using ColumnMajor = ck::tensor_layout::gemm::ColumnMajor;
+
+// The K of a wave's MMA k-step, or 0 if this architecture's matrix cores do not take the type.
+template <class Input>
+constexpr int wave_tile_k() {
+  if constexpr (std::is_same_v<Input, native_fp8>) {
+#if defined(__gfx950__)
+    return 64;  // the FP8 MFMA with a smaller K has half the throughput
+#elif defined(__gfx942__)
+    return 32;  // two instructions, so that a lane reads 16 bytes of LDS at once
+#else
+    return 0;
+#endif
+  } else {
+    static_assert(std::is_same_v<Input, bf16> || std::is_same_v<Input, f16>);
+    return 16;
+  }
+}
+
+template <class Config>
+struct PipelineTypes {
+  using Input = typename Config::Input;
+  using Waves = WaveGrid<Config::kBlockM, Config::kBlockN>;
+  using Shape = ck::TileGemmShape<ck::sequence<Config::kBlockM, Config::kBlockN, Config::kBlockK>,
+                                  ck::sequence<Waves::kWavesM, Waves::kWavesN, 1>,
+                                  ck::sequence<kMfmaSize, kMfmaSize, wave_tile_k<Input>()>>;
+  // M and N need no padding: loads past them reach only accumulators that are not stored.
+  using Traits = ck::PersistentTileGemmUniversalTraits<
+      false, false, Config::kIsPadded, false,
+      std::conditional_t<Config::kAIsKMajor, RowMajor, ColumnMajor>,
+      std::conditional_t<Config::kBIsKMajor, ColumnMajor, RowMajor>, RowMajor>;
+  using Problem = ck::UniversalGemmPipelineProblem<Input, Input, float, Shape, Traits,
+                                                   ck::GemmPipelineScheduler::Intrawave>;
+  using Partitioner = ck::GemmSpatiallyLocalTilePartitioner<Shape, 8, 4>;
+  using Pipeline = ck::GemmPipelineAgBgCrCompV3<Problem>;
+};
+
+}  // namespace groupmm::cdna
