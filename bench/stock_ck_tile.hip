@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kThreads, Config::kCtasPerCu)
 
 template <class Config, class>
 Kernel row(unsigned, unsigned) {
-  preload(stock_kernel<Config>);  // which instantiates it
+  (void)&stock_kernel<Config>;  // which instantiates it
   return {};
 }
 
