@@ -1,6 +1,7 @@
-// CUTLASS's grouped kernel for a row of `kernels.def`, put together as its Blackwell example does.
+// CUTLASS's grouped GEMM for one configuration, built as in its Blackwell example.
 //
-// With GROUPMM_SM100_STAND_IN it is Hopper's instead, so that all around it can be tested there.
+// With GROUPMM_SM100_STAND_IN it is Hopper's instead, so that the code around it can be tested
+// there.
 #pragma once
 
 #include <cutlass/cutlass.h>
@@ -10,18 +11,24 @@
 #include <cutlass/gemm/group_array_problem_shape.hpp>
 #include <cutlass/gemm/kernel/gemm_universal.hpp>
 
-#include "../kernels.cuh"
+// CuTe makes an omitted initialiser an error in all the code that follows it.
+#pragma GCC diagnostic ignored "-Wmissing-field-initializers"
+
+#include "registry.cuh"
 
 namespace groupmm::sm100 {
 
 namespace gemm = cutlass::gemm;
 namespace epilogue = cutlass::epilogue;
 
+// Those of A and B: r is row-major and c column-major.
+enum class Layouts { rc, rr, cr };
+
 template <int kSms>
 struct Schedule {
 #ifdef GROUPMM_SM100_STAND_IN
   using Architecture = cutlass::arch::Sm90;
-  using Tile = cute::Shape<cute::_128, cute::_256, cute::_64>;  // of one block
+  using Tile = cute::Shape<cute::_128, cute::_256, cute::_64>;  // of one CTA
   using Mainloop = gemm::KernelPtrArrayTmaWarpSpecializedCooperative;
   using Epilogue = epilogue::PtrArrayTmaWarpSpecializedCooperative;
 #else
@@ -43,7 +50,7 @@ struct Collective {
   using LayoutA = std::conditional_t<kLayouts == Layouts::cr, ColumnMajor, RowMajor>;
   using LayoutB = std::conditional_t<kLayouts == Layouts::rc, ColumnMajor, RowMajor>;
   using Output = std::conditional_t<kWritesF32, f32, Input>;
-  // Without an old output to load, more stages fit.
+  // With no C operand to load, more stages fit.
   using OldOutput = std::conditional_t<kWritesF32, f32, void>;
   static constexpr int kInputVector = 16 / sizeof(Input), kOutputVector = 16 / sizeof(Output);
 

@@ -1,4 +1,7 @@
 // These are slow to compile, so they are spread over four files.
-#define GROUPMM_INPUT f16
-#define GROUPMM_SMS 1
+// build: target=sm100 slow
 #include "gemm.cuh"
+
+namespace groupmm::sm100 {
+const Registration registration({.order = 30, .run_on_hardware = {}, .kernels = kernels<f16, 1>});
+}  // namespace groupmm::sm100

@@ -1,4 +1,7 @@
 // These are slow to compile, so they are spread over four files.
-#define GROUPMM_INPUT f16
-#define GROUPMM_SMS 2
+// build: target=sm100 slow
 #include "gemm.cuh"
+
+namespace groupmm::sm100 {
+const Registration registration({.order = 31, .run_on_hardware = {}, .kernels = kernels<f16, 2>});
+}  // namespace groupmm::sm100

@@ -1,3 +1,4 @@
+// build: target=sm100
 #include "table.cuh"
 
 #include <utility>
@@ -13,15 +14,15 @@ struct Params {
   GroupTable table;
 };
 
-// The window counts tiles, but nothing here reads that.
+// The scan of the groups counts tiles, but nothing here reads that count.
 __host__ __device__ constexpr Tiling whole_groups() { return {1 << 30, 1 << 30, 1}; }
 
 template <class T>
-__device__ void enter(const GroupTable::Column& column, const Operand& operand, const Tile& group) {
+__device__ void enter(const GroupTable::Arrays& arrays, const Operand& operand, const Tile& group) {
   const Matrix<T> matrix = operand.of<T>(group);
-  column.data[group.group] = matrix.data;
+  arrays.data[group.group] = matrix.data;
   // The other stride is 1.
-  column.line_strides[group.group] = max(matrix.row_stride, matrix.col_stride);
+  arrays.leading_dimensions[group.group] = max(matrix.row_stride, matrix.col_stride);
 }
 
 // The whole grid calls it. Rows are whole, aligned vectors.
@@ -41,19 +42,19 @@ __global__ void __launch_bounds__(kThreads) table_kernel(GROUPMM_IN_PLACE Params
   const int warp = (blockIdx.x * kThreads + threadIdx.x) / kWarpSize;
   const int warps = gridDim.x * kThreads / kWarpSize;
   pdl_wait();
-  GroupChunk window;
-  window.open(source);
+  GroupChunk chunk;
+  chunk.open(source);
   for (int first = 0; first < source.groups + source.writes_tail; first += kWarpSize) {
-    window.advance(source, whole_groups());
-    const Group& group = window.group;
-    const bool is_given = window.index < source.groups, has_output = group.m > 0 && group.n > 0;
+    chunk.advance(source, whole_groups());
+    const Group& group = chunk.group;
+    const bool is_given = chunk.index < source.groups, has_output = group.m > 0 && group.n > 0;
     if (is_given && first / kWarpSize % warps == warp) {
       const GroupTable& table = params.table;
       const bool has_work = has_output && group.k > 0;
-      table.shapes[window.index] = {has_work ? group.m : 0, group.n, max(group.k, 1)};
-      enter<uint16_t>(table.a, params.a, {window.index, group.start});
-      enter<uint16_t>(table.b, params.b, {window.index, group.start});
-      enter<OutputBits>(table.d, params.d, {window.index, group.start});
+      table.shapes[chunk.index] = {has_work ? group.m : 0, group.n, max(group.k, 1)};
+      enter<uint16_t>(table.a, params.a, {chunk.index, group.start});
+      enter<uint16_t>(table.b, params.b, {chunk.index, group.start});
+      enter<OutputBits>(table.d, params.d, {chunk.index, group.start});
     }
 
     const bool is_written = is_given ? source.writes_zero_k_tiles : source.writes_tail;
@@ -74,28 +75,28 @@ T* take(char*& memory, size_t count) {
 }  // namespace
 
 size_t GroupTable::bytes(size_t groups) {
-  const size_t entry = sizeof *shapes + 3 * (sizeof *a.data + sizeof *a.line_strides);
+  const size_t entry = sizeof *shapes + 3 * (sizeof *a.data + sizeof *a.leading_dimensions);
   return round_up<size_t>(groups * entry, GMM_WORKSPACE_ALIGNMENT);
 }
 
-GroupTable fill_table(const Job& job, char* memory) {
-  const gmm_launch& launch = job.launch;
-  const Raggedness ragged = raggedness(launch.form);
+GroupTable fill_table(const Job& job, char* memory, bool writes_f32) {
+  const gmm_gemm& gemm = job.gemm();
+  const Raggedness ragged = raggedness(gemm.form);
   Setup setup(job);
   Params params{};
-  params.a = setup.operand(launch.a, ragged.a);
-  params.b = setup.operand(launch.b, ragged.b);
-  params.d = setup.operand(launch.d, ragged.d);
+  params.a = setup.operand(gemm.a, ragged.a);
+  params.b = setup.operand(gemm.b, ragged.b);
+  params.d = setup.operand(gemm.d, ragged.d);
   params.groups = setup.finish_without_tiles();
 
   GroupTable& table = params.table;
-  for (GroupTable::Column* column : {&table.a, &table.b, &table.d}) {
-    column->data = take<void*>(memory, launch.groups);
-    column->line_strides = take<int64_t>(memory, launch.groups);
+  for (GroupTable::Arrays* arrays : {&table.a, &table.b, &table.d}) {
+    arrays->data = take<void*>(memory, gemm.groups);
+    arrays->leading_dimensions = take<int64_t>(memory, gemm.groups);
   }
   table.shapes = reinterpret_cast<decltype(table.shapes)>(memory);
-  enqueue(job, launch.output == GMM_F32 ? table_kernel<uint32_t> : table_kernel<uint16_t>,
-          {launch.sms, kThreads}, params);
+  enqueue(job, writes_f32 ? table_kernel<uint32_t> : table_kernel<uint16_t>,
+          {job.launch.sms, kThreads}, params);
   return table;
 }
 

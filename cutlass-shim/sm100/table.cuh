@@ -1,5 +1,5 @@
-// What CUTLASS's grouped kernels read: for each group a shape, and each operand's address and
-// stride.
+// What CUTLASS's grouped kernels read: each group's shape, and its operands' addresses and leading
+// dimensions.
 #pragma once
 
 #include <cute/layout.hpp>
@@ -10,23 +10,23 @@ namespace groupmm::sm100 {
 
 // Arrays in the workspace.
 struct GroupTable {
-  struct Column {
+  struct Arrays {
     void** data;
-    int64_t* line_strides;
+    int64_t* leading_dimensions;
   };
 
   cute::Shape<int, int, int>* shapes;
-  Column a, b, d;
+  Arrays a, b, d;
 
   // A multiple of GMM_WORKSPACE_ALIGNMENT.
   static size_t bytes(size_t groups);
 };
 
-// Queues a launch that writes the table at `memory`.
+// Queues a launch that writes the table at `memory`. D is f32, or else has 16 bits.
 //
-// CUTLASS's kernels hang or store stale sums at zero depth. So such a group, and the tail, gets no
-// rows in the table, and this launch writes its zeros.
-GroupTable fill_table(const Job& job, char* memory);
+// CUTLASS's kernels hang or store stale accumulators when K is 0. So such a group, and the tail,
+// gets M = 0 in the table, and this launch writes its zeros.
+GroupTable fill_table(const Job& job, char* memory, bool writes_f32);
 
 void preload_table();
 

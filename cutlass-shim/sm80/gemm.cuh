@@ -1,12 +1,26 @@
-// The portable tuned kernel, for sm80 and later: its loop over tiles, and its arguments.
+// The persistent mma.sync kernel for sm80 and later: its loop over tiles, and its launch.
 #pragma once
 
-#include "../kernels.cuh"
 #include "epilogue.cuh"
-#include "pipeline.cuh"
+#include "mainloop.cuh"
+#include "registry.cuh"
 #include "setup.cuh"
 
 namespace groupmm::sm80 {
+
+template <class Input_, int kBlockM_, int kBlockN_, int kBlockK_, int kStages_>
+struct Config {
+  using Input = Input_;
+  static constexpr int kBlockM = kBlockM_, kBlockN = kBlockN_, kBlockK = kBlockK_;
+  static constexpr int kStages = kStages_;
+  // A warp has 64 x 64 accumulators, but a CTA has a warp for each of an SM's four tensor cores.
+  static constexpr int kWarps = std::max(4, kBlockM / 64 * (kBlockN / 64));
+  static constexpr int kWarpsM = kBlockM / 64, kWarpsN = kWarps / kWarpsM, kWarpsK = 1;
+  static constexpr int kThreads = kWarps * kWarpSize;
+  // The stages, and the tile scheduler's state.
+  static constexpr int kSharedBytes =
+      kStages * (kBlockM + kBlockN) * kBlockK * sizeof(Input) + 2304;
+};
 
 struct Params {
   TileScheduler tiles;
@@ -15,107 +29,124 @@ struct Params {
   bool has_aligned_rows;  // see Epilogue::store
 };
 
-// While some warps still store one tile, the next is loaded and the one after it is posted.
-constexpr int kTileSlots = 3;
+// While some warps still store one tile, the next is being loaded and a third is being scheduled.
+constexpr int kTileStages = 3;
 
 template <class Config>
-struct Shared {
-  alignas(128) char stages[Pipeline<Config, true, true>::kBytes];
-  Tile tiles[kTileSlots];
-  SchedulerState cursors[kWarpSize];  // not in registers, which every thread would pay for
+struct SharedStorage {
+  alignas(128) char stages[Mainloop<Config, true, true>::kBytes];
+  Tile tiles[kTileStages];
+  SchedulerState states[kWarpSize];  // not in registers, which every thread would pay for
 };
 
-template <class Config, bool kAAlongDepth, bool kBAlongDepth>
+template <class Config, bool kAKMajor, bool kBKMajor>
 __global__ void __launch_bounds__(Config::kThreads, 1) gemm_kernel(GROUPMM_IN_PLACE Params params) {
-  static_assert(sizeof(Shared<Config>) <= Config::kSharedBytes);
+  static_assert(sizeof(SharedStorage<Config>) <= Config::kSharedBytes);
   extern __shared__ __align__(128) char memory[];
-  Shared<Config>& shared = *reinterpret_cast<Shared<Config>*>(memory);
-  Pipeline<Config, kAAlongDepth, kBAlongDepth> pipeline(shared.stages);
-  const TileScheduler& source = params.tiles;
-  const bool schedules = uniform(threadIdx.x) < kWarpSize, cuts_depth = source.groups.ragged_k;
-  SchedulerState& cursor = shared.cursors[lane()];
-  const auto post = [&](int slot, const Tile& tile) {
-    if (lane() == 0) shared.tiles[slot] = tile;
+  SharedStorage<Config>& shared = *reinterpret_cast<SharedStorage<Config>*>(memory);
+  Mainloop<Config, kAKMajor, kBKMajor> mainloop(shared.stages);
+  const TileScheduler& scheduler = params.tiles;
+  const bool schedules = uniform(threadIdx.x) < kWarpSize, is_ragged_k = scheduler.groups.ragged_k;
+  SchedulerState& state = shared.states[lane()];
+  const auto publish = [&](int stage, const Tile& tile) {
+    if (lane() == 0) shared.tiles[stage] = tile;
   };
 
   pdl_wait();
-  if (schedules) post(0, cursor.first(source, blockIdx.x));
+  if (schedules) publish(0, state.first(scheduler, blockIdx.x));
   __syncthreads();
 
-  // A tile's first loads, and the ticket for its successor, are under way while the last is stored.
-  typename Warps<Config>::Sums sums;
-  for (int slot = 0, last = -1;; last = slot, slot = (slot + 1) % kTileSlots) {
-    const Tile& tile = shared.tiles[slot];
+  // A tile's first loads, and the atomic that claims the next tile, overlap the previous epilogue.
+  typename WarpLayout<Config>::Accumulators acc;
+  for (int stage = 0, last = -1;; last = stage, stage = (stage + 1) % kTileStages) {
+    const Tile& tile = shared.tiles[stage];
     const bool has_tile = uniform(tile.group) >= 0;
-    int64_t ticket = 0;
-    if (has_tile) pipeline.start(params.a, params.b, tile);
-    if (has_tile && schedules) ticket = cursor.fetch_index(source);
+    int64_t index = 0;
+    if (has_tile) mainloop.start(params.a, params.b, tile);
+    if (has_tile && schedules) index = state.fetch_index(scheduler);
     if (last >= 0) {
       const Tile& done = shared.tiles[last];
-      Epilogue<Config>(params.output, done, cuts_depth ? 0 : done.lead,
-                       pipeline.template spare_stage<typename Epilogue<Config>::Scratch>())
-          .store(sums, params.has_aligned_rows);
+      Epilogue<Config>(params.output, done, is_ragged_k ? 0 : done.lead,
+                       mainloop.template spare_stage<typename Epilogue<Config>::Staging>())
+          .store(acc, params.has_aligned_rows);
     }
     if (!has_tile) return;
 
-    if (schedules) post((slot + 1) % kTileSlots, cursor.resolve(source, gridDim.x, ticket));
-    pipeline.multiply(tile, cuts_depth ? tile.lead : 0, sums);
+    if (schedules) publish((stage + 1) % kTileStages, state.resolve(scheduler, gridDim.x, index));
+    mainloop.multiply(tile, is_ragged_k ? tile.lead : 0, acc);
   }
 }
 
 template <class Config>
-auto kernel_for(bool a_along_depth, bool b_along_depth) {
-  if (a_along_depth)
-    return b_along_depth ? gemm_kernel<Config, true, true> : gemm_kernel<Config, true, false>;
-  return b_along_depth ? gemm_kernel<Config, false, true> : gemm_kernel<Config, false, false>;
+auto kernel_for(bool a_is_k_major, bool b_is_k_major) {
+  if (a_is_k_major)
+    return b_is_k_major ? gemm_kernel<Config, true, true> : gemm_kernel<Config, true, false>;
+  return b_is_k_major ? gemm_kernel<Config, false, true> : gemm_kernel<Config, false, false>;
 }
 
-}  // namespace groupmm::sm80
-
-namespace groupmm {
-
-template <class Input, int kBlockM, int kBlockN, int kBlockK, int kStages>
-void Sm80Gemm<Input, kBlockM, kBlockN, kBlockK, kStages>::launch(const Job& job) {
-  const gmm_launch& launch = job.launch;
-  const Raggedness ragged = raggedness(launch.form);
+template <class Config>
+void launch(const Job& job) {
+  const gmm_gemm& gemm = job.gemm();
+  const Raggedness ragged = raggedness(gemm.form);
   Setup setup(job);
-  sm80::Params params{};
-  params.a = setup.operand(launch.a, ragged.a);
-  params.b = setup.operand(launch.b, ragged.b);
+  Params params{};
+  params.a = setup.operand(gemm.a, ragged.a);
+  params.b = setup.operand(gemm.b, ragged.b);
   params.output = setup.output();
   params.has_aligned_rows =
-      launch.d.layout == GMM_ROW_MAJOR && launch.d.alignment_bytes >= kVectorBytes;
+      gemm.d.layout == GMM_ROW_MAJOR && gemm.d.alignment_bytes >= kVectorBytes;
 
-  // Where the offsets cut a factor's lines, a group is loaded from the chunk in which it begins.
-  const auto is_cut = [](const gmm_operand& factor, Ragged along) {
-    return along == (factor.layout == GMM_ROW_MAJOR ? Ragged::kCols : Ragged::kRows);
+  // If an operand's contiguous dimension is the ragged one, a group may start at any address. It is
+  // then loaded from the 16-byte boundary before its start.
+  const auto is_ragged_contiguous = [](const gmm_operand& operand, Ragged along) {
+    return along == (operand.layout == GMM_ROW_MAJOR ? Ragged::kCols : Ragged::kRows);
   };
-  Tiling tiling{kBlockM, kBlockN, sm80::Warps<Sm80Gemm>::kRowStep};
-  if (is_cut(launch.a, ragged.a) || is_cut(launch.b, ragged.b)) {
-    tiling.start_alignment = kVectorBytes / sizeof(Input);
+  Tiling tiling{Config::kBlockM, Config::kBlockN, WarpLayout<Config>::kTiledMmaM};
+  if (is_ragged_contiguous(gemm.a, ragged.a) || is_ragged_contiguous(gemm.b, ragged.b)) {
+    tiling.start_alignment = kVectorBytes / sizeof(typename Config::Input);
   }
   params.tiles = setup.finish(tiling);
 
-  const auto kernel = sm80::kernel_for<Sm80Gemm>(launch.a.layout == GMM_ROW_MAJOR,
-                                                 launch.b.layout == GMM_COLUMN_MAJOR);
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, kSharedBytes),
+  const auto kernel =
+      kernel_for<Config>(gemm.a.layout == GMM_ROW_MAJOR, gemm.b.layout == GMM_COLUMN_MAJOR);
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize,
+                             Config::kSharedBytes),
         "reserving shared memory");
   int per_sm;
-  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_sm, kernel, kThreads, kSharedBytes),
+  check(cudaOccupancyMaxActiveBlocksPerMultiprocessor(&per_sm, kernel, Config::kThreads,
+                                                      Config::kSharedBytes),
         "sizing the grid");
-  enqueue(job, kernel, {job.resident_ctas(per_sm), kThreads, kSharedBytes}, params);
+  enqueue(job, kernel, {job.resident_ctas(per_sm), Config::kThreads, Config::kSharedBytes}, params);
 }
 
-template <class Input, int kBlockM, int kBlockN, int kBlockK, int kStages>
-void Sm80Gemm<Input, kBlockM, kBlockN, kBlockK, kStages>::preload() {
-  for (const bool a_along_depth : {false, true}) {
-    for (const bool b_along_depth : {false, true}) {
-      groupmm::preload(sm80::kernel_for<Sm80Gemm>(a_along_depth, b_along_depth));
+template <class Config>
+void preload() {
+  for (const bool a_is_k_major : {false, true}) {
+    for (const bool b_is_k_major : {false, true}) {
+      groupmm::preload(kernel_for<Config>(a_is_k_major, b_is_k_major));
     }
   }
 }
 
-// The file that includes this one says which rows are its own.
-#include "../kernels.def"
+// One kernel, for all four layouts. The MACs per cycle are fitted to times on an H100.
+template <class Config>
+Kernel row(unsigned macs_per_cycle) {
+  using Input = typename Config::Input;
+  constexpr bool kIsTf32 = std::is_same_v<Input, f32>;
+  const gmm_shape tile{Config::kBlockM, Config::kBlockN, Config::kBlockK};
+  const std::string name = "sm80_" + (kIsTf32 ? "tf32" : name_of<Input>()) + "_" + name_of(tile);
+  Kernel kernel = describe_gemm<Input>(name, tile, macs_per_cycle);
+  kernel.outputs = kDtypeSet<Input, f32>;
+  kernel.features = kAllForms | kLinearEpilogue | GMM_TAKES_OPERAND_LISTS | GMM_TAKES_SPLIT_K;
+  kernel.is_tuned = kernel.trims_rows = true;
+  kernel.uses_tf32 = kIsTf32;
+  kernel.row_overhead = 150;  // A tile with few rows still has much of a whole one's work.
+  kernel.alignment_bytes = kVectorBytes;
+  kernel.a.max_leading_dimension_bytes = kernel.b.max_leading_dimension_bytes = UINT32_MAX;
+  kernel.shared_bytes = Config::kSharedBytes;
+  kernel.launch = launch<Config>;
+  kernel.preload = preload<Config>;
+  return kernel;
+}
 
-}  // namespace groupmm
+}  // namespace groupmm::sm80

@@ -1,73 +1,85 @@
-// The Hopper kernel for plain products of 16-bit inputs.
+// The Hopper kernel for plain GEMMs in bf16 and f16: persistent and warp-specialised.
 #pragma once
 
-#include "mma.cuh"  // first: it enables CuTe's extended MMA shapes
+#include "mainloop.cuh"  // first: it enables CuTe's extended MMA shapes
 
 #include "epilogue.cuh"
 #include "roles.cuh"
-#include "storer.cuh"
+#include "store_warp.cuh"
 
 namespace groupmm::sm90 {
 
-constexpr int kHelperRegisters = 56, kConsumerRegisters = 224;
-static_assert(kShareTheFile<kHelperRegisters, kConsumerRegisters, kConsumerRegisters>);
+constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;
+static_assert(kFitsRegisterFile<kProducerRegisters, kConsumerRegisters, kConsumerRegisters>);
 
-// The storer serves a mapped output of the inputs' type that is not added to.
-template <class Input, Major kMajorA, Major kMajorB, bool kHasStorer>
+// The store warp is used if D has a tensor map and the inputs' type, and is not accumulated into.
+template <class Input, Major kMajorA, Major kMajorB, bool kHasStoreWarp>
 __global__ void __cluster_dims__(kClusterSize) __launch_bounds__(kThreads, 1)
     gemm_kernel(const __grid_constant__ Params params) {
-#ifdef __CUDA_ARCH__  // the host's pass lacks the MMA shapes
-  Shared& shared = enter_block(params, {/*warps=*/kHasStorer, /*arrivals=*/1});
+#ifdef __CUDA_ARCH__  // The host pass lacks the MMA shapes.
+  SharedStorage& shared = enter_cta(params, {/*warps=*/kHasStoreWarp, /*arrivals=*/1});
   const int warpgroup = my_warpgroup();
-  if (is_helper(warpgroup)) {
-    cutlass::arch::warpgroup_reg_dealloc<kHelperRegisters>();
-    run_helpers<Input, kMajorA, kMajorB>(params, shared, [&] {
-      if constexpr (kHasStorer) run_storer(params, shared);
+  if (is_producer(warpgroup)) {
+    cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
+    run_producer<Input, kMajorA, kMajorB>(params, shared, [&] {
+      if constexpr (kHasStoreWarp) run_store_warp(params, shared);
     });
   } else {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
-    using Ending = std::conditional_t<kHasStorer, Handover<Input>, Epilogue<Input>>;
-    run_consumer<Input, kMajorA, kMajorB, Ending>(params, shared, warpgroup - 1);
+    using ChosenEpilogue =
+        std::conditional_t<kHasStoreWarp, StagedEpilogue<Input>, Epilogue<Input>>;
+    run_consumer<Input, kMajorA, kMajorB, ChosenEpilogue>(params, shared, warpgroup - 1);
   }
-  leave_block();
+  leave_cta();
 #endif
 }
 
-template <class Input, bool kHasStorer>
-auto kernel_for(bool a_along_k, bool b_along_k) {
-  if (a_along_k) {
-    return b_along_k ? gemm_kernel<Input, Major::K, Major::K, kHasStorer>
-                     : gemm_kernel<Input, Major::K, Major::MN, kHasStorer>;
+template <class Input, bool kHasStoreWarp>
+auto kernel_for(bool a_is_k_major, bool b_is_k_major) {
+  if (a_is_k_major) {
+    return b_is_k_major ? gemm_kernel<Input, Major::K, Major::K, kHasStoreWarp>
+                        : gemm_kernel<Input, Major::K, Major::MN, kHasStoreWarp>;
   }
-  return b_along_k ? gemm_kernel<Input, Major::MN, Major::K, kHasStorer>
-                   : gemm_kernel<Input, Major::MN, Major::MN, kHasStorer>;
+  return b_is_k_major ? gemm_kernel<Input, Major::MN, Major::K, kHasStoreWarp>
+                      : gemm_kernel<Input, Major::MN, Major::MN, kHasStoreWarp>;
 }
 
-}  // namespace groupmm::sm90
-
-namespace groupmm {
-
 template <class Input>
-void Sm90Gemm<Input>::launch(const Job& job) {
-  using namespace sm90;
-  const gmm_launch& launch = job.launch;
-  Params params = prepare(job, {kLineBytes / bytes_of(launch.output), kRowStep});
+void launch(const Job& job) {
+  const gmm_gemm& gemm = job.gemm();
+  Params params = prepare(job, {kSwizzleBytes / bytes_of(gemm.d.format.element), kRowMultiple});
   params.spreads = true;
-  const bool has_storer = params.d_is_mapped && has_plain_output(launch);
-  const auto kernel = (has_storer ? kernel_for<Input, true>
-                                  : kernel_for<Input, false>)(launch.a.layout == GMM_ROW_MAJOR,
-                                                              launch.b.layout == GMM_COLUMN_MAJOR);
+  const bool has_store_warp = params.d_is_mapped && has_plain_output(gemm);
+  const auto kernel =
+      (has_store_warp ? kernel_for<Input, true>
+                      : kernel_for<Input, false>)(gemm.a.layout == GMM_ROW_MAJOR,
+                                                  gemm.b.layout == GMM_COLUMN_MAJOR);
   launch_clusters(job, kernel, kThreads, params);
 }
 
 template <class Input>
-void Sm90Gemm<Input>::preload() {
-  for (const bool a_along_k : {false, true}) {
-    for (const bool b_along_k : {false, true}) {
-      groupmm::preload(sm90::kernel_for<Input, true>(a_along_k, b_along_k));
-      groupmm::preload(sm90::kernel_for<Input, false>(a_along_k, b_along_k));
+void preload() {
+  for (const bool a_is_k_major : {false, true}) {
+    for (const bool b_is_k_major : {false, true}) {
+      groupmm::preload(kernel_for<Input, true>(a_is_k_major, b_is_k_major));
+      groupmm::preload(kernel_for<Input, false>(a_is_k_major, b_is_k_major));
     }
   }
 }
 
-}  // namespace groupmm
+template <class Input>
+Kernel row(int rows) {
+  Kernel kernel = describe_dense<Input>("", rows);
+  kernel.outputs = kDtypeSet<Input, f32>;
+  kernel.features = kAllForms | kLinearEpilogue | GMM_TAKES_OPERAND_LISTS | GMM_TAKES_SPLIT_K;
+  kernel.launch = launch<Input>;
+  kernel.preload = preload<Input>;
+  return kernel;
+}
+
+template <class Input>
+std::vector<Kernel> kernels(unsigned /*architecture*/) {
+  return {row<Input>(256), row<Input>(128), row<Input>(64)};
+}
+
+}  // namespace groupmm::sm90

@@ -1,4 +1,7 @@
-// One type to a file, so that they compile side by side.
+// Each type has a file, so that they compile in parallel.
+// build: target=sm90a registers=168 slow
 #include "gemm.cuh"
 
-template struct groupmm::Sm90Gemm<groupmm::bf16>;
+namespace groupmm::sm90 {
+const Registration registration({.order = 20, .run_on_hardware = {90}, .kernels = kernels<bf16>});
+}  // namespace groupmm::sm90

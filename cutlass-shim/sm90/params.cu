@@ -1,3 +1,4 @@
+// build: target=sm90a
 #include "params.cuh"
 
 #include <algorithm>
@@ -5,44 +6,45 @@
 namespace groupmm::sm90 {
 namespace {
 
-// The workers end up to a tile's time apart. Half tiles narrow that but are slower for each row, so
-// only groups that start in the last quarter of a round get them, and only after two rounds.
+// Clusters finish up to one tile's time apart. Tiles of half the M reduce that but are slower for
+// each row, so only groups that start in the last quarter of a wave get them, and only if there are
+// more than two waves.
 int halved_from(const Job& job) {
-  constexpr int kShortestHalf = 128;  // a shorter tile is hardly quicker
-  const gmm_shape& shape = job.launch.shape;
-  const int rows = job.kernel.tile_m, workers = job.launch.sms / job.kernel.sms_per_tile;
-  const int round_rows = workers * rows / std::max(1, ceil_div<int>(shape.n, job.kernel.tile_n));
-  const bool pays = rows / 2 >= kShortestHalf && shape.m > 2 * round_rows;
-  return pays ? shape.m - round_rows / 4 : INT32_MAX;
+  constexpr int kSmallestHalf = 128;  // a shorter tile is hardly quicker
+  const gmm_shape& shape = job.gemm().shape;
+  const int rows = job.kernel.tile.m, clusters = job.launch.sms / job.kernel.sms_per_tile;
+  const int wave_rows = clusters * rows / std::max(1, ceil_div<int>(shape.n, job.kernel.tile.n));
+  const bool pays = rows / 2 >= kSmallestHalf && shape.m > 2 * wave_rows;
+  return pays ? shape.m - wave_rows / 4 : INT32_MAX;
 }
 
 }  // namespace
 
 Params prepare(const Job& job, Stores stores) {
-  const gmm_launch& launch = job.launch;
+  const gmm_gemm& gemm = job.gemm();
   Setup setup(job);
   Params params{};
-  params.a = map_operand(launch, Role::kA, kBoxSize, setup);
-  params.b = map_operand(launch, Role::kB, kBoxSize, setup);
+  params.a = map_operand(gemm, Role::kA, kBoxSize, setup);
+  params.b = map_operand(gemm, Role::kB, kBoxSize, setup);
   const bool has_lead = params.a.addressing == Addressing::kPackedInner ||
                         params.b.addressing == Addressing::kPackedInner;
-  params.trims = has_lead && launch.form == GMM_RAGGED_DEPTH;
+  params.masks_k = has_lead && gemm.form == GMM_RAGGED_K;
 
-  // A map clips only a group's end, so it cannot store rows that begin after a lead.
-  params.d_is_mapped = stores.box_lines > 0 &&
-                       (has_plain_output(launch) || !stores.maps_only_plain) &&
-                       can_map_output(launch) && (!has_lead || params.trims);
-  if (params.d_is_mapped) params.d = map_operand(launch, Role::kD, stores.box_lines, setup);
+  // A tensor map clips only a group's end, so it cannot store rows that follow a `lead`.
+  params.d_is_mapped = stores.box_outer > 0 &&
+                       (has_plain_output(gemm) || !stores.maps_only_plain) &&
+                       can_map_output(gemm) && (!has_lead || params.masks_k);
+  if (params.d_is_mapped) params.d = map_operand(gemm, Role::kD, stores.box_outer, setup);
   params.has_lists = params.a.list || params.b.list || params.d.list;
-  // A list is staged only once, as maps or as matrices.
+  // A list is uploaded only once, as tensor maps or as matrices.
   params.output = setup.output(!params.d.list);
 
-  // Elsewhere than in packed rows, no map can clip a box at a tile's end.
-  const bool clips_rows = launch.form == GMM_RAGGED_ROWS && !has_lead;
-  Tiling tiling{int(job.kernel.tile_m), int(job.kernel.tile_n),
+  // A tensor map can clip a box at a tile's end only where the rows are packed.
+  const bool clips_rows = gemm.form == GMM_RAGGED_ROWS && !has_lead;
+  Tiling tiling{int(job.kernel.tile.m), int(job.kernel.tile.n),
                 clips_rows ? stores.m_multiple : kBoxSize};
   if (clips_rows) tiling.halved_from = halved_from(job);
-  if (has_lead) tiling.start_alignment = kMapAlignment / bytes_of(launch.input);
+  if (has_lead) tiling.start_alignment = kMapAlignment / bytes_of(gemm.a.format.element);
   params.tiles = setup.finish(tiling);
   return params;
 }

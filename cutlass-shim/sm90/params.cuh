@@ -9,26 +9,27 @@ struct Params {
   MappedOperand a, b, d;
   TileScheduler tiles;
   Output output;
-  // If not 0, `b` has so many gates and then as many ups, and a block has a box of each.
+  // If not 0, B has this many gate columns and then as many up columns. A CTA loads a box of each.
   int gates;
-  bool has_lists;    // see map_fetcher.cuh
-  bool trims;        // see trimmer.cuh
-  bool spreads;      // see scheduler.cuh
+  bool has_lists;    // see map_prefetch.cuh
+  bool masks_k;      // see k_residue.cuh
+  bool spreads;      // see `spread` in scheduler.cuh
   bool d_is_mapped;  // otherwise `output.d` is written element by element
 };
 
-// How a kernel writes `d`.
+// How a kernel stores D.
 struct Stores {
-  int box_lines;   // 0 if it needs no tensor map
-  int m_multiple;  // of a tile's height, where the map can clip it
+  int box_outer;   // 0 if it needs no tensor map
+  int m_multiple;  // of a tile's M, where the map can clip it
   bool maps_only_plain = false;
 };
 
-inline bool has_plain_output(const gmm_launch& launch) {
-  return launch.output != GMM_F32 && !launch.accumulate;
+// Whether D has a 16-bit type, and is only written.
+inline bool has_plain_output(const gmm_gemm& gemm) {
+  return bytes_of(gemm.d.format.element) == 2 && !gemm.epilogue.accumulate;
 }
 
-// It queues the set-up launches.
+// Builds the kernel's arguments, and queues any set-up launches.
 Params prepare(const Job& job, Stores stores);
 
 }  // namespace groupmm::sm90

@@ -1,8 +1,9 @@
-// What the warps of a Hopper kernel share: its geometry, shared memory and barriers.
+// What the warps of a Hopper kernel share: the tile's geometry, shared memory and barriers.
 //
-// A 16-bit kernel computes the transpose of its tile: columns of `d` lie on wgmma's fixed M and
-// rows on its variable N, so a tile is only as tall as its group needs. The two blocks of a cluster
-// take 128 columns each, 64 for each consumer warpgroup, and share the rows of `a` by multicast.
+// A 16-bit kernel swaps A and B, and so computes the transpose of its tile. D's columns lie on
+// wgmma's fixed M and its rows on the variable N, so a tile computes only the rows that its group
+// has. The two CTAs of a cluster take 128 columns each, 64 for each consumer warpgroup, and share A
+// by multicast.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
@@ -10,7 +11,10 @@
 #include <cute/arch/cluster_sm90.hpp>
 #include <cute/tensor.hpp>
 
-#include "../kernels.cuh"
+// CuTe makes an omitted initialiser an error in all the code that follows it.
+#pragma GCC diagnostic ignored "-Wmissing-field-initializers"
+
+#include "registry.cuh"
 #include "tensor_map.cuh"
 #include "tile.cuh"
 #include "warp.cuh"
@@ -21,34 +25,31 @@ using cute::GMMA::Major;
 using FullBarrier = cutlass::arch::ClusterTransactionBarrier;
 using EmptyBarrier = cutlass::arch::ClusterBarrier;
 
-constexpr int kClusterSize = Sm90Gemm<bf16>::kClusterSize;
+constexpr int kClusterSize = 2;
 constexpr int kWarpgroupSize = 128, kConsumers = 2;
 constexpr int kConsumerWarps = kConsumers * kWarpgroupSize / kWarpSize;
 constexpr int kThreads = (1 + kConsumers) * kWarpgroupSize;
 
-constexpr int kBoxBytes = kBoxSize * kLineBytes;
+constexpr int kBoxBytes = kBoxSize * kSwizzleBytes;
 constexpr int kMaxRows = 256, kHalfRows = kMaxRows / 2, kRowBoxes = kMaxRows / kBoxSize;
-constexpr int kBlockCols = kConsumers * kBoxSize;
-constexpr int kMmaDepth = 16, kRowStep = 16;
-constexpr int kStages = 4, kTileSlots = 2;
+constexpr int kCtaN = kConsumers * kBoxSize;
+constexpr int kMmaK = 16, kRowMultiple = 16;
+constexpr int kStages = 4, kTileStages = 2;
 
 template <class Input>
-constexpr int kStepDepthOf = kLineBytes / sizeof(Input);
-
-static_assert(kClusterSize * kBlockCols == Sm90Gemm<bf16>::kBlockN);
-static_assert(kBoxSize == Sm90Gemm<bf16>::kBlockK);
+constexpr int kBlockKOf = kSwizzleBytes / sizeof(Input);
 
 struct alignas(1024) Box {
   char bytes[kBoxBytes];
 
-  // The swizzle permutes the 16-byte chunks of each line.
-  __device__ static int offset(int line, int byte) {
-    return line * kLineBytes + (byte ^ (line % 8 * 16));
+  // TMA's 128-byte swizzle.
+  __device__ static int offset(int outer, int byte) {
+    return outer * kSwizzleBytes + (byte ^ (outer % 8 * 16));
   }
 
   template <class T>
-  __device__ T& at(int line, int byte) {
-    return *reinterpret_cast<T*>(bytes + offset(line, byte));
+  __device__ T& at(int outer, int byte) {
+    return *reinterpret_cast<T*>(bytes + offset(outer, byte));
   }
 };
 
@@ -56,109 +57,109 @@ struct Stage {
   Box a[kRowBoxes], b[kConsumers];
 };
 
-struct Shared {
+struct SharedStorage {
   Stage stages[kStages];
-  Box outgoing[kConsumers][2];
-  Tile tiles[kTileSlots];
+  Box staging[kConsumers][2];
+  Tile tiles[kTileStages];
   FullBarrier full[kStages];
-  FullBarrier untrimmed[kStages];  // stands before `full` when the trimmer runs
+  FullBarrier unmasked[kStages];  // With K-residue masking, TMA signals this instead.
   EmptyBarrier empty[kStages];
-  FullBarrier tile_posted[kTileSlots];
-  FullBarrier tile_mapped[kTileSlots];  // stands after `tile_posted` when there are lists
-  EmptyBarrier tile_taken[kTileSlots];  // only the first block's are used
+  FullBarrier tile_full[kTileStages];
+  FullBarrier maps_ready[kTileStages];   // With lists, the warps wait for this instead.
+  EmptyBarrier tile_empty[kTileStages];  // Only the first CTA's are used.
   FullBarrier old_output[kConsumers];
-  EmptyBarrier handed_over[kConsumers], handed_back[kConsumers];
+  EmptyBarrier staging_full[kConsumers], staging_empty[kConsumers];
 };
 
-// A position in a circular buffer, with the parity that its barriers have on this lap.
+// A position in a ring of stages, with the phase of its barriers, as in CUTLASS.
 template <int kSize>
-struct Ring {
-  int slot = 0, phase = 0;
+struct PipelineState {
+  int index = 0, phase = 0;
 
   __device__ void advance() {
-    if (++slot == kSize) {
-      slot = 0;
+    if (++index == kSize) {
+      index = 0;
       phase ^= 1;
     }
   }
 };
 
-using StageRing = Ring<kStages>;
+using StageState = PipelineState<kStages>;
 
 // Tells the compiler that all lanes agree, so that it may use uniform registers and branches.
 __device__ inline int uniform(int value) { return __shfl_sync(kAllLanes, value, 0); }
 
 __device__ inline int warp_in_group() { return threadIdx.x % kWarpgroupSize / kWarpSize; }
 
-// Where this thread's sums lie, with columns on wgmma's M.
-__device__ inline int my_col(int c) { return 16 * warp_in_group() + lane() / 4 + 8 * c; }
-__device__ inline int my_row(int index) { return index / 4 * 8 + lane() % 4 * 2 + index % 2; }
+// The column and the row of D for this thread's accumulators, with A and B swapped.
+__device__ inline int thread_col(int c) { return 16 * warp_in_group() + lane() / 4 + 8 * c; }
+__device__ inline int thread_row(int index) { return index / 4 * 8 + lane() % 4 * 2 + index % 2; }
 
-// A wgmma descriptor for consecutive boxes, of either major.
-__device__ inline uint64_t describe(const void* boxes, int line_bytes = kLineBytes) {
+// A wgmma shared-memory descriptor for consecutive boxes, K-major or MN-major.
+__device__ inline uint64_t smem_descriptor(const void* boxes, int swizzle_bytes = kSwizzleBytes) {
   using cute::GMMA::LayoutType;
   cute::GmmaDescriptor descriptor;
   descriptor.bitfield.start_address_ = cute::cast_smem_ptr_to_uint(boxes) >> 4;
-  descriptor.bitfield.leading_byte_offset_ = kBoxSize * line_bytes >> 4;
-  descriptor.bitfield.stride_byte_offset_ = 8 * line_bytes >> 4;
-  descriptor.bitfield.layout_type_ = uint8_t(line_bytes == 32   ? LayoutType::B32
-                                             : line_bytes == 64 ? LayoutType::B64
-                                                                : LayoutType::B128);
+  descriptor.bitfield.leading_byte_offset_ = kBoxSize * swizzle_bytes >> 4;
+  descriptor.bitfield.stride_byte_offset_ = 8 * swizzle_bytes >> 4;
+  descriptor.bitfield.layout_type_ = uint8_t(swizzle_bytes == 32   ? LayoutType::B32
+                                             : swizzle_bytes == 64 ? LayoutType::B64
+                                                                   : LayoutType::B128);
   return descriptor;
 }
 
-// An address never carries out of a descriptor's low word, so the MMA loop is spared 64-bit sums.
-__device__ inline uint64_t moved(uint64_t descriptor, uint32_t by_16_bytes) {
+// An address never carries out of a descriptor's low word, so the mainloop needs no 64-bit add.
+__device__ inline uint64_t advanced(uint64_t descriptor, uint32_t by_16_bytes) {
   return descriptor >> 32 << 32 | uint32_t(descriptor) + by_16_bytes;
 }
 
-// A consumer warp's place among the stages, which the loaders of `kBlocks` blocks write to.
-template <class Memory, int kBlocks>
-class StageReaderOf {
+// A consumer warp's end of the pipeline, whose stages the TMA warps of `kCtas` CTAs write.
+template <class Storage, int kCtas>
+class StageConsumerOf {
  public:
-  __device__ explicit StageReaderOf(Memory& shared) : shared_(shared) {}
+  __device__ explicit StageConsumerOf(Storage& shared) : shared_(shared) {}
 
-  __device__ int slot() const { return ring_.slot; }
-  __device__ void await() const { shared_.full[ring_.slot].wait(ring_.phase); }
-  __device__ void advance() { ring_.advance(); }
+  __device__ int index() const { return pipe_.index; }
+  __device__ void wait() const { shared_.full[pipe_.index].wait(pipe_.phase); }
+  __device__ void advance() { pipe_.advance(); }
 
-  __device__ void release(int slot) {
-    if constexpr (kBlocks > 1) {
-      shared_.empty[slot].arrive(lane(), lane() < kBlocks);
+  __device__ void release(int index) {
+    if constexpr (kCtas > 1) {
+      shared_.empty[index].arrive(lane(), lane() < kCtas);
     } else if (lane() == 0) {
-      shared_.empty[slot].arrive();
+      shared_.empty[index].arrive();
     }
   }
 
-  // Keeps step with the loader through a tile in which this warpgroup has no column.
+  // Releases the stages of a tile in which this warpgroup has no column.
   template <class Meanwhile>
-  __device__ __forceinline__ void skip(int steps, Meanwhile meanwhile) {
+  __device__ __forceinline__ void skip(int k_blocks, Meanwhile meanwhile) {
 #pragma unroll 1
-    for (; steps > 0; --steps, advance()) {
-      await();
+    for (; k_blocks > 0; --k_blocks, advance()) {
+      wait();
       __syncwarp();
-      release(slot());
+      release(index());
       meanwhile();
     }
   }
 
  private:
-  Memory& shared_;
-  Ring<std::extent_v<decltype(Memory::stages)>> ring_;
+  Storage& shared_;
+  PipelineState<std::extent_v<decltype(Storage::stages)>> pipe_;
 };
 
-using StageReader = StageReaderOf<Shared, kClusterSize>;
+using StageConsumer = StageConsumerOf<SharedStorage, kClusterSize>;
 
 __device__ inline int row_boxes(const Tile& tile) { return ceil_div(tile.m, kBoxSize); }
 
-// Where this block's columns begin in the tile.
-__device__ inline int block_col() { return cute::block_rank_in_cluster() * kBlockCols; }
+// Where this CTA's columns begin in the tile.
+__device__ inline int cta_col() { return cute::block_rank_in_cluster() * kCtaN; }
 
-__device__ inline int first_col(int consumer) { return block_col() + consumer * kBoxSize; }
+__device__ inline int first_col(int consumer) { return cta_col() + consumer * kBoxSize; }
 
-// How many of this block's boxes of `b` hold a column.
+// How many of this CTA's boxes of B hold a column.
 __device__ inline int col_boxes(const Tile& tile) {
-  return ceil_div(min(max(tile.n - block_col(), 0), kBlockCols), kBoxSize);
+  return ceil_div(min(max(tile.n - cta_col(), 0), kCtaN), kBoxSize);
 }
 
 }  // namespace groupmm::sm90

@@ -1,58 +1,60 @@
-// What all Hopper kernels share: a block's start and end, its helper warps, and the launch.
+// Warp specialisation for the Hopper kernels: a CTA's start and end, the roles in its producer
+// warpgroup, and the launch.
 #pragma once
 
 #include <cutlass/arch/reg_reconfig.h>
 
-#include "loader.cuh"
-#include "trimmer.cuh"
+#include "k_residue.cuh"
+#include "tma_warp.cuh"
 
 namespace groupmm::sm90 {
 
-enum HelperWarp { kLoaderWarp, kSchedulerWarp, kTrimmerWarp, kStorerWarp };
+enum ProducerWarp { kTmaWarp, kSchedulerWarp, kResidueWarp, kStoreWarp };
 
-// Each warpgroup's registers for one thread. Some give them up for the consumers' sums, which would
-// wait for ever if the block began with fewer than all need, so the build checks ptxas's count.
+// Whether these `setmaxnreg` counts, one for each warpgroup, fit the registers that the CTA starts
+// with. Otherwise the consumers would wait for ever. GROUPMM_REGISTERS comes from the source file's
+// `build:` line, and the build checks that ptxas gave each thread exactly that many.
 template <int... kRegisters>
-constexpr bool kShareTheFile =
-    (kRegisters + ...) <= 512 / sizeof...(kRegisters) / 8 * 8 * sizeof...(kRegisters);
+constexpr bool kFitsRegisterFile = (kRegisters + ...) <= GROUPMM_REGISTERS * sizeof...(kRegisters);
 
-// The role that takes results from the consumers, in a kernel that has one.
-struct Takers {
-  int warps;     // which read the tiles too
-  int arrivals;  // with which they hand buffers back
+// The warps that read the epilogue's staging buffers, in a kernel that has any.
+struct StagingReaders {
+  int warps;     // They read the scheduler's tiles too.
+  int arrivals;  // on each `staging_empty` barrier
 };
 
-__device__ inline void init_barriers(const Params& params, Takers takers, Shared& shared) {
+__device__ inline void init_barriers(const Params& params, StagingReaders readers,
+                                     SharedStorage& shared) {
   for (int i = 0; i < kStages; ++i) {
     shared.full[i].init(1);
-    shared.untrimmed[i].init(1);
+    shared.unmasked[i].init(1);
     shared.empty[i].init(kClusterSize * kConsumerWarps);
   }
-  const int tile_readers = kConsumerWarps + 1 + params.trims + takers.warps;
-  for (int i = 0; i < kTileSlots; ++i) {
-    shared.tile_posted[i].init(1);
-    shared.tile_mapped[i].init(1);
-    shared.tile_taken[i].init(kClusterSize * tile_readers);
+  const int tile_readers = kConsumerWarps + 1 + params.masks_k + readers.warps;
+  for (int i = 0; i < kTileStages; ++i) {
+    shared.tile_full[i].init(1);
+    shared.maps_ready[i].init(1);
+    shared.tile_empty[i].init(kClusterSize * tile_readers);
   }
   for (FullBarrier& barrier : shared.old_output) barrier.init(1);
-  // Every thread arrives. One lane could speak for its warp, but racecheck would call that a race.
-  for (EmptyBarrier& barrier : shared.handed_over) barrier.init(kWarpgroupSize);
-  for (EmptyBarrier& barrier : shared.handed_back) barrier.init(takers.arrivals);
+  // Every thread arrives. One lane could arrive for its warp, but racecheck would report a race.
+  for (EmptyBarrier& barrier : shared.staging_full) barrier.init(kWarpgroupSize);
+  for (EmptyBarrier& barrier : shared.staging_empty) barrier.init(readers.arrivals);
   cutlass::arch::fence_barrier_init();
 }
 
-template <class Memory>
-__device__ __forceinline__ Memory& block_memory() {
+template <class Storage>
+__device__ __forceinline__ Storage& shared_storage() {
   extern __shared__ __align__(1024) char memory[];
-  static_assert(sizeof(Memory) <= 227 << 10, "the most that a Hopper block can have");
-  return *reinterpret_cast<Memory*>(memory);
+  static_assert(sizeof(Storage) <= 227 << 10, "the most that a Hopper CTA can have");
+  return *reinterpret_cast<Storage*>(memory);
 }
 
-// Every thread begins with this, and ends with `leave_block`.
-template <class Memory = Shared>
-__device__ __forceinline__ Memory& enter_block(const Params& params, Takers takers) {
-  Memory& shared = block_memory<Memory>();
-  if (threadIdx.x == 0) init_barriers(params, takers, shared);
+// Every thread begins with this, and ends with `leave_cta`.
+template <class Storage = SharedStorage>
+__device__ __forceinline__ Storage& enter_cta(const Params& params, StagingReaders readers) {
+  Storage& shared = shared_storage<Storage>();
+  if (threadIdx.x == 0) init_barriers(params, readers, shared);
   if (threadIdx.x == kWarpgroupSize) {
     if (const void* offsets = params.tiles.groups.offsets.data) prefetch_to_l2(offsets);
     // A map that is never used is only zeros, which a prefetch does not interpret.
@@ -66,39 +68,54 @@ __device__ __forceinline__ Memory& enter_block(const Params& params, Takers take
   return shared;
 }
 
-// Neither block may leave while the other can still signal its barriers.
-__device__ inline void leave_block() {
+// Neither CTA may exit while the other can still arrive on its barriers.
+__device__ inline void leave_cta() {
   __syncwarp();
   cute::cluster_sync();
 }
 
 __device__ inline int my_warpgroup() { return uniform(threadIdx.x / kWarpgroupSize); }
 
-// Written so, and not as an equality, nvcc puts the helpers' code first. Beyond a kernel's first
-// 64 KiB or so, the code that finds and loads the first tile took 4 microseconds longer.
-__device__ inline bool is_helper(int warpgroup) { return warpgroup < 1; }
+// With `<` in place of `==`, nvcc puts the producer's code first. When it lay beyond the kernel's
+// first 64 KiB or so, finding and loading the first tile took 4 microseconds longer.
+__device__ inline bool is_producer(int warpgroup) { return warpgroup < 1; }
 
-template <class Input, Major kMajorA, Major kMajorB, class Storer>
-__device__ __forceinline__ void run_helpers(const Params& params, Shared& shared, Storer storer) {
+template <class Input, Major kMajorA, Major kMajorB, class StoreWarp>
+__device__ __forceinline__ void run_producer(const Params& params, SharedStorage& shared,
+                                             StoreWarp store_warp) {
   const int warp = uniform(threadIdx.x / kWarpSize);
-  if (warp == kLoaderWarp) {
-    run_loader<Input, kMajorA, kMajorB>(params, shared);
+  if (warp == kTmaWarp) {
+    run_tma_warp<Input, kMajorA, kMajorB>(params, shared);
   } else if (warp == kSchedulerWarp) {
-    run_scheduler(params, shared);
-  } else if (warp == kStorerWarp) {
-    storer();
-  } else if (!kIsFp8<Input> && params.trims) {
-    run_trimmer<kMajorA, kMajorB>(params, shared);
+    run_scheduler_warp(params, shared);
+  } else if (warp == kStoreWarp) {
+    store_warp();
+  } else if (!kIsFp8<Input> && params.masks_k) {
+    run_residue_warp<kMajorA, kMajorB>(params, shared);
   }
 }
 
-template <class Memory = Shared, class Arguments>
+template <class Storage = SharedStorage, class Arguments>
 void launch_clusters(const Job& job, void (*kernel)(Arguments), unsigned threads,
                      const Arguments& arguments) {
-  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Memory)),
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, sizeof(Storage)),
         "reserving shared memory");
-  const unsigned blocks = job.launch.sms / kClusterSize * kClusterSize;
-  enqueue(job, kernel, {blocks, threads, sizeof(Memory)}, arguments);
+  const unsigned ctas = job.launch.sms / kClusterSize * kClusterSize;
+  enqueue(job, kernel, {ctas, threads, sizeof(Storage)}, arguments);
+}
+
+// What the dense families have in common. Kernels with fewer `rows` in a tile run the same code,
+// and fill the GPU when there are few rows in all.
+template <class Input>
+Kernel describe_dense(const char* variant, int rows) {
+  const gmm_shape tile{rows, kClusterSize * kCtaN, kBlockKOf<Input>};
+  const std::string name = "sm90_" + name_of<Input>() + variant + "_" + name_of(tile);
+  Kernel kernel = describe_gemm<Input>(name, tile, /*macs_per_cycle=*/4096 / sizeof(Input));
+  kernel.is_tuned = kernel.trims_rows = true;
+  kernel.row_overhead = 150;  // A tile with few rows still has much of a whole one's work.
+  kernel.alignment_bytes = kMapAlignment;
+  kernel.sms_per_tile = kClusterSize;
+  return kernel;
 }
 
 }  // namespace groupmm::sm90

@@ -1,15 +1,16 @@
-// One warp of each cluster claims tiles and posts them to every role in both blocks.
+// The scheduler warp of a cluster's first CTA claims tiles, and broadcasts each one to both CTAs
+// through a two-stage pipeline in shared memory.
 #pragma once
 
-#include "map_fetcher.cuh"
+#include "map_prefetch.cuh"
 
 namespace groupmm::sm90 {
 
-__device__ inline void post_tile(Shared& shared, int slot, const Tile& tile, int block) {
-  const uint32_t to = address_in_cta(block, &shared.tiles[slot]);
-  const uint32_t barrier = address_in_cta(block, &shared.tile_posted[slot]);
+__device__ inline void broadcast_tile(SharedStorage& shared, int stage, const Tile& tile, int cta) {
+  const uint32_t to = address_in_cta(cta, &shared.tiles[stage]);
+  const uint32_t barrier = address_in_cta(cta, &shared.tile_full[stage]);
   const int4* words = reinterpret_cast<const int4*>(&tile);
-  shared.tile_posted[slot].arrive_and_expect_tx(sizeof(Tile), block, true);
+  shared.tile_full[stage].arrive_and_expect_tx(sizeof(Tile), cta, true);
 #pragma unroll
   for (int i = 0; i < sizeof(Tile) / sizeof(int4); ++i) {
     asm volatile(
@@ -20,48 +21,48 @@ __device__ inline void post_tile(Shared& shared, int slot, const Tile& tile, int
   }
 }
 
-// A tile with two boxes of columns would leave the second block idle, so each gets one of them.
-__device__ inline Tile spread(Tile tile, int block) {
-  if (tile.n > kBoxSize && tile.n <= kBlockCols) {
-    tile.col -= block * kBoxSize;
-    tile.n = block == 0 ? kBoxSize : tile.n + kBoxSize;
+// A tile with 64 < N <= 128 would leave the second CTA idle, so each CTA gets one of its two boxes.
+__device__ inline Tile spread(Tile tile, int cta) {
+  if (tile.n > kBoxSize && tile.n <= kCtaN) {
+    tile.col -= cta * kBoxSize;
+    tile.n = cta == 0 ? kBoxSize : tile.n + kBoxSize;
   }
   return tile;
 }
 
-__device__ inline void run_scheduler(const Params& params, Shared& shared) {
-  MapFetcher maps;
-  Ring<kTileSlots> ring;
+__device__ inline void run_scheduler_warp(const Params& params, SharedStorage& shared) {
+  MapPrefetcher maps;
+  PipelineState<kTileStages> pipe;
   if (cute::block_rank_in_cluster() > 0) {
-    while (params.has_lists && maps.pass_on(params, shared, ring)) ring.advance();
+    while (params.has_lists && maps.pass_on(params, shared, pipe)) pipe.advance();
     return;
   }
-  const TileScheduler& source = params.tiles;
-  const int worker = blockIdx.x / kClusterSize, workers = gridDim.x / kClusterSize;
-  SchedulerState cursor;
-  cursor.open(source);
-  for (int64_t ticket = worker - workers;; ring.advance()) {
-    const Tile tile = cursor.resolve(source, workers, ticket);
+  const TileScheduler& scheduler = params.tiles;
+  const int cluster = blockIdx.x / kClusterSize, clusters = gridDim.x / kClusterSize;
+  SchedulerState state;
+  state.open(scheduler);
+  for (int64_t tile_index = cluster - clusters;; pipe.advance()) {
+    const Tile tile = state.resolve(scheduler, clusters, tile_index);
     if (lane() < kClusterSize) {
-      post_tile(shared, ring.slot, params.spreads ? spread(tile, lane()) : tile, lane());
+      broadcast_tile(shared, pipe.index, params.spreads ? spread(tile, lane()) : tile, lane());
     }
-    if (params.has_lists) maps.pass_on(params, shared, ring);
+    if (params.has_lists) maps.pass_on(params, shared, pipe);
     if (tile.group < 0) return;
-    // This wait frees the slot for its next lap. The loaders end it late in a tile, so that no
-    // cluster sits on work that an idle one could do.
-    shared.tile_taken[ring.slot].wait(ring.phase);
-    ticket = cursor.fetch_index(source);
+    // This wait frees the stage for reuse. The TMA warps arrive late in a tile, so that no cluster
+    // holds work that an idle one could do.
+    shared.tile_empty[pipe.index].wait(pipe.phase);
+    tile_index = state.fetch_index(scheduler);
   }
 }
 
-// How many of this block's consumers have a box of `b`. With gates, both have one or neither has.
+// How many of this CTA's consumers have a box of B. With gates, both have one or neither has.
 __device__ inline int live_consumers(const Params& params, const Tile& tile) {
   return params.gates && col_boxes(tile) ? kConsumers : col_boxes(tile);
 }
 
-// The first column of `b` in one of this block's boxes.
+// The first column of B in one of this CTA's boxes.
 __device__ inline int box_col(const Params& params, const Tile& tile, int box) {
-  const int col = tile.col + block_col();
+  const int col = tile.col + cta_col();
   return params.gates ? col / 2 + box * params.gates : col + box * kBoxSize;
 }
 
@@ -82,40 +83,40 @@ struct TileInLanes {
   }
 };
 
-// One warp's view of the posted tiles. The whole warp calls it.
+// One warp's end of the scheduler's pipeline. The whole warp calls each method.
 class TileReader {
  public:
   __device__ explicit TileReader(const Params& params) : awaits_maps_(params.has_lists) {}
 
-  __device__ TileInLanes next(Shared& shared) {
+  __device__ TileInLanes next(SharedStorage& shared) {
     const TileInLanes tile = read(shared);
-    if (tile.is_work()) give_up_slot(shared);
+    if (tile.is_work()) release(shared);
     return tile;
   }
 
   // Returns false when the work has run out.
-  __device__ bool next(Shared& shared, Tile& tile) {
+  __device__ bool next(SharedStorage& shared, Tile& tile) {
     tile = next(shared).gathered();
     return tile.group >= 0;
   }
 
   // The two halves of `next`.
-  __device__ TileInLanes read(Shared& shared) {
-    (awaits_maps_ ? shared.tile_mapped : shared.tile_posted)[ring_.slot].wait(ring_.phase);
-    const int* words = reinterpret_cast<const int*>(&shared.tiles[ring_.slot]);
+  __device__ TileInLanes read(SharedStorage& shared) {
+    (awaits_maps_ ? shared.maps_ready : shared.tile_full)[pipe_.index].wait(pipe_.phase);
+    const int* words = reinterpret_cast<const int*>(&shared.tiles[pipe_.index]);
     const TileInLanes tile{words[lane() % TileInLanes::kWords]};
-    __syncwarp();  // every lane has its word before the slot is given up
-    ring_.advance();
+    __syncwarp();  // Every lane has its word before the stage is released.
+    pipe_.advance();
     return tile;
   }
 
-  __device__ void give_up_slot(Shared& shared) const {
-    shared.tile_taken[(ring_.slot + kTileSlots - 1) % kTileSlots].arrive(0, lane() == 0);
+  __device__ void release(SharedStorage& shared) const {
+    shared.tile_empty[(pipe_.index + kTileStages - 1) % kTileStages].arrive(0, lane() == 0);
   }
 
  private:
   const bool awaits_maps_;
-  Ring<kTileSlots> ring_;
+  PipelineState<kTileStages> pipe_;
 };
 
 }  // namespace groupmm::sm90

@@ -1,33 +1,52 @@
+// build: target=sm90a
 #include "tensor_map.cuh"
 
 #include <algorithm>
+#include <stdexcept>
+#include <string>
 
 #include "../small_tensors.h"
 
 namespace groupmm::sm90 {
 namespace {
 
-// Times kClip this is 2^64, and it is under the copy engine's limit of 2^40 for a stride.
+// Times kClip this is 2^64, and it is under TMA's limit of 2^40 for a stride.
 constexpr uint64_t kWrapBytes = uint64_t(1) << 34;
 
-struct Lines {
-  void* data;
-  uint64_t width, count, stride_bytes;
-  bool are_along_depth;
+struct TmaElement {
+  CUtensorMapDataType type;
+  int bytes;
 };
 
-CUtensorMap encode(gmm_dtype dtype, int box_lines, Lines lines, Addressing addressing,
-                   uint64_t groups, uint64_t group_bytes) {
-  if (lines.width == 0 || lines.count == 0) return {};  // no tile uses it, and it has no encoding
+TmaElement tma_element(gmm_dtype dtype) {
+  if (dtype == GMM_BF16) return {CU_TENSOR_MAP_DATA_TYPE_BFLOAT16, 2};
+  if (dtype == GMM_F16) return {CU_TENSOR_MAP_DATA_TYPE_FLOAT16, 2};
+  if (dtype == GMM_F32) return {CU_TENSOR_MAP_DATA_TYPE_FLOAT32, 4};
+  if (dtype == GMM_E4M3) return {CU_TENSOR_MAP_DATA_TYPE_UINT8, 1};
+  throw std::invalid_argument("no tensor map has elements of dtype " + std::to_string(dtype));
+}
 
-  Boxes boxes{lines.data,
-              {lines.width, lines.count, 1, 1},
-              {lines.stride_bytes, lines.stride_bytes, lines.stride_bytes},
-              kLineBytes / bytes_of(dtype),
-              box_lines};
-  // What follows is the next step only along the depth. Otherwise another box asks for it anyway.
-  boxes.reads_ahead = lines.are_along_depth;
-  uint64_t span_bytes = (lines.count - 1) * lines.stride_bytes + lines.width * bytes_of(dtype);
+struct PitchLinear {
+  void* data;
+  uint64_t contiguous, strided, stride_bytes;
+  bool is_k_major;
+};
+
+CUtensorMap encode(gmm_dtype dtype, int box_outer, PitchLinear matrix, Addressing addressing,
+                   uint64_t groups, uint64_t group_bytes) {
+  // An empty matrix has no encoding, and no tile uses it.
+  if (matrix.contiguous == 0 || matrix.strided == 0) return {};
+
+  Boxes boxes{matrix.data,
+              {matrix.contiguous, matrix.strided, 1, 1},
+              {matrix.stride_bytes, matrix.stride_bytes, matrix.stride_bytes},
+              kSwizzleBytes / bytes_of(dtype),
+              box_outer};
+  // Only in a K-major operand are the following bytes the next k-block. Otherwise another box asks
+  // for them anyway.
+  boxes.reads_ahead = matrix.is_k_major;
+  uint64_t span_bytes =
+      (matrix.strided - 1) * matrix.stride_bytes + matrix.contiguous * bytes_of(dtype);
   if (addressing == Addressing::kStacked) {
     boxes.lengths[3] = groups;
     boxes.strides_bytes[2] = group_bytes;
@@ -35,28 +54,27 @@ CUtensorMap encode(gmm_dtype dtype, int box_lines, Lines lines, Addressing addre
   } else if (addressing == Addressing::kPackedOuter) {
     boxes.lengths[1] = kClip;
     boxes.lengths[2] = kClip + 1;
-    boxes.lengths[3] = lines.count + 1;
-    boxes.strides_bytes[1] = kWrapBytes - lines.stride_bytes;
+    boxes.lengths[3] = matrix.strided + 1;
+    boxes.strides_bytes[1] = kWrapBytes - matrix.stride_bytes;
   }
   return encode_boxes(dtype, boxes, span_bytes);
 }
 
 }  // namespace
 
+int bytes_of(gmm_dtype dtype) { return tma_element(dtype).bytes; }
+
 CUtensorMap encode_boxes(gmm_dtype dtype, const Boxes& boxes, uint64_t span_bytes) {
-  const cuuint32_t box[] = {cuuint32_t(boxes.line_length), cuuint32_t(boxes.lines), 1, 1};
-  const cuuint32_t steps[] = {1, 1, 1, 1};
-  const auto type = dtype == GMM_F32    ? CU_TENSOR_MAP_DATA_TYPE_FLOAT32
-                    : dtype == GMM_E4M3 ? CU_TENSOR_MAP_DATA_TYPE_UINT8
-                    : dtype == GMM_F16  ? CU_TENSOR_MAP_DATA_TYPE_FLOAT16
-                                        : CU_TENSOR_MAP_DATA_TYPE_BFLOAT16;
-  const int line_bytes = boxes.line_length * bytes_of(dtype);
-  const auto swizzle = line_bytes == 32   ? CU_TENSOR_MAP_SWIZZLE_32B
-                       : line_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
-                                          : CU_TENSOR_MAP_SWIZZLE_128B;
+  const cuuint32_t box[] = {cuuint32_t(boxes.box_inner), cuuint32_t(boxes.box_outer), 1, 1};
+  const cuuint32_t element_strides[] = {1, 1, 1, 1};
+  const auto [type, element_bytes] = tma_element(dtype);
+  const int swizzle_bytes = boxes.box_inner * element_bytes;
+  const auto swizzle = swizzle_bytes == 32   ? CU_TENSOR_MAP_SWIZZLE_32B
+                       : swizzle_bytes == 64 ? CU_TENSOR_MAP_SWIZZLE_64B
+                                             : CU_TENSOR_MAP_SWIZZLE_128B;
   CUtensorMap map{};
   check(driver().encode_tensor_map(&map, type, 4, boxes.data, boxes.lengths, boxes.strides_bytes,
-                                   box, steps, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
+                                   box, element_strides, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                                    boxes.reads_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
                                                      : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
@@ -65,56 +83,56 @@ CUtensorMap encode_boxes(gmm_dtype dtype, const Boxes& boxes, uint64_t span_byte
   return map;
 }
 
-bool can_map_output(const gmm_launch& launch) {
-  // A store is clipped only in whole units of 16 bytes, so it would write past any other width.
+bool can_map_output(const gmm_gemm& gemm) {
+  // A TMA store is clipped only in units of 16 bytes, so it would write past any other width.
   const auto is_whole = [&](const gmm_shape& shape) {
-    return shape.n % (kMapAlignment / bytes_of(launch.output)) == 0;
+    return shape.n % (kMapAlignment / bytes_of(gemm.d.format.element)) == 0;
   };
-  return launch.d.layout == GMM_ROW_MAJOR && launch.d.alignment_bytes >= kMapAlignment &&
-         (launch.shapes ? std::all_of(launch.shapes, launch.shapes + launch.groups, is_whole)
-                        : is_whole(launch.shape));
+  return gemm.d.layout == GMM_ROW_MAJOR && gemm.d.alignment_bytes >= kMapAlignment &&
+         (gemm.shapes ? std::all_of(gemm.shapes, gemm.shapes + gemm.groups, is_whole)
+                      : is_whole(gemm.shape));
 }
 
-MappedOperand map_operand(const gmm_launch& launch, Role role, int box_lines, Setup& setup) {
+MappedOperand map_operand(const gmm_gemm& gemm, Role role, int box_outer, Setup& setup) {
   const auto pick = [&](const auto& a, const auto& b, const auto& d) {
     return role == Role::kA ? a : role == Role::kB ? b : d;
   };
-  const gmm_operand operand = pick(launch.a, launch.b, launch.d);
-  const gmm_dtype dtype = pick(launch.input, launch.input, launch.output);
+  const gmm_operand operand = pick(gemm.a, gemm.b, gemm.d);
+  const gmm_dtype dtype = operand.format.element;
   const uint64_t element_bytes = bytes_of(dtype);
   const bool row_major = operand.layout == GMM_ROW_MAJOR;
-  const auto lines = [&](const gmm_matrix& matrix, const gmm_shape& shape) {
+  const auto matrix_of = [&](const gmm_matrix& matrix, const gmm_shape& shape) {
     const uint64_t rows = pick(shape.m, shape.k, shape.m), cols = pick(shape.k, shape.n, shape.n);
-    return row_major
-               ? Lines{matrix.data, cols, rows, matrix.row_stride * element_bytes, role == Role::kA}
-               : Lines{matrix.data, rows, cols, matrix.col_stride * element_bytes,
-                       role == Role::kB};
+    return row_major ? PitchLinear{matrix.data, cols, rows, matrix.row_stride * element_bytes,
+                                   role == Role::kA}
+                     : PitchLinear{matrix.data, rows, cols, matrix.col_stride * element_bytes,
+                                   role == Role::kB};
   };
 
   MappedOperand mapped{};
   if (operand.list) {
-    std::vector<CUtensorMap> maps(launch.groups);
+    std::vector<CUtensorMap> maps(gemm.groups);
     for (size_t group = 0; group < maps.size(); ++group) {
-      const gmm_shape& shape = launch.shapes ? launch.shapes[group] : launch.shape;
+      const gmm_shape& shape = gemm.shapes ? gemm.shapes[group] : gemm.shape;
       maps[group] =
-          encode(dtype, box_lines, lines(operand.list[group], shape), Addressing::kWhole, 1, 0);
+          encode(dtype, box_outer, matrix_of(operand.list[group], shape), Addressing::kWhole, 1, 0);
     }
     mapped.list = setup.upload(maps.data(), maps.size());
     return mapped;
   }
 
-  const Raggedness all = raggedness(launch.form);
+  const Raggedness all = raggedness(gemm.form);
   const Ragged ragged = pick(all.a, all.b, all.d);
   if (ragged != Ragged::kNone) {
     const bool outer = (ragged == Ragged::kRows) == row_major;
     mapped.addressing = outer ? Addressing::kPackedOuter : Addressing::kPackedInner;
-  } else if (launch.groups == 0) {
+  } else if (gemm.groups == 0) {
     return mapped;
   } else if (operand.group_stride != 0) {
     mapped.addressing = Addressing::kStacked;
   }
-  mapped.map = encode(dtype, box_lines, lines(operand.first, launch.shape), mapped.addressing,
-                      launch.groups, operand.group_stride * element_bytes);
+  mapped.map = encode(dtype, box_outer, matrix_of(operand.first, gemm.shape), mapped.addressing,
+                      gemm.groups, operand.group_stride * element_bytes);
   return mapped;
 }
 

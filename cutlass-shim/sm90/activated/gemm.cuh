@@ -1,70 +1,77 @@
-// The Hopper kernel for an expert's first product with its activation, and for the product that
-// leads back to it with the activation's derivative.
+// The Hopper kernel for GEMMs with a fused activation: an expert's first GEMM in the forward pass,
+// and in the backward pass the GEMM that is followed by the activation's derivative.
 #pragma once
 
-#include "../mma.cuh"  // first: it enables CuTe's extended MMA shapes
+#include "../mainloop.cuh"  // first: it enables CuTe's extended MMA shapes
 
 #include "../roles.cuh"
-#include "activator.cuh"
+#include "epilogue.cuh"
 
 namespace groupmm::sm90::activated {
 
 constexpr int kThreads = sm90::kThreads + kWarpgroupSize;
-constexpr int kTallestMma = 192;
-constexpr int kHelperRegisters = 40, kConsumerRegisters = 184, kActivatorRegisters = 104;
-static_assert(
-    kShareTheFile<kHelperRegisters, kConsumerRegisters, kConsumerRegisters, kActivatorRegisters>);
+constexpr int kMaxMmaRows = 192;
+constexpr int kProducerRegisters = 40, kConsumerRegisters = 184, kEpilogueRegisters = 104;
+static_assert(kFitsRegisterFile<kProducerRegisters, kConsumerRegisters, kConsumerRegisters,
+                                kEpilogueRegisters>);
 
 struct Arguments {
   Params params;
-  gmm_activating activating;
+  gmm_activation activation;
 };
 
 template <class Input, Major kMajorB>
 __global__ void __cluster_dims__(kClusterSize) __launch_bounds__(kThreads, 1)
     gemm_kernel(const __grid_constant__ Arguments arguments) {
-#ifdef __CUDA_ARCH__  // the host's pass lacks the MMA shapes
+#ifdef __CUDA_ARCH__  // The host pass lacks the MMA shapes.
   const Params& params = arguments.params;
-  constexpr int kActivatorWarps = kWarpgroupSize / kWarpSize;
-  Shared& shared = enter_block(params, {kActivatorWarps, kActivatorWarps});
+  constexpr int kEpilogueWarps = kWarpgroupSize / kWarpSize;
+  SharedStorage& shared = enter_cta(params, {kEpilogueWarps, kEpilogueWarps});
   const int warpgroup = my_warpgroup();
-  if (is_helper(warpgroup)) {
-    cutlass::arch::warpgroup_reg_dealloc<kHelperRegisters>();
-    run_helpers<Input, Major::K, kMajorB>(params, shared, [] {});
+  if (is_producer(warpgroup)) {
+    cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
+    run_producer<Input, Major::K, kMajorB>(params, shared, [] {});
   } else if (warpgroup <= kConsumers) {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
-    run_consumer<Input, Major::K, kMajorB, Handover<Input>, kTallestMma>(params, shared,
-                                                                         warpgroup - 1);
+    run_consumer<Input, Major::K, kMajorB, StagedEpilogue<Input>, kMaxMmaRows>(params, shared,
+                                                                               warpgroup - 1);
   } else {
-    cutlass::arch::warpgroup_reg_dealloc<kActivatorRegisters>();
-    Activator<Input>(params, arguments.activating, shared).run();
+    cutlass::arch::warpgroup_reg_dealloc<kEpilogueRegisters>();
+    ActivationEpilogue<Input>(params, arguments.activation, shared).run();
   }
-  leave_block();
+  leave_cta();
 #endif
 }
 
-}  // namespace groupmm::sm90::activated
-
-namespace groupmm {
-
 template <class Input>
-void Sm90Activated<Input>::launch(const Job& job) {
-  using namespace sm90;
-  const gmm_activating& activating = *job.launch.activating;
-  activated::Arguments arguments{prepare(job, {0, kRowStep}), activating};
-  if (activating.activation.gating == GMM_HALVES && !activating.is_backward) {
-    arguments.params.gates = activating.width;
+void launch(const Job& job) {
+  const gmm_activation& activation = *job.gemm().epilogue.activation;
+  Arguments arguments{prepare(job, {0, kRowMultiple}), activation};
+  if (activation.formula.gating == GMM_HALVES && !activation.is_backward) {
+    arguments.params.gates = activation.width;
   }
-  const auto kernel = job.launch.b.layout == GMM_COLUMN_MAJOR
-                          ? activated::gemm_kernel<Input, Major::K>
-                          : activated::gemm_kernel<Input, Major::MN>;
-  launch_clusters(job, kernel, activated::kThreads, arguments);
+  const auto kernel = job.gemm().b.layout == GMM_COLUMN_MAJOR ? gemm_kernel<Input, Major::K>
+                                                              : gemm_kernel<Input, Major::MN>;
+  launch_clusters(job, kernel, kThreads, arguments);
 }
 
 template <class Input>
-void Sm90Activated<Input>::preload() {
-  groupmm::preload(sm90::activated::gemm_kernel<Input, sm90::Major::K>);
-  groupmm::preload(sm90::activated::gemm_kernel<Input, sm90::Major::MN>);
+void preload() {
+  groupmm::preload(gemm_kernel<Input, Major::K>);
+  groupmm::preload(gemm_kernel<Input, Major::MN>);
 }
 
-}  // namespace groupmm
+template <class Input>
+std::vector<Kernel> kernels(unsigned /*architecture*/) {
+  Kernel kernel = describe_dense<Input>("_activated", 256);
+  kernel.operation = GMM_ACTIVATED_GEMM;
+  kernel.outputs = kDtypeSet<Input>;
+  kernel.features = GMM_TAKES_RAGGED_ROWS | GMM_TAKES_OPERAND_LISTS | GMM_TAKES_BIAS;
+  kernel.a = {.layout = GMM_ROW_MAJOR};
+  kernel.d = {.layout = GMM_ROW_MAJOR, .contiguous_multiple = kVectorCols};
+  kernel.launch = launch<Input>;
+  kernel.preload = preload<Input>;
+  return {kernel};
+}
+
+}  // namespace groupmm::sm90::activated

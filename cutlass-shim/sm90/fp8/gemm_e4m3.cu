@@ -1,13 +1,14 @@
-// The Hopper kernel for FP8, with any of the three kinds of scales.
+// The Hopper kernel for FP8, with tensor, row or block scales.
+// build: target=sm90a registers=168 slow
 #include "../roles.cuh"
 #include "epilogue.cuh"
-#include "mma.cuh"
+#include "mainloop.cuh"
 
 namespace groupmm::sm90::fp8 {
 namespace {
 
-constexpr int kHelperRegisters = 40, kConsumerRegisters = 232;
-static_assert(kShareTheFile<kHelperRegisters, kConsumerRegisters, kConsumerRegisters>);
+constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
+static_assert(kFitsRegisterFile<kProducerRegisters, kConsumerRegisters, kConsumerRegisters>);
 
 struct Arguments {
   Params params;
@@ -15,48 +16,49 @@ struct Arguments {
 };
 
 #ifdef __CUDA_ARCH__
-template <bool kHasBlocks>
-__device__ __forceinline__ void run_consumer(const Arguments& arguments, Memory& shared,
+template <bool kHasBlockScales>
+__device__ __forceinline__ void run_consumer(const Arguments& arguments, Fp8Storage& shared,
                                              int consumer) {
   TileReader tiles(arguments.params);
-  MmaLoop<kHasBlocks> mma(arguments.scales, shared, consumer);
+  Mainloop<kHasBlockScales> mainloop(arguments.scales, shared, consumer);
   Epilogue epilogue(arguments.params, arguments.scales, shared, consumer);
   for (Tile tile; tiles.next(shared, tile);) {
-    if (block_col() >= tile.n) {
-      mma.skip(tile);
+    if (cta_col() >= tile.n) {
+      mainloop.skip(tile);
       continue;
     }
-    TileSums sums;
-    mma.multiply(tile, borrows_stage(arguments.params, tile), sums);
-    epilogue.store<kHasBlocks>(tile, mma.last_slot(), sums);
+    TileAccumulators acc;
+    mainloop.multiply(tile, borrows_stage(arguments.params, tile), acc);
+    epilogue.store<kHasBlockScales>(tile, mainloop.last_stage(), acc);
   }
 }
 #endif
 
-template <bool kHasBlocks>
+template <bool kHasBlockScales>
 __global__ void __cluster_dims__(kClusterSize) __launch_bounds__(kThreads, 1)
     gemm_kernel(const __grid_constant__ Arguments arguments) {
-#ifdef __CUDA_ARCH__  // the host's pass lacks the MMA shapes
-  Memory& shared = enter_block<Memory>(arguments.params, {/*warps=*/1, /*arrivals=*/kWarpSize});
+#ifdef __CUDA_ARCH__  // The host pass lacks the MMA shapes.
+  Fp8Storage& shared =
+      enter_cta<Fp8Storage>(arguments.params, {/*warps=*/1, /*arrivals=*/kWarpSize});
   const int warpgroup = my_warpgroup();
-  if (is_helper(warpgroup)) {
-    cutlass::arch::warpgroup_reg_dealloc<kHelperRegisters>();
-    run_helpers<e4m3, Major::K, Major::K>(arguments.params, shared, [&] {
-      Storer(arguments.params, arguments.scales, shared).run();
+  if (is_producer(warpgroup)) {
+    cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
+    run_producer<e4m3, Major::K, Major::K>(arguments.params, shared, [&] {
+      StoreWarp(arguments.params, arguments.scales, shared).run();
     });
   } else {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
-    run_consumer<kHasBlocks>(arguments, shared, warpgroup - 1);
+    run_consumer<kHasBlockScales>(arguments, shared, warpgroup - 1);
   }
-  leave_block();
+  leave_cta();
 #endif
 }
 
 void launch(const Job& job) {
-  const Arguments arguments{prepare(job, {kBoxSize, kBoxSize, true}), Scales::of(job.launch)};
-  const bool has_blocks = job.launch.scales->scaling == GMM_PER_BLOCK;
-  launch_clusters<Memory>(job, has_blocks ? gemm_kernel<true> : gemm_kernel<false>, kThreads,
-                          arguments);
+  const Arguments arguments{prepare(job, {kBoxSize, kBoxSize, true}), Scales::of(job.gemm())};
+  const bool has_block_scales = arguments.scales.scaling == Scaling::kBlock;
+  launch_clusters<Fp8Storage>(job, has_block_scales ? gemm_kernel<true> : gemm_kernel<false>,
+                              kThreads, arguments);
 }
 
 void preload_both() {
@@ -64,21 +66,21 @@ void preload_both() {
   preload(gemm_kernel<false>);
 }
 
-Listing list(const char* name, int rows) {
-  gmm_kernel kernel = describe_sm90<e4m3>(name, rows);
+Kernel row(int rows) {
+  Kernel kernel = describe_dense<e4m3>("", rows);
+  kernel.inputs = scaled_formats(GMM_E4M3, {Scaling::kTensor, Scaling::kRow, Scaling::kBlock});
+  kernel.outputs = kDtypeSet<bf16, f16, f32>;
+  kernel.features = GMM_TAKES_RAGGED_ROWS | kLinearEpilogue | GMM_TAKES_OPERAND_LISTS;
   kernel.a.layout = GMM_ROW_MAJOR;
   kernel.b.layout = GMM_COLUMN_MAJOR;
-  return {kernel, {launch, preload_both}};
+  kernel.launch = launch;
+  kernel.preload = preload_both;
+  return kernel;
 }
+
+std::vector<Kernel> kernels(unsigned /*architecture*/) { return {row(256), row(128)}; }
+
+const Registration registration({.order = 22, .run_on_hardware = {90}, .kernels = kernels});
 
 }  // namespace
 }  // namespace groupmm::sm90::fp8
-
-namespace groupmm {
-
-std::vector<Listing> list_sm90_fp8() {
-  using sm90::fp8::list;
-  return {list("sm90_e4m3_256x256x128", 256), list("sm90_e4m3_128x256x128", 128)};
-}
-
-}  // namespace groupmm

@@ -1,4 +1,0 @@
-// One type to a file, so that they compile side by side.
-#define GROUPMM_SM80_TF32(rows, cols, depth, stages, rate) \
-  template struct Sm80Gemm<f32, rows, cols, depth, stages>;
-#include "gemm.cuh"

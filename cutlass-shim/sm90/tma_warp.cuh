@@ -1,0 +1,76 @@
+// The TMA warp, which keeps its CTA's pipeline stages filled with A and B.
+#pragma once
+
+#include "params.cuh"
+#include "scheduler.cuh"
+
+namespace groupmm::sm90 {
+
+// The next tile is claimed this many k-blocks before the current one's loads end. The scheduler
+// needs 3,000 to 5,000 cycles to find a tile, and the shortest k-block takes 550.
+constexpr int kClaimAheadKBlocks = 10;
+
+template <Major kMajor, bool kMulticast>
+__device__ __forceinline__ void load_box(const TmaCoord& from, int mn, int k, Box& to,
+                                         FullBarrier& barrier) {
+  constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
+  const int inner = from.inner + (kMajor == Major::K ? k : mn);
+  const int outer = from.outer + (kMajor == Major::K ? mn : k);
+  auto* const arrival = reinterpret_cast<uint64_t*>(&barrier);
+  if constexpr (kMulticast) {
+    constexpr uint16_t kAllCtas = (1 << kClusterSize) - 1;
+    cute::SM90_TMA_LOAD_MULTICAST_4D::copy(from.map, arrival, kAllCtas, kHint, &to, inner, outer,
+                                           from.wrap, from.batch);
+  } else {
+    cute::SM90_TMA_LOAD_4D::copy(from.map, arrival, kHint, &to, inner, outer, from.wrap,
+                                 from.batch);
+  }
+}
+
+// A few more instructions for each k-block slow the whole kernel. All lanes run the loop, so that
+// its values stay in the uniform registers from which TMA instructions take them.
+template <class Input, Major kMajorA, Major kMajorB>
+__device__ __forceinline__ void run_tma_warp(const Params& params, SharedStorage& shared) {
+  constexpr int kBlockK = kBlockKOf<Input>;
+  FullBarrier* const landed = params.masks_k ? shared.unmasked : shared.full;
+  const int rank = uniform(cute::block_rank_in_cluster());
+  TileReader tiles(params);
+  StageState pipe;
+  TmaCoord a, b;
+  for (Tile tile; (tile = tiles.read(shared).gathered()).group >= 0;) {
+    const int length = params.tiles.groups.ragged_k ? tile.k : tile.row + tile.m;
+    a.move_to(params.a, tile, length);
+    b.move_to(params.b, tile, length);
+    const int a_boxes = row_boxes(tile), b_boxes = live_consumers(params, tile);
+    const int cols[kConsumers] = {box_col(params, tile, 0), box_col(params, tile, 1)};
+
+    const auto load_k_block = [&](int k) {
+      Stage& stage = shared.stages[pipe.index];
+      FullBarrier& barrier = landed[pipe.index];
+      shared.empty[pipe.index].wait(pipe.phase ^ 1);
+      pipe.advance();
+      if (!cute::elect_one_sync()) return;
+      barrier.arrive_and_expect_tx((a_boxes + b_boxes) * kBoxBytes);
+#pragma unroll
+      for (int i = 0; i < kConsumers; ++i) {
+        if (i < b_boxes) load_box<kMajorB, false>(b, cols[i], k, stage.b[i], barrier);
+      }
+      // The two CTAs load alternate boxes of A, and multicast each to both.
+#pragma unroll
+      for (int turn = 0; turn < kRowBoxes; turn += kClusterSize) {
+        const int i = turn + rank;
+        if (i < a_boxes) {
+          load_box<kMajorA, true>(a, tile.row + i * kBoxSize, k, stage.a[i], barrier);
+        }
+      }
+    };
+    int k = 0;
+#pragma unroll 1
+    for (; k < tile.k - kClaimAheadKBlocks * kBlockK; k += kBlockK) load_k_block(k);
+    tiles.release(shared);
+#pragma unroll 1
+    for (; k < tile.k; k += kBlockK) load_k_block(k);
+  }
+}
+
+}  // namespace groupmm::sm90
