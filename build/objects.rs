@@ -156,8 +156,9 @@ impl Sources<'_> {
 /// Defines `kBuiltFor` of shim-common/registry.cuh. Each architecture has its name, and the first,
 /// last and excluded ids of its devices.
 pub fn devices_flag(built_for: impl Iterator<Item = (String, [u32; 3])>) -> String {
-    let row = |(name, [first, last, excluded])| format!("{{\"{name}\",{first},{last},{excluded}}}");
-    format!("-DGROUPMM_DEVICES={}", built_for.map(row).collect::<Vec<_>>().join(","))
+    let rows = built_for
+        .map(|(name, [first, last, excluded])| format!("{{\"{name}\",{first},{last},{excluded}}}"));
+    format!("-DGROUPMM_DEVICES={}", rows.collect::<Vec<_>>().join(","))
 }
 
 pub fn link(mut command: Command, flags: &[&str], objects: &[PathBuf]) -> Result<Built> {
