@@ -1,7 +1,7 @@
-// Launching a chain of kernels so that each starts up while the one before it still runs.
+// Launches kernels with programmatic dependent launch (PDL), so that each starts up while the one
+// before it still runs.
 #pragma once
 
-#include "capture.h"
 #include "job.h"
 
 // Kernel parameters that are read where they lie, and never copied to a thread's own memory.
@@ -13,18 +13,18 @@ namespace groupmm {
 // is the most that fits CUDA's limit of 32,764 bytes.
 constexpr size_t kSmallUpload = 2048, kMediumUpload = 8192, kLargeUpload = 32640;
 
-// The most that a kernel stages for one matrix of a list.
+// The most that a kernel uploads for one matrix of a list.
 constexpr size_t kListEntryBytes = sizeof(CUtensorMap);
 
 // Every kernel of a job calls this before it touches what the one before it may write or read.
-__device__ inline void await_previous_kernel() {
+__device__ inline void pdl_wait() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.wait;" ::: "memory");
 #endif
 }
 
 // Lets the next kernel begin its start-up. It still waits for all of this kernel's writes.
-__device__ inline void admit_next_kernel() {
+__device__ inline void pdl_launch_dependents() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
 #endif
@@ -47,7 +47,7 @@ void enqueue(Stream stream, void (*kernel)(Params), Grid grid, const Params& par
   attributes[1].val.clusterDim = {grid.cluster, 1, 1};
   const unsigned used = grid.cluster > 1 ? 2 : starts_early;
   const cudaLaunchConfig_t config{
-      {grid.blocks, grid.blocks_down}, grid.threads, grid.shared_bytes, stream, attributes, used};
+      {grid.ctas, grid.ctas_down}, grid.threads, grid.shared_bytes, stream, attributes, used};
   void* arguments[] = {const_cast<Params*>(&params)};
   check(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), arguments),
         "launching a kernel");
@@ -58,8 +58,7 @@ void enqueue(const Job& job, void (*kernel)(Params), Grid grid, const Params& pa
   // Code built for older architectures has no wait in it, so it must not start early.
   const bool waits = job.kernel.first_architecture_id >= 90;
   // Destroying a running graph that has programmatic edges can hang the driver.
-  const bool starts_early =
-      waits && (job.queue.keeps_programmatic_edges || !is_capturing(job.stream()));
+  const bool starts_early = waits && (job.queue.keeps_programmatic_edges || !job.is_capturing());
   enqueue(job.stream(), kernel, grid, params, starts_early);
 }
 

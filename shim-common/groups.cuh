@@ -1,5 +1,5 @@
-// From a launch to its groups. Bad offsets are mended here, so nothing after it can be led outside
-// a tensor.
+// Reads a launch's groups, a warp-wide chunk of them at a time. Bad offsets are clamped here, so no
+// later code can be led outside a tensor.
 #pragma once
 
 #include "groupmm_shim.h"
@@ -8,24 +8,26 @@
 
 namespace groupmm {
 
-// The running totals of all the groups before a window.
-struct Milestone {
+// The prefix sums of all the groups before a chunk: of the sizes that the caller gave, of the tile
+// counts, and of the clamped sizes.
+struct PrefixSum {
   int64_t claimed_end, tiles_end;
   int end;
 };
 
-// With room for the tail.
-__host__ __device__ constexpr int window_count(int groups) { return groups / kWarpSize + 1; }
+// How many chunks there are, with room for the tail.
+__host__ __device__ constexpr int chunk_count(int groups) { return groups / kWarpSize + 1; }
 
-// Ragged rows have one extra group of zero depth, the tail, so that ordinary tiles write its zeros.
+// Ragged rows have one extra group with K = 0, the tail: the rows past the last offset. Ordinary
+// tiles then write its zeros.
 struct GroupSource {
   gmm_shape shape;
   const gmm_shape* shapes;  // a list's, in the workspace
   gmm_offsets offsets;      // on the device, one way or another
   unsigned* saw_bad_offsets;
-  const Milestone* milestones;  // for each window, if there are many
+  const PrefixSum* prefix_sums;  // for each chunk, if there are many
   int groups;
-  bool ragged_rows, ragged_depth, writes_tail, writes_empty_sums;
+  bool ragged_rows, ragged_k, writes_tail, writes_zero_k_tiles;
 };
 
 // Of offsets, or of a `gmm_table`.
@@ -59,24 +61,24 @@ struct TilePlace {
   int64_t tile;
 };
 
-// One lane's part of a window that has a group for each lane. A whole warp calls each method.
-class GroupWindow {
+// One lane's part of a chunk, which has a group for each lane. A whole warp calls each method.
+class GroupChunk {
  public:
   int index;  // of this lane's group
   Group group;
   int64_t tiles_end;  // how many tiles there are up to and with that group
 
-  // Places it just before a window: by default, the first.
-  __device__ void open(const GroupSource& source, int window = 0, Milestone passed = {}) {
-    index = (window - 1) * kWarpSize + lane();
+  // Places it just before a chunk: by default, the first.
+  __device__ void open(const GroupSource& source, int chunk = 0, PrefixSum passed = {}) {
+    index = (chunk - 1) * kWarpSize + lane();
     ahead_ = read_offset(source, index + kWarpSize);
     claimed_end_ = passed.claimed_end;
     tiles_end = passed.tiles_end;
     end_ = passed.end;
   }
 
-  // That of the next window.
-  __device__ Milestone passed() const {
+  // The prefix sums before the next chunk.
+  __device__ PrefixSum passed() const {
     return {of_last_lane(claimed_end_), of_last_lane(tiles_end), of_last_lane(end_)};
   }
 
@@ -85,13 +87,13 @@ class GroupWindow {
     const bool given = index < source.groups;
     const gmm_shape shape = source.shapes && given ? source.shapes[index] : source.shape;
     group = {0, 0, shape.m, shape.n, shape.k};
-    if (source.ragged_rows || source.ragged_depth) {
-      const int length = cut_ragged(source, tiling, source.ragged_rows ? shape.m : shape.k);
+    if (source.ragged_rows || source.ragged_k) {
+      const int length = clamp_ragged(source, tiling, source.ragged_rows ? shape.m : shape.k);
       group.m = source.ragged_rows ? length : shape.m;
       group.k = source.ragged_rows ? shape.k : length;
     }
     if (!given) group.k = 0;
-    const bool written = given ? group.k > 0 || source.writes_empty_sums : source.writes_tail;
+    const bool written = given ? group.k > 0 || source.writes_zero_k_tiles : source.writes_tail;
     tiles_end = running_sum(tiles_end, written ? tiling.count(group) : 0);
   }
 
@@ -101,15 +103,15 @@ class GroupWindow {
     while ((owner = first_lane_with(tiles_end > tile)) < 0) {
       const int next = of_last_lane(index) + 1;
       if (next >= source.groups + source.writes_tail) return {-1};
-      if (source.milestones) {
-        const int window = window_of(source, tile, next / kWarpSize);
-        open(source, window, source.milestones[window]);
+      if (source.prefix_sums) {
+        const int chunk = chunk_of(source, tile, next / kWarpSize);
+        open(source, chunk, source.prefix_sums[chunk]);
       }
       advance(source, tiling);
     }
     TilePlace place = place_in(owner, tile);
     place.tile -= of_lane(owner, tiles_end) - tiling.count(place.group);
-    // Only a milestone of offsets that the caller has since changed can lie past the tile.
+    // A prefix sum can lie past the tile only if the caller has since changed the offsets.
     if (place.tile < 0) place.index = -1;
     return place;
   }
@@ -123,21 +125,21 @@ class GroupWindow {
   }
 
  private:
-  // The last window that begins no later than `tile`, as `window` does. The lanes look at strides
+  // The last chunk that begins no later than `tile`, as `chunk` does. The lanes probe at strides
   // that grow until one overshoots, and then shrink.
-  __device__ static int window_of(const GroupSource& source, int64_t tile, int window) {
+  __device__ static int chunk_of(const GroupSource& source, int64_t tile, int chunk) {
 #pragma unroll 1
     for (int stride = 1; stride > 0;) {
-      const int probe = window + (lane() + 1) * stride;
-      const int overshot = first_lane_with(probe >= window_count(source.groups) ||
-                                           source.milestones[probe].tiles_end > tile);
-      window += (overshot < 0 ? kWarpSize : overshot) * stride;
+      const int probe = chunk + (lane() + 1) * stride;
+      const int overshot = first_lane_with(probe >= chunk_count(source.groups) ||
+                                           source.prefix_sums[probe].tiles_end > tile);
+      chunk += (overshot < 0 ? kWarpSize : overshot) * stride;
       stride = overshot < 0 ? stride * kWarpSize : stride / kWarpSize;
     }
-    return window;
+    return chunk;
   }
 
-  // Carries on from the last window's sums.
+  // Carries on from the last chunk's total.
   __device__ static int64_t running_sum(int64_t earlier, int64_t term) {
     return of_last_lane(earlier) + scan_warp(term, [](int64_t a, int64_t b) { return a + b; });
   }
@@ -151,7 +153,7 @@ class GroupWindow {
   }
 
   // Places this lane's group and returns its length. Ends are a running maximum up to `total`.
-  __device__ int cut_ragged(const GroupSource& source, const Tiling& tiling, int total) {
+  __device__ int clamp_ragged(const GroupSource& source, const Tiling& tiling, int total) {
     // Far outside any tensor, yet so that 2^20 of them cannot overflow a sum.
     constexpr int64_t kBound = int64_t(1) << 42;
     int64_t claimed = clamp(ahead_, -kBound, kBound);
@@ -175,7 +177,7 @@ class GroupWindow {
   // Running totals up to and with this lane's group.
   int end_;
   int64_t claimed_end_;
-  int64_t ahead_;  // the next window's offset, read early to hide the wait
+  int64_t ahead_;  // the next chunk's offset, read early to hide the wait
 };
 
 }  // namespace groupmm
