@@ -254,7 +254,6 @@ Kernel row() {
 std::vector<Kernel> kernels(unsigned) { return {row<bf16>(), row<f16>(), row<f32>()}; }
 
 const Registration registration({.order = 70,
-                                 .run_on_hardware = {90},
                                  .interpreted = {0x90a, 0x942, 0x950},
                                  .kernels = kernels});
 
