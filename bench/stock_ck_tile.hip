@@ -36,7 +36,7 @@ __global__ void __launch_bounds__(kThreads, Config::kCtasPerCu)
 }
 
 template <class Config, class>
-Kernel row(unsigned, unsigned) {
+Kernel instance(unsigned, unsigned) {
   (void)&stock_kernel<Config>;  // which instantiates it
   return {};
 }

@@ -10,7 +10,7 @@ rm -rf "$copy" && mkdir -p "$copy"
 git -C "$repository" ls-files -z | tar -C "$repository" --null -T - -c | tar -C "$copy" -x
 cd "$copy"
 # One tuned kernel is enough, and much quicker to build.
-sed -i '/^ *row<Config</{/ rr, 32,/!d}' ck-shim/cdna/kernels.cuh
+sed -i '/^ *instance<Config</{/ rr, 32,/!d}' ck-shim/cdna/kernels.cuh
 
 # Its status is 1 if a case fails. One that cannot be built must not count as that.
 check() {

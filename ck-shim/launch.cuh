@@ -5,7 +5,7 @@
 #include "modules.h"
 
 // CUDA's `__grid_constant__`. On HIP, constant kernel parameters are always read in place.
-#define GROUPMM_IN_PLACE const
+#define GROUPMM_GRID_CONSTANT const
 
 namespace groupmm {
 

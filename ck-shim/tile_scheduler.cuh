@@ -17,13 +17,13 @@ struct TileScheduler {
   int tail;
   Tiling tiling;
 
-  static size_t scratch_bytes(const gmm_gemm& gemm) {
+  static size_t workspace_bytes(const gmm_gemm& gemm) {
     return (size_t(gemm.groups) + 1) * sizeof(GroupEntry);
   }
 
   // Queues the kernel that builds the table.
   static TileScheduler open(const Job& job, const GroupSource& groups, Tiling tiling,
-                            void* scratch);
+                            void* workspace);
   static void preload();
 };
 

@@ -36,8 +36,8 @@ __global__ void __launch_bounds__(kWarpSize) table_kernel(const TableParams para
 }  // namespace
 
 TileScheduler TileScheduler::open(const Job& job, const GroupSource& groups, Tiling tiling,
-                                  void* scratch) {
-  const auto table = static_cast<GroupEntry*>(scratch);
+                                  void* workspace) {
+  const auto table = static_cast<GroupEntry*>(workspace);
   const unsigned ctas =
       groups.prefix_sums ? std::min<unsigned>(chunk_count(groups.groups), job.launch.sms) : 1;
   enqueue(job, table_kernel, {ctas, kWarpSize}, TableParams{groups, tiling, table});

@@ -5,7 +5,7 @@
 #include "job.h"
 
 // Kernel parameters that are read where they lie, and never copied to a thread's own memory.
-#define GROUPMM_IN_PLACE const __grid_constant__
+#define GROUPMM_GRID_CONSTANT const __grid_constant__
 
 namespace groupmm {
 
@@ -39,15 +39,15 @@ __device__ inline void publish_tables() {
 
 template <class Params>
 void enqueue(Stream stream, void (*kernel)(Params), Grid grid, const Params& params,
-             bool starts_early = false) {
+             bool uses_pdl = false) {
   cudaLaunchAttribute attributes[2]{};
   attributes[0].id = cudaLaunchAttributeProgrammaticStreamSerialization;
-  attributes[0].val.programmaticStreamSerializationAllowed = starts_early;
+  attributes[0].val.programmaticStreamSerializationAllowed = uses_pdl;
   attributes[1].id = cudaLaunchAttributeClusterDimension;
   attributes[1].val.clusterDim = {grid.cluster, 1, 1};
-  const unsigned used = grid.cluster > 1 ? 2 : starts_early;
+  const unsigned used = grid.cluster > 1 ? 2 : uses_pdl;
   const cudaLaunchConfig_t config{
-      {grid.ctas, grid.ctas_down}, grid.threads, grid.shared_bytes, stream, attributes, used};
+      {grid.ctas, grid.grid_y}, grid.threads, grid.shared_bytes, stream, attributes, used};
   void* arguments[] = {const_cast<Params*>(&params)};
   check(cudaLaunchKernelExC(&config, reinterpret_cast<const void*>(kernel), arguments),
         "launching a kernel");
@@ -58,8 +58,8 @@ void enqueue(const Job& job, void (*kernel)(Params), Grid grid, const Params& pa
   // Code built for older architectures has no wait in it, so it must not start early.
   const bool waits = job.kernel.first_architecture_id >= 90;
   // Destroying a running graph that has programmatic edges can hang the driver.
-  const bool starts_early = waits && (job.queue.keeps_programmatic_edges || !job.is_capturing());
-  enqueue(job.stream(), kernel, grid, params, starts_early);
+  const bool uses_pdl = waits && (job.queue.keeps_programmatic_edges || !job.is_capturing());
+  enqueue(job.stream(), kernel, grid, params, uses_pdl);
 }
 
 // Where a `__device__` variable lies on the current device.

@@ -8,9 +8,9 @@ namespace {
 // kernels would leave most of the chip idle.
 std::vector<Kernel> kernels(unsigned) {
   // Input, M, N, MMA k-steps, warps and CTAs per SM; then multiply-adds per cycle.
-  return {row<Config<bf16, 16, 32, 2, 8, 2>>("fallback_", 1000, /*is_tuned=*/false),
-          row<Config<f16, 16, 32, 2, 8, 2>>("fallback_", 1000, /*is_tuned=*/false),
-          row<Config<f32, 16, 16, 1, 8, 2>>("fallback_", 320, /*is_tuned=*/false)};
+  return {instance<Config<bf16, 16, 32, 2, 8, 2>>("fallback_", 1000, /*is_tuned=*/false),
+          instance<Config<f16, 16, 32, 2, 8, 2>>("fallback_", 1000, /*is_tuned=*/false),
+          instance<Config<f32, 16, 16, 1, 8, 2>>("fallback_", 320, /*is_tuned=*/false)};
 }
 
 const Registration registration({.order = 40, .run_on_hardware = {90}, .kernels = kernels});

@@ -16,12 +16,12 @@ __global__ void reset_counter_kernel(TileCounter tile_counter) {
 
 }  // namespace
 
-TileCounter TileCounter::open(const Job& job, void* scratch) {
+TileCounter TileCounter::open(const Job& job, void* workspace) {
   static std::atomic<uint64_t> tags = [] {
     std::random_device entropy;
     return std::uniform_int_distribution<uint64_t>{}(entropy);
   }();
-  const TileCounter tile_counter{static_cast<Counter*>(scratch), tags += 2 * kOpeningBit};
+  const TileCounter tile_counter{static_cast<Counter*>(workspace), tags += 2 * kOpeningBit};
   if (job.is_capturing()) enqueue(job, reset_counter_kernel, {1, 1}, tile_counter);
   return tile_counter;
 }

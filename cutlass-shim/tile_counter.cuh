@@ -1,8 +1,8 @@
-// An atomic tile counter in dirty scratch memory, which no earlier launch can leave in a state that
-// this one trusts.
+// An atomic tile counter in an uninitialised workspace, which no earlier launch can leave in a
+// state that this one trusts.
 //
 // Each launch has a 64-bit tag of its own. The first CTA that does not find it there zeroes the
-// counter and sets the tag, so an eager call needs no launch before the kernel. Scratch memory
+// counter and sets the tag, so an eager call needs no launch before the kernel. A workspace
 // holds the tag by chance once in 2^63 calls. A CTA waits only for one that is already running.
 //
 // The replays of a graph all have the same tag, so a graph gets a small launch that does both.
@@ -24,7 +24,7 @@ struct TileCounter {
   uint64_t open_tag;
 
   // Under capture it queues that launch.
-  static TileCounter open(const Job& job, void* scratch);
+  static TileCounter open(const Job& job, void* workspace);
   static void preload();
 
   // One warp of a CTA calls this, and its first lane gets the counter's value before the increment.

@@ -17,11 +17,11 @@ struct TileScheduler {
   Tiling tiling;
   TileCounter tile_counter;
 
-  static size_t scratch_bytes(const gmm_gemm&) { return sizeof(TileCounter::Counter); }
+  static size_t workspace_bytes(const gmm_gemm&) { return sizeof(TileCounter::Counter); }
 
   static TileScheduler open(const Job& job, const GroupSource& groups, Tiling tiling,
-                            void* scratch) {
-    return {groups, tiling, TileCounter::open(job, scratch)};
+                            void* workspace) {
+    return {groups, tiling, TileCounter::open(job, workspace)};
   }
 
   static void preload() { TileCounter::preload(); }
@@ -32,7 +32,7 @@ class SchedulerState {
  public:
   __device__ void open(const TileScheduler& scheduler) {
     chunk_.open(scheduler.groups);
-    turn_ = -1;
+    k_order_ = -1;
     has_opened_ = false;
   }
 
@@ -59,7 +59,7 @@ class SchedulerState {
  private:
   __device__ Tile locate(const TileScheduler& scheduler, int64_t tile) {
     const GroupSource& groups = scheduler.groups;
-    TilePlace place = chunk_.seek(groups, scheduler.tiling, tile);
+    TileCoord place = chunk_.seek(groups, scheduler.tiling, tile);
     if (place.index < 0) return {-1};
     const bool is_in_last_chunk = (place.index | (kWarpSize - 1)) >= groups.groups - 1;
     if (groups.ragged_k && is_in_last_chunk) place = longest_k_first(groups, place);
@@ -68,11 +68,11 @@ class SchedulerState {
 
   // Groups of ragged K all have the same tiles, so they can take each other's turns. In this order,
   // no long tile starts when the other CTAs are nearly done.
-  __device__ TilePlace longest_k_first(const GroupSource& groups, const TilePlace& place) {
-    if (__any_sync(kAllLanes, turn_ < 0)) turn_ = rank_by_k();
+  __device__ TileCoord longest_k_first(const GroupSource& groups, const TileCoord& place) {
+    if (__any_sync(kAllLanes, k_order_ < 0)) k_order_ = rank_by_k();
     const bool has_tiles = chunk_.group.k > 0 || groups.writes_zero_k_tiles;
     const int due = __popc(__ballot_sync(kAllLanes, has_tiles && chunk_.index < place.index));
-    return chunk_.place_in(first_lane_with(turn_ == due), place.tile);
+    return chunk_.place_in(first_lane_with(k_order_ == due), place.tile);
   }
 
   // Lanes with no tiles come last. It is too slow to repeat for each tile of a short K.
@@ -88,7 +88,7 @@ class SchedulerState {
   }
 
   GroupChunk chunk_;
-  int turn_;  // of this lane's group in the last chunk; negative until it is needed
+  int k_order_;  // of this lane's group in the last chunk; negative until it is needed
   bool has_opened_;
 };
 

@@ -93,28 +93,28 @@ typedef struct gmm_kernel {
   /* The inputs that it takes: at least one pair. That of GMM_AUX has the tokens' type twice. */
   const gmm_format_pair* formats;
   uint32_t format_count;
-  uint32_t outputs;  /* bit `1 << dtype` for each type that it writes */
-  uint32_t features; /* bits of gmm_feature */
-  uint32_t is_tuned;
-  uint32_t uses_tf32;
-  uint32_t upcasts; /* whether it multiplies narrower inputs as bf16 */
+  uint32_t outputs;   /* bit `1 << dtype` for each type that it writes */
+  uint32_t features;  /* bits of gmm_feature */
+  uint32_t is_tuned;  /* whether it is a fast path, and not a fallback */
+  uint32_t uses_tf32; /* it then gets only calls that allow TF32 */
+  uint32_t upcasts;   /* whether it multiplies narrower inputs as bf16 */
 
   uint32_t alignment_bytes; /* of `a` and `b`, which must not be GMM_STRIDED; 0 takes anything */
   gmm_operand_rule a, b;
   gmm_operand_rule d;    /* if it names a layout, `alignment_bytes` holds for `d` too */
   uint32_t shared_bytes; /* of one CTA; 0 if every device of the architecture has enough */
-  uint32_t sms_per_tile;
+  uint32_t sms_per_tile; /* the CTAs of its cluster, or 1 */
+  gmm_shape tile;        /* its M and N, and the k-block */
+  gmm_schedule schedule;
 
   /* The rest only ranks it among the others. */
-  gmm_shape tile;
-  uint32_t macs_per_cycle; /* of one SM */
-  gmm_schedule schedule;
-  uint32_t trims_rows;   /* GMM_PERSISTENT: whether a tile with fewer rows takes less time */
-  uint32_t row_overhead; /* GMM_PERSISTENT: a tile costs as much as so many more rows would */
-  uint32_t ctas_per_sm;  /* the others: how many an SM holds, if it has the shared memory */
+  uint32_t macs_per_cycle; /* of one SM, fitted to measured times */
+  uint32_t trims_rows;     /* GMM_PERSISTENT: whether a tile with fewer rows takes less time */
+  uint32_t row_overhead;   /* GMM_PERSISTENT: a tile costs as much as so many more rows would */
+  uint32_t ctas_per_sm;    /* the others: how many an SM holds, if it has the shared memory */
 } gmm_kernel;
 
-/* A null stream is the device's default stream. */
+/* A device, and a stream on it. A null stream is the device's default stream. */
 typedef struct gmm_queue {
   int32_t device;
   /* Whether a graph that captures a launch may let a kernel start before the last has ended. */
@@ -145,10 +145,10 @@ typedef union gmm_work {
 } gmm_work;
 
 typedef struct gmm_launch {
-  uint32_t kernel;      /* index into the table's `kernels` */
-  uint32_t sms;         /* how many the kernel may occupy */
-  uint32_t shares_sms;  /* whether that is fewer than the device has */
-  void* workspace;      /* the kernel's own part: dirty, aligned to GMM_WORKSPACE_ALIGNMENT */
+  uint32_t kernel;        /* index into the table's `kernels` */
+  uint32_t sms;           /* how many the kernel may occupy */
+  uint32_t is_sm_limited; /* whether that is fewer than the device has */
+  void* workspace; /* the kernel's own part: uninitialised, aligned to GMM_WORKSPACE_ALIGNMENT */
   gmm_launch_kind kind; /* the member of `work` that is set */
   gmm_work work;
 } gmm_launch;

@@ -6,8 +6,8 @@ namespace groupmm {
 namespace {
 
 constexpr int kBlockN = 64;
-constexpr int kRowLanes = 8, kLoadsInFlight = 16;
-constexpr int kThreads = kBlockN * kRowLanes, kCtasPerSm = 2;
+constexpr int kRowSlices = 8, kLoadsInFlight = 16;
+constexpr int kThreads = kBlockN * kRowSlices, kCtasPerSm = 2;
 
 struct Params {
   TileScheduler tiles;
@@ -15,15 +15,15 @@ struct Params {
   Output output;
 };
 
-// Rows `row_lane`, `row_lane + kRowLanes` and so on, of the matrix's first column.
+// Rows `row_slice`, `row_slice + kRowSlices` and so on, of the matrix's first column.
 template <class Input>
-__device__ float sum_lane(Matrix<const Input> column, int rows, int row_lane) {
+__device__ float sum_slice(Matrix<const Input> column, int rows, int row_slice) {
   float total = 0;
-  for (int first = row_lane; first < rows; first += kRowLanes * kLoadsInFlight) {
+  for (int first = row_slice; first < rows; first += kRowSlices * kLoadsInFlight) {
     Input loaded[kLoadsInFlight];
 #pragma unroll
     for (int i = 0; i < kLoadsInFlight; ++i) {
-      const int row = first + i * kRowLanes;
+      const int row = first + i * kRowSlices;
       loaded[i] = row < rows ? column(row, 0) : Input(0.f);
     }
     float batch = 0;
@@ -36,20 +36,20 @@ __device__ float sum_lane(Matrix<const Input> column, int rows, int row_lane) {
 
 template <class Input>
 __global__ void __launch_bounds__(kThreads, kCtasPerSm)
-    bias_gradient_kernel(GROUPMM_IN_PLACE Params params) {
-  __shared__ float partial[kRowLanes][kBlockN];
-  const int col = threadIdx.x % kBlockN, row_lane = threadIdx.x / kBlockN;
+    bias_gradient_kernel(GROUPMM_GRID_CONSTANT Params params) {
+  __shared__ float partial[kRowSlices][kBlockN];
+  const int col = threadIdx.x % kBlockN, row_slice = threadIdx.x / kBlockN;
   const Output& output = params.output;
   pdl_wait();
   for_each_tile(params.tiles, [&](const Tile& tile) {
     if (col < tile.n) {
       const auto column = params.rows.of<const Input>(tile).from(0, tile.col + col);
-      partial[row_lane][col] = sum_lane(column, tile.k, row_lane);
+      partial[row_slice][col] = sum_slice(column, tile.k, row_slice);
     }
     __syncthreads();
-    if (row_lane > 0 || col >= tile.n) return;
+    if (row_slice > 0 || col >= tile.n) return;
     float total = 0;
-    for (int i = 0; i < kRowLanes; ++i) total += partial[i][col];
+    for (int i = 0; i < kRowSlices; ++i) total += partial[i][col];
     const float value = fmaf(output.scale(tile), total, output.bias_at<Input>(tile, col));
     output.visit<Input>(tile, [&](auto d) { output.put(d(0, col), value); });
   });
@@ -66,7 +66,7 @@ void launch(const Job& job) {
 }
 
 template <class Input>
-Kernel row() {
+Kernel instance() {
   Kernel kernel = describe_gemm<Input>("bias_gradient_" + name_of<Input>(), {1, kBlockN, 1}, 1);
   kernel.operation = GMM_BIAS_GRADIENT;
   kernel.outputs = kDtypeSet<Input, f32>;
@@ -77,7 +77,9 @@ Kernel row() {
   return kernel;
 }
 
-std::vector<Kernel> kernels(unsigned) { return {row<bf16>(), row<f16>(), row<f32>()}; }
+std::vector<Kernel> kernels(unsigned) {
+  return {instance<bf16>(), instance<f16>(), instance<f32>()};
+}
 
 const Registration registration({.order = 60,
                                  .run_on_hardware = {90},

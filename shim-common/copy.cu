@@ -16,7 +16,7 @@ struct CopyParams {
 };
 
 template <class Word>
-__global__ void copy_kernel(GROUPMM_IN_PLACE CopyParams params) {
+__global__ void copy_kernel(GROUPMM_GRID_CONSTANT CopyParams params) {
   const gmm_strided_copy& copy = params.copy;
   const int64_t first = blockIdx.x * kThreads + threadIdx.x;
   for (int64_t index = first; index < params.elements; index += gridDim.x * kThreads) {

@@ -55,7 +55,7 @@ __device__ T scan_warp(T value, Combine combine) {
 }
 
 // A tile, as its group and its number within that.
-struct TilePlace {
+struct TileCoord {
   int index;  // negative once the tiles have run out
   Group group;
   int64_t tile;
@@ -98,7 +98,7 @@ class GroupChunk {
   }
 
   // Moves on to the group of `tile`, which is no earlier than the last one sought.
-  __device__ TilePlace seek(const GroupSource& source, const Tiling& tiling, int64_t tile) {
+  __device__ TileCoord seek(const GroupSource& source, const Tiling& tiling, int64_t tile) {
     int owner;
     while ((owner = first_lane_with(tiles_end > tile)) < 0) {
       const int next = of_last_lane(index) + 1;
@@ -109,7 +109,7 @@ class GroupChunk {
       }
       advance(source, tiling);
     }
-    TilePlace place = place_in(owner, tile);
+    TileCoord place = place_in(owner, tile);
     place.tile -= of_lane(owner, tiles_end) - tiling.count(place.group);
     // A prefix sum can lie past the tile only if the caller has since changed the offsets.
     if (place.tile < 0) place.index = -1;
@@ -117,10 +117,11 @@ class GroupChunk {
   }
 
   // A tile of the group that lane `owner` has.
-  __device__ TilePlace place_in(int owner, int64_t tile) const {
+  __device__ TileCoord place_in(int owner, int64_t tile) const {
     const auto owned = [&](int value) { return of_lane(owner, value); };
     return {owned(index),
-            {owned(group.start), owned(group.lead), owned(group.m), owned(group.n), owned(group.k)},
+            {owned(group.start), owned(group.align_skip), owned(group.m), owned(group.n),
+             owned(group.k)},
             tile};
   }
 
@@ -156,21 +157,21 @@ class GroupChunk {
   __device__ int clamp_ragged(const GroupSource& source, const Tiling& tiling, int total) {
     // Far outside any tensor, yet so that 2^20 of them cannot overflow a sum.
     constexpr int64_t kBound = int64_t(1) << 42;
-    int64_t claimed = clamp(ahead_, -kBound, kBound);
+    int64_t unclamped = clamp(ahead_, -kBound, kBound);
     ahead_ = read_offset(source, index + kWarpSize);
-    if (source.offsets.are_sizes) claimed = running_sum(claimed_end_, claimed);
-    claimed_end_ = claimed;
+    if (source.offsets.are_sizes) unclamped = running_sum(claimed_end_, unclamped);
+    claimed_end_ = unclamped;
 
     const bool given = index < source.groups;
     const int earlier = of_last_lane(end_);
-    const int clamped = given ? clamp(claimed, earlier, total) : total;
+    const int clamped = given ? clamp(unclamped, earlier, total) : total;
     end_ = scan_warp(clamped, [](int a, int b) { return max(a, b); });
-    if (given && end_ != claimed) *source.saw_bad_offsets = 1;
+    if (given && end_ != unclamped) *source.saw_bad_offsets = 1;
 
     const int previous = of_earlier_lane(1, end_);
     const int start = lane() == 0 ? earlier : previous;
-    group.lead = end_ > start ? start & (tiling.start_alignment - 1) : 0;
-    group.start = start - group.lead;
+    group.align_skip = end_ > start ? start & (tiling.start_alignment - 1) : 0;
+    group.start = start - group.align_skip;
     return end_ - group.start;
   }
 

@@ -36,7 +36,7 @@ struct Job {
   // The size of a persistent grid. Two CTAs may land on two SMs, so a call that is limited to some
   // SMs gets one CTA for each.
   unsigned resident_ctas(unsigned per_sm) const {
-    return launch.sms * (launch.shares_sms ? 1 : per_sm);
+    return launch.sms * (launch.is_sm_limited ? 1 : per_sm);
   }
 };
 
@@ -44,7 +44,7 @@ struct Grid {
   unsigned ctas, threads;
   size_t shared_bytes = 0;
   // Only NVIDIA's kernels use these: the grid's second dimension, and the CTAs of a cluster.
-  unsigned ctas_down = 1, cluster = 1;
+  unsigned grid_y = 1, cluster = 1;
 };
 
 }  // namespace groupmm

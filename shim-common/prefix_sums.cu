@@ -40,7 +40,8 @@ __device__ PrefixSum start_of_range(const Params& params) {
           of_last_lane(scan_warp(mine.end, [](int a, int b) { return max(a, b); }))};
 }
 
-__global__ void __launch_bounds__(kWarpSize) prefix_sum_kernel(GROUPMM_IN_PLACE Params params) {
+__global__ void __launch_bounds__(kWarpSize)
+    prefix_sum_kernel(GROUPMM_GRID_CONSTANT Params params) {
   pdl_launch_dependents();
   pdl_wait();
   const unsigned chunks = chunk_count(params.groups.groups);

@@ -51,8 +51,8 @@ constexpr uint32_t kAllForms =
     GMM_TAKES_RAGGED_ROWS | GMM_TAKES_RAGGED_K | GMM_TAKES_BATCHED | GMM_TAKES_LIST;
 constexpr uint32_t kLinearEpilogue = GMM_TAKES_ALPHA | GMM_TAKES_BIAS | GMM_TAKES_ACCUMULATE;
 
-// One row of a family: what the core reads, and the host code behind it. The table fills in the
-// descriptor's name, formats, architecture and support label.
+// One instance of a family: what the core reads, and the host code behind it. The table fills in
+// the descriptor's name, formats, architecture and support label.
 struct Kernel : gmm_kernel {
   std::string full_name;
   std::vector<gmm_format_pair> inputs;

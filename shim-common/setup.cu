@@ -23,7 +23,7 @@ struct Upload {
 
 // Lanes that read different parameters take turns, so the words are spread over many CTAs.
 template <size_t kBytes>
-__global__ void upload_kernel(GROUPMM_IN_PLACE Upload<kBytes> upload) {
+__global__ void upload_kernel(GROUPMM_GRID_CONSTANT Upload<kBytes> upload) {
   pdl_launch_dependents();
   const unsigned first = blockIdx.x * blockDim.x + threadIdx.x;
   pdl_wait();
@@ -63,9 +63,9 @@ size_t host_bytes(const gmm_table& table, size_t count) {
   return table.data && !table.on_device ? count * (table.is_64_bit ? 8 : 4) : 0;
 }
 
-// What follows the uploaded tables: any prefix sums, and then the tile scheduler's scratch.
+// What follows the uploaded tables: any prefix sums, and then the tile scheduler's own part.
 size_t own_bytes(const gmm_gemm& gemm) {
-  return padded(prefix_sum_bytes(gemm.groups)) + TileScheduler::scratch_bytes(gemm);
+  return padded(prefix_sum_bytes(gemm.groups)) + TileScheduler::workspace_bytes(gemm);
 }
 
 }  // namespace

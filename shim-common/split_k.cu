@@ -22,7 +22,8 @@ struct SplitParams {
 };
 
 // One warp, since only few groups are ever split.
-__global__ void __launch_bounds__(kWarpSize) split_kernel(GROUPMM_IN_PLACE SplitParams params) {
+__global__ void __launch_bounds__(kWarpSize)
+    split_kernel(GROUPMM_GRID_CONSTANT SplitParams params) {
   const GroupSource& source = params.groups;
   pdl_launch_dependents();
   pdl_wait();
@@ -70,7 +71,7 @@ __device__ float sum_partials(const float* first, int64_t stride, int count) {
 
 template <class Input>
 __global__ void __launch_bounds__(kSumThreads, kSumCtasPerSm)
-    sum_kernel(GROUPMM_IN_PLACE SumParams params) {
+    sum_kernel(GROUPMM_GRID_CONSTANT SumParams params) {
   const gmm_stack& partial = params.partial;
   const Output& output = params.output;
   const int64_t elements = int64_t(params.groups) * params.m * params.n;

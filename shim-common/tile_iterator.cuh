@@ -22,13 +22,13 @@ class TileIterator {
         k_block_stride_(kBlockK * operand.col_stride) {}
 
   // Fetches the next k-block, padded with zeros where `k_left` or the rows run out.
-  __device__ __forceinline__ void fetch(int k_left) {
-    fetch(k_left, [](int) { return 0; });
+  __device__ __forceinline__ void load_global(int k_left) {
+    load_global(k_left, [](int) { return 0; });
   }
 
   // The same, but this thread's element `i` lies `shift(i)` further on.
   template <class Shift>
-  __device__ __forceinline__ void fetch(int k_left, Shift shift) {
+  __device__ __forceinline__ void load_global(int k_left, Shift shift) {
     const int spare_rows = rows_ - row(), spare_k = k_left - k();
     int count = along_k_ ? ceil_div(spare_rows, kRowStep) : ceil_div(spare_k, kKStep);
     if (spare_rows <= 0 || spare_k <= 0) count = 0;
@@ -41,7 +41,7 @@ class TileIterator {
   }
 
   template <class SmemTile>
-  __device__ __forceinline__ void deposit(SmemTile&& smem) const {
+  __device__ __forceinline__ void store_shared(SmemTile&& smem) const {
     using Math = typename std::remove_reference_t<SmemTile>::value_type;
     if (along_k_) {
 #pragma unroll
@@ -75,16 +75,16 @@ class TileIterator {
 template <class Iterator, class SmemA, class SmemB, class Multiply>
 __device__ __forceinline__ void run_mainloop(Iterator& a, Iterator& b, int k, SmemA smem_a,
                                              SmemB smem_b, Multiply multiply) {
-  a.fetch(k);
-  b.fetch(k);
+  a.load_global(k);
+  b.load_global(k);
   // Two stages need one barrier for each k-block: a stage is rewritten only after the next k-block.
   for (int left = k, stage = 0; left > 0; stage ^= 1) {
-    a.deposit(smem_a(stage));
-    b.deposit(smem_b(stage));
+    a.store_shared(smem_a(stage));
+    b.store_shared(smem_b(stage));
     __syncthreads();
     left -= Iterator::kBlockK;
-    a.fetch(left);
-    b.fetch(left);
+    a.load_global(left);
+    b.load_global(left);
     multiply(smem_a(stage), smem_b(stage));
   }
 }

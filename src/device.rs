@@ -182,7 +182,7 @@ impl Device {
         self.backend().init(self.default_queue())?;
         let (mut passed, mut failed) = (Vec::new(), Vec::new());
         for (index, kernel) in self.fitting_kernels() {
-            if self.trusts(index)? { &mut passed } else { &mut failed }.push(kernel);
+            if self.may_use(index)? { &mut passed } else { &mut failed }.push(kernel);
         }
         // A layer does without a fused activation.
         failed.retain(|kernel| {
@@ -276,7 +276,7 @@ impl Device {
     }
 
     /// Whether the kernel may be used. Lack of memory is no verdict, so the next call asks again.
-    pub(crate) fn trusts(self, index: usize) -> Result<bool> {
+    pub(crate) fn may_use(self, index: usize) -> Result<bool> {
         let (kernel, verdict) = (&self.backend().kernels()[index], &self.0.verdicts[index]);
         // A later GPU compiles the kernel's PTX for itself, and that has not run.
         let is_its_own = *kernel.architecture_ids.start() == self.info().architecture_id;

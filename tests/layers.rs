@@ -3,15 +3,16 @@
 use std::fs;
 
 /// From the bottom. What is not here may import anything, and no layer may import it.
-const LAYERS: [&[&str]; 8] = [
+const LAYERS: [&[&str]; 9] = [
     &["error", "ir"],
-    &["host", "options", "settings", "select"],
-    &["backend"],
+    &["host", "options", "settings"],
+    &["backend", "select"],
     &["selftest"],
     &["device"],
     &["stream", "view"],
     &["tensor"],
     &["plan"],
+    &["ops"],
 ];
 
 /// What a source file names at the crate's root, outside its comments and its unit tests.
@@ -25,7 +26,9 @@ fn imports(source: &str) -> Vec<&str> {
 #[test]
 fn no_layer_imports_one_beside_or_above_it() {
     let level = |module: &str| LAYERS.iter().position(|layer| layer.contains(&module));
-    let mut checked = Vec::new();
+    let root = fs::read_to_string("src/lib.rs").unwrap();
+    let declared = root.lines().filter_map(|line| line.split_once("mod ")?.1.strip_suffix(';'));
+    let (modules, mut checked) = (Vec::from_iter(declared.map(String::from)), Vec::new());
     for entry in walkdir::WalkDir::new("src") {
         let path = entry.unwrap().into_path();
         let parts =
@@ -38,8 +41,14 @@ fn no_layer_imports_one_beside_or_above_it() {
         for import in imports(&fs::read_to_string(&path).unwrap()) {
             // The error's macros name it by its public path.
             let is_own = import == *module || (*module, import) == ("error", "Error");
+            // `ops` is the public API, so it may use any name that the crate's root exports.
+            let is_export = *module == "ops" && !modules.iter().any(|name| name == import);
             let is_below = level(import).is_some_and(|theirs| theirs < own);
-            assert!(is_own || is_below, "{} imports `crate::{import}`", path.display());
+            assert!(
+                is_own || is_export || is_below,
+                "{} imports `crate::{import}`",
+                path.display()
+            );
         }
         checked.push(module.to_string());
     }

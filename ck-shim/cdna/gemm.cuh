@@ -140,7 +140,7 @@ gmm_operand_rule operand_rule(gmm_layout layout, bool is_k_major) {
 }
 
 template <class Config, class Input>
-Kernel row(unsigned architecture, unsigned macs_per_cycle) {
+Kernel instance(unsigned architecture, unsigned macs_per_cycle) {
   constexpr const char* kLayoutNames[] = {"_rc_", "_rr_", "_cr_"};
   const gmm_shape tile{Config::kBlockM, Config::kBlockN, Config::kBlockK};
   const std::string name = architecture_name(architecture) + "_" + name_of<Input>() +

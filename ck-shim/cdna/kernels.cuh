@@ -34,7 +34,7 @@ struct Config {
 // Instantiates and describes one kernel, which is listed for the type `Input`. gemm.cuh defines it,
 // and bench/stock_ck_tile.hip does so for ck_tile's own kernel.
 template <class Config, class Input = typename Config::Input>
-Kernel row(unsigned architecture, unsigned macs_per_cycle);
+Kernel instance(unsigned architecture, unsigned macs_per_cycle);
 
 // The MACs per cycle of a CU only rank the kernels, and none is measured. They make tiles of one
 // area equal, and make padding cost the 15% that others report.
@@ -42,19 +42,19 @@ template <class Input>
 std::vector<Kernel> kernels(unsigned architecture) {
   return {
       // Input, layouts, tile M, N and K, padded, CTAs per CU; then MACs per cycle.
-      row<Config<Input, rc, 256, 128, 64, false, 1>>(architecture, 1024),
-      row<Config<Input, rc, 128, 128, 64, false, 2>>(architecture, 1024),
-      row<Config<Input, rc, 128, 128, 64, true, 2>>(architecture, 890),
-      row<Config<Input, rc, 32, 128, 64, true, 3>>(architecture, 890),
-      row<Config<Input, rr, 128, 256, 64, false, 1>>(architecture, 1280),
-      row<Config<Input, rr, 128, 128, 64, false, 2>>(architecture, 1024),
-      row<Config<Input, rr, 128, 128, 64, true, 2>>(architecture, 890),
-      row<Config<Input, rr, 32, 128, 64, true, 3>>(architecture, 890),
+      instance<Config<Input, rc, 256, 128, 64, false, 1>>(architecture, 1024),
+      instance<Config<Input, rc, 128, 128, 64, false, 2>>(architecture, 1024),
+      instance<Config<Input, rc, 128, 128, 64, true, 2>>(architecture, 890),
+      instance<Config<Input, rc, 32, 128, 64, true, 3>>(architecture, 890),
+      instance<Config<Input, rr, 128, 256, 64, false, 1>>(architecture, 1280),
+      instance<Config<Input, rr, 128, 128, 64, false, 2>>(architecture, 1024),
+      instance<Config<Input, rr, 128, 128, 64, true, 2>>(architecture, 890),
+      instance<Config<Input, rr, 32, 128, 64, true, 3>>(architecture, 890),
       // Others use 256 x 256 x 32, whose accumulators overflow into a second register file. The
       // compiler (clang 22) then copies them back and forth in each k-block, and on gfx90a
       // ck_tile's own kernel spills.
-      row<Config<Input, cr, 256, 128, 64, false, 1>>(architecture, 1024),
-      row<Config<Input, cr, 128, 128, 32, false, 2>>(architecture, 1024),
+      instance<Config<Input, cr, 256, 128, 64, false, 1>>(architecture, 1024),
+      instance<Config<Input, cr, 128, 128, 32, false, 2>>(architecture, 1024),
   };
 }
 
@@ -62,8 +62,8 @@ std::vector<Kernel> kernels(unsigned architecture) {
 template <class Input>
 std::vector<Kernel> fp8_kernels(unsigned architecture) {
   return {
-      row<Config<native_fp8, rc, 256, 128, 128, false, 1>, Input>(architecture, 2048),
-      row<Config<native_fp8, rc, 128, 128, 128, true, 2>, Input>(architecture, 1780),
+      instance<Config<native_fp8, rc, 256, 128, 128, false, 1>, Input>(architecture, 2048),
+      instance<Config<native_fp8, rc, 128, 128, 128, true, 2>, Input>(architecture, 1780),
   };
 }
 

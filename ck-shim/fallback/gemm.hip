@@ -63,7 +63,7 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(GemmParams) {
 }
 
 template <class Input>
-Kernel row(unsigned macs_per_cycle) {
+Kernel instance(unsigned macs_per_cycle) {
   const gmm_shape tile{kTileSize, kTileSize, OperandTile<MathOf<Input>>::kBlockK};
   const std::string name =
       "fallback_" + name_of<Input>() + (kIsFp8<Input> ? "_as_bf16_" : "_") + name_of(tile);
@@ -84,7 +84,8 @@ Kernel row(unsigned macs_per_cycle) {
 }
 
 static std::vector<Kernel> kernels(unsigned /*architecture*/) {
-  return {row<bf16>(128), row<f16>(128), row<f32>(64), row<e4m3>(128), row<e4m3_fnuz>(128)};
+  return {instance<bf16>(128), instance<f16>(128), instance<f32>(64), instance<e4m3>(128),
+          instance<e4m3_fnuz>(128)};
 }
 
 const Registration registration({.order = 50,

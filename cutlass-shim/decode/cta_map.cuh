@@ -75,12 +75,12 @@ struct CtaMap {
 
 // A CTA for each tile and each of its splits, unless there would be too many.
 template <class Config>
-Grid grid_for(const Job& job, unsigned m_tiles, unsigned tiles_across, bool scans) {
+Grid grid_for(const Job& job, unsigned m_tiles, unsigned tiles_n, bool scans) {
   // The cap, in waves. It is lower with a scan, which every CTA begins at the first group.
   constexpr unsigned kWaves = 1024, kWavesOfScans = 4, kMostDown = 65535;
   const unsigned most =
       job.resident_ctas(Config::kCtasPerSm * (scans ? kWavesOfScans : kWaves)) / Config::kSplits;
-  const unsigned across = std::min(tiles_across, most);
+  const unsigned across = std::min(tiles_n, most);
   return {across * Config::kSplits, Config::kThreads, Config::kStagesBytes,
           std::min({m_tiles, most / across, kMostDown}), Config::kSplits};
 }

@@ -69,7 +69,7 @@ __device__ __forceinline__ void compute(const small_m::FusedOutput& fused,
 
 template <class Config, bool kKMajor>
 __global__ void __launch_bounds__(Config::kThreads, min_ctas_per_sm(Config::kCtasPerSm))
-    gemm_kernel(GROUPMM_IN_PLACE Params params) {
+    gemm_kernel(GROUPMM_GRID_CONSTANT Params params) {
   using Input = typename Config::Input;
   // Double-buffered, since the next M-tile is sought while other warps have yet to read this one.
   __shared__ small_m::MTile scheduled[2];
@@ -122,7 +122,7 @@ __global__ void __launch_bounds__(Config::kThreads, min_ctas_per_sm(Config::kCta
       if (is_idle) SlicedKEpilogue<Config>::sync_idle();
     }
     across += gridDim.x / Config::kSplits;
-    if (across >= tiles.tiles_across) {
+    if (across >= tiles.tiles_n) {
       across = blockIdx.x / Config::kSplits;
       m_tile += gridDim.y;
     }
@@ -163,7 +163,7 @@ void launch(const Job& job) {
     if (cta_map.ends) tiles.m_tiles = std::max(1u, small_m::most_m_tiles(job));
     tiles.goes_down_first = tiles.tiles() * Config::kSplits > job.resident_ctas(Config::kCtasPerSm);
     const bool scans = tiles.groups.ragged_rows && !cta_map.ends;
-    enqueue(job, kernel, grid_for<Config>(job, tiles.m_tiles, tiles.tiles_across, scans),
+    enqueue(job, kernel, grid_for<Config>(job, tiles.m_tiles, tiles.tiles_n, scans),
             Params{cta_map, tiles});
   });
 }
@@ -177,7 +177,7 @@ void preload() {
 
 // One kernel, for both layouts of B.
 template <class Config>
-Kernel row(unsigned macs_per_cycle) {
+Kernel instance(unsigned macs_per_cycle) {
   Kernel kernel = describe<Config>(Config::kIsNLoop ? "n_loop" : "sliced_k", macs_per_cycle);
   kernel.features |= GMM_TAKES_SEGMENTS | GMM_TAKES_BIAS | GMM_TAKES_ACCUMULATE;
   if (Config::kIsNLoop) {

@@ -102,7 +102,7 @@ void launch(const Job& job) {
 }
 
 template <class Math, class Input, int kBlockK>
-Kernel row(unsigned macs_per_cycle) {
+Kernel instance(unsigned macs_per_cycle) {
   const gmm_shape tile{kSize, kSize, kBlockK};
   Kernel kernel = describe_gemm<Input>(
       "fallback_" + name_of_math<Math, Input>() + "_" + name_of(tile), tile, macs_per_cycle);
@@ -126,8 +126,9 @@ Kernel row(unsigned macs_per_cycle) {
 std::vector<Kernel> kernels(unsigned) {
   // The type that it multiplies, the input's type and K; then multiply-adds per cycle.
   return {
-      row<bf16, bf16, 32>(256), row<f16, f16, 32>(256),   row<tf32, f32, 16>(160),
-      row<f32, f32, 16>(80),    row<bf16, e4m3, 32>(200), row<bf16, e4m3_fnuz, 32>(200),
+      instance<bf16, bf16, 32>(256), instance<f16, f16, 32>(256),
+      instance<tf32, f32, 16>(160),  instance<f32, f32, 16>(80),
+      instance<bf16, e4m3, 32>(200), instance<bf16, e4m3_fnuz, 32>(200),
   };
 }
 

@@ -38,7 +38,8 @@ __device__ __forceinline__ void store(const SparseParams& params, const groupmm:
 }
 
 template <class Math, class Input>
-__global__ void __launch_bounds__(kThreads, 1) sparse_kernel(GROUPMM_IN_PLACE SparseParams params) {
+__global__ void __launch_bounds__(kThreads, 1)
+    sparse_kernel(GROUPMM_GRID_CONSTANT SparseParams params) {
   using Parts = Engine<Math, sparse::kGatherK>;
   using SmemTile = typename Parts::SmemTile;
   using Iterator = sparse::GatherIterator<Input, kSize, kThreads>;
@@ -73,7 +74,7 @@ void launch(const Job& job) {
 }
 
 template <class Math, class Input>
-Kernel row(unsigned macs_per_cycle) {
+Kernel instance(unsigned macs_per_cycle) {
   const std::string name =
       "fallback_" + name_of_math<Math, Input>() + "_sparse_" + std::to_string(kSize);
   Kernel kernel = sparse::describe<Input>(name, kSize, macs_per_cycle);
@@ -85,7 +86,8 @@ Kernel row(unsigned macs_per_cycle) {
 
 std::vector<Kernel> kernels(unsigned) {
   // The type that it multiplies and the input's type; then multiply-adds per cycle.
-  return {row<bf16, bf16>(256), row<f16, f16>(256), row<tf32, f32>(160), row<f32, f32>(80)};
+  return {instance<bf16, bf16>(256), instance<f16, f16>(256), instance<tf32, f32>(160),
+          instance<f32, f32>(80)};
 }
 
 const Registration registration({.order = 51, .run_on_hardware = {90}, .kernels = kernels});

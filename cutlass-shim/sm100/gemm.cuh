@@ -96,7 +96,7 @@ void launch(const Job& job) {
 }
 
 template <class Input, Layouts kLayouts, bool kWritesF32, int kSms>
-Kernel row(const char* layouts) {
+Kernel instance(const char* layouts) {
   using Chosen = Collective<Input, kLayouts, kWritesF32, kSms>;
   const gmm_shape tile{128 * kSms, 256, 64};
   const std::string name = "sm100_" + name_of<Input>() + "_" + layouts + "_" + name_of(tile) + "_" +
@@ -122,10 +122,10 @@ Kernel row(const char* layouts) {
 // A linear layer's forward pass, its input gradient, and its weight gradient in two output types.
 template <class Input, int kSms>
 std::vector<Kernel> kernels(unsigned /*architecture*/) {
-  return {row<Input, Layouts::rc, /*kWritesF32=*/false, kSms>("rc"),
-          row<Input, Layouts::rr, /*kWritesF32=*/false, kSms>("rr"),
-          row<Input, Layouts::cr, /*kWritesF32=*/false, kSms>("cr"),
-          row<Input, Layouts::cr, /*kWritesF32=*/true, kSms>("cr")};
+  return {instance<Input, Layouts::rc, /*kWritesF32=*/false, kSms>("rc"),
+          instance<Input, Layouts::rr, /*kWritesF32=*/false, kSms>("rr"),
+          instance<Input, Layouts::cr, /*kWritesF32=*/false, kSms>("cr"),
+          instance<Input, Layouts::cr, /*kWritesF32=*/true, kSms>("cr")};
 }
 
 }  // namespace groupmm::sm100

@@ -37,7 +37,7 @@ __device__ void write_zeros(Matrix<T> d, int rows, int cols) {
 
 // Every warp reads all of the groups, so that none waits for another.
 template <class OutputBits>
-__global__ void __launch_bounds__(kThreads) table_kernel(GROUPMM_IN_PLACE Params params) {
+__global__ void __launch_bounds__(kThreads) table_kernel(GROUPMM_GRID_CONSTANT Params params) {
   const GroupSource& source = params.groups;
   const int warp = (blockIdx.x * kThreads + threadIdx.x) / kWarpSize;
   const int warps = gridDim.x * kThreads / kWarpSize;

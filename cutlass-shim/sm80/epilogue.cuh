@@ -18,9 +18,9 @@ class Epilogue {
  public:
   using Staging = float[Config::kThreads / kWarpSize][8][kWarpCols + 4];
 
-  // The first `lead` rows of the tile's group belong to earlier groups, and are not stored.
-  __device__ Epilogue(const Output& output, const Tile& tile, int lead, Staging& staging)
-      : output_(output), tile_(tile), first_row_(lead - tile.row), staging_(staging) {}
+  // The first `align_skip` rows of the tile's group belong to earlier groups, and are not stored.
+  __device__ Epilogue(const Output& output, const Tile& tile, int align_skip, Staging& staging)
+      : output_(output), tile_(tile), first_row_(align_skip - tile.row), staging_(staging) {}
 
   // `has_aligned_rows` says that D is row-major, and that its rows are aligned to 16 bytes.
   __device__ __forceinline__ void store(Accumulators& acc, bool has_aligned_rows) const {

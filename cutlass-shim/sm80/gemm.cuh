@@ -13,9 +13,11 @@ struct Config {
   using Input = Input_;
   static constexpr int kBlockM = kBlockM_, kBlockN = kBlockN_, kBlockK = kBlockK_;
   static constexpr int kStages = kStages_;
+  static_assert(kBlockM % 64 == 0, "a warp has 64 rows");
   // A warp has 64 x 64 accumulators, but a CTA has a warp for each of an SM's four tensor cores.
   static constexpr int kWarps = std::max(4, kBlockM / 64 * (kBlockN / 64));
   static constexpr int kWarpsM = kBlockM / 64, kWarpsN = kWarps / kWarpsM, kWarpsK = 1;
+  static_assert(kBlockN % (32 * kWarpsN) == 0, "a warp has a multiple of 32 columns");
   static constexpr int kThreads = kWarps * kWarpSize;
   // The stages, and the tile scheduler's state.
   static constexpr int kSharedBytes =
@@ -40,7 +42,8 @@ struct SharedStorage {
 };
 
 template <class Config, bool kAKMajor, bool kBKMajor>
-__global__ void __launch_bounds__(Config::kThreads, 1) gemm_kernel(GROUPMM_IN_PLACE Params params) {
+__global__ void __launch_bounds__(Config::kThreads, 1)
+    gemm_kernel(GROUPMM_GRID_CONSTANT Params params) {
   static_assert(sizeof(SharedStorage<Config>) <= Config::kSharedBytes);
   extern __shared__ __align__(128) char memory[];
   SharedStorage<Config>& shared = *reinterpret_cast<SharedStorage<Config>*>(memory);
@@ -66,14 +69,14 @@ __global__ void __launch_bounds__(Config::kThreads, 1) gemm_kernel(GROUPMM_IN_PL
     if (has_tile && schedules) index = state.fetch_index(scheduler);
     if (last >= 0) {
       const Tile& done = shared.tiles[last];
-      Epilogue<Config>(params.output, done, is_ragged_k ? 0 : done.lead,
+      Epilogue<Config>(params.output, done, is_ragged_k ? 0 : done.align_skip,
                        mainloop.template spare_stage<typename Epilogue<Config>::Staging>())
           .store(acc, params.has_aligned_rows);
     }
     if (!has_tile) return;
 
     if (schedules) publish((stage + 1) % kTileStages, state.resolve(scheduler, gridDim.x, index));
-    mainloop.multiply(tile, is_ragged_k ? tile.lead : 0, acc);
+    mainloop.multiply(tile, is_ragged_k ? tile.align_skip : 0, acc);
   }
 }
 
@@ -130,7 +133,7 @@ void preload() {
 
 // One kernel, for all four layouts. The MACs per cycle are fitted to times on an H100.
 template <class Config>
-Kernel row(unsigned macs_per_cycle) {
+Kernel instance(unsigned macs_per_cycle) {
   using Input = typename Config::Input;
   constexpr bool kIsTf32 = std::is_same_v<Input, f32>;
   const gmm_shape tile{Config::kBlockM, Config::kBlockN, Config::kBlockK};

@@ -7,8 +7,8 @@ namespace groupmm::sm80 {
 namespace {
 
 std::vector<Kernel> kernels(unsigned /*architecture*/) {
-  return {row<Config<bf16, 128, 256, 32, /*stages=*/4>>(/*macs_per_cycle=*/1090),
-          row<Config<f16, 128, 256, 32, /*stages=*/4>>(/*macs_per_cycle=*/1090)};
+  return {instance<Config<bf16, 128, 256, 32, /*stages=*/4>>(/*macs_per_cycle=*/1090),
+          instance<Config<f16, 128, 256, 32, /*stages=*/4>>(/*macs_per_cycle=*/1090)};
 }
 
 const Registration registration({.order = 11, .run_on_hardware = {90}, .kernels = kernels});

@@ -6,8 +6,8 @@ namespace groupmm::sm80 {
 namespace {
 
 std::vector<Kernel> kernels(unsigned /*architecture*/) {
-  return {row<Config<bf16, 128, 256, 64, /*stages=*/3>>(/*macs_per_cycle=*/1100),
-          row<Config<f16, 128, 256, 64, /*stages=*/3>>(/*macs_per_cycle=*/1100)};
+  return {instance<Config<bf16, 128, 256, 64, /*stages=*/3>>(/*macs_per_cycle=*/1100),
+          instance<Config<f16, 128, 256, 64, /*stages=*/3>>(/*macs_per_cycle=*/1100)};
 }
 
 const Registration registration({.order = 10, .run_on_hardware = {90}, .kernels = kernels});

@@ -6,9 +6,9 @@ namespace groupmm::sm80 {
 namespace {
 
 std::vector<Kernel> kernels(unsigned /*architecture*/) {
-  return {row<Config<bf16, 64, 128, 64, /*stages=*/3>>(/*macs_per_cycle=*/1250),
-          row<Config<f16, 64, 128, 64, /*stages=*/3>>(/*macs_per_cycle=*/1250),
-          row<Config<f32, 128, 256, 16, /*stages=*/4>>(/*macs_per_cycle=*/500)};
+  return {instance<Config<bf16, 64, 128, 64, /*stages=*/3>>(/*macs_per_cycle=*/1250),
+          instance<Config<f16, 64, 128, 64, /*stages=*/3>>(/*macs_per_cycle=*/1250),
+          instance<Config<f32, 128, 256, 16, /*stages=*/4>>(/*macs_per_cycle=*/500)};
 }
 
 const Registration registration({.order = 12, .run_on_hardware = {90}, .kernels = kernels});

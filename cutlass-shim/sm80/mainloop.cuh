@@ -31,7 +31,8 @@ class Mainloop {
   // A k-block is a few MMA k-steps.
   static constexpr int kMmaK = 2 * TileA::kVector, kKSteps = Config::kBlockK / kMmaK;
   static_assert(kKSteps % 2 == 0, "the k-steps alternate between two sets of registers");
-  static_assert(Config::kStages > 2, "the prologue must load the k-block that has the lead");
+  static_assert(Config::kStages > 2,
+                "the prologue must load the first k-block, which may skip elements");
 
  public:
   static constexpr int kBytes = Config::kStages * kStageBytes;
@@ -61,13 +62,13 @@ class Mainloop {
     }
   }
 
-  // Multiplies the started tile, leaving out the first `lead` elements along K. It ends with a
-  // barrier, after which the stages are free.
-  __device__ __forceinline__ void multiply(const Tile& tile, int lead, Accumulators& acc) {
+  // Multiplies the started tile, leaving out the first `align_skip` elements along K. It ends with
+  // a barrier, after which the stages are free.
+  __device__ __forceinline__ void multiply(const Tile& tile, int align_skip, Accumulators& acc) {
 #pragma unroll
     for (int i = 0; i < sizeof acc / sizeof(float); ++i) (&acc[0][0][0][0])[i] = 0;
     const int k_blocks = uniform(ceil_div(tile.k, Config::kBlockK));
-    if (uniform(lead) > 0) clear_lead(lead, stages_ + (k_blocks > 1) * kStageBytes);
+    if (uniform(align_skip) > 0) clear_lead(align_skip, stages_ + (k_blocks > 1) * kStageBytes);
     switch (k_blocks == 0 ? 0 : uniform(ceil_div(tile.m, Warps::kTiledMmaM))) {
       case 1:
         run<1>(k_blocks, acc);
@@ -119,11 +120,11 @@ class Mainloop {
   }
 
   // A group that starts off a 16-byte boundary is loaded with the end of the group before it.
-  __device__ __forceinline__ static void clear_lead(int lead, char* stage) {
+  __device__ __forceinline__ static void clear_lead(int align_skip, char* stage) {
     const auto clear = [&](auto layout, char* smem) {
       using Layout = decltype(layout);
 #pragma unroll 1
-      for (int i = thread_index(); i < Layout::kBlockMN * lead; i += Config::kThreads) {
+      for (int i = thread_index(); i < Layout::kBlockMN * align_skip; i += Config::kThreads) {
         const uint32_t offset = Layout::at(i % Layout::kBlockMN, i / Layout::kBlockMN);
         *reinterpret_cast<Input*>(smem + offset) = Input(0.f);
       }

@@ -18,7 +18,7 @@ class AlphaBias {
     if (!is_needed()) return;
     const int first = box_col(params_, tile, consumer_);
     // With gates, the up columns lie outside the tile's own range of N.
-    tile.n = params_.gates ? params_.tiles.groups.shape.n : tile.col + tile.n;
+    tile.n = params_.gate_cols ? params_.tiles.groups.shape.n : tile.col + tile.n;
     tile.col = 0;
     scale_ = params_.output.scale(tile);
     for (int c = 0; c < 2; ++c)

@@ -17,7 +17,7 @@ class Epilogue {
 
   // No work is deferred to the next tile's mainloop.
   __device__ void advance() const {}
-  __device__ void catch_up() const {}
+  __device__ void drain() const {}
 
   template <int kCount>
   __device__ __forceinline__ void take(const Tile&, const float (&acc)[kCount]) {
@@ -31,12 +31,12 @@ class Epilogue {
     d_.move_to(params_.d, tile, tile.row + tile.m);
     d_.inner += tile.col + first_col(consumer_);
     d_.outer += tile.row;
-    if (!params_.d_is_mapped) {
+    if (!params_.d_uses_tma) {
       store_elements(tile, acc_);
     } else if (params_.output.is_f32) {
       store_f32(tile.m, acc_);
     } else {
-      add_16_bit(tile.m, acc_);
+      accumulate_16_bit(tile.m, acc_);
     }
     __syncwarp();  // Without it, ptxas uses no uniform registers in the mainloop.
   }
@@ -67,22 +67,22 @@ class Epilogue {
 
   // The addition to the old D must be done in f32, so its box is loaded first.
   __device__ void load_old(int row, Box& buffer) {
-    FullBarrier& barrier = shared_.old_output[consumer_];
+    TransactionBarrier& barrier = shared_.source_full[consumer_];
     if (is_elected()) {
       barrier.arrive_and_expect_tx(kBoxBytes);
       cute::SM90_TMA_LOAD_4D::copy(d_.map, reinterpret_cast<uint64_t*>(&barrier),
                                    uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL), &buffer,
-                                   d_.inner, d_.outer + row, d_.wrap, d_.batch);
+                                   d_.inner, d_.outer + row, d_.coord2, d_.batch);
     }
     barrier.wait(old_phase_);
     old_phase_ ^= 1;
   }
 
   __device__ void store_box(Box& buffer, int row) const {
-    cute::SM90_TMA_STORE_4D::copy(d_.map, &buffer, d_.inner, d_.outer + row, d_.wrap, d_.batch);
+    cute::SM90_TMA_STORE_4D::copy(d_.map, &buffer, d_.inner, d_.outer + row, d_.coord2, d_.batch);
   }
 
-  __device__ __forceinline__ void add_16_bit(int rows, const Accumulators& acc) {
+  __device__ __forceinline__ void accumulate_16_bit(int rows, const Accumulators& acc) {
 #pragma unroll
     for (int row = 0; row < kMaxRows; row += kBoxSize) {
       if (row >= rows) break;
@@ -121,9 +121,9 @@ class Epilogue {
           const void* from = buffer.bytes + col * kSwizzleBytes;
           const int inner = d_.inner + col, outer = d_.outer + row;
           if (params_.output.accumulate) {
-            cute::SM90_TMA_REDUCE_ADD_4D::copy(d_.map, from, inner, outer, d_.wrap, d_.batch);
+            cute::SM90_TMA_REDUCE_ADD_4D::copy(d_.map, from, inner, outer, d_.coord2, d_.batch);
           } else {
-            cute::SM90_TMA_STORE_4D::copy(d_.map, from, inner, outer, d_.wrap, d_.batch);
+            cute::SM90_TMA_STORE_4D::copy(d_.map, from, inner, outer, d_.coord2, d_.batch);
           }
         }
       });
@@ -133,7 +133,7 @@ class Epilogue {
   // For a D that no tensor map can describe.
   __device__ __forceinline__ void store_elements(const Tile& tile, const Accumulators& acc) const {
     const Output& output = params_.output;
-    const int first_row = params_.tiles.groups.ragged_k ? 0 : tile.lead - tile.row;
+    const int first_row = params_.tiles.groups.ragged_k ? 0 : tile.align_skip - tile.row;
     output.visit<Input>(tile, [&](auto corner) {
 #pragma unroll
       for (int c = 0; c < 2; ++c) {

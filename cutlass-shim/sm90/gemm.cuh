@@ -1,4 +1,5 @@
-// The Hopper kernel for plain GEMMs in bf16 and f16: persistent and warp-specialised.
+// The Hopper kernel for GEMMs without an activation, in bf16 and f16: persistent and
+// warp-specialised.
 #pragma once
 
 #include "mainloop.cuh"  // first: it enables CuTe's extended MMA shapes
@@ -48,8 +49,8 @@ template <class Input>
 void launch(const Job& job) {
   const gmm_gemm& gemm = job.gemm();
   Params params = prepare(job, {kSwizzleBytes / bytes_of(gemm.d.format.element), kRowMultiple});
-  params.spreads = true;
-  const bool has_store_warp = params.d_is_mapped && has_plain_output(gemm);
+  params.splits_narrow_tiles = true;
+  const bool has_store_warp = params.d_uses_tma && is_16_bit_store(gemm);
   const auto kernel =
       (has_store_warp ? kernel_for<Input, true>
                       : kernel_for<Input, false>)(gemm.a.layout == GMM_ROW_MAJOR,
@@ -67,9 +68,10 @@ void preload() {
   }
 }
 
-template <class Input>
-Kernel row(int rows) {
-  Kernel kernel = describe_dense<Input>("", rows);
+template <class Input, int kTileM>
+Kernel instance() {
+  static_assert(kTileM <= kMaxRows && kTileM % kBoxSize == 0);
+  Kernel kernel = describe_dense<Input>("", kTileM);
   kernel.outputs = kDtypeSet<Input, f32>;
   kernel.features = kAllForms | kLinearEpilogue | GMM_TAKES_OPERAND_LISTS | GMM_TAKES_SPLIT_K;
   kernel.launch = launch<Input>;
@@ -79,7 +81,7 @@ Kernel row(int rows) {
 
 template <class Input>
 std::vector<Kernel> kernels(unsigned /*architecture*/) {
-  return {row<Input>(256), row<Input>(128), row<Input>(64)};
+  return {instance<Input, 256>(), instance<Input, 128>(), instance<Input, 64>()};
 }
 
 }  // namespace groupmm::sm90

@@ -9,13 +9,13 @@ namespace groupmm::sm90 {
 using cute::GMMA::ScaleOut;
 
 // Calls `multiply` for each MMA k-step of a tile, and waits for the results. While the tensor cores
-// are busy, it calls `meanwhile` in each k-block but the last, and `in_last_k_block` in that one.
+// are busy, it calls `per_k_block` in each k-block but the last, and `in_last_k_block` in that one.
 //
 // A k-block's first k-step is issued alone. It keeps the tensor cores busy while the previous
 // k-block finishes and releases its stage.
 template <class Stages, class Multiply, class Meanwhile, class Last>
 __device__ __forceinline__ void run_k_loop(Stages& stages, int k, Multiply multiply,
-                                           Meanwhile meanwhile, Last in_last_k_block) {
+                                           Meanwhile per_k_block, Last in_last_k_block) {
   const auto issue = [&](int k_step, int count, ScaleOut scale_d) {
     cute::warpgroup_arrive();
 #pragma unroll
@@ -29,7 +29,7 @@ __device__ __forceinline__ void run_k_loop(Stages& stages, int k, Multiply multi
 #pragma unroll 1
   for (; left > kBoxSize; left -= kBoxSize) {
     issue(1, kBoxSize / kMmaK - 1, ScaleOut::One);
-    meanwhile();
+    per_k_block();
     const int finished = stages.index();
     stages.advance();
     stages.wait();

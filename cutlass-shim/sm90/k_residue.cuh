@@ -32,8 +32,8 @@ __device__ __forceinline__ void run_residue_warp(const Params& params, SharedSto
         zero_k_range<kMajorB>(stage.b, col_boxes(tile), from, to);
         cute::tma_store_fence();  // wgmma reads through the async proxy
       };
-      shared.unmasked[pipe.index].wait(pipe.phase);
-      if (k == 0) zero(0, tile.lead);
+      shared.full_before_mask[pipe.index].wait(pipe.phase);
+      if (k == 0) zero(0, tile.align_skip);
       // The consumers stop after the MMA k-step in which K ends.
       const int left = tile.k - k;
       if (left < kBoxSize) zero(left, round_up(left, kMmaK));

@@ -107,9 +107,10 @@ class Mainloop {
   const uint64_t a_, b_;
 };
 
-// An epilogue overlaps the next tile's mainloop through five calls. `prepare` comes before a tile.
-// `advance`, in each k-block but the last, may go on with the previous tile, and `catch_up`, in the
-// last, must finish it. `take` then receives the accumulators, and `store` follows.
+// An epilogue overlaps the next tile's mainloop through six calls. `prepare` comes before a tile.
+// `advance`, in each k-block but the last, may go on with the previous tile, and `drain`, in the
+// last, must finish it. `take` then receives the accumulators, and `store` follows. `finish` comes
+// after the last tile.
 template <class Input, Major kMajorA, Major kMajorB, class Epilogue, int kMaxMmaRows = kMaxRows>
 __device__ __forceinline__ void run_consumer(const Params& params, SharedStorage& shared,
                                              int consumer) {
@@ -118,7 +119,7 @@ __device__ __forceinline__ void run_consumer(const Params& params, SharedStorage
   Epilogue epilogue(params, shared, consumer);
   Tile tile, next;
   const auto look_ahead = [&] {
-    epilogue.catch_up();
+    epilogue.drain();
     tiles.next(shared, next);
   };
   for (look_ahead(); (tile = next).group >= 0;) {

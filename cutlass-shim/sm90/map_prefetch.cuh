@@ -10,8 +10,8 @@ namespace groupmm::sm90 {
 class MapPrefetcher {
  public:
   // The whole warp calls it for each scheduled tile. Returns false when the work has run out.
-  __device__ bool pass_on(const Params& params, SharedStorage& shared,
-                          PipelineState<kTileStages> pipe) {
+  __device__ bool prefetch_and_signal(const Params& params, SharedStorage& shared,
+                                      PipelineState<kTileStages> pipe) {
     shared.tile_full[pipe.index].wait(pipe.phase);
     const int group = shared.tiles[pipe.index].group, k = shared.tiles[pipe.index].k;
     __syncwarp();

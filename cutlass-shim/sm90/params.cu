@@ -9,7 +9,7 @@ namespace {
 // Clusters finish up to one tile's time apart. Tiles of half the M reduce that but are slower for
 // each row, so only groups that start in the last quarter of a wave get them, and only if there are
 // more than two waves.
-int halved_from(const Job& job) {
+int half_tiles_from(const Job& job) {
   constexpr int kSmallestHalf = 128;  // a shorter tile is hardly quicker
   const gmm_shape& shape = job.gemm().shape;
   const int rows = job.kernel.tile.m, clusters = job.launch.sms / job.kernel.sms_per_tile;
@@ -20,31 +20,31 @@ int halved_from(const Job& job) {
 
 }  // namespace
 
-Params prepare(const Job& job, Stores stores) {
+Params prepare(const Job& job, StoreConfig stores) {
   const gmm_gemm& gemm = job.gemm();
   Setup setup(job);
   Params params{};
   params.a = map_operand(gemm, Role::kA, kBoxSize, setup);
   params.b = map_operand(gemm, Role::kB, kBoxSize, setup);
-  const bool has_lead = params.a.addressing == Addressing::kPackedInner ||
-                        params.b.addressing == Addressing::kPackedInner;
-  params.masks_k = has_lead && gemm.form == GMM_RAGGED_K;
+  const bool has_align_skip = params.a.addressing == Addressing::kRaggedInner ||
+                              params.b.addressing == Addressing::kRaggedInner;
+  params.masks_k = has_align_skip && gemm.form == GMM_RAGGED_K;
 
-  // A tensor map clips only a group's end, so it cannot store rows that follow a `lead`.
-  params.d_is_mapped = stores.box_outer > 0 &&
-                       (has_plain_output(gemm) || !stores.maps_only_plain) &&
-                       can_map_output(gemm) && (!has_lead || params.masks_k);
-  if (params.d_is_mapped) params.d = map_operand(gemm, Role::kD, stores.box_outer, setup);
+  // A tensor map clips only a group's end, so it cannot store rows that follow a `align_skip`.
+  params.d_uses_tma = stores.box_outer > 0 &&
+                      (is_16_bit_store(gemm) || !stores.tma_only_for_16_bit_store) &&
+                      can_map_output(gemm) && (!has_align_skip || params.masks_k);
+  if (params.d_uses_tma) params.d = map_operand(gemm, Role::kD, stores.box_outer, setup);
   params.has_lists = params.a.list || params.b.list || params.d.list;
   // A list is uploaded only once, as tensor maps or as matrices.
   params.output = setup.output(!params.d.list);
 
   // A tensor map can clip a box at a tile's end only where the rows are packed.
-  const bool clips_rows = gemm.form == GMM_RAGGED_ROWS && !has_lead;
+  const bool clips_rows = gemm.form == GMM_RAGGED_ROWS && !has_align_skip;
   Tiling tiling{int(job.kernel.tile.m), int(job.kernel.tile.n),
                 clips_rows ? stores.m_multiple : kBoxSize};
-  if (clips_rows) tiling.halved_from = halved_from(job);
-  if (has_lead) tiling.start_alignment = kMapAlignment / bytes_of(gemm.a.format.element);
+  if (clips_rows) tiling.half_tiles_from = half_tiles_from(job);
+  if (has_align_skip) tiling.start_alignment = kMapAlignment / bytes_of(gemm.a.format.element);
   params.tiles = setup.finish(tiling);
   return params;
 }

@@ -10,26 +10,26 @@ struct Params {
   TileScheduler tiles;
   Output output;
   // If not 0, B has this many gate columns and then as many up columns. A CTA loads a box of each.
-  int gates;
-  bool has_lists;    // see map_prefetch.cuh
-  bool masks_k;      // see k_residue.cuh
-  bool spreads;      // see `spread` in scheduler.cuh
-  bool d_is_mapped;  // otherwise `output.d` is written element by element
+  int gate_cols;
+  bool has_lists;            // see map_prefetch.cuh
+  bool masks_k;              // see k_residue.cuh
+  bool splits_narrow_tiles;  // see `split_n_across_ctas` in scheduler.cuh
+  bool d_uses_tma;           // otherwise `output.d` is written element by element
 };
 
 // How a kernel stores D.
-struct Stores {
+struct StoreConfig {
   int box_outer;   // 0 if it needs no tensor map
   int m_multiple;  // of a tile's M, where the map can clip it
-  bool maps_only_plain = false;
+  bool tma_only_for_16_bit_store = false;
 };
 
 // Whether D has a 16-bit type, and is only written.
-inline bool has_plain_output(const gmm_gemm& gemm) {
+inline bool is_16_bit_store(const gmm_gemm& gemm) {
   return bytes_of(gemm.d.format.element) == 2 && !gemm.epilogue.accumulate;
 }
 
 // Builds the kernel's arguments, and queues any set-up launches.
-Params prepare(const Job& job, Stores stores);
+Params prepare(const Job& job, StoreConfig stores);
 
 }  // namespace groupmm::sm90

@@ -22,8 +22,8 @@
 namespace groupmm::sm90 {
 
 using cute::GMMA::Major;
-using FullBarrier = cutlass::arch::ClusterTransactionBarrier;
-using EmptyBarrier = cutlass::arch::ClusterBarrier;
+using TransactionBarrier = cutlass::arch::ClusterTransactionBarrier;
+using ArrivalBarrier = cutlass::arch::ClusterBarrier;
 
 constexpr int kClusterSize = 2;
 constexpr int kWarpgroupSize = 128, kConsumers = 2;
@@ -61,14 +61,15 @@ struct SharedStorage {
   Stage stages[kStages];
   Box staging[kConsumers][2];
   Tile tiles[kTileStages];
-  FullBarrier full[kStages];
-  FullBarrier unmasked[kStages];  // With K-residue masking, TMA signals this instead.
-  EmptyBarrier empty[kStages];
-  FullBarrier tile_full[kTileStages];
-  FullBarrier maps_ready[kTileStages];   // With lists, the warps wait for this instead.
-  EmptyBarrier tile_empty[kTileStages];  // Only the first CTA's are used.
-  FullBarrier old_output[kConsumers];
-  EmptyBarrier staging_full[kConsumers], staging_empty[kConsumers];
+  TransactionBarrier full[kStages];
+  TransactionBarrier
+      full_before_mask[kStages];  // With K-residue masking, TMA signals this instead.
+  ArrivalBarrier empty[kStages];
+  TransactionBarrier tile_full[kTileStages];
+  TransactionBarrier maps_ready[kTileStages];  // With lists, the warps wait for this instead.
+  ArrivalBarrier tile_empty[kTileStages];      // Only the first CTA's are used.
+  TransactionBarrier source_full[kConsumers];
+  ArrivalBarrier staging_full[kConsumers], staging_empty[kConsumers];
 };
 
 // A position in a ring of stages, with the phase of its barriers, as in CUTLASS.

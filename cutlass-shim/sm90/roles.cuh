@@ -27,7 +27,7 @@ __device__ inline void init_barriers(const Params& params, StagingReaders reader
                                      SharedStorage& shared) {
   for (int i = 0; i < kStages; ++i) {
     shared.full[i].init(1);
-    shared.unmasked[i].init(1);
+    shared.full_before_mask[i].init(1);
     shared.empty[i].init(kClusterSize * kConsumerWarps);
   }
   const int tile_readers = kConsumerWarps + 1 + params.masks_k + readers.warps;
@@ -36,10 +36,10 @@ __device__ inline void init_barriers(const Params& params, StagingReaders reader
     shared.maps_ready[i].init(1);
     shared.tile_empty[i].init(kClusterSize * tile_readers);
   }
-  for (FullBarrier& barrier : shared.old_output) barrier.init(1);
+  for (TransactionBarrier& barrier : shared.source_full) barrier.init(1);
   // Every thread arrives. One lane could arrive for its warp, but racecheck would report a race.
-  for (EmptyBarrier& barrier : shared.staging_full) barrier.init(kWarpgroupSize);
-  for (EmptyBarrier& barrier : shared.staging_empty) barrier.init(readers.arrivals);
+  for (ArrivalBarrier& barrier : shared.staging_full) barrier.init(kWarpgroupSize);
+  for (ArrivalBarrier& barrier : shared.staging_empty) barrier.init(readers.arrivals);
   cutlass::arch::fence_barrier_init();
 }
 

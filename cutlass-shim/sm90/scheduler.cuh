@@ -22,7 +22,7 @@ __device__ inline void broadcast_tile(SharedStorage& shared, int stage, const Ti
 }
 
 // A tile with 64 < N <= 128 would leave the second CTA idle, so each CTA gets one of its two boxes.
-__device__ inline Tile spread(Tile tile, int cta) {
+__device__ inline Tile split_n_across_ctas(Tile tile, int cta) {
   if (tile.n > kBoxSize && tile.n <= kCtaN) {
     tile.col -= cta * kBoxSize;
     tile.n = cta == 0 ? kBoxSize : tile.n + kBoxSize;
@@ -34,7 +34,7 @@ __device__ inline void run_scheduler_warp(const Params& params, SharedStorage& s
   MapPrefetcher maps;
   PipelineState<kTileStages> pipe;
   if (cute::block_rank_in_cluster() > 0) {
-    while (params.has_lists && maps.pass_on(params, shared, pipe)) pipe.advance();
+    while (params.has_lists && maps.prefetch_and_signal(params, shared, pipe)) pipe.advance();
     return;
   }
   const TileScheduler& scheduler = params.tiles;
@@ -44,9 +44,10 @@ __device__ inline void run_scheduler_warp(const Params& params, SharedStorage& s
   for (int64_t tile_index = cluster - clusters;; pipe.advance()) {
     const Tile tile = state.resolve(scheduler, clusters, tile_index);
     if (lane() < kClusterSize) {
-      broadcast_tile(shared, pipe.index, params.spreads ? spread(tile, lane()) : tile, lane());
+      broadcast_tile(shared, pipe.index,
+                     params.splits_narrow_tiles ? split_n_across_ctas(tile, lane()) : tile, lane());
     }
-    if (params.has_lists) maps.pass_on(params, shared, pipe);
+    if (params.has_lists) maps.prefetch_and_signal(params, shared, pipe);
     if (tile.group < 0) return;
     // This wait frees the stage for reuse. The TMA warps arrive late in a tile, so that no cluster
     // holds work that an idle one could do.
@@ -57,13 +58,13 @@ __device__ inline void run_scheduler_warp(const Params& params, SharedStorage& s
 
 // How many of this CTA's consumers have a box of B. With gates, both have one or neither has.
 __device__ inline int live_consumers(const Params& params, const Tile& tile) {
-  return params.gates && col_boxes(tile) ? kConsumers : col_boxes(tile);
+  return params.gate_cols && col_boxes(tile) ? kConsumers : col_boxes(tile);
 }
 
 // The first column of B in one of this CTA's boxes.
 __device__ inline int box_col(const Params& params, const Tile& tile, int box) {
   const int col = tile.col + cta_col();
-  return params.gates ? col / 2 + box * params.gates : col + box * kBoxSize;
+  return params.gate_cols ? col / 2 + box * params.gate_cols : col + box * kBoxSize;
 }
 
 // A tile in one register: each lane has one of its words.

@@ -1,6 +1,6 @@
-// The consumers' epilogue when D has the inputs' type. It downcasts a tile and stages it in shared
-// memory, 128 rows at a time, for other warps to store. The tensor cores wait only for the downcast
-// and the first half.
+// The consumers' epilogue when D has the inputs' type and a tensor map, and is not accumulated
+// into. It downcasts a tile and stages it in shared memory, 128 rows at a time, for other warps to
+// store. The tensor cores wait only for the downcast and the first half.
 #pragma once
 
 #include "downcast.cuh"
@@ -23,7 +23,7 @@ class StagedEpilogue {
     if (holds_bottom_ && __all_sync(kAllLanes, empty_.test_wait(phase_))) stage_half(bottom_);
   }
 
-  __device__ __forceinline__ void catch_up() {
+  __device__ __forceinline__ void drain() {
     if (!holds_bottom_) return;
     empty_.wait(phase_);
     stage_half(bottom_);
@@ -41,7 +41,7 @@ class StagedEpilogue {
   }
 
   __device__ void store(const Tile&) const {}
-  __device__ void finish() { catch_up(); }
+  __device__ void finish() { drain(); }
 
  private:
   // Each warp has its own columns of the buffers, so none waits for another.
@@ -54,7 +54,7 @@ class StagedEpilogue {
 
   AlphaBias<Input> alpha_bias_;
   Box (&buffers_)[2];
-  EmptyBarrier &full_, &empty_;
+  ArrivalBarrier &full_, &empty_;
   HalfTile<Input> bottom_{};  // It waits in registers: shared memory has no room.
   bool holds_bottom_ = false;
   int phase_ = 1;

@@ -26,7 +26,7 @@ __device__ __forceinline__ void run_store_warp(const Params& params, SharedStora
           if (row >= tile.m) break;
           cute::SM90_TMA_STORE_4D::copy(d.map, &shared.staging[consumer][box],
                                         d.inner + tile.col + first_col(consumer),
-                                        d.outer + tile.row + row, d.wrap, d.batch);
+                                        d.outer + tile.row + row, d.coord2, d.batch);
         }
       }
       cute::tma_store_arrive();

@@ -10,7 +10,7 @@
 namespace groupmm::sm90 {
 namespace {
 
-// Times kClip this is 2^64, and it is under TMA's limit of 2^40 for a stride.
+// Times kClipExtent this is 2^64, and it is under TMA's limit of 2^40 for a stride.
 constexpr uint64_t kWrapBytes = uint64_t(1) << 34;
 
 struct TmaElement {
@@ -44,16 +44,16 @@ CUtensorMap encode(gmm_dtype dtype, int box_outer, PitchLinear matrix, Addressin
               box_outer};
   // Only in a K-major operand are the following bytes the next k-block. Otherwise another box asks
   // for them anyway.
-  boxes.reads_ahead = matrix.is_k_major;
+  boxes.promotes_256_bytes = matrix.is_k_major;
   uint64_t span_bytes =
       (matrix.strided - 1) * matrix.stride_bytes + matrix.contiguous * bytes_of(dtype);
   if (addressing == Addressing::kStacked) {
     boxes.lengths[3] = groups;
     boxes.strides_bytes[2] = group_bytes;
     span_bytes += (groups - 1) * group_bytes;
-  } else if (addressing == Addressing::kPackedOuter) {
-    boxes.lengths[1] = kClip;
-    boxes.lengths[2] = kClip + 1;
+  } else if (addressing == Addressing::kRaggedOuter) {
+    boxes.lengths[1] = kClipExtent;
+    boxes.lengths[2] = kClipExtent + 1;
     boxes.lengths[3] = matrix.strided + 1;
     boxes.strides_bytes[1] = kWrapBytes - matrix.stride_bytes;
   }
@@ -75,8 +75,8 @@ CUtensorMap encode_boxes(gmm_dtype dtype, const Boxes& boxes, uint64_t span_byte
   CUtensorMap map{};
   check(driver().encode_tensor_map(&map, type, 4, boxes.data, boxes.lengths, boxes.strides_bytes,
                                    box, element_strides, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
-                                   boxes.reads_ahead ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
-                                                     : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                                   boxes.promotes_256_bytes ? CU_TENSOR_MAP_L2_PROMOTION_L2_256B
+                                                            : CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                                    CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE),
         "encoding a tensor map");
   patch_small_tensor(map, span_bytes);
@@ -114,8 +114,8 @@ MappedOperand map_operand(const gmm_gemm& gemm, Role role, int box_outer, Setup&
     std::vector<CUtensorMap> maps(gemm.groups);
     for (size_t group = 0; group < maps.size(); ++group) {
       const gmm_shape& shape = gemm.shapes ? gemm.shapes[group] : gemm.shape;
-      maps[group] =
-          encode(dtype, box_outer, matrix_of(operand.list[group], shape), Addressing::kWhole, 1, 0);
+      maps[group] = encode(dtype, box_outer, matrix_of(operand.list[group], shape),
+                           Addressing::kSingle, 1, 0);
     }
     mapped.list = setup.upload(maps.data(), maps.size());
     return mapped;
@@ -125,7 +125,7 @@ MappedOperand map_operand(const gmm_gemm& gemm, Role role, int box_outer, Setup&
   const Ragged ragged = pick(all.a, all.b, all.d);
   if (ragged != Ragged::kNone) {
     const bool outer = (ragged == Ragged::kRows) == row_major;
-    mapped.addressing = outer ? Addressing::kPackedOuter : Addressing::kPackedInner;
+    mapped.addressing = outer ? Addressing::kRaggedOuter : Addressing::kRaggedInner;
   } else if (gemm.groups == 0) {
     return mapped;
   } else if (operand.group_stride != 0) {

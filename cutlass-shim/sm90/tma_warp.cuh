@@ -12,7 +12,7 @@ constexpr int kClaimAheadKBlocks = 10;
 
 template <Major kMajor, bool kMulticast>
 __device__ __forceinline__ void load_box(const TmaCoord& from, int mn, int k, Box& to,
-                                         FullBarrier& barrier) {
+                                         TransactionBarrier& barrier) {
   constexpr auto kHint = uint64_t(cute::TMA::CacheHintSm90::EVICT_NORMAL);
   const int inner = from.inner + (kMajor == Major::K ? k : mn);
   const int outer = from.outer + (kMajor == Major::K ? mn : k);
@@ -20,9 +20,9 @@ __device__ __forceinline__ void load_box(const TmaCoord& from, int mn, int k, Bo
   if constexpr (kMulticast) {
     constexpr uint16_t kAllCtas = (1 << kClusterSize) - 1;
     cute::SM90_TMA_LOAD_MULTICAST_4D::copy(from.map, arrival, kAllCtas, kHint, &to, inner, outer,
-                                           from.wrap, from.batch);
+                                           from.coord2, from.batch);
   } else {
-    cute::SM90_TMA_LOAD_4D::copy(from.map, arrival, kHint, &to, inner, outer, from.wrap,
+    cute::SM90_TMA_LOAD_4D::copy(from.map, arrival, kHint, &to, inner, outer, from.coord2,
                                  from.batch);
   }
 }
@@ -32,7 +32,7 @@ __device__ __forceinline__ void load_box(const TmaCoord& from, int mn, int k, Bo
 template <class Input, Major kMajorA, Major kMajorB>
 __device__ __forceinline__ void run_tma_warp(const Params& params, SharedStorage& shared) {
   constexpr int kBlockK = kBlockKOf<Input>;
-  FullBarrier* const landed = params.masks_k ? shared.unmasked : shared.full;
+  TransactionBarrier* const tma_barrier = params.masks_k ? shared.full_before_mask : shared.full;
   const int rank = uniform(cute::block_rank_in_cluster());
   TileReader tiles(params);
   StageState pipe;
@@ -46,7 +46,7 @@ __device__ __forceinline__ void run_tma_warp(const Params& params, SharedStorage
 
     const auto load_k_block = [&](int k) {
       Stage& stage = shared.stages[pipe.index];
-      FullBarrier& barrier = landed[pipe.index];
+      TransactionBarrier& barrier = tma_barrier[pipe.index];
       shared.empty[pipe.index].wait(pipe.phase ^ 1);
       pipe.advance();
       if (!cute::elect_one_sync()) return;

@@ -41,7 +41,7 @@ __device__ __forceinline__ Vector<Row> weighted(const Vector<T>& vector, float w
 
 // It goes by tokens, so that each is read once however many rows it has.
 template <class T>
-__global__ void __launch_bounds__(kThreads) gather_kernel(GROUPMM_IN_PLACE gmm_gather work) {
+__global__ void __launch_bounds__(kThreads) gather_kernel(GROUPMM_GRID_CONSTANT gmm_gather work) {
   const gmm_routing& routing = work.routing;
   const gmm_matrix& rows = work.rows.matrix;
   pdl_sync();
@@ -72,7 +72,8 @@ __device__ __forceinline__ void for_each_activation(const gmm_activate& work, Vi
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) activate_kernel(GROUPMM_IN_PLACE gmm_activate work) {
+__global__ void __launch_bounds__(kThreads)
+    activate_kernel(GROUPMM_GRID_CONSTANT gmm_activate work) {
   const gmm_activation& activation = work.activation;
   pdl_sync();
   for_each_activation(work, [&](const Place& at) {
@@ -84,7 +85,7 @@ __global__ void __launch_bounds__(kThreads) activate_kernel(GROUPMM_IN_PLACE gmm
 
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    differentiate_kernel(GROUPMM_IN_PLACE gmm_activate work) {
+    differentiate_kernel(GROUPMM_GRID_CONSTANT gmm_activate work) {
   const gmm_activation& activation = work.activation;
   pdl_sync();
   for_each_activation(work, [&](const Place& at) {
@@ -122,7 +123,7 @@ __device__ __forceinline__ void add_rows(const gmm_combine& work, const RowsOfSl
 }
 
 template <class T, class Row>
-__global__ void __launch_bounds__(kThreads) combine_kernel(GROUPMM_IN_PLACE gmm_combine work) {
+__global__ void __launch_bounds__(kThreads) combine_kernel(GROUPMM_GRID_CONSTANT gmm_combine work) {
   const gmm_typed& to = work.tokens;
   const int top_k = work.routing.top_k;
   pdl_sync();
@@ -159,7 +160,7 @@ __device__ __forceinline__ float times_bias(const gmm_routing_gradient& work, in
 // A team has a slot.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
-    routing_gradient_kernel(GROUPMM_IN_PLACE gmm_routing_gradient work) {
+    routing_gradient_kernel(GROUPMM_GRID_CONSTANT gmm_routing_gradient work) {
   const int top_k = work.routing.top_k, blocks = work.partials_per_row;
   pdl_sync();
   for_each_block(slots_of(work.routing), 1, 0, [&](const Place& at) {
@@ -242,7 +243,7 @@ void preload_all() {
 }
 
 template <class T>
-Kernel row() {
+Kernel instance() {
   Kernel kernel = describe_gemm<T>("aux_" + name_of<T>(), {1, 1, 1}, 1);
   kernel.operation = GMM_AUX;
   kernel.outputs = kDtypeSet<T, f32>;
@@ -251,7 +252,9 @@ Kernel row() {
   return kernel;
 }
 
-std::vector<Kernel> kernels(unsigned) { return {row<bf16>(), row<f16>(), row<f32>()}; }
+std::vector<Kernel> kernels(unsigned) {
+  return {instance<bf16>(), instance<f16>(), instance<f32>()};
+}
 
 const Registration registration({.order = 70,
                                  .interpreted = {0x90a, 0x942, 0x950},

@@ -57,7 +57,7 @@ __device__ __forceinline__ void write(const gmm_quantize& work, int row, int col
 
 // Each CTA leaves the largest magnitude that it has met.
 template <class T>
-__global__ void __launch_bounds__(kThreads) maxima_kernel(GROUPMM_IN_PLACE Params params) {
+__global__ void __launch_bounds__(kThreads) maxima_kernel(GROUPMM_GRID_CONSTANT Params params) {
   static_assert(kTeams == kTeamLanes, "one team reduces the teams' maxima");
   __shared__ unsigned of_teams[kTeams];
   const gmm_quantize& work = params.work;
@@ -74,7 +74,8 @@ __global__ void __launch_bounds__(kThreads) maxima_kernel(GROUPMM_IN_PLACE Param
 }
 
 template <class T>
-__global__ void __launch_bounds__(kThreads) whole_tensor_kernel(GROUPMM_IN_PLACE Params params) {
+__global__ void __launch_bounds__(kThreads)
+    whole_tensor_kernel(GROUPMM_GRID_CONSTANT Params params) {
   const gmm_quantize& work = params.work;
   unsigned largest = 0;
   pdl_sync();
@@ -91,7 +92,7 @@ __global__ void __launch_bounds__(kThreads) whole_tensor_kernel(GROUPMM_IN_PLACE
 
 // What lies past a unit's first block is read twice.
 template <class T>
-__global__ void __launch_bounds__(kThreads) quantize_kernel(GROUPMM_IN_PLACE Params params) {
+__global__ void __launch_bounds__(kThreads) quantize_kernel(GROUPMM_GRID_CONSTANT Params params) {
   const gmm_quantize& work = params.work;
   pdl_sync();
   const int rows = work.live_rows ? *work.live_rows : work.rows;

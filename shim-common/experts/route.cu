@@ -115,7 +115,7 @@ __device__ inline void place_part(const Params& params, int part) {
 }
 
 // A grid of one CTA may do all phases.
-__global__ void __launch_bounds__(kSorters) route_kernel(GROUPMM_IN_PLACE Params params) {
+__global__ void __launch_bounds__(kSorters) route_kernel(GROUPMM_GRID_CONSTANT Params params) {
   const int parts = params.sort.parts;
   pdl_sync();
   for (int part = blockIdx.x; params.phases & kRank && part < parts; part += gridDim.x) {

@@ -44,7 +44,7 @@ __device__ __forceinline__ void multiply(const gmm_matrix& a, const Work<Input>&
 template <class Config>
 __global__ void __launch_bounds__(kWarpSize* Config::kWarps,
                                   occupancy_bound(Config::kWarps, Config::kCtasPerSm))
-    gemm_kernel(GROUPMM_IN_PLACE Params params) {
+    gemm_kernel(GROUPMM_GRID_CONSTANT Params params) {
   alignas(16) __shared__ Partials<Config> partial;
   // Here they spare the registers. The next is looked up while other warps still store this one.
   __shared__ Work<typename Config::Input> works[2];
@@ -54,8 +54,8 @@ __global__ void __launch_bounds__(kWarpSize* Config::kWarps,
   const int split_bits = __ffs(Config::kBlockN * Config::kWarps) - __ffs(params.tile_cols);
   unsigned m_tile = 0, across = blockIdx.x;
   for (unsigned turn = 0;; ++turn, across += gridDim.x) {
-    m_tile += across / params.tiles_across;
-    across %= params.tiles_across;
+    m_tile += across / params.tiles_n;
+    across %= params.tiles_n;
     const NTile n_tile(params, across);
     auto& work = works[turn % 2];
     scan_for<Config>(params.groups, m_tile, turn == 0, [&](MTile found) {
@@ -97,9 +97,9 @@ void launch(const Job& job) {
   });
 }
 
-// Any instance takes any strides, but is fast only with those that a tuned row asks for.
+// Any instance takes any strides, but is fast only with those that a tuned one asks for.
 template <class Config>
-Kernel row(const std::string& prefix, unsigned macs_per_cycle, bool is_tuned) {
+Kernel instance(const std::string& prefix, unsigned macs_per_cycle, bool is_tuned) {
   using Input = typename Config::Input;
   const gmm_shape tile{Config::kBlockM, Config::kBlockN, Config::kBlockK};
   const std::string size = std::to_string(tile.m) + "x" + std::to_string(tile.n);

@@ -43,7 +43,7 @@ __device__ __forceinline__ void sort(const Params& params, int buckets, int* end
 }
 
 // One CTA. Rows queue for their counters, so those lie in shared memory if they fit.
-__global__ void __launch_bounds__(kThreads) grouping_kernel(GROUPMM_IN_PLACE Params params) {
+__global__ void __launch_bounds__(kThreads) grouping_kernel(GROUPMM_GRID_CONSTANT Params params) {
   __shared__ int ends[kThreads];
   const int buckets = params.ids.adapters + 1;
   pdl_launch_dependents();

@@ -28,7 +28,7 @@ struct FusedOutput {
   gmm_table addresses;
   Output output;
   int n, k;
-  unsigned tiles_across;
+  unsigned tiles_n;
 };
 
 // What a segment multiplies its rows by. It has no columns if the segment has no adapter.
@@ -50,17 +50,17 @@ struct Adapters {
     if (id < 0) return {};
     // These four loads wait together.
     const int most = rank_limits_k ? fused.k : fused.n;
-    const int64_t claimed = ranks.data ? integer_at(ranks, id) : most;
+    const int64_t unclamped = ranks.data ? integer_at(ranks, id) : most;
     const int64_t address = fused.addresses.data ? integer_at(fused.addresses, id) : 0;
     const float scale =
         scales.data ? static_cast<const float*>(scales.data)[id * scales.stride] : 1;
     Matrix<const Input> weights = fused.b.of<const Input>(Tile{id});
 
-    const int rank = claimed < 0 ? 0 : claimed > most ? most : claimed;
+    const int rank = unclamped < 0 ? 0 : unclamped > most ? most : unclamped;
     const int n = rank_limits_k ? fused.n : rank, k = rank_limits_k ? rank : fused.k;
     const bool is_read = fused.addresses.data && n > 0 && k > 0;
     const bool is_lost = is_read && (address == 0 || address % sizeof(Input) != 0);
-    if (rank != claimed || is_lost) *ids.saw_bad_value = 1;
+    if (rank != unclamped || is_lost) *ids.saw_bad_value = 1;
     weights.data = reinterpret_cast<const Input*>(uintptr_t(weights.data) + address);
     return {weights, is_lost ? 0 : n, is_lost ? 0 : k, scale};
   }

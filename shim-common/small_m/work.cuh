@@ -13,8 +13,8 @@ namespace groupmm::small_m {
 constexpr int kMostOutputs = 4;
 
 struct Params {
-  GroupSource groups;              // from `as_m_tiles`; without ragged rows, each row is a group
-  unsigned m_tiles, tiles_across;  // upper bounds
+  GroupSource groups;         // from `as_m_tiles`; without ragged rows, each row is a group
+  unsigned m_tiles, tiles_n;  // upper bounds
   unsigned output_starts[kMostOutputs];  // among the tiles across
   int tile_cols;
   bool writes_zeros, has_tables;
@@ -24,7 +24,7 @@ struct Params {
   FusedOutput outputs[kMostOutputs];
   Adapters adapters;
 
-  int64_t tiles() const { return int64_t(m_tiles) * tiles_across; }
+  int64_t tiles() const { return int64_t(m_tiles) * tiles_n; }
 };
 
 // A tile's place among the rows: a group, and which of its M-tiles.
@@ -84,7 +84,7 @@ __device__ __forceinline__ Work<Input> look_up(const Params& params, MTile m_til
   const FusedOutput& fused = params.outputs[n_tile.output];
   if (params.goes_down_first && m_tile.rows > Config::kBlockM) {
     const unsigned m_tiles = ceil_div<unsigned>(m_tile.rows, Config::kBlockM);
-    const uint64_t tile = uint64_t(unsigned(m_tile.index)) * fused.tiles_across + n_tile.index;
+    const uint64_t tile = uint64_t(unsigned(m_tile.index)) * fused.tiles_n + n_tile.index;
     n_tile.index = tile / m_tiles;
     m_tile.index = unsigned(tile) - n_tile.index * m_tiles;
   }
@@ -107,7 +107,7 @@ __device__ __forceinline__ Work<Input> look_up(const Params& params, MTile m_til
 template <class Config>
 __device__ __forceinline__ MTile seek_m_tile(GroupChunk& chunk, const GroupSource& groups,
                                              unsigned index) {
-  const TilePlace place = chunk.seek(groups, {Config::kBlockM, 1, 1}, index);
+  const TileCoord place = chunk.seek(groups, {Config::kBlockM, 1, 1}, index);
   return {place.index, place.group.start, place.group.m, int(place.tile)};
 }
 
@@ -153,7 +153,7 @@ inline Params finish_setup(const Job& job, Setup& setup) {
                      segments.rank_limits_k != 0};
   GroupSource& groups = params.groups = as_m_tiles(setup.finish_without_tiles());
   params.writes_zeros = groups.writes_tail;
-  const bool has_set_up = Setup::workspace_bytes(job.launch) > TileScheduler::scratch_bytes(gemm);
+  const bool has_set_up = Setup::workspace_bytes(job.launch) > TileScheduler::workspace_bytes(gemm);
   params.follows_shrink = segments.is_grouped && !has_set_up;
   params.has_tables = gemm.segments || gemm.b.list;
   params.goes_down_first = true;
@@ -188,12 +188,12 @@ void for_each_launch(const Job& job, int tile_cols, Enqueue enqueue) {
   Params params = finish_setup(job, setup);
   params.tile_cols = tile_cols;
   for (size_t first = 0; first < outputs.size(); first += kMostOutputs) {
-    params.tiles_across = 0;
+    params.tiles_n = 0;
     std::fill_n(params.output_starts, kMostOutputs, UINT32_MAX);
     for (size_t i = 0; i < kMostOutputs && first + i < outputs.size(); ++i) {
       params.outputs[i] = outputs[first + i];
-      params.output_starts[i] = params.tiles_across;
-      params.tiles_across += params.outputs[i].tiles_across;
+      params.output_starts[i] = params.tiles_n;
+      params.tiles_n += params.outputs[i].tiles_n;
     }
     enqueue(params);
   }

@@ -51,13 +51,13 @@ class GatherIterator : public fallback::TileIterator<Input, kRows, kGatherK, kTh
     return iterator;
   }
 
-  __device__ __forceinline__ void fetch(int k_left) {
+  __device__ __forceinline__ void load_global(int k_left) {
     int64_t shift = 0;
     if (entry_ && k_left > 0) {
       shift = (follows_blocks_ ? entry_->block : entry_->col) * jump_ - passed_;
       within_ += kGatherK;
     }
-    Base::fetch(k_left, [&](int i) { return shift + moves_[i] * jump_; });
+    Base::load_global(k_left, [&](int i) { return shift + moves_[i] * jump_; });
     if (within_ < block_) return;
     ++entry_;
     within_ = 0;

@@ -41,22 +41,23 @@ __device__ inline int clamp(int64_t value, int most) {
 }
 
 // Starts become a running maximum from 0 to the number of blocks, so each block has one row.
-__global__ void __launch_bounds__(kThreads) clamp_starts_kernel(GROUPMM_IN_PLACE Params params) {
+__global__ void __launch_bounds__(kThreads)
+    clamp_starts_kernel(GROUPMM_GRID_CONSTANT Params params) {
   const gmm_index& given = params.given;
   const int block_rows = given.grid.heads * given.rows.per_head, blocks = given.grid.blocks;
   experts::pdl_sync();
   for (int first = 0, reached = 0; first <= block_rows; first += kThreads) {
     const int row = first + threadIdx.x;
-    const int64_t claimed = row <= block_rows ? integer_at(given.row_starts, row) : 0;
-    const int own = row >= block_rows ? blocks : row == 0 ? 0 : clamp(claimed, blocks);
+    const int64_t unclamped = row <= block_rows ? integer_at(given.row_starts, row) : 0;
+    const int own = row >= block_rows ? blocks : row == 0 ? 0 : clamp(unclamped, blocks);
     const int start = scan_cta(own, reached, [](int a, int b) { return max(a, b); });
     if (row > block_rows) continue;
     given.clamped_starts[row] = start;
-    if (start != claimed) *params.saw_bad_indices = 1;
+    if (start != unclamped) *params.saw_bad_indices = 1;
   }
 }
 
-__global__ void __launch_bounds__(kThreads) list_rows_kernel(GROUPMM_IN_PLACE Params params) {
+__global__ void __launch_bounds__(kThreads) list_rows_kernel(GROUPMM_GRID_CONSTANT Params params) {
   const gmm_index& given = params.given;
   const int rows = given.rows.per_head, cols = given.cols.per_head;
   experts::pdl_sync();
@@ -71,9 +72,9 @@ __global__ void __launch_bounds__(kThreads) list_rows_kernel(GROUPMM_IN_PLACE Pa
         last = middle - 1;
       }
     }
-    const int64_t claimed = integer_at(given.columns, block);
-    const int col = clamp(claimed, cols - 1);
-    if (col != claimed) *params.saw_bad_indices = 1;
+    const int64_t unclamped = integer_at(given.columns, block);
+    const int col = clamp(unclamped, cols - 1);
+    if (col != unclamped) *params.saw_bad_indices = 1;
     given.rows.entries[block] = {col, block};
     given.row_of_block[block] = row % rows;
     // The key to sort by is the block's column among those of all heads.
@@ -120,7 +121,7 @@ __device__ void schedule(const gmm_grid& grid, const gmm_block_rows& set, const 
 
 // The first two CTAs order the block rows of the layout and of its transpose. The others list the
 // entries of the transpose.
-__global__ void __launch_bounds__(kThreads) finish_kernel(GROUPMM_IN_PLACE Params params) {
+__global__ void __launch_bounds__(kThreads) finish_kernel(GROUPMM_GRID_CONSTANT Params params) {
   const gmm_index& given = params.given;
   experts::pdl_sync();
   if (blockIdx.x < 2) {

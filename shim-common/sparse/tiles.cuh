@@ -14,7 +14,7 @@ struct Tiles {
   int n, k, width;  // a tile has at most `width` columns
   bool writes_zero_k_tiles;
 
-  // A dense output is rasterised in swizzle groups of this many columns, whose part of `b` stays in
+  // A dense output is rasterised in raster groups of this many columns, whose part of `b` stays in
   // L2.
   static constexpr int kSwizzleCols = 2048;
 
@@ -78,15 +78,15 @@ struct Tiles {
     return tile;
   }
 
-  // In each swizzle group the longest block rows go first, so that short ones fill the gaps at the
+  // In each raster group the longest block rows go first, so that short ones fill the gaps at the
   // end.
   __device__ Tile tile_of_block_row(int64_t index) const {
     const int left = index / (block_rows() * (kSwizzleCols / width)) * (kSwizzleCols / width);
     const int across = min(kSwizzleCols / width, ceil_div(n, width) - left);
-    const int in_swizzle = index - int64_t(left) * block_rows();
-    const gmm_span span = sparsity.rows.by_length[in_swizzle / across];
+    const int in_raster_group = index - int64_t(left) * block_rows();
+    const gmm_span span = sparsity.rows.by_length[in_raster_group / across];
     Tile tile = begin(span);
-    tile.col = (left + in_swizzle % across) * width;
+    tile.col = (left + in_raster_group % across) * width;
     tile.n = min(n - tile.col, width);
     tile.k = max(span.end - span.first, 0) * block();
     return tile;

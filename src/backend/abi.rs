@@ -607,8 +607,8 @@ pub struct gmm_kernel {
     pub shared_bytes: u32,
     pub sms_per_tile: u32,
     pub tile: gmm_shape,
-    pub macs_per_cycle: u32,
     pub schedule: gmm_schedule,
+    pub macs_per_cycle: u32,
     pub trims_rows: u32,
     pub row_overhead: u32,
     pub ctas_per_sm: u32,
@@ -673,7 +673,7 @@ impl Default for gmm_work {
 pub struct gmm_launch {
     pub kernel: u32,
     pub sms: u32,
-    pub shares_sms: u32,
+    pub is_sm_limited: u32,
     pub workspace: *mut ::std::os::raw::c_void,
     pub kind: gmm_launch_kind,
     pub work: gmm_work,

@@ -228,7 +228,7 @@ pub fn self_tests(context: &Context) -> Verdict {
             Support::RunOnHardware => {
                 self_test.passes(device.shim()?, device.info(), device.default_queue(), index)?
             }
-            _ => device.trusts(index)?,
+            _ => device.may_use(index)?,
         };
         ensure!(passed, "{} failed its self-test", kernel.name);
         device.note_launch(index);

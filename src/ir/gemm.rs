@@ -127,7 +127,7 @@ pub(crate) struct Gemm {
     /// Chosen with the kernel: ragged K is then summed in splits of at most this length.
     pub split_k: Option<usize>,
     /// Whether there is neither an element to write nor a device offset to check.
-    pub is_idle: bool,
+    pub is_noop: bool,
 }
 
 impl Gemm {
@@ -144,7 +144,7 @@ impl Gemm {
         b.classify(0, |g| (shape(g).k, shape(g).n));
         d.classify(0, |g| (shape(g).m, width.unwrap_or(shape(g).n)));
         let (adapters, other_outputs, sparsity, split_k) = (None, Vec::new(), None, None);
-        let is_idle = false;
+        let is_noop = false;
         Self {
             geometry,
             a,
@@ -156,7 +156,7 @@ impl Gemm {
             other_outputs,
             sparsity,
             split_k,
-            is_idle,
+            is_noop,
         }
     }
 

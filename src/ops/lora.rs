@@ -70,7 +70,7 @@ pub fn lora<'a>(
             let gemm = Gemm::new(geometry, operands, epilogue.clone(), options.hints());
             Gemm {
                 adapters: Some(adapters.clone()),
-                is_idle: validator.is_idle(inputs, &gemm),
+                is_noop: validator.is_noop(inputs, &gemm),
                 ..gemm
             }
         });

@@ -34,15 +34,15 @@ impl<'a> Product<'a> {
     }
 
     /// Lets `out` supply the dimensions that an empty list of weights leaves unknown.
-    fn adopt_open_shape(&mut self, out: &Operand<View>) {
+    fn adopt_output_shape(&mut self, out: &Operand<View>) {
         let (Operand::One(out), Operand::One(result)) = (out, &mut self.result) else { return };
         if out.axes.len() != result.len() {
             return;
         }
         if self.geometry.form == Form::RaggedRows {
-            let open = if self.is_transposed { 0 } else { result.len() - 1 };
-            result[open] = out.axes[open].len;
-            self.geometry.shape.n = result[open];
+            let unknown = if self.is_transposed { 0 } else { result.len() - 1 };
+            result[unknown] = out.axes[unknown].len;
+            self.geometry.shape.n = result[unknown];
         } else {
             result[1..].copy_from_slice(&out.shape()[1..]);
         }
@@ -93,8 +93,8 @@ impl<'a> Product<'a> {
         options: &Options,
     ) -> Result<(Gemm, Validator)> {
         check_options(options)?;
-        if self.is_open {
-            self.adopt_open_shape(&out);
+        if self.has_unknown_shape {
+            self.adopt_output_shape(&out);
         }
         self.check_output_shape(&out)?;
         let inputs = self.validator.regions.len();
@@ -102,13 +102,13 @@ impl<'a> Product<'a> {
         let Self { geometry, mut a, mut b, bias, adapters, validator, .. } = self;
         validator.check_overlap(inputs)?;
         // An empty list that was taken first has no type of its own.
-        if self.is_open {
+        if self.has_unknown_shape {
             (a.format.element, b.format.element) = (validator.dtype(), validator.dtype());
         }
 
         let epilogue = Epilogue { bias, ..options.epilogue() };
         let mut gemm = Gemm::new(geometry, [a, b, d], epilogue, options.hints());
-        (gemm.is_idle, gemm.adapters) = (validator.is_idle(inputs, &gemm), adapters);
+        (gemm.is_noop, gemm.adapters) = (validator.is_noop(inputs, &gemm), adapters);
         Ok((gemm.with_row_major_output(), validator))
     }
 
@@ -120,7 +120,7 @@ impl<'a> Product<'a> {
 
 impl Validator {
     /// Whether the GEMM has nothing to do. The outputs came after so many `inputs`.
-    pub fn is_idle(&self, inputs: usize, Gemm { geometry, .. }: &Gemm) -> bool {
+    pub fn is_noop(&self, inputs: usize, Gemm { geometry, .. }: &Gemm) -> bool {
         let checks_offsets =
             matches!(geometry.offsets, Offsets::Device { .. }) && geometry.groups > 0;
         self.regions.len() == inputs && !checks_offsets

@@ -27,7 +27,7 @@ pub struct Product<'a> {
     /// Whether the result is the transpose of `d`, as for ragged columns.
     pub(super) is_transposed: bool,
     /// Whether the result's shape depends on an empty list, which has none.
-    pub(super) is_open: bool,
+    pub(super) has_unknown_shape: bool,
     pub(super) validator: Validator,
     inputs: PhantomData<Tensor<'a>>,
 }
@@ -74,9 +74,20 @@ impl<'a> Product<'a> {
         result: impl Into<Operand<Vec<usize>>>,
     ) -> Self {
         let (result, inputs) = (result.into(), PhantomData);
-        let (is_transposed, is_open) = (false, false);
+        let (is_transposed, has_unknown_shape) = (false, false);
         let (bias, adapters) = (None, None);
-        Self { geometry, a, b, bias, adapters, result, is_transposed, is_open, validator, inputs }
+        Self {
+            geometry,
+            a,
+            b,
+            bias,
+            adapters,
+            result,
+            is_transposed,
+            has_unknown_shape,
+            validator,
+            inputs,
+        }
     }
 
     /// `[..., K]` x `[G, K, N]` -> `[..., N]`: each group of rows meets its own weights.
@@ -101,8 +112,9 @@ impl<'a> Product<'a> {
         let offsets = groups.check(&mut validator, "a", m)?;
         check_groups("b", weights.groups, groups.name(), offsets.0)?;
         let geometry = Geometry::new(Form::RaggedRows, offsets, Shape { m, n, k });
-        let (is_open, operands) = (weights.extent.is_none(), [rows.into(), weights.operand]);
-        Ok(Self { is_open, ..Self::new(validator, geometry, operands, with_cols(a, n)?) })
+        let (has_unknown_shape, operands) =
+            (weights.extent.is_none(), [rows.into(), weights.operand]);
+        Ok(Self { has_unknown_shape, ..Self::new(validator, geometry, operands, with_cols(a, n)?) })
     }
 
     /// `[G, M, K]` x `[K, T]` -> `[M, T]`: the transpose of ragged rows, so a bias is `[G, M]`.
@@ -120,11 +132,11 @@ impl<'a> Product<'a> {
         let offsets = groups.check(&mut validator, "b", m)?;
         check_groups("a", weights.groups, groups.name(), offsets.0)?;
         let geometry = Geometry::new(Form::RaggedRows, offsets, Shape { m, n, k });
-        let is_open = weights.extent.is_none();
+        let has_unknown_shape = weights.extent.is_none();
         let operands = [columns.into(), weights.operand].map(ir::Operand::transposed);
         Ok(Self {
             is_transposed: true,
-            is_open,
+            has_unknown_shape,
             ..Self::new(validator, geometry, operands, vec![n, m])
         })
     }
@@ -166,16 +178,16 @@ impl<'a> Product<'a> {
         let left = validator.per_group("a", &views(a), 3)?;
         let right = validator.per_group("b", &views(b), 3)?;
         check_groups("a", left.groups, "b", right.groups)?;
-        let is_open = left.extent.is_none() || right.extent.is_none();
+        let has_unknown_shape = left.extent.is_none() || right.extent.is_none();
         let ((m, k), (other_k, n)) =
             (left.extent.unwrap_or_default(), right.extent.unwrap_or_default());
-        if !is_open {
+        if !has_unknown_shape {
             check_k("a", k, "b", (other_k, n))?;
         }
         let geometry =
             Geometry::new(Form::Batched, (left.groups, Offsets::None), Shape { m, n, k });
         let (result, operands) = (vec![left.groups, m, n], [left.operand, right.operand]);
-        Ok(Self { is_open, ..Self::new(validator, geometry, operands, result) })
+        Ok(Self { has_unknown_shape, ..Self::new(validator, geometry, operands, result) })
     }
 
     /// G x `[..., K]` and G x `[..., N]` -> G x `[..., N]`: each group has a shape of its own.

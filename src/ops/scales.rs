@@ -45,7 +45,7 @@ impl<'a> Product<'a> {
         let (Shape { m, n, k }, groups) = (product.geometry.shape, Some(product.geometry.groups));
         let ([of_a, of_b], validator) = (scaling.scale_formats(), &mut product.validator);
         let a = validator.scales(("scale_a", &scale_a.0), of_a, None, (m, k))?;
-        let b = if product.is_open {
+        let b = if product.has_unknown_shape {
             validator.take_among("scale_b".into(), &scale_b.0, &[of_b.dtype])?;
             Stack::default()
         } else {

@@ -236,7 +236,7 @@ impl<'a> Product<'a> {
         adapters.check_weights(&validator, &geometry, ("weights".into(), &operand))?;
         let operands = [rows.into(), operand];
         let mut product = Self::new(validator, geometry, operands, with_cols(&x.0, n)?);
-        (product.adapters, product.is_open) = (Some(adapters), extent.is_none());
+        (product.adapters, product.has_unknown_shape) = (Some(adapters), extent.is_none());
         Ok(product)
     }
 }

@@ -28,7 +28,7 @@ fn trusted_kernel(
     let mut failure = None;
     let chosen = select::choose(device.backend().kernels(), gemm, device.info(), |index| {
         // An error ends the search, since a slower kernel would give other bits than a retry.
-        fits(index) && device.trusts(index).map_err(|error| failure = Some(error)).unwrap_or(true)
+        fits(index) && device.may_use(index).map_err(|error| failure = Some(error)).unwrap_or(true)
     });
     failure.map_or(Ok(chosen), Err)
 }
@@ -72,7 +72,7 @@ impl Chooser {
         let refusal = match select::estimate(kernel, gemm, device.info()) {
             Err(Refusal::Operation) => return Ok(None),
             Err(refusal) => refusal,
-            Ok(_) if device.trusts(index)? => return Ok(Some(index)),
+            Ok(_) if device.may_use(index)? => return Ok(Some(index)),
             Ok(_) => Refusal::FailedSelfTest,
         };
         Err(Error::Unsupported(format!(
@@ -101,7 +101,7 @@ impl Chooser {
     fn aux_kernel(&self, aux: &Aux) -> Result<usize> {
         let (device, wanted) = (self.device, (Operation::Aux, aux.dtype));
         match device.indexed_kernels().find(|(_, it)| (it.operation, it.input) == wanted) {
-            Some((index, _)) if device.trusts(index)? => Ok(index),
+            Some((index, _)) if device.may_use(index)? => Ok(index),
             _ => Err(Error::Unavailable(format!(
                 "the kernel for {aux}, on {device} failed its self-test"
             ))),
@@ -113,7 +113,7 @@ impl Chooser {
         let (kernel, is_forced) = match &mut work {
             Work::Aux(aux) => (self.aux_kernel(aux)?, false),
             Work::Gemm(gemm) => {
-                let forced = if gemm.is_idle { None } else { self.forced_kernel(gemm)? };
+                let forced = if gemm.is_noop { None } else { self.forced_kernel(gemm)? };
                 let index = forced.map_or_else(|| best_kernel(device, gemm, |_| true), Ok)?;
                 gemm.split_k =
                     select::split_k(&device.backend().kernels()[index], gemm, device.info());

@@ -62,7 +62,7 @@ impl Step {
                 }
             }
         }
-        let obstacle = obstacles.into_iter().min_by_key(|refusal| refusal.remoteness());
+        let obstacle = obstacles.into_iter().min_by_key(|refusal| refusal.distance_to_fix());
         let mut reason = match obstacle {
             _ if self.is_forced => "forced by name".to_owned(),
             Some(refusal) => format!("no tuned kernel can serve it, as {refusal}"),

@@ -58,14 +58,14 @@ impl Plan<'_> {
             own = own.max(step.workspace_bytes(device, step.kernel)?);
             plan.steps.push(step);
         }
-        if plan.scratch.bytes + own > 0 && !plan.is_idle() {
+        if plan.scratch.bytes + own > 0 && !plan.is_noop() {
             plan.workspace_bytes = plan.scratch.bytes + own + WORKSPACE_ALIGNMENT - 1;
         }
         Ok(plan)
     }
 
-    fn is_idle(&self) -> bool {
-        self.steps[0].work.as_gemm().is_some_and(|gemm| gemm.is_idle)
+    fn is_noop(&self) -> bool {
+        self.steps[0].work.as_gemm().is_some_and(|gemm| gemm.is_noop)
     }
 
     /// Its first GEMM, if it has one.
@@ -99,7 +99,7 @@ impl Plan<'_> {
     /// If finished work on the device had bad offsets, it instead fails with
     /// [`Error::BadOffsets`](crate::Error::BadOffsets), once.
     pub fn run(&mut self, stream: &mut Stream) -> Result<()> {
-        if self.is_idle() {
+        if self.is_noop() {
             return stream.device().report_bad_offsets(stream.queue());
         }
         stream.serve("the plan", self.device)?;
@@ -115,7 +115,7 @@ impl Plan<'_> {
     pub(crate) unsafe fn launch(&mut self, queue: Queue, workspace: usize) -> Result<()> {
         let (device, backend) = (self.device, self.device.backend());
         device.report_bad_offsets(queue)?;
-        if self.is_idle() {
+        if self.is_noop() {
             return Ok(());
         }
         let queue =

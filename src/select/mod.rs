@@ -1,5 +1,5 @@
 //! Choosing a kernel: filter, cost, minimum. It is a pure function of the GEMM and the device's
-//! description, and never reads offsets, so one call always gets one kernel.
+//! description, and never reads offsets, so the choice does not depend on their values.
 
 mod cost;
 mod split_k;

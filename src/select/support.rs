@@ -20,7 +20,7 @@ pub(crate) enum Refusal {
     Strides(&'static str),
     Alignment { side: &'static str, has: usize, needs: usize },
     Layout { side: &'static str, needs: Layout },
-    Cut(&'static str),
+    RaggedContiguous(&'static str),
     Multiple { side: &'static str, needs: usize },
     LeadingDimension { side: &'static str, has: usize, most: usize },
     FailedSelfTest,
@@ -33,7 +33,7 @@ impl Refusal {
     }
 
     /// Of several, the least tells a caller best what to change.
-    pub fn remoteness(self) -> usize {
+    pub fn distance_to_fix(self) -> usize {
         match self {
             Self::Layout { .. } | Self::SharedMemory(_) => usize::MAX,
             Self::Multiple { needs, .. } => needs,
@@ -68,7 +68,9 @@ impl fmt::Display for Refusal {
                 write!(f, "the {side} is not row-major")
             }
             Self::Layout { side, .. } => write!(f, "the {side} is not column-major"),
-            Self::Cut(side) => write!(f, "offsets or ranks cut the {side}'s contiguous dimension"),
+            Self::RaggedContiguous(side) => {
+                write!(f, "offsets or ranks cut the {side}'s contiguous dimension")
+            }
             Self::Multiple { side, needs } => {
                 write!(f, "the {side}'s contiguous dimension is not a multiple of {needs}")
             }
@@ -129,7 +131,7 @@ impl Side<'_> {
     fn has_dimensions(&self, rule: &OperandRule) -> Result<(), Refusal> {
         let (side, operand) = (self.name, self.operand);
         if let Some((multiple, found)) = rule.contiguous_multiple.zip(operand.contiguous_multiple) {
-            needs(self.cut_layout != Some(operand.layout), Refusal::Cut(side))?;
+            needs(self.cut_layout != Some(operand.layout), Refusal::RaggedContiguous(side))?;
             needs(found >= multiple, Refusal::Multiple { side, needs: multiple })?;
         }
         let has = operand.leading_dimension_bytes;
@@ -164,11 +166,11 @@ fn check_output(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> Result<(),
     needs(kernel.shared_bytes <= device.shared_bytes, Refusal::SharedMemory(kernel.shared_bytes))?;
     needs(kernel.formats.contains(&formats), Refusal::Scales(gemm.b.format.scales))?;
     let sides = Side::all(gemm);
-    let ruled = if kernel.rules[2].layout.is_some() { &sides[..] } else { &sides[..2] };
-    let ruled = || ruled.iter().zip(&kernel.rules);
-    ruled().try_for_each(|(side, _)| side.is_aligned(kernel.alignment_bytes))?;
-    ruled().try_for_each(|(side, rule)| side.has_layout(rule.layout))?;
-    ruled().try_for_each(|(side, rule)| side.has_dimensions(rule))?;
+    let constrained = if kernel.rules[2].layout.is_some() { &sides[..] } else { &sides[..2] };
+    let constrained = || constrained.iter().zip(&kernel.rules);
+    constrained().try_for_each(|(side, _)| side.is_aligned(kernel.alignment_bytes))?;
+    constrained().try_for_each(|(side, rule)| side.has_layout(rule.layout))?;
+    constrained().try_for_each(|(side, rule)| side.has_dimensions(rule))?;
     needs(kernel.outputs.contains(&gemm.d.dtype()), Refusal::Output(gemm.d.dtype()))?;
     needs(lacking.is_empty(), Refusal::Lacks(lacking))
 }

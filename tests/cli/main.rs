@@ -168,12 +168,16 @@ fn listings_describe_every_backend_and_kernel(folder: Folder) {
             ["name", "architecture"].map(|key| kernel[key].as_str().unwrap());
         // The sm80 (mma.sync) kernels keep that name on every later GPU.
         assert_eq!(kernel["tuned"], name.starts_with(architecture) || name.starts_with("sm80_"));
-        let support = match kernel["backend"].as_str().unwrap() {
+        // No label claims more than the README's support table does.
+        let proof = match kernel["backend"].as_str().unwrap() {
             "ck" => "run on the interpreter",
             "cutlass" if architecture != "sm90" => "only compiled",
             _ => "run on hardware",
         };
-        assert_eq!(kernel["support"], support);
+        assert!(
+            [proof, "only compiled"].contains(&kernel["support"].as_str().unwrap()),
+            "{kernel}"
+        );
     }
 }
 

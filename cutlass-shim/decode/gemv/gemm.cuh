@@ -33,7 +33,7 @@ struct Params {
 // that none hangs, the CTA has no barrier, and a cluster runs its protocol even without a tile.
 template <class Config, bool kKMajor>
 __global__ void __launch_bounds__(Config::kThreads, min_ctas_per_sm(Config::kCtasPerSm))
-    gemm_kernel(GROUPMM_IN_PLACE Params<typename Config::Input> params) {
+    gemm_kernel(GROUPMM_GRID_CONSTANT Params<typename Config::Input> params) {
   std::conditional_t<Config::kSplitsK, SplitKTiles<Config>, SmallKTiles<Config, kKMajor>> tiles;
   const GroupSource& groups = params.groups;
   const unsigned first_across = blockIdx.x / Config::kSplits;
@@ -106,7 +106,7 @@ void launch(const Job& job) {
   const unsigned across = std::max(1, ceil_div(gemm.shape.n, Config::kBlockN));
   const unsigned m_tiles = std::max(1u, small_m::most_m_tiles(job));
   const Grid grid = grid_for<Config>(job, m_tiles, across, !cta_map.ends);
-  if (grid.ctas == across * Config::kSplits && grid.ctas_down == m_tiles) params.cta_map = cta_map;
+  if (grid.ctas == across * Config::kSplits && grid.grid_y == m_tiles) params.cta_map = cta_map;
   // With the map, each CTA has one tile. With a scan, one M-tile too many makes some CTA read all
   // the offsets, and flag bad ones.
   params.m_tiles = params.cta_map.ends ? m_tiles : m_tiles + 1;
@@ -121,7 +121,7 @@ void preload() {
 }
 
 template <class Config>
-Kernel row(unsigned macs_per_cycle) {
+Kernel instance(unsigned macs_per_cycle) {
   Kernel kernel = describe<Config>("gemv", macs_per_cycle);
   kernel.a.contiguous_multiple = kVector;
   if (Config::kSplitsK) kernel.b.layout = GMM_COLUMN_MAJOR;

@@ -48,7 +48,7 @@ void launch(const Job& job) {
   const gmm_activation& activation = *job.gemm().epilogue.activation;
   Arguments arguments{prepare(job, {0, kRowMultiple}), activation};
   if (activation.formula.gating == GMM_HALVES && !activation.is_backward) {
-    arguments.params.gates = activation.width;
+    arguments.params.gate_cols = activation.width;
   }
   const auto kernel = job.gemm().b.layout == GMM_COLUMN_MAJOR ? gemm_kernel<Input, Major::K>
                                                               : gemm_kernel<Input, Major::MN>;

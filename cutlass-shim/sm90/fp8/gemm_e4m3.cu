@@ -66,7 +66,7 @@ void preload_both() {
   preload(gemm_kernel<false>);
 }
 
-Kernel row(int rows) {
+Kernel instance(int rows) {
   Kernel kernel = describe_dense<e4m3>("", rows);
   kernel.inputs = scaled_formats(GMM_E4M3, {Scaling::kTensor, Scaling::kRow, Scaling::kBlock});
   kernel.outputs = kDtypeSet<bf16, f16, f32>;
@@ -78,7 +78,7 @@ Kernel row(int rows) {
   return kernel;
 }
 
-std::vector<Kernel> kernels(unsigned /*architecture*/) { return {row(256), row(128)}; }
+std::vector<Kernel> kernels(unsigned /*architecture*/) { return {instance(256), instance(128)}; }
 
 const Registration registration({.order = 22, .run_on_hardware = {90}, .kernels = kernels});
 

@@ -16,7 +16,7 @@ struct Fp8Storage : SharedStorage {
 
 // Otherwise the consumers store the tile themselves.
 __device__ inline bool uses_tma_store(const Params& params, const Tile& tile) {
-  return params.d_is_mapped && tile.k > 0;
+  return params.d_uses_tma && tile.k > 0;
 }
 
 // `staging` has room for the first sub-tile. The second overwrites the consumer's own rows of A in
@@ -61,11 +61,11 @@ class StoreWarp {
                               scales_.bias_at<e4m3>(output, tile, col)};
     }
     cute::tma_store_wait<0>();
-    for (EmptyBarrier& barrier : shared_.staging_empty) barrier.arrive();
+    for (ArrivalBarrier& barrier : shared_.staging_empty) barrier.arrive();
   }
 
   __device__ __forceinline__ void store(const Tile& tile) {
-    for (EmptyBarrier& barrier : shared_.staging_full) barrier.wait(phase_);
+    for (ArrivalBarrier& barrier : shared_.staging_full) barrier.wait(phase_);
     phase_ ^= 1;
     if (!uses_tma_store(params_, tile)) return;
     if (lane() == 0) {
@@ -91,7 +91,7 @@ class StoreWarp {
         cute::SM90_TMA_STORE_4D::copy(d.map,
                                       &staging_box(shared_, last_stage_, index, consumer, box),
                                       d.inner + tile.col + cta_col() + subtile.col + box * kBoxSize,
-                                      d.outer + tile.row + subtile.row, d.wrap, d.batch);
+                                      d.outer + tile.row + subtile.row, d.coord2, d.batch);
       }
     }
     cute::tma_store_arrive();

@@ -36,7 +36,7 @@ class Epilogue {
 #pragma unroll
     for (int half = 0; half < kHalves; ++half) {
       if (first_col(consumer_, half) >= uniform(tile.n)) break;
-      if (params_.d_is_mapped) {
+      if (params_.d_uses_tma) {
         write(acc[half]);
         store_boxes(tile, half);
       } else {

@@ -170,7 +170,7 @@ void preload() {
 }
 
 template <class Input>
-Kernel row(int tile_n) {
+Kernel instance(int tile_n) {
   const std::string name = "sm90_" + name_of<Input>() + "_sparse_" + std::to_string(tile_n);
   Kernel kernel = groupmm::sparse::describe<Input>(name, tile_n, /*macs_per_cycle=*/2048);
   kernel.is_tuned = true;
@@ -183,7 +183,7 @@ Kernel row(int tile_n) {
 // Both run the same code. The narrower tile fills the GPU when there are few blocks.
 template <class Input>
 std::vector<Kernel> kernels(unsigned /*architecture*/) {
-  return {row<Input>(256), row<Input>(128)};
+  return {instance<Input>(256), instance<Input>(128)};
 }
 
 }  // namespace groupmm::sm90::sparse

@@ -51,8 +51,8 @@ inline Params prepare(const Job& job) {
   // The columns of a column-major D are whole blocks long, so a tensor map can always clip them.
   const bool has_whole_columns =
       gemm.d.layout == GMM_COLUMN_MAJOR && gemm.d.alignment_bytes >= kMapAlignment;
-  params.d_is_mapped = has_plain_output(gemm) && (has_whole_columns || can_map_output(gemm));
-  if (params.d_is_mapped) {
+  params.d_uses_tma = is_16_bit_store(gemm) && (has_whole_columns || can_map_output(gemm));
+  if (params.d_uses_tma) {
     params.d = map_stack(gemm, gemm.d, sparsity.is_output_sparse ? blocks : Stack{m, n, heads},
                          sparsity.d_batch_stride, &SmemTiles::d);
   }

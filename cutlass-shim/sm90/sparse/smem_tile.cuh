@@ -61,7 +61,7 @@ struct Params {
   Mapped a, b, d;
   groupmm::sparse::TileScheduler scheduler;
   Output output;
-  bool d_is_mapped;  // otherwise `output.d` is written element by element
+  bool d_uses_tma;  // otherwise `output.d` is written element by element
 
   __host__ __device__ bool is_output_sparse() const {
     return scheduler.tiles.sparsity.is_output_sparse;
@@ -114,9 +114,9 @@ struct SharedStorage {
   Stage stages[kStages];
   Rows staging[kConsumers];
   Tile tiles[kTileStages];
-  FullBarrier full[kStages];
-  EmptyBarrier empty[kStages];
-  EmptyBarrier tile_wanted, tile_full[kTileStages], tile_empty[kTileStages];
+  TransactionBarrier full[kStages];
+  ArrivalBarrier empty[kStages];
+  ArrivalBarrier tile_wanted, tile_full[kTileStages], tile_empty[kTileStages];
 };
 
 }  // namespace groupmm::sm90::sparse

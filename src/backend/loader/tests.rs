@@ -212,7 +212,7 @@ fn an_activated_kernel_passes_only_if_it_is_right(
 #[test]
 fn a_forked_child_blames_the_fork_and_not_the_kernel() {
     let device = probe(&[], &["VERSION=13000"]).unwrap()[0];
-    let in_the_child = move || match device.trusts(2) {
+    let in_the_child = move || match device.may_use(2) {
         Err(Error::Unavailable(reason)) if reason.contains("was forked") => Ok(()),
         _ => Err(io::ErrorKind::Other.into()),
     };

@@ -69,8 +69,9 @@ impl From<Queue> for abi::gmm_queue {
 fn describe<R>(launch: Launch, call: impl FnOnce(&abi::gmm_launch) -> R) -> Result<R> {
     let finish = |max_sms, (kind, work)| {
         let (sms, kernel) = (launch.device.sms_within(max_sms), launch.kernel as u32);
-        let (shares_sms, workspace) = ((sms < launch.device.sms).into(), pointer(launch.workspace));
-        call(&abi::gmm_launch { kernel, sms: sms as u32, shares_sms, workspace, kind, work })
+        let (is_sm_limited, workspace) =
+            ((sms < launch.device.sms).into(), pointer(launch.workspace));
+        call(&abi::gmm_launch { kernel, sms: sms as u32, is_sm_limited, workspace, kind, work })
     };
     match launch.work {
         Work::Aux(aux) => Ok(finish(aux.max_sms, Base(launch.scratch).aux(aux.kind))),

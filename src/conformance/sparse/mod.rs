@@ -128,7 +128,7 @@ pub fn sparse_epilogues(context: &Context) -> Verdict {
     each(context, some(context, 5, tasks), verify)
 }
 
-/// More columns than one swizzle group of tiles has, and one block row far longer than the rest.
+/// More columns than one raster group of tiles has, and one block row far longer than the rest.
 pub fn sparse_long_and_wide(context: &Context) -> Verdict {
     let side = context.scaled(70, 18);
     let arrow = Bsr::of([1, side, side], |[_, row, col]| row == 1 || col == 0);

@@ -192,7 +192,7 @@ fn plan<'a>(
     };
     let operands = sides.map(|side| side.operand());
     let gemm = Gemm::new(geometry, operands, options.epilogue(), options.hints());
-    let gemm = Gemm { is_idle: d.view.is_empty(), ..gemm.with_sparsity(sparsity) };
+    let gemm = Gemm { is_noop: d.view.is_empty(), ..gemm.with_sparsity(sparsity) };
     validator.plan([Work::Gemm(gemm)], options)
 }
 
