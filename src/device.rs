@@ -286,13 +286,15 @@ impl Device {
         if let Some(&passed) = verdict.get() {
             return Ok(passed);
         }
-        // It fails after a fork, which is no fault of the kernel's. The parent may have held the lock.
-        self.shim()?.refuse_after_fork()?;
+        // That this fails, as after a fork, is no fault of the kernel's. It comes first, since a parent
+        // may have held the lock.
+        let (shim, queue) = (self.shim()?, self.default_queue());
+        let context = shim.context_id(queue)?;
         let mut self_test = self.0.self_test.lock().unwrap_or_else(PoisonError::into_inner);
         if let Some(&passed) = verdict.get() {
             return Ok(passed); // another thread ran the test meanwhile
         }
-        let cause = match self_test.passes(self.shim()?, self.info(), self.default_queue(), index) {
+        let cause = match self_test.passes(shim, self.info(), (queue, context), index) {
             Ok(true) => return Ok(*verdict.get_or_init(|| true)),
             Ok(false) => "its answer was wrong".to_owned(),
             Err(error @ Error::OutOfMemory(_)) => return Err(error),

@@ -161,3 +161,11 @@ fn lora_adds_each_row_s_own_adapter() -> Result<()> {
     assert_eq!(refusal, "`ranks[1]` is 2, but must be 0 to the 1 rows of `weights`");
     Ok(())
 }
+
+#[test]
+fn empty_lists_take_the_type_of_their_bias() {
+    let bias = Tensor::new(&[groupmm::bf16::ZERO; 0], &[0, 4]).unwrap();
+    let product = Product::list(vec![], vec![]).unwrap().with_bias(bias).unwrap();
+    let plan = product.plan(Vec::<TensorMut>::new(), &Options::default()).unwrap();
+    assert_eq!(plan.kernel().input, groupmm::DType::Bf16);
+}

@@ -7,6 +7,7 @@ use super::spec::{Call, OffsetsFormat};
 use super::subject::Subject;
 use super::{Context, Spec, Verdict, ensure};
 use crate::backend::shim::Graph;
+use crate::device::Device;
 use crate::ir::Operation;
 use crate::ir::dense_strides;
 use crate::selftest::SelfTest;
@@ -192,6 +193,11 @@ pub fn identical_bits(context: &Context) -> Verdict {
     Ok(())
 }
 
+fn passes(self_test: &mut SelfTest, device: Device, index: usize) -> crate::Result<bool> {
+    let (shim, queue) = (device.shim()?, device.default_queue());
+    self_test.passes(shim, device.info(), (queue, shim.context_id(queue)?), index)
+}
+
 /// A kernel's first use may come while its caller captures. Its self-test must not invalidate the
 /// capture.
 pub fn self_test_under_capture(context: &Context) -> Verdict {
@@ -207,7 +213,7 @@ pub fn self_test_under_capture(context: &Context) -> Verdict {
         device.indexed_kernels().find(|(_, kernel)| kernel.name == *name).expect("it is listed");
     let mut passed = false;
     let test_and_launch = || {
-        passed = self_test.passes(device.shim()?, device.info(), device.default_queue(), index)?;
+        passed = passes(&mut self_test, device, index)?;
         fixture.launch(&stream)
     };
     let graph = stream.capture(test_and_launch)?;
@@ -225,9 +231,7 @@ pub fn self_tests(context: &Context) -> Verdict {
     let is_wanted = |kernel: &Kernel| context.kernel.is_none_or(|only| only.name == kernel.name);
     for (index, kernel) in device.fitting_kernels().filter(|(_, kernel)| is_wanted(kernel)) {
         let passed = match kernel.support {
-            Support::RunOnHardware => {
-                self_test.passes(device.shim()?, device.info(), device.default_queue(), index)?
-            }
+            Support::RunOnHardware => passes(&mut self_test, device, index)?,
             _ => device.may_use(index)?,
         };
         ensure!(passed, "{} failed its self-test", kernel.name);

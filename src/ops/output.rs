@@ -102,7 +102,7 @@ impl<'a> Product<'a> {
         let Self { geometry, mut a, mut b, bias, adapters, validator, .. } = self;
         validator.check_overlap(inputs)?;
         // An empty list that was taken first has no type of its own.
-        if self.has_unknown_shape {
+        if self.has_unknown_shape || (geometry.form == Form::List && geometry.groups == 0) {
             (a.format.element, b.format.element) = (validator.dtype(), validator.dtype());
         }
 

@@ -134,7 +134,7 @@ pub(super) fn check(regions: &[(Name, View)], first_output: usize, device: Devic
             let (output, other) = (regions[index.max(other)].0, regions[index.min(other)].0);
             refuse!("{output} overlaps {other}; an output needs memory of its own");
         }
-        let unknown = if is_output { &mut open_outputs } else { &mut open_inputs };
+        let open = if is_output { &mut open_outputs } else { &mut open_inputs };
         open.try_push((start + view.span_bytes(), index))?;
     }
     Ok(())

@@ -16,7 +16,7 @@ pub(super) fn trials(kernel: &Kernel) -> impl Iterator<Item = Trial> {
     let cases = [
         (Function::SILU.gated(), Layout::ColumnMajor, Features::empty()),
         (gpt_oss, Layout::RowMajor, kernel.features),
-        (Function::SquaredRelu.ungated(), Layout::ColumnMajor, kernel.features),
+        (Function::SquaredRelu.ungated(), Layout::ColumnMajor, kernel.features & Features::BIAS),
     ];
     // In f16 the activations' gradient stays in f32, so a layer does not fuse the derivative.
     let passes = [false, true].into_iter().take(if kernel.input == DType::F16 { 1 } else { 2 });

@@ -79,16 +79,15 @@ impl Drop for Buffers {
 }
 
 impl SelfTest {
-    /// Whether kernel `index` of the shim gives the right answers on the queue's device. It may
-    /// run while the caller's thread captures a graph.
+    /// Whether kernel `index` of the shim gives the right answers on the queue's device, in the
+    /// context that has that id. It may run while the caller's thread captures a graph.
     pub fn passes(
         &mut self,
         shim: &'static Shim,
         device: &DeviceInfo,
-        queue: Queue,
+        (queue, context): (Queue, u64),
         index: usize,
     ) -> Result<bool> {
-        let context = shim.context_id(queue)?;
         let mut test = || {
             let buffers = match self.0.entry(context) {
                 Entry::Occupied(known) => known.into_mut(),

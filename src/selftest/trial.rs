@@ -137,10 +137,15 @@ impl Trial {
         };
         // A caller that is one of rayon's threads would take other work while it waited, and that
         // may need the lock which it holds on the self-test. So it waits for a thread instead.
+        // Like a lack of memory, a lack of threads is no verdict on the kernel.
+        let no_thread = |cause: String| Error::OutOfMemory(format!("starting a thread: {cause}"));
         let pool = rayon::ThreadPoolBuilder::new().num_threads(1).build();
-        let pool = pool.map_err(|error| Error::Runtime(error.to_string()))?;
-        thread::scope(|scope| scope.spawn(|| pool.install(run)).join())
-            .unwrap_or_else(|payload| panic::resume_unwind(payload))
+        let pool = pool.map_err(|error| no_thread(error.to_string()))?;
+        thread::scope(|scope| {
+            let waiter = thread::Builder::new().spawn_scoped(scope, || pool.install(run));
+            let outcome = waiter.map_err(|error| no_thread(error.to_string()))?.join();
+            outcome.unwrap_or_else(|payload| panic::resume_unwind(payload))
+        })
     }
 
     pub fn expected(&self) -> Result<Vec<u8>> {

@@ -24,6 +24,11 @@
 #define CHANGES_CONTEXT 0
 #endif
 
+/* How many calls fail before there is a context. */
+#ifndef BUSY
+#define BUSY 0
+#endif
+
 /* A stream is the number of its context. */
 static uintptr_t context = 1;
 
@@ -201,8 +206,10 @@ static gmm_status create_stream(gmm_queue queue, void** stream, gmm_error* error
 }
 
 static gmm_status context_id(gmm_queue queue, uint64_t* id, gmm_error* error) {
+  static int calls;
+  strcpy(error->message, "the device is busy");
   *id = context;
-  return GMM_OK;
+  return calls++ < BUSY ? GMM_FAILED : GMM_OK;
 }
 
 static gmm_status succeed(gmm_queue queue, gmm_error* error) { return GMM_OK; }

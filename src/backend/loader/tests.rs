@@ -161,6 +161,14 @@ fn a_test_uses_nothing_of_a_context_that_was_destroyed() {
     assert_eq!((device.init(), device.has_disabled(2)), (Ok(()), false));
 }
 
+#[test]
+fn a_busy_device_is_no_verdict_on_its_kernels() {
+    let device = probe(&["BUSY=1"], &["VERSION=13000"]).unwrap()[0];
+    let busy = Error::Runtime("CUDA: the device is busy".into());
+    assert_eq!(multiply(device, &Options::default()), Err(busy));
+    assert_eq!(multiply(device, &Options::default()), Ok(("right", vec![3.0, 8.0])));
+}
+
 #[rstest]
 fn init_fails_if_no_kernel_does_all_that_it_claims(
     #[values(

@@ -116,7 +116,7 @@ impl Shim {
     }
 
     /// A forked child has the runtime's state but none of its threads, so a call may wait for ever.
-    pub(crate) fn refuse_after_fork(&self) -> Result<()> {
+    fn refuse_after_fork(&self) -> Result<()> {
         let own = fork::depth();
         if *self.owner.get_or_init(|| own) == own {
             return Ok(());
