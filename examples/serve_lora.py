@@ -12,7 +12,7 @@ HIDDEN, WIDTH, RANKS = 256, 512, [8, 64, 12]
 
 
 class MultiLoraLinear(torch.nn.Linear):
-    """Each adapter has a slot of the largest rank, of which only its own part is read."""
+    """Each adapter has room for the largest rank, of which only its own part is read."""
 
     def __init__(self, device: str) -> None:
         super().__init__(HIDDEN, WIDTH, bias=False, device=device, dtype=torch.bfloat16)

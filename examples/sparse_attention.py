@@ -23,11 +23,11 @@ def softmax(scores: Tensor, layout: BlockLayout) -> Tensor:
     scores = scores.masked_fill(~may_attend(queries[:, :, None], keys[:, None]), -torch.inf)
 
     heads, rows, _ = layout.shape
-    line, per_line = head * rows + row, scores.new_zeros(len(scores), heads * rows, BLOCK)
-    maxima, places = scores.detach().amax(3), line[None, :, None].expand(scores.shape[:3])
-    largest = per_line.scatter_reduce(1, places, maxima, "amax", include_self=False)
-    weights = (scores - largest[:, line, :, None]).exp()
-    return weights / per_line.index_add(1, line, weights.sum(3))[:, line, :, None]
+    block_row, per_row = head * rows + row, scores.new_zeros(len(scores), heads * rows, BLOCK)
+    maxima, places = scores.detach().amax(3), block_row[None, :, None].expand(scores.shape[:3])
+    largest = per_row.scatter_reduce(1, places, maxima, "amax", include_self=False)
+    weights = (scores - largest[:, block_row, :, None]).exp()
+    return weights / per_row.index_add(1, block_row, weights.sum(3))[:, block_row, :, None]
 
 
 def attention(q: Tensor, k: Tensor, v: Tensor, layout: BlockLayout) -> Tensor:

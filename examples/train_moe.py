@@ -28,7 +28,7 @@ def looped_linear(rows: Tensor, weights: Tensor, offs: Tensor) -> Tensor:
 
 
 class Experts(nn.Module):
-    """SwiGLU experts with f32 weights, whose products run in `dtype`."""
+    """SwiGLU experts with f32 weights, whose GEMMs run in `dtype`."""
 
     def __init__(self, linear: Linear, dtype: torch.dtype) -> None:
         super().__init__()

@@ -29,6 +29,45 @@ pub enum Error {
     BadOffsets(String),
 }
 
+impl Error {
+    /// The message in parts that alternate between text and the name of an operand or option, and
+    /// that begin and end with text. A wrapper can give those the names that its caller knows.
+    ///
+    /// ```
+    /// let error = groupmm::Error::InvalidArgument("`out[1]` overlaps `a`".into());
+    /// assert_eq!(error.parts(), ["`", "out", "[1]` overlaps `", "a", "`"]);
+    /// ```
+    pub fn parts(&self) -> Vec<&str> {
+        let message = match self {
+            // A message about an environment variable quotes its value, which is no operand.
+            Self::InvalidArgument(text) | Self::InvalidType(text)
+                if !text.starts_with("GROUPMM_") =>
+            {
+                text
+            }
+            Self::InvalidArgument(text)
+            | Self::InvalidType(text)
+            | Self::Unsupported(text)
+            | Self::Unavailable(text)
+            | Self::OutOfMemory(text)
+            | Self::Runtime(text)
+            | Self::BadOffsets(text) => return vec![text],
+        };
+        let (mut parts, mut taken) = (Vec::new(), 0);
+        for (quote, _) in message.match_indices('`').step_by(2) {
+            let (start, rest) = (quote + 1, &message[quote + 1..]);
+            let after = rest.trim_start_matches(|c: char| c.is_ascii_alphanumeric() || c == '_');
+            if after.len() < rest.len() && after.starts_with(['`', '[']) {
+                let end = message.len() - after.len();
+                parts.extend([&message[taken..start], &message[start..end]]);
+                taken = end;
+            }
+        }
+        parts.push(&message[taken..]);
+        parts
+    }
+}
+
 /// The result of any fallible call.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
 

@@ -1,6 +1,6 @@
 """Grouped GEMM: many matrix products of different sizes in one launch.
 
-The products are in `groupmm.torch`. Importing this package creates no GPU context.
+The GEMMs are in `groupmm.torch`. Importing this package creates no GPU context.
 """
 
 from __future__ import annotations
@@ -15,11 +15,32 @@ from types import ModuleType
 from typing import TYPE_CHECKING, TypedDict
 
 from . import _native
+from ._errors import (
+    ArgumentError,
+    ArgumentTypeError,
+    ArgumentValueError,
+    NotDifferentiableError,
+    UnsupportedOptionError,
+    rename_operands,
+)
 
 if TYPE_CHECKING:
     from torch import device as TorchDevice
 
-__all__ = ["BackendInfo", "DeviceInfo", "__version__", "check_device", "devices", "init"]
+__all__ = [
+    "ArgumentError",
+    "ArgumentTypeError",
+    "ArgumentValueError",
+    "BackendInfo",
+    "DeviceInfo",
+    "NotDifferentiableError",
+    "UnsupportedOptionError",
+    "__version__",
+    "check_device",
+    "devices",
+    "init",
+    "rename_operands",
+]
 __version__ = _native.VERSION
 
 

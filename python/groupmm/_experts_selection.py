@@ -12,7 +12,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from torch import nn
 
-from ._errors import UnsupportedOptionError
+from . import UnsupportedOptionError
 
 NAME = "groupmm"
 
@@ -21,7 +21,9 @@ _Request: TypeAlias = str | dict[str, Any] | None
 
 
 class _Refusal(UnsupportedOptionError):
-    """Its message is a model's name, a space, and the reason."""
+    """It keeps its reason, so that an outer model can give it under its own name."""
+
+    reason: str | None
 
 
 class _Part(NamedTuple):
@@ -119,21 +121,23 @@ def _fault(part: _Part) -> str | None:
     return None
 
 
-def _refusal(owner: Any, reason: str | None) -> _Refusal:
-    return _Refusal(
-        f'{type(owner).__name__} cannot use `experts_implementation="{NAME}"`: {reason}'
+def _refusal(owner: type, reason: str | None) -> _Refusal:
+    error = _Refusal(
+        f'{{}} cannot use `experts_implementation="{NAME}"`: {{}}', owner.__name__, reason
     )
+    error.reason = reason
+    return error
 
 
 def _check(model: Any, request: _Request = None) -> list[_Part]:
     """A model, or a part of one, that has no experts takes any name."""
     parts = _parts(model, request)
     if faulty := [part for part in parts if part.wanted == NAME and _fault(part)]:
-        raise _refusal(model, _fault(max(faulty, key=_is_named_experts)))
+        raise _refusal(type(model), _fault(max(faulty, key=_is_named_experts)))
     if _mentions_groupmm(request):
         wanted = {part.wanted for part in parts if _dispatches(part.module) or _fault(part)}
         if wanted == {None}:
-            raise _refusal(model, f"{request} names no config that has experts")
+            raise _refusal(type(model), f"{request} names no config that has experts")
     return parts
 
 
@@ -170,7 +174,7 @@ def _checking_constructor(constructor: Any) -> Any:
         try:
             result = constructor.__func__(cls, *arguments, **keywords)
         except _Refusal as error:  # of a model inside this one, perhaps
-            error.args = (f"{cls.__name__} {str(error).partition(' ')[2]}",)
+            error.parts = _refusal(cls, error.reason).parts
             raise
         if _mentions_groupmm(request):
             _select(_check(result[0] if isinstance(result, tuple) else result, request))
@@ -196,7 +200,7 @@ def _checking_keys(setting: Any) -> Any:
         if isinstance(request, dict) and _mentions_groupmm(request):
             known = {key: request.get(key) for key in ("", *config.sub_configs)}
             if not _mentions_groupmm(known):
-                raise _refusal(config, f"{request} names no config that has experts")
+                raise _refusal(type(config), f"{request} names no config that has experts")
         setting.fset(config, request)
 
     return setting.setter(assign)

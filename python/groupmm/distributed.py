@@ -7,11 +7,9 @@ from typing import Any, cast
 import torch
 from torch import Tensor, distributed, nn
 from torch.nn import functional
-from torch.nn.parallel import DistributedDataParallel
 
-from .torch import moe
-from .torch._autocast import compute_dtype
-from .torch._routing import Routing, route, unweighted_dtype
+from ._pytorch import active_ddp
+from .torch import Routing, compute_dtype, moe
 
 __all__ = ["ExpertParallel"]
 
@@ -118,7 +116,7 @@ class ExpertParallel(nn.Module):
         the device once, since an all-to-all takes its counts on the host.
         """
         self._check(x, expert_ids, expert_weights)
-        routing = route(expert_ids, self.experts)
+        routing = Routing(expert_ids, self.experts)
         rows = routing.gather(x.to(compute_dtype(self.w_in)))
         counts, sent, received, trains = self._exchange_counts(routing, rows)
 
@@ -129,17 +127,13 @@ class ExpertParallel(nn.Module):
         return routing.combine(results, expert_weights).to(x.dtype)
 
     def _check(self, x: Tensor, expert_ids: Tensor, expert_weights: Tensor) -> None:
-        ddp: Any = DistributedDataParallel._get_active_ddp_module()  # type: ignore[no-untyped-call]
-        if ddp is not None and {id(self.w_in), id(self.w_out)}.intersection(
-            map(id, ddp._module_parameters)
-        ):
-            ranks = distributed.get_process_group_ranks(ddp.process_group)
+        group, replicated = active_ddp()
+        if {id(self.w_in), id(self.w_out)}.intersection(map(id, replicated)):
+            ranks = distributed.get_process_group_ranks(group)
             self._refuse_copies("`DistributedDataParallel`", ranks)
         hidden = self.w_in.shape[1]
         if x.dim() != 2 or x.shape[1] != hidden:
             raise ValueError(f"`x` has shape {list(x.shape)}, but must be [tokens, {hidden}]")
-        if expert_ids.is_floating_point():
-            raise TypeError(f"`expert_ids` is {expert_ids.dtype}, but must hold integers")
         shape = expert_ids.shape
         if len(shape) != 2 or shape[0] != len(x) or shape[1] < 1 or shape != expert_weights.shape:
             raise ValueError(
@@ -177,6 +171,6 @@ class ExpertParallel(nn.Module):
         experts = torch.arange(share, device=counts.device).repeat(self.ranks)
         experts = experts.repeat_interleave(counts.flatten(), output_size=len(arrived))
         ids, ones = experts.unsqueeze(1), arrived.new_ones(len(arrived), 1)
-        return moe(
-            arrived, self.w_in, self.w_out, ids, ones, out_dtype=unweighted_dtype(arrived.dtype)
-        )
+        # Weighting may bring a result into the range of f16, so it stays in f32 until then.
+        dtype = torch.float32 if arrived.dtype == torch.float16 else None
+        return moe(arrived, self.w_in, self.w_out, ids, ones, out_dtype=dtype)

@@ -10,10 +10,8 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from ._experts_selection import NAME, check_models
-from .torch import fp8_grouped_mm, grouped_mm, moe, quantize_fp8
-from .torch._autocast import compute_dtype
-from .torch._overrides import may_take_over
-from .torch._routing import route, unweighted_dtype
+from ._pytorch import is_foreign
+from .torch import Routing, compute_dtype, fp8_grouped_mm, grouped_mm, moe, quantize_fp8
 
 __all__ = ["register"]
 
@@ -21,7 +19,7 @@ __all__ = ["register"]
 _DEFAULT_GATE = "transformers.integrations.moe._default_apply_gate"
 _FP8_GATE = "transformers.integrations.finegrained_fp8.FP8Experts._apply_gate"
 _GPT_OSS_GATE = "transformers.models.gpt_oss.modeling_gpt_oss.GptOssExperts._apply_gate"
-_CURVES = {
+_FUNCTIONS = {
     "transformers.activations.SiLUActivation": "silu",
     "transformers.activations.GELUActivation": "gelu",
     "transformers.activations.GELUTanh": "gelu_tanh",
@@ -52,16 +50,16 @@ def _name(definition: Any) -> str:
     return f"{definition.__module__}.{definition.__qualname__}"
 
 
-def _curve(act_fn: Any) -> str | None:
+def _function(act_fn: Any) -> str | None:
     if type(act_fn) is nn.GELU:
         return "gelu" if act_fn.approximate == "none" else "gelu_tanh"
-    return "silu" if act_fn is functional.silu else _CURVES.get(_name(type(act_fn)))
+    return "silu" if act_fn is functional.silu else _FUNCTIONS.get(_name(type(act_fn)))
 
 
 def _activation(module: Any) -> dict[str, Any] | None:
     """The arguments of `moe` for the module's activation, if it is one that `moe` has."""
     if not module.has_gate:
-        found = _curve(module.act_fn)
+        found = _function(module.act_fn)
     elif "_apply_gate" in vars(module):
         return None
     elif (gate := _name(type(module)._apply_gate)) == _GPT_OSS_GATE:
@@ -70,7 +68,7 @@ def _activation(module: Any) -> dict[str, Any] | None:
         extras = "gate_softcap", "swiglu_alpha", "limit"
         is_plain = gate == _FP8_GATE and all(getattr(module, x, None) is None for x in extras)
         is_known = gate == _DEFAULT_GATE or is_plain
-        found = _GATED.get(_curve(module.act_fn) or "") if is_known else None
+        found = _GATED.get(_function(module.act_fn) or "") if is_known else None
     return None if found is None else {"activation": found}
 
 
@@ -118,8 +116,8 @@ def _forward(
     second = _projection(module, "down_proj")
     x = hidden_states.to(compute_dtype(second.weight if second.scale is None else hidden_states))
     activation = _activation(module)
-    # Such weights, as torchao's are, can be asked for one product at a time, but not for a layer.
-    is_wrapped = may_take_over(first.weight) or may_take_over(second.weight)
+    # Such weights, as torchao's are, can be asked for one GEMM at a time, but not for a layer.
+    is_wrapped = is_foreign(type(first.weight)) or is_foreign(type(second.weight))
     if activation is None or is_wrapped or getattr(module, "has_post_expert_norm", False):
         y = _step_by_step(module, (first, second), x, top_k_index, top_k_weights)
     else:
@@ -142,22 +140,23 @@ def _forward(
 def _step_by_step(
     module: Any, projections: tuple[_Projection, ...], x: Tensor, ids: Tensor, weights: Tensor
 ) -> Tensor:
-    """For a module with a gate, a norm or products of its own.
+    """For a module with a gate, a norm or GEMMs of its own.
 
-    The products leave zeros for the slots of other ranks' experts, and take no gradient from them.
+    The GEMMs leave zeros for the slots of other ranks' experts, and take no gradient from them.
     """
-    routing = route(ids, module.num_experts)
+    routing = Routing(ids, module.num_experts)
     rows = projections[0].apply(routing.gather(x), routing.offs, x.dtype)
     rows = module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
     # A norm is the module's own code, which takes the module's own type.
     has_norm = getattr(module, "has_post_expert_norm", False)
-    dtype = x.dtype if has_norm else unweighted_dtype(x.dtype)
-    rows = projections[1].apply(rows, routing.offs, dtype)
+    # Weighting may bring a result into the range of f16, so it stays in f32 until then.
+    unweighted = torch.float32 if x.dtype == torch.float16 else x.dtype
+    rows = projections[1].apply(rows, routing.offs, x.dtype if has_norm else unweighted)
 
     if has_norm:
-        is_foreign = (routing.experts == module.num_experts).unsqueeze(1)
+        is_elsewhere = (routing.row_experts == module.num_experts).unsqueeze(1)
         # A norm of zeros may be NaN, which would reach the gradient of its parameters.
-        rows = rows.masked_fill(is_foreign, 1)
-        expert_ids = routing.experts.clamp(max=module.num_experts - 1).long()
-        rows = module._apply_post_expert_norm(rows, expert_ids).masked_fill(is_foreign, 0)
-    return routing.combine(rows, weights)
+        rows = rows.masked_fill(is_elsewhere, 1)
+        expert_ids = routing.row_experts.clamp(max=module.num_experts - 1).long()
+        rows = module._apply_post_expert_norm(rows, expert_ids).masked_fill(is_elsewhere, 0)
+    return routing.combine(rows.float() if rows.dtype == torch.float16 else rows, weights)

@@ -45,7 +45,11 @@ pub fn address(tensor: &Object<'_>, dtype: DType) -> PyResult<Option<usize>> {
     if !storage.getattr("device")?.getattr("type")?.eq("meta")? {
         return Ok(None);
     }
-    let key = storage.getattr("_cdata")?.extract()?;
+    let key = tensor
+        .py()
+        .import("groupmm._pytorch")?
+        .call_method1("storage_id", (&storage,))?
+        .extract()?;
     let bytes: usize = storage.call_method0("nbytes")?.extract()?;
     let offset: usize = tensor.call_method0("storage_offset")?.extract()?;
     Ok(ADDRESSES.with_borrow_mut(|addresses| {

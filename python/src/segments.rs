@@ -2,55 +2,56 @@
 #![allow(unsafe_code)]
 
 use groupmm::{Operand, Product, RankDim, Segments, Weights, raw};
-use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
-use pyo3::types::PyTuple;
+use pyo3::types::PyList;
 
-use crate::call::{convert, given, launch, options, output, output_dtype};
-use crate::raise;
-use crate::tensors::{Held, Name, Object, Torch, collect_list, map_each};
+use crate::call::{launch, options, output};
+use crate::errors::{bad_type, raise};
+use crate::field::{Field, field};
+use crate::tensors::{Held, Object, collect_list, map_each};
 
-/// `SegmentCall` of `groupmm/torch/_segment_call.py`.
-#[derive(FromPyObject)]
-pub struct SegmentCall<'py>(
-    /// "lora", or the dimension that a rank limits.
-    Object<'py>,
-    /// `x`.
-    Object<'py>,
-    /// The weights, or each slice's `lora_a` and `lora_b` in turn.
-    Vec<Object<'py>>,
-    /// offs, ids, ranks and scales.
-    [Object<'py>; 4],
-    /// `out`, which for "lora" is a list, and `out_dtype`.
-    [Object<'py>; 2],
-    /// `Settings`.
-    [Object<'py>; 7],
-);
+// `Segmented` of `groupmm/torch/_segment_call.py` says how `layouts` divides `weights`.
+const LAYOUT_LEN: usize = 6;
+const POINTERS: isize = -2;
 
 enum HeldWeights<'py> {
     Tensors(Operand<Held<'py>>),
-    /// The addresses, the offset, the shape and the strides.
-    Pointers(Held<'py>, usize, [usize; 2], [usize; 2]),
+    Pointers { addresses: Held<'py>, offset: usize, shape: [usize; 2], strides: [usize; 2] },
 }
 
 impl<'py> HeldWeights<'py> {
-    fn read(torch: &Torch, name: &'static str, object: &Object<'py>) -> PyResult<Self> {
-        if !object.is_instance_of::<PyTuple>() {
-            return torch.operand(name, object).map(Self::Tensors);
+    /// Its tensors begin at `next`, which moves past them.
+    fn read(
+        name: &'static str,
+        layout: &[Object<'py>],
+        tensors: &Bound<'py, PyList>,
+        next: &mut usize,
+    ) -> PyResult<Self> {
+        let (count, first): (isize, _) = (layout[0].extract()?, *next);
+        *next += usize::try_from(count).unwrap_or(1);
+        if count != POINTERS {
+            let value = if count < 0 {
+                tensors.get_item(first)?
+            } else {
+                tensors.get_slice(first, *next).into_any()
+            };
+            return Field { name, value }.operand().map(Self::Tensors);
         }
-        let [addresses, offset, shape, strides]: [Object<'py>; 4] = object.extract()?;
-        Ok(Self::Pointers(
-            torch.tensor(Name("addresses", None), &addresses)?,
-            convert("offset", &offset, "a non-negative integer")?,
-            convert("shape", &shape, "two non-negative integers")?,
-            convert("strides", &strides, "two non-negative integers")?,
-        ))
+        let number =
+            |name, place: usize, kind| Field { name, value: layout[place].clone() }.convert(kind);
+        let (one, two) = ("a non-negative integer", "two non-negative integers");
+        Ok(Self::Pointers {
+            addresses: Field { name: "addresses", value: tensors.get_item(first)? }.tensor()?,
+            offset: number("offset", 1, one)?,
+            shape: [number("shape", 2, two)?, number("shape", 3, two)?],
+            strides: [number("strides", 4, two)?, number("strides", 5, two)?],
+        })
     }
 
     fn weights(&self) -> PyResult<Weights<'_>> {
         match self {
             Self::Tensors(tensors) => map_each(tensors, Held::input).map(Weights::from),
-            Self::Pointers(addresses, offset, shape, strides) => {
+            Self::Pointers { addresses, offset, shape, strides } => {
                 let addresses = addresses.input()?;
                 // SAFETY: `WeightPointers` asks of its maker what this asks of us.
                 Ok(unsafe { raw::weight_pointers(addresses, *offset, *shape, *strides) })
@@ -59,40 +60,43 @@ impl<'py> HeldWeights<'py> {
     }
 }
 
-fn segments_of<'a>(tables: &'a [Option<Held<'_>>]) -> PyResult<Segments<'a>> {
-    let table = |index: usize| tables[index].as_ref().map(Held::input).transpose();
-    Segments::from_tables(table(0)?, table(1)?, table(2)?, table(3)?).map_err(raise)
-}
-
 /// Runs the call on PyTorch's current stream, and returns its output.
 #[pyfunction]
-pub fn segments(call: SegmentCall<'_>) -> PyResult<Object<'_>> {
-    let SegmentCall(kind, x, weights, tables, [out, out_dtype], settings) = &call;
-    let (torch, kind) = (Torch::get(kind.py())?, kind.extract::<&str>()?);
-    let x = torch.tensor(Name("x", None), x)?;
-    let table = |(name, table)| given(table).map(|t| torch.tensor(Name(name, None), t)).transpose();
-    let tables = ["offs", "ids", "ranks", "scales"].into_iter().zip(tables).map(table);
-    let tables = tables.collect::<PyResult<Vec<_>>>()?;
-    let (segments, options) = (segments_of(&tables)?, options(torch, settings, Some(&x), out)?);
+pub fn segments<'py>(call: &Object<'py>) -> PyResult<Object<'py>> {
+    let (kind, x) = (field!(call, "kind").value, field!(call, "x").tensor()?);
+    let kind = kind.extract::<&str>()?;
+    let tables = [
+        field!(call, "offs").optional_tensor()?,
+        field!(call, "ids").optional_tensor()?,
+        field!(call, "ranks").optional_tensor()?,
+        field!(call, "scales").optional_tensor()?,
+    ];
+    let [offs, ids, ranks, scales] =
+        tables.each_ref().map(|x| x.as_ref().map(Held::input).transpose());
+    let segments = Segments::from_tables(offs?, ids?, ranks?, scales?).map_err(raise)?;
+    let options = options(call, Some(&x))?;
     let names: &[_] = if kind == "lora" { &["lora_a", "lora_b"] } else { &["weights"] };
-    let read = |(index, object)| HeldWeights::read(torch, names[index % names.len()], object);
-    let weights = collect_list(weights.iter().enumerate().map(read))?;
+    let (tensors, mut next) = (field!(call, "weights").value.cast_into::<PyList>()?, 0);
+    let layouts = collect_list(field!(call, "layouts").value.cast::<PyList>()?.iter().map(Ok))?;
+    let read = |(index, layout)| {
+        HeldWeights::read(names[index % names.len()], layout, &tensors, &mut next)
+    };
+    let weights = collect_list(layouts.chunks_exact(LAYOUT_LEN).enumerate().map(read))?;
 
     if kind == "lora" {
-        let ys = torch.operand("y", out)?;
-        let slices = ys.as_slice().iter().zip(weights.chunks_exact(2));
-        let slices =
-            slices.map(|(y, pair)| Ok((y.output()?, pair[0].weights()?, pair[1].weights()?)));
-        let slices = collect_list(slices)?;
-        let plan = groupmm::lora(x.input()?, slices, &segments, &options).map_err(raise)?;
-        return launch(plan, &x).map(|()| out.clone());
+        let y = Field { name: "y", ..field!(call, "out") };
+        let ys = y.operand()?;
+        let outputs = ys.as_slice().iter().zip(weights.chunks_exact(2));
+        let outputs =
+            outputs.map(|(y, pair)| Ok((y.output()?, pair[0].weights()?, pair[1].weights()?)));
+        let plan = groupmm::lora(x.input()?, collect_list(outputs)?, &segments, &options);
+        return launch(plan.map_err(raise)?, &x).map(|()| y.value);
     }
-    let [weights] = &weights[..] else { return Err(PyTypeError::new_err("pass one `weights`")) };
-    let rank_dim = if kind == "k" { RankDim::K } else { RankDim::N };
-    let dtype = output_dtype(torch, out_dtype, Some(&x))?;
+    let [weights] = &weights[..] else { return Err(bad_type("pass one `weights`")) };
+    let rank_dim = if kind == "n" { RankDim::N } else { RankDim::K };
     let product =
         Product::segments(x.input()?, weights.weights()?, &segments, rank_dim).map_err(raise)?;
-    let (out, outputs) = output(out, product.result_shape(), Some(&x), dtype)?;
+    let (out, outputs) = output(call, product.result_shape(), Some(&x))?;
     let plan = product.plan(map_each(&outputs, Held::output)?, &options).map_err(raise)?;
     launch(plan, &x).map(|()| out)
 }

@@ -5,16 +5,17 @@
 use std::fmt;
 
 use groupmm::{
-    BackendKind, DType, Device, MAX_DIMENSION, MAX_GROUPS, Operand, Tensor, TensorMut, raw,
+    BackendKind, DType, Device, Error, MAX_DIMENSION, MAX_GROUPS, Operand, Tensor, TensorMut, raw,
 };
-use pyo3::exceptions::{PyMemoryError, PyTypeError, PyValueError};
+use pyo3::exceptions::PyMemoryError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
 use pyo3::types::{PyDict, PyList, PyTuple};
 use smallvec::SmallVec;
 
-use crate::{dry_run, raise};
+use crate::dry_run;
+use crate::errors::{bad_value, raise, raise_quoting};
 
 pub type Object<'py> = Bound<'py, PyAny>;
 
@@ -28,10 +29,15 @@ const DTYPES: [(&str, DType); 7] = [
     ("int64", DType::I64),
 ];
 
+/// No storage is as large as this (32 TiB), and most addresses are higher.
+const MAX_STORAGE_BYTES: usize = 1 << 45;
+
 pub struct Torch {
     module: Py<PyModule>,
     tensor: Py<PyAny>,
     methods: Methods,
+    /// From a GPU's number to the handle of its current stream.
+    raw_stream: Py<PyAny>,
     dtypes: Vec<(Py<PyAny>, DType)>,
     /// PyTorch for ROCm calls its GPUs `cuda` too.
     gpus: BackendKind,
@@ -130,6 +136,10 @@ impl Torch {
                     storage_offset: method("storage_offset")?,
                     stride: method("stride")?,
                 },
+                raw_stream: py
+                    .import("groupmm._pytorch")?
+                    .call_method0("raw_stream_getter")?
+                    .unbind(),
                 tensor: tensor.unbind(),
                 dtypes: dtypes.collect::<PyResult<_>>()?,
                 gpus: if is_rocm { BackendKind::Ck } else { BackendKind::Cutlass },
@@ -145,15 +155,16 @@ impl Torch {
     pub fn dtype(&self, name: Name, dtype: &Object<'_>) -> PyResult<DType> {
         let known = self.dtypes.iter().find(|(known, _)| dtype.is(known));
         known.map(|&(_, dtype)| dtype).ok_or_else(|| {
-            PyTypeError::new_err(format!("{name} is {dtype}, but {}", type_rule(name, dtype)))
+            let rule = format!("{name} is {{}}, but {}", type_rule(name, dtype));
+            raise_quoting(Error::InvalidType(rule), dtype)
         })
     }
 
     pub fn tensor<'py>(&self, name: Name, object: &Object<'py>) -> PyResult<Held<'py>> {
         let py = object.py();
         if !self.is_tensor(object)? {
-            let kind = object.get_type().name()?;
-            return Err(PyTypeError::new_err(format!("{name} is a {kind}, but must be a tensor")));
+            let rule = format!("{name} is a {{}}, but must be a tensor");
+            return Err(raise_quoting(Error::InvalidType(rule), object.get_type().name()?));
         }
         if let Some(held) = self.without_memory(name, object)? {
             return Ok(held);
@@ -167,13 +178,11 @@ impl Torch {
             (Device::cpu(), 0)
         } else {
             let device = object.getattr("device")?;
-            return Err(PyValueError::new_err(format!(
-                "{name} is on {device}, but must be on cpu or cuda"
-            )));
+            return Err(bad_value(format!("{name} is on {device}, but must be on cpu or cuda")));
         };
         if call(&methods.is_neg)?.is_truthy()? {
             if matches!(name.0, "out" | "y") {
-                return Err(PyValueError::new_err(format!("{name} is a lazily negated view")));
+                return Err(bad_value(format!("{name} is a lazily negated view")));
             }
             return self.tensor(name, &object.call_method0("resolve_neg")?);
         }
@@ -181,14 +190,15 @@ impl Torch {
         let read = || {
             let address: usize = call(&methods.data_ptr)?.extract()?;
             // A view of freed storage, such as FSDP leaves, has only its offset for an address.
-            let offset: usize = call(&methods.storage_offset)?.extract()?;
-            let address = if address == offset * dtype.bytes() { 0 } else { address };
+            let offset = || call(&methods.storage_offset)?.extract::<usize>();
+            let is_freed = address < MAX_STORAGE_BYTES && address == offset()? * dtype.bytes();
+            let address = if is_freed { 0 } else { address };
             let shape = lengths(&object.getattr(intern!(py, "shape"))?)?;
             let strides = lengths(&call(&methods.stride)?)?;
             Ok(Held { object: object.clone(), device, ordinal, address, dtype, shape, strides })
         };
         read().map_err(|cause: PyErr| {
-            PyTypeError::new_err(format!("{name} must be a dense tensor: {cause}"))
+            raise_quoting(Error::InvalidType(format!("{name} must be a dense tensor: {{}}")), cause)
         })
     }
 
@@ -238,8 +248,9 @@ impl Torch {
                 self.dtypes.iter().find(|(_, known)| *known == dtype).expect("it is listed");
             keywords.set_item(intern!(py, "dtype"), dtype)?;
         }
-        // Spread over the arguments, a scalar's shape would be none.
-        let lengths = (PyTuple::new(py, shape)?,);
+        // PyTorch parses separate lengths faster than a tuple, but a scalar has none.
+        let lengths = PyTuple::new(py, shape)?;
+        let lengths = if shape.is_empty() { PyTuple::new(py, [lengths])? } else { lengths };
         let object =
             like.object.call_method(intern!(py, "new_empty"), lengths, keywords.as_ref())?;
         // All else is known, and cheaper not to ask.
@@ -255,7 +266,7 @@ impl Torch {
     }
 
     /// Bytes from PyTorch's allocator, on the device of `like`. Storage costs half of a tensor.
-    pub fn scratch<'py>(&self, like: &Held<'py>, bytes: usize) -> PyResult<Object<'py>> {
+    pub fn workspace<'py>(&self, like: &Held<'py>, bytes: usize) -> PyResult<Object<'py>> {
         let (py, keywords) = (like.object.py(), PyDict::new(like.object.py()));
         keywords.set_item(intern!(py, "device"), like.object.getattr(intern!(py, "device"))?)?;
         self.module.bind(py).call_method(intern!(py, "UntypedStorage"), (bytes,), Some(&keywords))
@@ -266,12 +277,10 @@ impl Torch {
         if tensor.is_on_cpu() {
             return Ok(0);
         }
-        let py = tensor.object.py();
-        let native = self.module.bind(py).getattr(intern!(py, "_C"))?;
-        native.call_method1(intern!(py, "_cuda_getCurrentRawStream"), (tensor.ordinal,))?.extract()
+        self.raw_stream.bind(tensor.object.py()).call1((tensor.ordinal,))?.extract()
     }
 
-    /// What PyTorch's own products on a GPU do.
+    /// What PyTorch's own GEMMs on a GPU do.
     pub fn allows_tf32(&self, py: Python<'_>) -> PyResult<bool> {
         let path = ["backends", "cuda", "matmul", "fp32_precision"];
         let module = self.module.bind(py).clone().into_any();
@@ -280,11 +289,11 @@ impl Torch {
 }
 
 /// The core checks this too, but only after the result has been allocated.
-pub fn check_result(shape: &[usize]) -> PyResult<()> {
+fn check_result(shape: &[usize]) -> PyResult<()> {
     if shape.iter().all(|&len| len <= MAX_DIMENSION) {
         return Ok(());
     }
-    Err(PyValueError::new_err(format!(
+    Err(bad_value(format!(
         "the result would have shape {shape:?}; the limit for a dimension is {MAX_DIMENSION} (2^30)"
     )))
 }
@@ -294,14 +303,20 @@ pub fn check_group_count(name: &str, groups: usize) -> PyResult<()> {
     if groups <= MAX_GROUPS {
         return Ok(());
     }
-    Err(PyValueError::new_err(format!(
-        "`{name}` has {groups} groups; the limit is {MAX_GROUPS} (2^20)"
-    )))
+    Err(bad_value(format!("`{name}` has {groups} groups; the limit is {MAX_GROUPS} (2^20)")))
 }
 
 impl Held<'_> {
     pub fn shape(&self) -> &[usize] {
         &self.shape
+    }
+
+    /// Swaps the last two dimensions, if it has two.
+    pub fn transpose(&mut self) {
+        if let Some(rows) = self.shape.len().checked_sub(2) {
+            self.shape.swap(rows, rows + 1);
+            self.strides.swap(rows, rows + 1);
+        }
     }
 
     pub fn is_on_cpu(&self) -> bool {

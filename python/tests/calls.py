@@ -1,4 +1,4 @@
-"""A small valid call of every public product, for the tests that must hold for all of them."""
+"""A small valid call of every public GEMM, for the tests that must hold for all of them."""
 
 from collections.abc import Callable
 from typing import NamedTuple

@@ -46,21 +46,21 @@ def _seeded():
 
 class Launches:
     def __init__(self, is_grouped):
-        self.is_grouped, self.products = is_grouped, []
+        self.is_grouped, self.gemms = is_grouped, []
 
     def assert_passes(self, passes, groups):
-        assert len(self.products) == passes * (1 if self.is_grouped else groups)
+        assert len(self.gemms) == passes * (1 if self.is_grouped else groups)
 
 
 @pytest.fixture(params=["1", "0"], ids=["grouped", "looped"])
 def te_launches(request, monkeypatch):
-    """Runs a test in both modes of the Transformer Engine layer, and records its products."""
+    """Runs a test in both modes of the Transformer Engine layer, and records its GEMMs."""
     monkeypatch.setenv("NVTE_USE_CUTLASS_GROUPED_GEMM", request.param)
     launches, native = Launches(request.param == "1"), _native.multiply
 
     def multiply(call):
-        if call[0] != "column_sums":
-            launches.products.append(call)
+        if call.form != "column_sums":
+            launches.gemms.append(call)
         return native(call)
 
     monkeypatch.setattr(_native, "multiply", multiply)

@@ -10,7 +10,7 @@ SIZES = [5, 0, 19]  # of 30 rows
 
 
 def wgrad_loop(x, dy):
-    return reference.depth(x.flatten(0, -2).T, dy.flatten(0, -2), SIZES)
+    return reference.ragged_k(x.flatten(0, -2).T, dy.flatten(0, -2), SIZES)
 
 
 def lists_loop(a0, a1, b0, b1, bias0, bias1):
@@ -39,7 +39,7 @@ FORMS = {
         lambda offs, w, x, bias: grouped_mm(w, x, offs, bias=bias),
         lambda w, x, bias: reference.rows(x.T, w.mT, SIZES, bias).T,
     ),
-    "depth": (
+    "ragged k": (
         [(30, 16), (30, 8), (3, 8)],
         lambda offs, x, dy, bias: grouped_mm(x.T, dy, offs, bias=bias),
         lambda x, dy, bias: wgrad_loop(x, dy) + bias[:, None],

@@ -28,7 +28,7 @@ def rows(a, b, sizes, bias=None, alpha=1.0):
     )
 
 
-def depth(a, b, sizes):
+def ragged_k(a, b, sizes):
     return torch.stack([a[:, s:e].double() @ b[s:e].double() for s, e in spans(sizes)])
 
 

@@ -63,7 +63,7 @@ def test_the_tail_is_zero_in_every_step(device):
         assert not x.grad[40:].any()
 
 
-def test_an_f32_result_rounds_its_gradient_for_the_factors_only(device):
+def test_an_f32_result_rounds_its_gradient_for_the_operands_only(device):
     x, w = integers(8, 16, device=device, grad=True), integers(1, 16, 8, device=device)
     bias = torch.zeros(1, 8, device=device, requires_grad=True)
     y = grouped_mm(x, w, sizes=[8], bias=bias, out_dtype=torch.float32)
@@ -111,11 +111,11 @@ def test_out_is_not_differentiable(device):
     out = x.new_empty(30, 8)
     with pytest.raises(ValueError, match="`out` does not support automatic differentiation"):
         grouped_mm(x, w, sizes=SIZES, out=out)
-    product = out * x[:, :8]
+    scaled = out * x[:, :8]
     with torch.no_grad():
         grouped_mm(x, w, sizes=SIZES, out=out)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
-        product.sum().backward()
+        scaled.sum().backward()
 
 
 def test_derivatives_that_are_not_supported_raise(device):

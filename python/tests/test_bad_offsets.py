@@ -32,7 +32,7 @@ def place(request):
 
 
 def in_fp8(x, w, offs):
-    a, b = (factor.to(torch.float8_e4m3fn) for factor in (x, w))
+    a, b = (operand.to(torch.float8_e4m3fn) for operand in (x, w))
     ones = torch.ones(3, device=x.device)
     return fp8_grouped_mm(a, b, ones[0], ones, offs, scaling="tensor")
 

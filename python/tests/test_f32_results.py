@@ -24,13 +24,13 @@ F16, F32 = torch.float16, torch.float32
 WIDE = {"out_dtype": F32}
 # Neither 16-bit type holds this, and sums of it are exact in f32.
 FINE = 1 + 2**-12
-# A size of dy outside f16's range, and one of the factors that brings their gradients back.
+# A size of dy outside f16's range, and one of the operands that brings their gradients back.
 EXTREMES = [(2.0**17, 2.0**-9), (2.0**-27, 2.0**7)]
 
 BIASED = {
     "rows": ([(24, 16), (3, 16, 8)], lambda a, b, **k: grouped_mm(a, b, sizes=[8] * 3, **k)),
     "columns": ([(3, 8, 16), (16, 24)], lambda a, b, **k: grouped_mm(a, b, [8, 16, 24], **k)),
-    "depth": ([(8, 24), (24, 8)], lambda a, b, **k: grouped_mm(a, b, [8, 16, 24], **k)),
+    "ragged k": ([(8, 24), (24, 8)], lambda a, b, **k: grouped_mm(a, b, [8, 16, 24], **k)),
     "batched": ([(3, 8, 16), (3, 16, 8)], grouped_mm),
     "list": ([(3, 8, 16), (3, 16, 8)], lambda a, b, **k: list_mm([*a], [*b], **k)),
 }
@@ -42,10 +42,10 @@ def added(x, a, b):
 
 
 def widely(function):
-    return lambda *factors: function(*factors, **WIDE)
+    return lambda *operands: function(*operands, **WIDE)
 
 
-PRODUCTS = {name: (shapes, widely(function)) for name, (shapes, function) in BIASED.items()} | {
+GEMMS = {name: (shapes, widely(function)) for name, (shapes, function) in BIASED.items()} | {
     "wgrad": ([(24, 16), (24, 8)], lambda x, dy: grouped_wgrad(x, dy, [8, 16, 24], **WIDE)),
     "segments": ([(24, 16), (3, 16, 8)], lambda x, w: segment_mm(x, w, ids=[2, 0] * 12, **WIDE)),
     "sdd": ([(32, 8), (8, 32)], lambda a, b: sdd(a, b, layout_beside(a), **WIDE)),
@@ -62,21 +62,21 @@ def gradients(results, leaves, size):
 @pytest.mark.parametrize("size", [2.0**17 * FINE, 2.0**-27 * FINE, FINE])
 @pytest.mark.parametrize("dtype", [F16, torch.bfloat16])
 @pytest.mark.parametrize("form", BIASED)
-def test_an_f32_bias_gets_the_column_sums(device, form, dtype, size):
+def test_an_f32_bias_gets_an_unrounded_gradient(device, form, dtype, size):
     shapes, function = BIASED[form]
-    factors = [integers(*shape, device=device, dtype=dtype) for shape in shapes]
+    operands = [integers(*shape, device=device, dtype=dtype) for shape in shapes]
     bias = torch.zeros(3, 8, device=device, requires_grad=True)
-    [found] = gradients(function(*factors, bias=bias, **WIDE), [bias], size)
+    [found] = gradients(function(*operands, bias=bias, **WIDE), [bias], size)
     assert_exact(found, torch.full_like(bias, 8 * size))
 
 
 @pytest.mark.parametrize("compiles", [False, True])
 @pytest.mark.parametrize(("size", "scale"), EXTREMES)
-@pytest.mark.parametrize("form", PRODUCTS)
+@pytest.mark.parametrize("form", GEMMS)
 def test_gradients_that_fit_f16_are_right(device, form, size, scale, compiles):
-    """They are linear in dy and in the other factor, and powers of two change no rounding."""
+    """They are linear in dy and in the other operand, and powers of two change no rounding."""
     torch.compiler.reset()
-    shapes, function = PRODUCTS[form]
+    shapes, function = GEMMS[form]
     plain = [integers(*shape, device=device, dtype=F32, grad=True) for shape in shapes]
     expected = gradients(function(*plain), plain, 1)
     leaves = [(scale * x).detach().half().requires_grad_() for x in plain]
@@ -109,7 +109,7 @@ def test_pointers_give_x_its_gradient(device, size, scale):
 
 
 @pytest.mark.parametrize(("size", "scale"), EXTREMES)
-def test_lora_keeps_the_range_between_its_products(device, size, scale):
+def test_lora_keeps_the_range_between_its_gemms(device, size, scale):
     shapes = (24, 16), (3, 16, 4), (3, 4, 8)
     plain = [integers(*shape, device=device, dtype=F32, grad=True) for shape in shapes]
     x, a = ((scale * leaf).detach().half().requires_grad_() for leaf in plain[:2])
@@ -159,7 +159,7 @@ def test_a_layer_of_experts(device, frozen, dtype, size, scale):
     ids = torch.tensor([[0, 1]] * 4, device=device)
     y = moe(**given, expert_ids=ids, activation="relu", **WIDE)
     for name, ours in zip(names, gradients(y, leaves, size * FINE), strict=True):
-        # All others come from a product, whose factor dy is rounded to 16 bits of precision.
+        # All others come from a GEMM, whose operand dy is rounded to 16 bits of precision.
         dy = size * FINE if name == "bias_out" else size
         [theirs] = gradients(expert_loop(**twins), [twins[name]], dy)
         assert torch.equal(ours, theirs.to(ours.dtype)), name
@@ -187,7 +187,7 @@ def test_experts_keep_a_range_that_their_rows_lack(device, is_listed):
 
 @pytest.mark.parametrize(("size", "gain"), [(2.0**12, 2.0**-15), (2.0**-12, 2.0**9)])
 def test_a_loss_scale_that_fits_f16_is_kept(device, size, gain):
-    """With a dy near 1, the rows between the products would vanish or overflow."""
+    """With a dy near 1, the rows between the GEMMs would vanish or overflow."""
     given = expert_layer(device, F16, 1)
     given["w_out"] *= gain
     given["expert_weights"] *= gain

@@ -1,4 +1,4 @@
-"""FP8 products against an f64 loop, and quantising against PyTorch's own conversion."""
+"""FP8 GEMMs against an f64 loop, and quantising against PyTorch's own conversion."""
 
 import pytest
 import torch
@@ -11,7 +11,7 @@ FORMATS = [torch.float8_e4m3fn, torch.float8_e4m3fnuz]
 SHAPES = {"tensor": [(), (3,)], "row": [(T,), (3, N)], "block": [(T, 3), (3, 3, 2)]}
 
 
-def product(device, scaling, dtype=torch.float8_e4m3fn):
+def gemm(device, scaling, dtype=torch.float8_e4m3fn):
     a, b = integers(T, K, device=device, dtype=dtype), integers(3, N, K, device=device, dtype=dtype)
     scales = [2.0 ** torch.randint(-2, 3, shape, device=device) for shape in SHAPES[scaling]]
     return a, b.mT, *scales, ends(SIZES, device)
@@ -28,8 +28,8 @@ def per_element(scales, scaling, shape):
 
 def expected(given, scaling, **options):
     a, b = (
-        factor.double() * per_element(scales, scaling, factor.shape)
-        for factor, scales in zip(given[:2], given[2:4], strict=True)
+        operand.double() * per_element(scales, scaling, operand.shape)
+        for operand, scales in zip(given[:2], given[2:4], strict=True)
     )
     return rows(a, b, SIZES, **options)
 
@@ -37,21 +37,21 @@ def expected(given, scaling, **options):
 @pytest.mark.parametrize("dtype", FORMATS)
 @pytest.mark.parametrize("scaling", SHAPES)
 def test_small_integers_are_exact(device, scaling, dtype):
-    given = product(device, scaling, dtype)
+    given = gemm(device, scaling, dtype)
     found = fp8_grouped_mm(*given, scaling=scaling)
     assert found.dtype == torch.bfloat16
     assert_exact(found, expected(given, scaling))
 
 
 def test_listed_weights_with_no_single_stride_are_packed(device):
-    a, b, *rest = given = product(device, "row")
+    a, b, *rest = given = gemm(device, "row")
     apart = b.new_empty(3, 2, K, N)[:, :, : K // 2].copy_(b.unflatten(1, (2, -1)))
     assert_exact(fp8_grouped_mm(a, list(apart), *rest, scaling="row"), expected(given, "row"))
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.float32])
 def test_options(device, dtype):
-    given, bias = product(device, "block"), integers(3, N, device=device)
+    given, bias = gemm(device, "block"), integers(3, N, device=device)
     wanted, options = expected(given, "block", bias=bias, alpha=2), {"bias": bias, "alpha": 2}
     assert_exact(fp8_grouped_mm(*given, scaling="block", out_dtype=dtype, **options), wanted)
     out = torch.ones(T, N, device=device, dtype=dtype)
@@ -61,8 +61,8 @@ def test_options(device, dtype):
 
 def test_row_scales_are_pytorch_s(gpu):
     if torch.cuda.get_device_capability() != (9, 0) or torch.version.hip:
-        pytest.skip("PyTorch has this product only on Hopper")
-    a, b, scale_a, scale_b, _ = product(gpu, "row")
+        pytest.skip("PyTorch has this GEMM only on Hopper")
+    a, b, scale_a, scale_b, _ = gemm(gpu, "row")
     given = a, b[..., :128], scale_a, scale_b[:, :128].contiguous(), ends([64, 0, 12], gpu)
     theirs = torch._scaled_grouped_mm(*given, out_dtype=torch.bfloat16)
     assert torch.equal(fp8_grouped_mm(*given, scaling="row"), theirs)
@@ -84,8 +84,8 @@ def test_quantising_is_a_division_and_one_rounding(device, scaling, dtype):
     assert torch.equal(found.view(torch.uint8).cpu(), quotients.to(dtype).view(torch.uint8))
 
 
-def test_explain_says_where_it_widens(device):
-    a, b, scale_a, scale_b, offs = product(device, "block", torch.float8_e4m3fnuz)
+def test_explain_says_where_it_upcasts(device):
+    a, b, scale_a, scale_b, offs = gemm(device, "block", torch.float8_e4m3fnuz)
     choice = explain(a, b, offs, scale_a=scale_a, scale_b=scale_b, scaling="block")
     assert "widens e4m3fnuz to" in choice.reason
 
@@ -98,7 +98,7 @@ def test_it_compiles_whole(device, scaling):
         return fp8_grouped_mm(a, b, scale_a, scale_b, offs, scaling=scaling) + out
 
     torch.compiler.reset()
-    _, b, _, scale_b, offs = product(device, scaling)
+    _, b, _, scale_b, offs = gemm(device, scaling)
     x, out = torch.randn(T, K, device=device), torch.empty(T, N, device=device)
     compiled = torch.compile(project, fullgraph=True, backend="aot_eager")
     assert torch.equal(compiled(x, out), project(x, out.clone()))
@@ -116,11 +116,11 @@ def test_it_compiles_whole(device, scaling):
 @pytest.mark.parametrize("where", ["cpu", "meta"])
 def test_wrong_scales_are_told_the_right_shape(scaling, given, message, where):
     with pytest.raises(ValueError, match=message):
-        fp8_grouped_mm(*product(where, given), scaling=scaling)
+        fp8_grouped_mm(*gemm(where, given), scaling=scaling)
 
 
 def test_other_bad_arguments_are_named():
-    a, b, scale_a, scale_b, offs = product("cpu", "block")
+    a, b, scale_a, scale_b, offs = gemm("cpu", "block")
     with pytest.raises(ValueError, match=r"`scale_b` .* needs \[3, 3, 2\]"):
         fp8_grouped_mm(a, b, scale_a, scale_b.mT, offs, scaling="block")
     with pytest.raises(TypeError, match="`mat_b` is e4m3fnuz, but it must match `mat_a`"):

@@ -37,8 +37,8 @@ def test_layouts(device, te_launches, layout, dtype, accumulate):
     )
     assert returned is out
     assert [x.numel() for x in biases + gelu_inputs] == [0] * 6
-    for found, product in zip(out, expected, strict=True):
-        assert_exact(found, product + 7 * accumulate)
+    for found, result in zip(out, expected, strict=True):
+        assert_exact(found, result + 7 * accumulate)
     te_launches.assert_passes(1, groups=3)
 
 
@@ -65,9 +65,9 @@ def test_the_gradient_of_a_bias(device):
 
 @pytest.mark.parametrize("single_output", [False, True])
 def test_gelu_follows_the_bias_and_keeps_its_input(device, single_output):
-    A, B, products = operands("TN", device)
+    A, B, results = operands("TN", device)
     bias = [integers(N, device=device) for _ in SPLITS]
-    inputs = [y + b for y, b in zip(products, bias, strict=True)]
+    inputs = [y + b for y, b in zip(results, bias, strict=True)]
     inputs = [torch.cat(inputs)] if single_output else inputs
     out = sevens(inputs)
     options = {"bias": bias, "use_bias": True, "single_output": single_output}
@@ -173,4 +173,4 @@ def test_a_margin_leaves_multiprocessors_free(gpu, te_launches, monkeypatch):
     general_grouped_gemm(A, B, out)
     assert_exact(torch.cat(out), torch.cat(expected))
     sms = torch.cuda.get_device_properties().multi_processor_count
-    assert {settings[5] for *_, settings in te_launches.products} == {sms - 8}
+    assert {call.options.max_sms for call in te_launches.gemms} == {sms - 8}

@@ -49,7 +49,7 @@ with torch.cuda.graph(graph):
     groupmm.torch.grouped_wgrad(x, dy, sizes=sizes, out=list(grads), accumulate=True)
 sizes.copy_(torch.tensor([20, 0] * 32))
 graph.replay(), graph.replay()
-reference.assert_exact(torch.stack(grads), 2 * reference.depth(x.T, dy, [20, 0] * 32))
+reference.assert_exact(torch.stack(grads), 2 * reference.ragged_k(x.T, dy, [20, 0] * 32))
 """)
 
 
@@ -124,7 +124,7 @@ def test_the_report_of_bad_offsets_waits_for_nothing_and_spares_a_capture(layer)
         groupmm.check_device(x.device)
 
 
-def test_a_race_on_the_offsets_spoils_only_its_own_replay(gpu):
+def test_a_race_on_the_offsets_corrupts_only_its_own_replay(gpu):
     x, w = integers(16384, 512, device=gpu), integers(64, 512, 1024, device=gpu)
     sizes, racer, graph = [256] * 64, torch.cuda.Stream(), torch.cuda.CUDAGraph()
     offs, versions = ends(sizes, gpu), [ends([257] * 63 + [193], gpu), ends(sizes, gpu)]
@@ -176,7 +176,7 @@ def test_a_graph_has_programmatic_edges_only_on_request(layer, monkeypatch):
 
 
 @pytest.fixture
-def narrow_stream(gpu):
+def small_stream(gpu):
     """That of a green context which ignores co-scheduling, and so holds clusters of only two."""
     if torch.cuda.get_device_capability() != (9, 0):
         pytest.skip("only Hopper's kernels have larger clusters")
@@ -192,19 +192,19 @@ def narrow_stream(gpu):
 
 @has_contexts
 @pytest.mark.parametrize(("rows", "k", "n"), [(2, 4096, 16), (2, 14336, 16), (256, 6144, 128)])
-def test_a_context_gets_only_the_clusters_that_it_holds(narrow_stream, monkeypatch, rows, k, n):
+def test_a_context_gets_only_the_clusters_that_it_holds(small_stream, monkeypatch, rows, k, n):
     sizes = [rows] * (32 if rows == 2 else 16)
     x, w = integers(sum(sizes), k, device="cuda"), integers(len(sizes), n, k, device="cuda").mT
     offs, expected = ends(sizes, "cuda"), reference.rows(x, w, sizes)
     kernel = explain(x, w, offs).kernel
     assert int(kernel.rpartition("_split")[2]) > 2
     torch.cuda.synchronize()
-    with torch.cuda.stream(narrow_stream):
+    with torch.cuda.stream(small_stream):
         y = grouped_mm(x, w, offs)
         monkeypatch.setenv("GROUPMM_KERNEL", kernel)
         with pytest.raises(ValueError, match="context holds 2"):
             grouped_mm(x, w, offs)
-    narrow_stream.synchronize()
+    small_stream.synchronize()
     assert_exact(y, expected.to(y.dtype))
 
 
@@ -244,7 +244,7 @@ def test_tf32_follows_the_option_and_then_pytorch(gpu, monkeypatch):
     assert_exact(grouped_mm(a, b, allow_tf32=False), a)
 
 
-def test_lists_that_reuse_scratch_reach_their_own_tensors(gpu):
+def test_lists_that_reuse_a_workspace_reach_their_own_tensors(gpu):
     """Each call's tables lie where the last one's did, and growing groups are taken backwards."""
     sizes = [64, 128, 192]
     x, dy = integers(384, 256, device=gpu), integers(384, 256, device=gpu)
@@ -254,7 +254,7 @@ def test_lists_that_reuse_scratch_reach_their_own_tensors(gpu):
         for out in lists:
             grouped_wgrad(x, dy, offs, out=out, accumulate=True, max_sms=2)
     graph.replay()
-    assert_exact(grads, reference.depth(x.T, dy, sizes).expand_as(grads))
+    assert_exact(grads, reference.ragged_k(x.T, dy, sizes).expand_as(grads))
 
 
 def test_repeats_give_identical_bits(gpu):

@@ -14,7 +14,7 @@ from groupmm.compat.grouped_gemm import backend, ops
 @pytest.mark.parametrize("sizes", [[16, 0, 9], [0, 0, 0]])
 @pytest.mark.parametrize("are_on_host", [False, True])
 @pytest.mark.parametrize("trans_b", [False, True])
-def test_the_differentiable_product(device, trans_b, are_on_host, sizes):
+def test_the_differentiable_gemm(device, trans_b, are_on_host, sizes):
     shapes = (sum(sizes), 16), (3, 8, 16) if trans_b else (3, 16, 8)
     leaves = [integers(*shape, device=device, grad=True) for shape in shapes]
     a, b = twins = [leaf.detach().double().requires_grad_() for leaf in leaves]
@@ -32,7 +32,7 @@ def test_a_given_output_is_overwritten_but_for_its_tail(device):
 
     stack = a.new_full((3, 16, 8), 7)
     backend.gmm(a, c, sizes, trans_a=True, c=stack)
-    assert_exact(stack, reference.depth(a.T, c, [5, 0, 19]))
+    assert_exact(stack, reference.ragged_k(a.T, c, [5, 0, 19]))
     assert not backend.gmm(a, c, sizes, True).requires_grad
 
 

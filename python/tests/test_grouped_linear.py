@@ -43,7 +43,7 @@ def step(layer, splits=SPLITS, **options):
     layer(x, splits, **options).backward(dy)
     splits = splits.tolist() if isinstance(splits, torch.Tensor) else splits
     sums = torch.stack([rows.double().sum(0) for rows in dy.split(splits)])
-    return reference.depth(dy.T, x.detach(), splits), sums
+    return reference.ragged_k(dy.T, x.detach(), splits), sums
 
 
 def assert_matches_loop(layer, x, splits, found):
@@ -79,8 +79,8 @@ def test_weights_and_main_grads_are_used_where_they_lie(device, te_launches):
     step(layer)
     addresses = {
         tensor.data_ptr()
-        for _, (_, b, *_), (out, _), _ in te_launches.products
-        for operand in (b, out)
+        for call in te_launches.gemms
+        for operand in (call.b, call.out)
         if isinstance(operand, list)
         for tensor in operand
     }
@@ -263,7 +263,7 @@ def test_a_graph_replays_a_step_with_new_splits(gpu):
         graph.replay()
         assert_exact(y, reference.rows(x, [w.T for w in weights], sizes))
         assert_exact(x.grad, reference.rows(dy, weights, sizes))
-        assert_exact(main_grads(layer), reference.depth(dy.T, x, sizes))
+        assert_exact(main_grads(layer), reference.ragged_k(dy.T, x, sizes))
 
 
 def test_parameters_start_as_in_transformer_engine():

@@ -118,15 +118,13 @@ def test_compiled_graphs_follow_lists(gpu, name):
 
 
 def test_compiled_graphs_follow_host_addresses(gpu):
-    def product(x, offs, addresses):
+    def gemm(x, offs, addresses):
         return 2 * segment_mm(-x, WeightPointers(addresses, (16, 16), (16, 1)), offs)
 
     x, w = CALLS["sizes"].leaves(gpu)
     offs, addresses = torch.tensor([8, 8, 30], device=gpu), torch.tensor([a.data_ptr() for a in w])
-    compiled = torch.compile(product, mode="reduce-overhead")
-    assert_follows_eager(
-        compiled, product, [x.requires_grad_()], lambda i: [offs, addresses.roll(i)]
-    )
+    compiled = torch.compile(gemm, mode="reduce-overhead")
+    assert_follows_eager(compiled, gemm, [x.requires_grad_()], lambda i: [offs, addresses.roll(i)])
 
 
 def test_compiled_graphs_follow_the_splits_of_a_grouped_linear(gpu):

@@ -27,7 +27,7 @@ def without_memory(request):
     return lambda: torch.device("meta") if request.param == "meta" else FakeTensorMode()
 
 
-def spoiled(leaves):
+def corrupted(leaves):
     """Each tensor in turn gets another length, rank or type."""
     changes = [lambda x: x[..., 1:], lambda x: x[1:], lambda x: x[0], torch.Tensor.half]
     for place in range(len(leaves)):
@@ -56,7 +56,7 @@ def test_every_call_has_the_same_outcome(without_memory, name, trains):
         return case.function(*change(leaves + tables))
 
     descriptions = [(table.shape, table.dtype) for table in case.values("cpu")]
-    for change in list, *spoiled(case.shapes + case.tables):
+    for change in list, *corrupted(case.shapes + case.tables):
         expected = outcome(call, change)
         with without_memory():
             assert outcome(call, change) == expected

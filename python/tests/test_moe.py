@@ -7,7 +7,7 @@ from torch.nn import functional
 from groupmm.torch import fp8_grouped_mm, moe, quantize_fp8
 
 E, H, INNER, TOP_K = 4, 40, 24, 3
-CURVES = {
+FUNCTIONS = {
     "silu": functional.silu,
     "gelu": functional.gelu,
     "gelu_tanh": lambda h: functional.gelu(h, approximate="tanh"),
@@ -20,11 +20,11 @@ DIFFERENTIABLE = "x", "w_in", "w_out", "expert_weights", "bias_in", "bias_out"
 
 
 def activate(h, activation):
-    if activation in CURVES:
-        return CURVES[activation](h)
+    if activation in FUNCTIONS:
+        return FUNCTIONS[activation](h)
     if activation in GATES:
         gate, up = h.chunk(2, -1)
-        return CURVES[GATES[activation]](gate) * up
+        return FUNCTIONS[GATES[activation]](gate) * up
     alpha, limit = GPT_OSS.values()
     gate, up = h[..., ::2].clamp(max=limit), h[..., 1::2].clamp(-limit, limit)
     return gate * torch.sigmoid(alpha * gate) * (up + 1)
@@ -44,7 +44,7 @@ def reference(x, w_in, w_out, expert_ids, expert_weights, *, rounding, activatio
 
 def layer(device, dtype=torch.bfloat16, activation="swiglu", tokens=33, biased=True):
     """It has repeated ids, ids of other ranks with NaN for weights, and an expert with no token."""
-    wide = INNER * (1 if activation in CURVES else 2)
+    wide = INNER * (1 if activation in FUNCTIONS else 2)
     shapes = {"x": (tokens, H), "w_in": (E, wide, H), "w_out": (E, INNER, H)}
     shapes |= {"bias_in": (E, wide), "bias_out": (E, H)} if biased else {}
     given = {name: torch.randn(shape, device=device).to(dtype) for name, shape in shapes.items()}
@@ -81,7 +81,7 @@ def assert_matches_reference(found, given):
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-@pytest.mark.parametrize("activation", [*GATES, *CURVES, "gpt_oss"])
+@pytest.mark.parametrize("activation", [*GATES, *FUNCTIONS, "gpt_oss"])
 def test_it_matches_f64_with_all_gradients(device, activation, dtype):
     given = layer(device, dtype, activation)
     found = with_gradients(moe, given)
@@ -126,7 +126,7 @@ def test_weights_may_be_lists(device):
     assert torch.equal(torch.stack([w.grad for w in lists["w_out"]]), stack.grad)
 
 
-def test_it_keeps_only_the_first_product(device):
+def test_it_keeps_only_the_first_gemm(device):
     given, kept = layer(device), []
     given["x"].requires_grad_()
     with torch.autograd.graph.saved_tensors_hooks(lambda x: kept.append(x) or x, lambda x: x):
@@ -135,7 +135,7 @@ def test_it_keeps_only_the_first_product(device):
     assert [x.shape for x in new] == [(33 * TOP_K, 2 * INNER)]
 
 
-def test_autocast_casts_the_factors_and_f32_is_not_rounded(device):
+def test_autocast_casts_the_operands_and_f32_is_not_rounded(device):
     given = layer(device, torch.float32)
     with torch.autocast(device, torch.bfloat16):
         found, wide = moe(**given), moe(**given, out_dtype=torch.float32)
@@ -177,7 +177,7 @@ def test_a_graph_replays_both_passes_with_new_routing(gpu):
         assert all(torch.equal(found[name], x) for name, x in with_gradients(moe, given).items())
 
 
-def test_hopper_activates_inside_its_products(gpu):
+def test_hopper_activates_inside_its_gemms(gpu):
     if torch.cuda.get_device_capability() != (9, 0) or torch.version.hip:
         pytest.skip("it needs Hopper")
     shapes = {"x": (8192, 4096), "w_in": (8, 4096, 2048), "w_out": (8, 1024, 4096)}

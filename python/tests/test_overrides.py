@@ -50,7 +50,7 @@ class Wrapper(torch.Tensor):
     """Stores its values negated, so it has work to do for every operator."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl
-    factor = 1
+    scale = 1
 
     @staticmethod
     def __new__(cls, inner):
@@ -75,12 +75,12 @@ class Wrapper(torch.Tensor):
         if func.is_view:
             views = func(args[0].inner, *args[1:], **kwargs or {})
             return tree_map_only(torch.Tensor, cls, views)
-        factor = cls.factor if func is torch.ops.aten._grouped_mm.default else 1
-        return func(*tree_map_only(cls, lambda x: -factor * x.inner, args), **kwargs or {})
+        scale = cls.scale if func is torch.ops.aten._grouped_mm.default else 1
+        return func(*tree_map_only(cls, lambda x: -scale * x.inner, args), **kwargs or {})
 
 
 class Dispatching(Wrapper):
-    factor = 2
+    scale = 2
 
 
 class PassingMode(TorchFunctionMode):
@@ -129,7 +129,7 @@ SPELLINGS = {
 @pytest.mark.parametrize("backend", [None, "eager", "aot_eager"])
 @pytest.mark.parametrize("spelling", SPELLINGS)
 @pytest.mark.parametrize("kind", TAKING + PASSING)
-def test_what_takes_the_product_over_is_asked(layer, kind, spelling, backend):
+def test_what_takes_the_gemm_over_is_asked(layer, kind, spelling, backend):
     (x, w, offs), bias = layer, integers(3, 8, device="cpu")
     weights, context = wrapped(kind, w)
     with context:
@@ -184,7 +184,7 @@ def test_a_subclass_may_answer_with_groupmm(layer):
     assert_exact(plain(found), 2 * reference.rows(x, w, SIZES))
 
 
-def test_an_exported_program_has_their_product_and_no_question(layer):
+def test_an_exported_program_has_their_gemm_and_no_question(layer):
     x, w, _ = layer
     with TakingMode():
         program = torch.export.export(Program(grouped_mm), layer)
@@ -224,8 +224,8 @@ def test_one_compiled_graph_has_an_answer_for_each_call(layer):
     found = torch.compile(both, backend="aot_eager", fullgraph=True, dynamic=True)(
         x, *weights, offs
     )
-    for y, factor in zip(found, [2, 1, 2], strict=True):
-        assert_exact(y, factor * reference.rows(x, w, SIZES))
+    for y, scale in zip(found, [2, 1, 2], strict=True):
+        assert_exact(y, scale * reference.rows(x, w, SIZES))
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])

@@ -86,7 +86,7 @@ def test_compiled_code_accumulates_into_a_list(device, first_shares_a_buffer):
     for shares_a_buffer in (first_shares_a_buffer, not first_shares_a_buffer):
         grads = list(old.clone()) if shares_a_buffer else [grad.clone() for grad in old]
         step(x, dy, ends(SIZES, device), grads)
-        assert_exact(torch.stack(grads), old + reference.depth(x.T, dy, SIZES))
+        assert_exact(torch.stack(grads), old + reference.ragged_k(x.T, dy, SIZES))
 
 
 def test_compiled_code_accumulates_into_a_slice_that_it_still_reads(layer):
@@ -100,7 +100,7 @@ def test_compiled_code_accumulates_into_a_slice_that_it_still_reads(layer):
     assert_exact(change(x, w, offs, out), reference.rows(x, w, SIZES))
 
 
-@pytest.mark.parametrize("form", ["rows", "rows with lists", "columns", "depth", "list"])
+@pytest.mark.parametrize("form", ["rows", "rows with lists", "columns", "ragged k", "list"])
 def test_the_operators_pass_opcheck(device, form):
     def leaf(x):
         return x.detach().requires_grad_() if x.is_floating_point() else x
@@ -108,7 +108,7 @@ def test_the_operators_pass_opcheck(device, form):
     leaves, _ = leaves_and_twins(form, device, torch.float32)
     with Recorder() as recorder:
         sum(y.sum() for y in as_list(FORMS[form][1](ends(SIZES, device), *leaves))).backward()
-    # The product, the gradients of its factors, and that of its bias.
+    # The GEMM, the gradients of its operands, and that of its bias.
     assert len(recorder.calls) == 4
     for operator, arguments in recorder.calls[::3]:
         arguments = torch.utils._pytree.tree_map_only(torch.Tensor, leaf, arguments)
@@ -131,7 +131,10 @@ def test_traced_and_exported_programs_follow_their_inputs(layer):
     x, w, offs = (tensor.detach() for tensor in layer)
     saved = io.BytesIO()
     torch.export.save(torch.export.export(Layer(), (x, w, offs)), saved)
-    for program in torch.export.load(saved).module(), torch.jit.trace(Layer(), (x, w, offs)):
+    programs = [torch.export.load(saved).module()]
+    if hasattr(torch.jit, "trace"):  # newer releases have none
+        programs.append(torch.jit.trace(Layer(), (x, w, offs)))
+    for program in programs:
         found = program(-x, w, ends([10] * 3, x.device))
         assert_exact(found, reference.rows(-x, w, [10] * 3))
 
@@ -145,15 +148,15 @@ def test_a_tensor_subclass_sees_the_operator(layer):
 
 @pytest.mark.parametrize("compiles", [False, True])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_autocast_casts_the_factors(device, dtype, compiles):
-    def product(x, w, bias):
+def test_autocast_casts_the_operands(device, dtype, compiles):
+    def gemm(x, w, bias):
         with torch.autocast(device, dtype):
             return grouped_mm(x, list(w), sizes=SIZES, bias=bias)
 
     shapes = (30, 16), (3, 16, 8), (3, 8)
     leaves = [integers(*shape, device=device, dtype=torch.float32, grad=True) for shape in shapes]
     x, w, bias = twins = twins_of(*leaves)
-    call = torch.compile(product, fullgraph=True, backend="aot_eager") if compiles else product
+    call = torch.compile(gemm, fullgraph=True, backend="aot_eager") if compiles else gemm
     found = call(*leaves)
     assert found.dtype == dtype
     assert_same_gradients(found, reference.rows(x, w, SIZES, bias), leaves, twins)
@@ -251,13 +254,13 @@ def test_the_calls_of_pytorch_give_its_results(device, ranks, by_columns, dtype)
     torch.testing.assert_close(grouped_mm(**arguments, out_dtype=dtype), expected, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("depths", [(16, 24), (24, 16)])
-def test_a_ragged_depth_may_be_longer_in_one_factor(device, depths):
-    shapes = (8, depths[0]), (depths[1], 8)
+@pytest.mark.parametrize("ks", [(16, 24), (24, 16)])
+def test_a_ragged_k_may_be_longer_in_one_operand(device, ks):
+    shapes = (8, ks[0]), (ks[1], 8)
     leaves = [integers(*shape, device=device, grad=True) for shape in shapes]
     a, b = twins = twins_of(*leaves)
     found = grouped_mm(*leaves, ends([8, 8], device))
-    assert_same_gradients(found, reference.depth(a[:, :16], b[:16], [8, 8]), leaves, twins)
+    assert_same_gradients(found, reference.ragged_k(a[:, :16], b[:16], [8, 8]), leaves, twins)
 
 
 def test_a_gradient_that_is_known_to_be_zero(layer):

@@ -27,8 +27,8 @@ def loop(x, weights, ids, ranks=None, rank_dim="n", scales=None):
     for row, adapter in zip(x.double(), ids, strict=True):
         k, n = weights[0].shape
         rank = max(k, n) if ranks is None else ranks[adapter]
-        depth, cols = (k, min(n, rank)) if rank_dim == "n" else (min(k, rank), n)
-        sums = row[:depth] @ weights[adapter][:depth, : cols * (adapter >= 0)].double()
+        used_k, cols = (k, min(n, rank)) if rank_dim == "n" else (min(k, rank), n)
+        sums = row[:used_k] @ weights[adapter][:used_k, : cols * (adapter >= 0)].double()
         scale = 1 if scales is None else scales[adapter]
         rows.append(torch.cat([scale * sums, sums.new_zeros(n - len(sums))]))
     return torch.stack(rows)
@@ -41,7 +41,7 @@ def lora_loop(x, a, b, ids, scales=SCALES):
 @pytest.mark.parametrize("is_on_host", [False, True])
 @pytest.mark.parametrize("rank_dim", ["n", "k"])
 @pytest.mark.parametrize("routing", ROUTINGS)
-def test_a_product_and_its_gradients(device, routing, rank_dim, is_on_host):
+def test_a_gemm_and_its_gradients(device, routing, rank_dim, is_on_host):
     tables, ids = ROUTINGS[routing]
     tables = tables | {"ranks": RANKS} if is_on_host else on(device, **tables, ranks=RANKS)
     x, w = integers(7, 16, device=device, grad=True), integers(3, 16, 24, device=device, grad=True)
@@ -194,7 +194,7 @@ def test_a_bad_argument_is_named_before_any_write(changes, error, message, train
 
 
 @pytest.mark.parametrize("trains", [False, True])
-def test_slices_must_match_and_not_overlap(trains):
+def test_outputs_must_match_and_not_overlap(trains):
     y, x, b = torch.zeros(2, 6), torch.ones(2, 8), torch.ones(1, 4, 6)
     a = torch.ones(1, 8, 4, requires_grad=trains)
     with pytest.raises(ValueError, match="sequence of 2, so `lora_b` must be one too"):

@@ -1,4 +1,4 @@
-"""Block-sparse products, against dense ones in f64."""
+"""Block-sparse GEMMs, against dense ones in f64."""
 
 import itertools
 import pickle
@@ -12,7 +12,7 @@ from groupmm.compat.blocksparse import matmul
 from groupmm.torch import BlockLayout, dds, dsd, sdd
 
 MODES = "sdd", "dsd", "dds"
-PRODUCTS = {"sdd": sdd, "dsd": dsd, "dds": dds}
+GEMMS = {"sdd": sdd, "dsd": dsd, "dds": dds}
 
 
 def holed_mask():
@@ -54,7 +54,7 @@ def sparse_of(mode):
     return {"sdd": "c", "dsd": "a", "dds": "b"}[mode]
 
 
-def dense_product(mode, mask, block, a, b, turns=(False,) * 3):
+def dense_gemm(mode, mask, block, a, b, turns=(False,) * 3):
     a, b, mask = a.double(), b.double(), mask.to(a.device)
     a, b = spread(a, mask) if mode == "dsd" else a, spread(b, mask) if mode == "dds" else b
     c = (a.mT if turns[0] else a) @ (b.mT if turns[1] else b)
@@ -78,7 +78,7 @@ def test_every_transpose_of_a_layout_with_holes(device, mode, turns):
     a, b = operands(mode, mask, 16, device, turns, batch=1)
     found = matmul(mask, 16, mode, None, *turns)(a, b)
     assert found.is_contiguous()
-    assert_same_with_gradients(found, dense_product(mode, mask, 16, a, b, turns), (a, b))
+    assert_same_with_gradients(found, dense_gemm(mode, mask, 16, a, b, turns), (a, b))
 
 
 @pytest.mark.parametrize("seed", range(24))
@@ -92,7 +92,7 @@ def test_random_layouts(device, seed):
     dtype = [torch.bfloat16, torch.float16, torch.float32][seed // 8]
     a, b = operands(mode, mask, block, device, turns, free + -free % 8 * (seed % 7 > 0), dtype)
     found = matmul(mask, block, mode, device, *turns)(a, b)
-    assert_same_with_gradients(found, dense_product(mode, mask, block, a, b, turns), (a, b))
+    assert_same_with_gradients(found, dense_gemm(mode, mask, block, a, b, turns), (a, b))
 
 
 def test_there_are_exactly_as_many_blocks_as_the_layout_has(gpu):
@@ -106,23 +106,23 @@ def test_there_are_exactly_as_many_blocks_as_the_layout_has(gpu):
 @pytest.mark.parametrize("mode", MODES)
 def test_options(device, mode):
     mask = holed_mask()
-    layout, product = BlockLayout.from_mask(mask.to(device), 16), PRODUCTS[mode]
+    layout, gemm = BlockLayout.from_mask(mask.to(device), 16), GEMMS[mode]
     a, b = (x.detach() for x in operands(mode, mask, 16, device, batch=1))
-    expected = dense_product(mode, mask, 16, a, b)
-    out = product(a, b, layout, alpha=0.5, out_dtype=torch.float32, max_sms=1)
+    expected = dense_gemm(mode, mask, 16, a, b)
+    out = gemm(a, b, layout, alpha=0.5, out_dtype=torch.float32, max_sms=1)
     assert out.dtype == torch.float32
-    assert product(a, b, layout, out=out, accumulate=True) is out
+    assert gemm(a, b, layout, out=out, accumulate=True) is out
     assert_exact(out, 1.5 * expected)
-    assert_exact(product(a[0], b[0], layout), expected[0])
+    assert_exact(gemm(a[0], b[0], layout), expected[0])
     with torch.autocast(device, torch.bfloat16):
-        assert product(a.float(), b, layout).dtype == torch.bfloat16
+        assert gemm(a.float(), b, layout).dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize("trains", [False, True])
 def test_the_out_of_triton_is_overwritten(trains):
     mask = holed_mask()
     a, b = (x.requires_grad_(trains) for x in operands("dsd", mask, 16, "cpu"))
-    expected, op = dense_product("dsd", mask, 16, a, b), matmul(mask, 16, "dsd")
+    expected, op = dense_gemm("dsd", mask, 16, a, b), matmul(mask, 16, "dsd")
     out = torch.full_like(expected, torch.nan, dtype=a.dtype)
     assert op(a, b, out=out) is out
     assert out.requires_grad == trains
@@ -139,7 +139,7 @@ def test_the_out_of_triton_is_overwritten(trains):
 def test_second_derivatives(mode):
     mask = holed_mask()
     a, b = operands(mode, mask, 16, "cpu", dtype=torch.float32)
-    results = matmul(mask, 16, mode)(a, b), dense_product(mode, mask, 16, a, b)
+    results = matmul(mask, 16, mode)(a, b), dense_gemm(mode, mask, 16, a, b)
     firsts = [torch.autograd.grad(y.square().sum(), a, create_graph=True)[0] for y in results]
     assert_exact(*(torch.autograd.grad(da.sum(), b)[0] for da in firsts))
 
@@ -152,10 +152,10 @@ def test_compiling_with_the_layout_inside(mode):
 
     @torch.compile(fullgraph=True, backend="aot_eager")
     def step(a, b, starts, columns):
-        return PRODUCTS[mode](a, b, BlockLayout(starts, columns, (2, 3, 4), 16).mT.mT)
+        return GEMMS[mode](a, b, BlockLayout(starts, columns, (2, 3, 4), 16).mT.mT)
 
     found = step(a, b, starts, columns)
-    assert_same_with_gradients(found, dense_product(mode, mask, 16, a, b), (a, b))
+    assert_same_with_gradients(found, dense_gemm(mode, mask, 16, a, b), (a, b))
 
 
 @pytest.mark.parametrize("kind", [torch.sparse_bsr, torch.sparse_bsc], ids=str)
@@ -202,7 +202,7 @@ def test_a_layout_from_inference_mode_serves_training(device):
     with torch.inference_mode():
         op = matmul(mask, 16, "dsd")
         op(a, b)
-    assert_same_with_gradients(op(a, b), dense_product("dsd", mask, 16, a, b), (a, b))
+    assert_same_with_gradients(op(a, b), dense_gemm("dsd", mask, 16, a, b), (a, b))
 
 
 def test_a_graph_replays_with_new_indices(gpu):

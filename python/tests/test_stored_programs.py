@@ -23,3 +23,11 @@ def test_a_layer_takes_the_gate_options_that_were_recorded_for_any_activation():
     gate = "relu", 1.702, 7.0
     y, _ = torch.ops.groupmm.moe(False, *inputs, ids, None, None, 0, *gate, None, *settings)
     assert torch.equal(y, moe(x, w, w, ids, x[:, :1], activation="relu"))
+
+
+def test_the_bits_of_lists_keep_their_operands():
+    """They are those of `a`, `b`, `bias` and `out`."""
+    x, w, out = torch.ones(2, 4, 8), torch.ones(2, 8, 8), torch.zeros(2, 4, 8)
+    rest = None, None, None, None, "grouped_mm", 0b1010, None, 1.0, *[False] * 3, *[None] * 3
+    torch.ops.groupmm.multiply_into(list(out), [x], list(w), [w[:, 0]], *rest)
+    assert (out == 9).all()

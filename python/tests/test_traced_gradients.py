@@ -25,12 +25,15 @@ TRACERS = {
     "strict": lambda f, inputs: exported(f, inputs, strict=True).module(),
     "decomposed": lambda f, inputs: exported(f, inputs).run_decompositions({}).module(),
     "jit": lambda f, inputs: torch.jit.trace(Program(f), inputs, check_trace=False),
-    "make_fx": lambda f, inputs: make_fx(Program(f))(*inputs),
+    # Without a table, newer releases turn `detach` into `alias`.
+    "make_fx": lambda f, inputs: make_fx(Program(f), decomposition_table={})(*inputs),
     "pre_dispatch": lambda f, inputs: make_fx(Program(f), pre_dispatch=True)(*inputs),
 }
 
 
 def recorded(case, tracer):
+    if tracer == "jit" and not hasattr(torch.jit, "trace"):
+        pytest.skip("this PyTorch has no `jit.trace`")
     return TRACERS[tracer](case.function, (*case.leaves("cpu"), *case.values("cpu")))
 
 

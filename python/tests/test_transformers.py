@@ -14,7 +14,7 @@ from transformers.integrations.finegrained_fp8 import ALL_FP8_EXPERTS_FUNCTIONS,
 from transformers.integrations.moe import use_experts_implementation
 
 import groupmm
-from groupmm.torch._routing import route
+from groupmm.torch import Routing
 
 SHARED = {
     "vocab_size": 64,
@@ -229,7 +229,7 @@ def test_a_replaced_gate_is_called(fused_calls, is_on_the_class):
 
 
 @pytest.mark.parametrize("limit", [None, pytest.param(0.5, marks=RECENT)])
-def test_fp8_experts_are_close_to_their_widened_weights(device, limit, fused_calls):
+def test_fp8_experts_are_close_to_their_upcast_weights(device, limit, fused_calls):
     config = transformers.Qwen3MoeConfig(hidden_size=256, moe_intermediate_size=128, num_experts=E)
     kind = use_experts_implementation(
         type("Experts", (FP8Experts,), {}), experts_interface=ALL_FP8_EXPERTS_FUNCTIONS
@@ -249,7 +249,7 @@ def test_fp8_experts_are_close_to_their_widened_weights(device, limit, fused_cal
     expected = torch.einsum(
         "tki,tkhi,tk->th", module._apply_gate(h), wide["down_proj"][ids], weights
     )
-    # Two products' rows are rounded to three bits.
+    # Two GEMMs' rows are rounded to three bits.
     assert (found - expected).norm() <= 2**-4 * expected.norm()
     assert fused_calls == ([] if limit else ["swiglu"])
 
@@ -279,7 +279,7 @@ def test_f32_weights_are_not_rounded_before_the_sum(device, compiles):
 def test_a_scaled_loss_does_not_overflow_the_router_s_gradient(device):
     ids, weights = torch.zeros(1, 1, device=device).long(), torch.ones(1, 1, device=device)
     y = torch.full((1, 8), 100, dtype=torch.float16, device=device)
-    route(ids, E).combine(y, weights.requires_grad_()).backward(torch.full_like(y, 2048))
+    Routing(ids, E).combine(y, weights.requires_grad_()).backward(torch.full_like(y, 2048))
     assert weights.grad == 8 * 100 * 2048
 
 
@@ -301,7 +301,7 @@ def test_f16_results_are_weighted_before_they_are_rounded(device, autocasts, fus
     assert not fused_calls
 
 
-def test_weights_that_take_over_the_product_are_asked(device):
+def test_weights_that_take_over_the_gemm_are_asked(device):
     class Doubling(torch.Tensor):
         @classmethod
         def __torch_function__(cls, func, types, args=(), kwargs=None):
@@ -323,12 +323,12 @@ def test_a_weight_below_the_range_of_f16_counts(device):
         torch.full((1, 1), 2**-30, device=device),
     )
     y = torch.full((1, 8), 2**15, dtype=torch.float16, device=device)
-    assert (route(ids, E).combine(y, weights) == 2**-15).all()
+    assert (Routing(ids, E).combine(y, weights) == 2**-15).all()
 
 
 def test_ids_may_fill_their_type(device):
     ids = torch.tensor([[255, 0]], dtype=torch.uint8, device=device)
-    assert route(ids, 256).offs.tolist() == [1] * 255 + [2]
+    assert Routing(ids, 256).offs.tolist() == [1] * 255 + [2]
 
 
 def test_an_exported_layer_has_its_gradients(device):

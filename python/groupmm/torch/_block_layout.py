@@ -3,41 +3,42 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
-from .. import _native
-from . import _dispatch, _operators
-from ._call import check_length
-from ._shapes import check_devices, dry_run
-
-
-def _fake_index(row_starts: Tensor, columns: Tensor, sizes: list[int]) -> Tensor:
-    check_devices([row_starts, columns])
-    length = _native.layout_len(sizes)
-    if row_starts.shape == (sizes[0] * sizes[1] + 1,):
-        with _disable_current_modes():  # the zeros that stand for a table would not be valid
-            row_starts = torch.zeros(sizes[0] * sizes[1] + 1, dtype=row_starts.dtype, device="cpu")
-            row_starts[1:] = sizes[4]
-    dry_run(_native.index_blocks, row_starts, columns, sizes)
-    return columns.new_empty(length, dtype=torch.int32)
+from .. import _native, _pytorch
+from .._errors import ArgumentTypeError, ArgumentValueError
+from ._call import check_length, require_tensors
+from ._op import Op
 
 
-_operators.define(
-    "index_blocks",
-    "(Tensor row_starts, Tensor columns, int[] sizes) -> Tensor",
-    lambda *given: _native.index_blocks(*given),
-    _fake_index,
+class Index(NamedTuple):
+    row_starts: Tensor
+    columns: Tensor
+    sizes: list[int]
+
+
+def _check_index(call: Index) -> None:
+    _native.layout_len(call.sizes)
+    row_starts, (heads, rows, *_, blocks) = call.row_starts, call.sizes
+    if row_starts.shape == (heads * rows + 1,):
+        with _pytorch.without_dispatch_modes():  # the zeros that stand for a table are not valid
+            row_starts = torch.zeros(heads * rows + 1, dtype=row_starts.dtype, device="cpu")
+            row_starts[1:] = blocks
+    _native.index_blocks(call._replace(row_starts=row_starts))
+
+
+_INDEX = Op(
+    name="index_blocks",
+    call=Index,
+    arguments="Tensor row_starts, Tensor columns, int[] sizes",
+    returns="Tensor",
+    native=lambda call: _native.index_blocks(call),
+    results=lambda call: call.columns.new_empty(_native.layout_len(call.sizes), dtype=torch.int32),
+    dry_run=_check_index,
 )
-
-
-def require_tensors(**given: Any) -> None:
-    for name, value in given.items():
-        if not isinstance(value, Tensor):
-            raise TypeError(f"`{name}` is a {type(value).__name__}, but must be a tensor")
 
 
 def _check_size(mask: Tensor, block: int) -> None:
@@ -59,7 +60,7 @@ class BlockLayout:
 
     A sparse tensor is those blocks, `[batch, blocks, block, block]` or without the batch. It stands
     for `[batch, heads, rows * block, cols * block]`. A layout is checked once, and serves any
-    number of products on its device.
+    number of GEMMs on its device.
     """
 
     def __init__(
@@ -76,13 +77,11 @@ class BlockLayout:
         require_tensors(row_starts=row_starts, columns=columns)
         check_length("shape", shape)
         if len(shape) not in (2, 3):
-            raise ValueError(f"`shape` is {list(shape)}, but must be [H, R, C] or [R, C]")
+            raise ArgumentValueError("`shape` is {}, but must be [H, R, C] or [R, C]", list(shape))
         self._sizes = [*[1, *shape][-3:], block, columns.numel()]
         self._is_transposed = False
-        is_watched = _dispatch.needs_operator([row_starts, columns])
-        index = torch.ops.groupmm.index_blocks.default if is_watched else _native.index_blocks
         with _fit_for_training():
-            self._table: Tensor = index(row_starts, columns, self._sizes)
+            self._table: Tensor = _INDEX(Index(row_starts, columns, self._sizes))
         self._bsr = row_starts.clone(), columns.clone()  # the caller may reuse its own
 
     @classmethod
@@ -93,18 +92,18 @@ class BlockLayout:
         """
         require_tensors(mask=mask)
         if mask.dim() not in (2, 3):
-            raise ValueError(
+            raise ArgumentValueError(
                 f"`mask` has shape {list(mask.shape)}, but must be [H, R, C] or [R, C]"
             )
         _check_size(mask, block)
-        lines = mask.flatten(0, -2)
-        rows, columns = lines.nonzero(as_tuple=True)
-        if len(others := (lines[rows, columns] != 1).nonzero()):
+        block_rows = mask.flatten(0, -2)
+        rows, columns = block_rows.nonzero(as_tuple=True)
+        if len(others := (block_rows[rows, columns] != 1).nonzero()):
             place = mask.nonzero()[others[0, 0]].tolist()
-            raise ValueError(
+            raise ArgumentValueError(
                 f"`mask{place}` is {mask[tuple(place)].item()}, but a layout holds only 0 and 1"
             )
-        starts = torch.searchsorted(rows.contiguous(), torch.arange(len(lines) + 1).to(rows))
+        starts = torch.searchsorted(rows.contiguous(), torch.arange(len(block_rows) + 1).to(rows))
         return cls(starts, columns, mask.shape, block)
 
     @classmethod
@@ -117,11 +116,13 @@ class BlockLayout:
         if tensor.layout == torch.sparse_bsc:
             return cls.from_sparse(tensor.mT).mT
         if tensor.layout != torch.sparse_bsr:
-            raise TypeError(f"the tensor's layout is {tensor.layout}, but must be BSR or BSC")
+            raise ArgumentTypeError(
+                f"the tensor's layout is {tensor.layout}, but must be BSR or BSC"
+            )
         starts, columns = tensor.crow_indices(), tensor.col_indices()
         height, block, *dense = tensor.values().shape[columns.dim() :]
         if height != block or dense:
-            raise ValueError(
+            raise ArgumentValueError(
                 f"the tensor's blocks are {[height, block, *dense]}, but must be square"
             )
         heads, blocks = tensor.shape[:-2].numel(), columns.shape[-1]
@@ -169,8 +170,8 @@ class BlockLayout:
         """Each block's head, row and column."""
         (starts, columns), rows = self._bsr, self._sizes[1]
         blocks = torch.arange(self.blocks, device=self.device)
-        lines = torch.searchsorted(starts.long().contiguous(), blocks, right=True) - 1
-        heads, places = lines // max(rows, 1), (lines % max(rows, 1), columns.long())
+        block_rows = torch.searchsorted(starts.long().contiguous(), blocks, right=True) - 1
+        heads, places = block_rows // max(rows, 1), (block_rows % max(rows, 1), columns.long())
         return (heads, *places[::-1]) if self._is_transposed else (heads, *places)
 
     def _copy(self) -> BlockLayout:

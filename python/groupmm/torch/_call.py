@@ -1,58 +1,93 @@
-"""A call as the native module takes it: plain tuples, which cost the host least."""
+"""What calls are made of. A call is a named tuple, which the native module reads by field."""
 
 import math
 from collections.abc import Callable, Sequence, Sized
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
-from torch._C import _is_tracing, _len_torch_dispatch_stack
-from torch.compiler import is_dynamo_compiling
 
+from .._errors import ArgumentTypeError, ArgumentValueError
 from .._native import MAX_DIMENSION, MAX_GROUPS
 
 Operand: TypeAlias = Tensor | list[Tensor]
-Cuts: TypeAlias = Tensor | Sequence[int] | None
+Integers: TypeAlias = Tensor | Sequence[int] | None
+# Exported programs hold these strings. The last is the bias gradient.
 Form: TypeAlias = Literal["grouped_mm", "grouped_wgrad", "list_mm", "column_sums"]
-Kind: TypeAlias = Literal["rows", "columns", "depth", "wgrad", "batched", "list", "column_sums"]
+Kind: TypeAlias = Literal["rows", "columns", "k", "wgrad", "batched", "list", "bias_gradient"]
 
-# a, b, offs, sizes, bias
-Operands: TypeAlias = tuple[Operand, Operand, Cuts, Cuts, Operand | None]
-# out, out_dtype
-Output: TypeAlias = tuple[Operand | None, torch.dtype | None]
-# alpha, accumulate, keep_tail, batch_invariant, allow_tf32, max_sms, rows_hint
-Settings: TypeAlias = tuple[float, bool, bool, bool, bool | None, int | None, int | None]
-Call: TypeAlias = tuple[Form, Operands, Output, Settings]
-
-PLAIN = Tensor, torch.nn.Parameter
 SEQUENCES = (list, tuple, torch.nn.ParameterList)
-_FACTORS = {"grouped_wgrad": ("x", "dy"), "list_mm": ("mats_a", "mats_b")}
 
 
-def is_traced() -> bool:
-    return bool(is_dynamo_compiling() or _len_torch_dispatch_stack() or _is_tracing())
+class Options(NamedTuple):
+    alpha: float = 1.0
+    accumulate: bool = False
+    keep_tail: bool = False
+    batch_invariant: bool = False
+    allow_tf32: bool | None = None
+    max_sms: int | None = None
+    rows_hint: int | None = None
+
+
+OPTIONS_SCHEMA = (
+    "float alpha, bool accumulate, bool keep_tail, bool batch_invariant, bool? allow_tf32, "
+    "int? max_sms, SymInt? rows_hint"
+)
+
+
+class Gemm(NamedTuple):
+    """A grouped GEMM of any form. Its operands are unchecked until the core has seen them."""
+
+    form: Form
+    a: Any
+    b: Any
+    offs: Integers = None
+    sizes: Integers = None
+    bias: Any = None
+    out: Any = None
+    out_dtype: torch.dtype | None = None
+    options: Options = Options()
+    scale_a: Tensor | None = None
+    scale_b: Tensor | None = None
+    scaling: str | None = None
+
+
+def kind_of(call: Gemm) -> Kind:
+    """What the core takes a valid call for, which may depend on its ranks."""
+    if call.form == "column_sums":
+        return "bias_gradient"
+    if call.form == "grouped_wgrad":
+        return "wgrad"
+    if call.offs is None and call.sizes is None:
+        return "list" if call.form == "list_mm" else "batched"
+    if call.sizes is not None or isinstance(call.b, list) or call.b.dim() != 2:
+        return "rows"
+    return "k" if isinstance(call.a, Tensor) and call.a.dim() == 2 else "columns"
 
 
 def check_length(name: str, values: Any, rows: int = 0) -> None:
     """Comes before anything walks or copies a sequence, which may be huge, or endless."""
     if not isinstance(values, Sized):
-        raise TypeError(f"`{name}` must be a tensor or a sequence, not a {type(values).__name__}")
+        kind = type(values).__name__
+        raise ArgumentTypeError(f"`{name}` must be a tensor or a sequence, not a {{}}", kind)
     try:
         length = len(values)
     except OverflowError:
-        raise ValueError(f"`{name}` has too many entries to count, past any limit") from None
+        raise ArgumentValueError(
+            f"`{name}` has too many entries to count, past any limit"
+        ) from None
     if length > MAX_GROUPS and (length != rows or rows > MAX_DIMENSION):
-        limit = (
-            f"{MAX_GROUPS} (2^20)"
-            + f", or one for each of up to 2^30 rows, and `x` has {rows}" * bool(rows)
+        others = f", or one for each of up to 2^30 rows, and `x` has {rows}" if rows else ""
+        raise ArgumentValueError(
+            f"`{name}` has {length} entries; the limit is {MAX_GROUPS} (2^20){others}"
         )
-        raise ValueError(f"`{name}` has {length} entries; the limit is {limit}")
 
 
-def refuse_tensor(name: str, number: Any) -> None:
-    """An operator's schema would read it, which waits for a GPU and loses its gradient."""
-    if isinstance(number, Tensor):
-        raise TypeError(f"`{name}` must be a number, not a tensor")
+def require_tensors(**given: Any) -> None:
+    for name, value in given.items():
+        if not isinstance(value, Tensor):
+            kind = type(value).__name__
+            raise ArgumentTypeError(f"`{name}` is a {{}}, but must be a tensor", kind)
 
 
 def as_list(name: str, operand: Any) -> Any:
@@ -62,15 +97,6 @@ def as_list(name: str, operand: Any) -> Any:
     if len(operand) > MAX_GROUPS:
         check_length(name, operand)
     return list(operand)
-
-
-def listed(
-    form: Form, operands: tuple[Any, ...], output: tuple[Any, Any], settings: Settings
-) -> Call:
-    (a, b, offs, sizes, bias), (out, out_dtype) = operands, output
-    a_name, b_name = _FACTORS.get(form, ("mat_a", "mat_b"))
-    operands = as_list(a_name, a), as_list(b_name, b), offs, sizes, as_list("bias", bias)
-    return form, operands, (as_list("out", out), out_dtype), settings
 
 
 def tensors_of(operand: Operand | None) -> list[Tensor]:
@@ -91,6 +117,12 @@ def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
     return math.prod(shape[:-1]), shape[-1]
 
 
+def stack_shape(operand: Operand) -> Sequence[int]:
+    if isinstance(operand, Tensor):
+        return operand.shape
+    return (len(operand), *(matrix_shape(operand[0].shape) if operand else (0, 0)))
+
+
 def as_matrix(tensor: Tensor) -> Tensor:
     return tensor if tensor.dim() == 2 else tensor.reshape(matrix_shape(tensor.shape))
 
@@ -99,17 +131,3 @@ def transposed(operand: Operand) -> Operand:
     if isinstance(operand, Tensor):
         return operand.mT
     return [as_matrix(entry).t() for entry in operand]
-
-
-def kind_of(call: Call) -> Kind:
-    """What the core takes a valid call for, which may depend on its ranks."""
-    form, (a, b, offs, sizes, _), _, _ = call
-    if form == "column_sums":
-        return form
-    if form == "grouped_wgrad":
-        return "wgrad"
-    if offs is None and sizes is None:
-        return "list" if form == "list_mm" else "batched"
-    if sizes is not None or isinstance(b, list) or b.dim() != 2:
-        return "rows"
-    return "depth" if isinstance(a, Tensor) and a.dim() == 2 else "columns"

@@ -1,73 +1,63 @@
-"""FP8 products, and the quantising of their activations. Neither has a gradient."""
+"""FP8 GEMMs, and the quantising of their activations. Neither has a gradient."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
 
 from .. import _native
-from . import _dispatch, _operators, _overrides
-from ._call import listed, tensors_of
-from ._refusals import needs_gradient, refuse_fp8
-from ._shapes import dry_run, empty_results
+from .._errors import NotDifferentiableError
+from . import _gemm, _overrides
+from ._call import Gemm, Options
+from ._op import Op
 
 _BLOCK = 128
 
 
-def _needs_operator(tensors: list[Any]) -> bool:
-    """Leaves what is no tensor for the native module to name."""
-    if not all(isinstance(tensor, Tensor) for tensor in tensors):
-        return False
-    if needs_gradient(tensors):
-        refuse_fp8()
-    return _dispatch.needs_operator(tensors)
+def refuse_fp8(_: Any) -> NoReturn:
+    raise NotDifferentiableError(
+        "FP8 gradients are not supported, but an argument requires grad; call under "
+        "`torch.no_grad()`"
+    )
 
 
-def _multiply(out: list[Tensor], *arguments: Any) -> Any:
-    return _native.multiply(_operators.to_call(arguments[3:], out), arguments[:3])
-
-
-def _multiply_into(out: list[Tensor], *arguments: Any) -> None:
-    _multiply(out, *arguments)
-
-
-def _fake_multiply(*arguments: Any) -> Tensor:
-    return empty_results(_operators.to_call(arguments[3:], []), arguments[:3])[0]
-
-
-def _fake_into(out: list[Tensor], *arguments: Any) -> None:
-    empty_results(_operators.to_call(arguments[3:], out), arguments[:3])
-
-
-def _fake_quantize(
-    x: Tensor, scaling: str, dtype: torch.dtype, max_sms: int | None
-) -> tuple[Tensor, ...]:
-    dry_run(_native.quantize, x, scaling, dtype, max_sms)
-    blocks = (x.shape[-1] + _BLOCK - 1) // _BLOCK
-    shape = {"tensor": (), "row": (x.shape[0],)}.get(scaling, (x.shape[0], blocks))
-    return x.new_empty(x.shape, dtype=dtype), x.new_empty(shape, dtype=torch.float32)
-
-
-_NO_GRADIENTS = _operators.when_differentiated(refuse_fp8)
-_ARGUMENTS = f"Tensor scale_a, Tensor scale_b, str scaling, {_operators.ARGUMENTS}"
-_operators.define(
-    "fp8_multiply",
-    f"({_ARGUMENTS}) -> Tensor",
-    lambda *given: _multiply([], *given),
-    _fake_multiply,
-    _NO_GRADIENTS,
-    has_tables=True,
+_MULTIPLY = Op(
+    name="fp8_multiply",
+    call=Gemm,
+    arguments=f"Tensor scale_a, Tensor scale_b, str scaling, {_gemm.MULTIPLY.arguments}",
+    returns="Tensor",
+    native=lambda call: _native.multiply(call, True),
+    results=lambda call: _gemm.results(call._replace(out_dtype=call.out_dtype or torch.bfloat16))[
+        0
+    ],
+    host_tables=_gemm.MULTIPLY.host_tables,
+    take_over=lambda call: _overrides.refuse("`fp8_grouped_mm`", call.a, call.b),
+    differentiated=refuse_fp8,
 )
-_write = _operators.define_writing(
-    "fp8_multiply_into", _ARGUMENTS, _multiply_into, _fake_into, refuse_fp8, has_tables=True
-)
-_operators.define(
-    "quantize",
-    "(Tensor x, str scaling, ScalarType dtype, int? max_sms) -> (Tensor, Tensor)",
-    lambda *given: _native.quantize(*given),
-    _fake_quantize,
-    _NO_GRADIENTS,
+
+
+class Quantize(NamedTuple):
+    x: Tensor
+    scaling: str
+    dtype: torch.dtype
+    options: Options
+
+
+def _quantized(call: Quantize) -> tuple[Tensor, Tensor]:
+    x, blocks = call.x, (call.x.shape[-1] + _BLOCK - 1) // _BLOCK
+    shape = {"tensor": (), "row": (x.shape[0],)}.get(call.scaling, (x.shape[0], blocks))
+    return x.new_empty(x.shape, dtype=call.dtype), x.new_empty(shape, dtype=torch.float32)
+
+
+_QUANTIZE = Op(
+    name="quantize",
+    call=Quantize,
+    arguments="Tensor x, str scaling, ScalarType dtype, int? max_sms",
+    returns="(Tensor, Tensor)",
+    native=lambda call: _native.quantize(call),
+    results=_quantized,
+    differentiated=refuse_fp8,
 )
 
 
@@ -92,7 +82,7 @@ def fp8_grouped_mm(
 ) -> Tensor:
     """Ragged rows in FP8: [T, K] x [G, K, N] gives [T, N], in bf16 unless it is f16 or f32.
 
-    Both factors are `float8_e4m3fn`, or both `float8_e4m3fnuz`. An element stands for its value
+    Both operands are `float8_e4m3fn`, or both `float8_e4m3fnuz`. An element stands for its value
     times its scale. Scales are f32, with any strides:
 
         scaling    scale_a           scale_b
@@ -102,23 +92,10 @@ def fp8_grouped_mm(
 
     Groups need no padding. FP8 units take `mat_b` stored as `nn.Linear` stores it, as `w.mT`.
     """
-    settings = alpha, accumulate, keep_tail, batch_invariant, False, max_sms, rows_hint
-    call = listed("grouped_mm", (mat_a, mat_b, offs, sizes, bias), (out, out_dtype), settings)
-    _, (_, weights, _, _, biases), _, _ = call
-    outputs, scales = tensors_of(out), (scale_a, scale_b, scaling)
-    tensors = [mat_a, scale_a, scale_b, *tensors_of(weights), *tensors_of(biases), *outputs]
-    tensors += [cuts for cuts in (offs, sizes) if isinstance(cuts, Tensor)]
-    result: Tensor
-    if not _needs_operator(tensors):
-        result = _native.multiply(call, scales)
-        torch.autograd.graph.increment_version(outputs)
-    else:
-        _overrides.refuse("`fp8_grouped_mm`", [mat_a], tensors_of(weights))
-        if out is None:
-            result = torch.ops.groupmm.fp8_multiply.default(*scales, *_operators.to_arguments(call))
-        else:
-            _write(outputs, *scales, *_operators.to_arguments(call))
-            result = out
+    options = Options(alpha, accumulate, keep_tail, batch_invariant, False, max_sms, rows_hint)
+    scales = scale_a, scale_b, scaling
+    call = Gemm("grouped_mm", mat_a, mat_b, offs, sizes, bias, out, out_dtype, options, *scales)
+    result: Tensor = _MULTIPLY(_gemm.listed(call, "mat_a", "mat_b"))
     return result
 
 
@@ -134,6 +111,5 @@ def quantize_fp8(
     A scale is the largest magnitude among its elements over the largest value of `dtype`, but at
     least f32's smallest normal one. Each element is divided by it, and rounded to nearest even.
     """
-    quantize = torch.ops.groupmm.quantize.default if _needs_operator([x]) else _native.quantize
-    result: tuple[Tensor, Tensor] = quantize(x, scaling, dtype, max_sms)
+    result: tuple[Tensor, Tensor] = _QUANTIZE(Quantize(x, scaling, dtype, Options(max_sms=max_sms)))
     return result

@@ -1,86 +1,85 @@
 """The backward pass of a 16-bit layer whose result is f32. The core takes a 16-bit `dy` only.
 
-`dy` is rounded, as the factor of a product is, for every gradient but that of `bias_out`.
+`dy` is rounded, as the operand of a GEMM is, for every gradient but that of `bias_out`.
 Gradients are linear in it, so in f16 exact powers of two keep `dy`, and the rows that are made
 from it, within range: one for each token, and for the sums over an expert's tokens one for each
 expert.
 """
 
-from typing import Any
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
 
 from .. import _native
-from ._call import mapped, tensors_of
-from ._moe_call import Layer
+from ._call import Gemm, mapped, tensors_of
+from ._op import Gradients
 from ._rounding import largest_of_rows, normalizer
-from ._routing import route
+from ._routing import Routing
 
-# The places of the inputs.
-_X, _WEIGHTS, _W_IN, _W_OUT, _BIAS_IN, _BIAS_OUT = range(6)
+if TYPE_CHECKING:
+    from ._moe import Layer
+
+# The inputs that have a row for each token. The others have an entry for each expert.
+_BY_TOKEN = {"x", "expert_weights"}
 
 
-def _of_bias_out(layer: Layer, dy: Tensor, experts: int) -> Tensor:
-    (_, weights, *_), (ids, *_), _, _, settings = layer
-    routing = route(ids, experts)
-    rows = routing.gather(dy).mul_(weights.flatten()[routing.slots].unsqueeze(1))
-    operands: Any = rows, [], routing.offs, None, None
-    sums: Tensor = _native.multiply(("column_sums", operands, (None, None), settings))
+def _of_bias_out(call: Layer) -> Tensor:
+    routing = Routing(call.expert_ids, len(call.w_in))
+    rows = routing.gather(call.dy).mul_(call.expert_weights.flatten()[routing._slots].unsqueeze(1))
+    sums: Tensor = _native.multiply(
+        Gemm("column_sums", rows, [], routing.offs, options=call.options)
+    )
     return sums
 
 
-def _native_pass(layer: Layer, dy: Tensor, saved: Tensor, places: dict[int, Any]) -> None:
-    _native.moe_backward(layer, (dy, saved), tuple(map(places.get, range(6))))
-
-
-def _scaled_pass(
-    layer: Layer, dy: Tensor, saved: Tensor, places: dict[int, Any], factors: list[Any]
-) -> None:
-    """`factors` are those of the routing weights, of each token's `dy`, and of each expert."""
-    (x, weights, *rest), *others = layer
-    of_weights, of_tokens, of_experts = factors
-    scaled: Any = (x, weights * of_weights, *rest), *others
+def _scaled_pass(call: Layer, places: Gradients, of_tokens: Tensor, of_experts: Any = None) -> None:
+    """Undoes the scale of each token's `dy`, or that of each expert, in the gradients."""
     found = {
-        index: mapped(lambda like: torch.empty_like(like, dtype=torch.float32), place)
-        for index, place in places.items()
+        name: mapped(lambda like: torch.empty_like(like, dtype=torch.float32), place)
+        for name, place in places.items()
     }
-    _native_pass(scaled, dy, saved, found)
-    for index, place in places.items():
+    _native.moe_backward(call, found)
+    for name, place in places.items():
         if isinstance(place, list):
             scales = of_experts.unbind()
         else:
-            scales = [of_tokens if index < _W_IN else of_experts.view(-1, *[1] * (place.dim() - 1))]
+            scales = [
+                of_tokens if name in _BY_TOKEN else of_experts.view(-1, *[1] * (place.dim() - 1))
+            ]
         for out, sums, scale in zip(
-            tensors_of(place), tensors_of(found[index]), scales, strict=True
+            tensors_of(place), tensors_of(found[name]), scales, strict=True
         ):
             torch.div(sums, scale, out=out)
 
 
-def _normalized_passes(layer: Layer, dy: Tensor, saved: Tensor, places: dict[int, Any]) -> None:
-    largest = largest_of_rows(dy)
+def _normalized_passes(call: Layer, places: Gradients) -> None:
+    largest = largest_of_rows(call.dy)
     of_tokens = normalizer(largest)
-    part, sums = (dy * of_tokens).half(), {i: x for i, x in places.items() if i != _X}
-    if sums.keys() <= {_WEIGHTS}:
-        _scaled_pass(layer, part, saved, places, [1, of_tokens, None])
+    call = call._replace(dy=(call.dy * of_tokens).half())
+    if places.keys() <= _BY_TOKEN:
+        _scaled_pass(call, places, of_tokens)
         return
-    if _X in places:
-        _scaled_pass(layer, part, saved, {_X: places[_X]}, [1, of_tokens, None])
-    experts, ids = len(layer[0][2]), layer[1][0].long()
+    if "x" in places:
+        _scaled_pass(call, {"x": places.pop("x")}, of_tokens)
+    experts, ids = len(call.w_in), call.expert_ids.long()
     ids = torch.where((ids >= 0) & (ids < experts), ids, experts)
     by_expert = largest.new_zeros(experts + 1)
     by_expert.scatter_reduce_(0, ids.flatten(), largest.expand_as(ids).flatten(), "amax")
     of_experts = normalizer(by_expert)
     of_weights = (of_experts[ids] / of_tokens).clamp_(max=1)  # only a row of zeros has more
-    _scaled_pass(layer, part, saved, sums, [of_weights, of_tokens, of_experts[:-1]])
+    scaled = call._replace(expert_weights=call.expert_weights * of_weights)
+    _scaled_pass(scaled, places, of_tokens, of_experts[:-1])
 
 
-def backward(layer: Layer, dy: Tensor, saved: Tensor, gradients: tuple[Any, ...]) -> None:
-    """`gradients` has a place, or None, for each of the layer's inputs."""
-    places = {index: place for index, place in enumerate(gradients) if place is not None}
-    if (of_bias_out := places.pop(_BIAS_OUT, None)) is not None:
-        of_bias_out.copy_(_of_bias_out(layer, dy, len(of_bias_out)))
-    if places and saved.dtype == torch.float16:
-        _normalized_passes(layer, dy, saved, places)
+def backward(call: Layer, gradients: Gradients) -> None:
+    """Writes to the tensors of `gradients`."""
+    places = dict(gradients)
+    if isinstance(of_bias_out := places.pop("bias_out", None), Tensor):
+        of_bias_out.copy_(_of_bias_out(call))
+    if places and call.saved.dtype == torch.float16:
+        _normalized_passes(call, places)
     elif places:
-        _native_pass(layer, dy.to(saved.dtype), saved, places)
+        _native.moe_backward(call._replace(dy=call.dy.to(call.saved.dtype)), places)

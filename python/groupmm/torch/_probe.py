@@ -11,11 +11,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
-from torch.utils._pytree import tree_leaves
 
+from .._pytorch import (
+    FakeTensor,
+    TorchDispatchMode,
+    grouped_mm,
+    grouped_mm_operator,
+    hint,
+    only,
+    storage_id,
+    tree_leaves,
+)
 from ._call import matrix_shape
 
 
@@ -26,7 +33,7 @@ def _placeholder(a: Tensor, b: Tensor, offs: Tensor | None = None, *_: Any, **__
 
 torch.library.define("groupmm::unknown", "(Tensor a, Tensor b, Tensor? offs=None) -> Tensor")
 torch.library.impl("groupmm::unknown", "default", _placeholder)
-_PRODUCTS = "groupmm.unknown.default", "aten._grouped_mm.default"
+_GEMMS = "groupmm.unknown.default", str(grouped_mm_operator)
 # These change no value, and autograd and collectives run them on their own account.
 _IGNORED = "aten.detach.", "aten.alias.", "prim.", "_c10d_functional."
 _asking = threading.local()
@@ -37,7 +44,7 @@ class _Differs(BaseException):
 
 
 class _Trace(TorchDispatchMode):
-    """Records operators and skips products, until one differs from what is `expected`."""
+    """Records operators and skips GEMMs, until one differs from what is `expected`."""
 
     def __init__(self, expected: list[Any] | None = None, may_finish: bool = False) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -45,10 +52,10 @@ class _Trace(TorchDispatchMode):
         self.expected, self.may_finish, self.differs = expected, may_finish, False
 
     def _step(self, name: str, args: Sequence[Any], kwargs: dict[str, Any]) -> Any:
-        if name not in _PRODUCTS:
+        if name not in _GEMMS:
             return name, [str(x) for x in tree_leaves((args, kwargs)) if not isinstance(x, Tensor)]
-        are_given = all(step[0] == "product" for step in self.steps)
-        return "product", [x.untyped_storage()._cdata for x in args[:2] if are_given]
+        are_given = all(step[0] == "gemm" for step in self.steps)
+        return "gemm", [storage_id(x.untyped_storage()) for x in args[:2] if are_given]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if any(kind not in (Tensor, FakeTensor) for kind in types):
@@ -60,10 +67,10 @@ class _Trace(TorchDispatchMode):
             if self.differs and not self.is_result_real():
                 raise _Differs
             self.steps = self.steps if self.differs else steps
-        return (_placeholder if name in _PRODUCTS and not self.differs else func)(*args, **kwargs)
+        return (_placeholder if name in _GEMMS and not self.differs else func)(*args, **kwargs)
 
     def is_result_real(self) -> bool:
-        return self.may_finish and all(step[0] != "product" for step in self.steps)
+        return self.may_finish and all(step[0] != "gemm" for step in self.steps)
 
 
 def is_asking() -> bool:
@@ -89,20 +96,20 @@ def _usual_steps(a: Tensor, b: Tensor, offs: Tensor | None) -> list[Any] | None:
         return []
     except Exception:
         return None
-    return trace.steps if any(step[0] == "product" for step in trace.steps) else None
+    return trace.steps if any(step[0] == "gemm" for step in trace.steps) else None
 
 
 def ask(
-    product: Callable[[], Any], operands: tuple[Tensor, Tensor, Tensor | None], may_finish: bool
+    gemm: Callable[[], Any], operands: tuple[Tensor, Tensor, Tensor | None], may_finish: bool
 ) -> tuple[bool, Any]:
-    """Whether `product` of `operands` is taken over, and if it `may_finish`, perhaps its result."""
+    """Whether `gemm` of `operands` is taken over, and if it `may_finish`, perhaps its result."""
     with asking():
         if (usual := _usual_steps(*operands)) is None:
             return True, None
         trace = _Trace(usual, may_finish)
         try:
             with trace:
-                result = product()
+                result = gemm()
         except _Differs:
             return True, None
         except Exception as error:
@@ -112,37 +119,12 @@ def ask(
     return is_taken, result if is_taken and trace.is_result_real() else None
 
 
-@contextlib.contextmanager
-def only(modes: Sequence[TorchFunctionMode]) -> Iterator[None]:
-    """Hides the question from tracers, whose modes would record it."""
-    count = torch._C._len_torch_function_stack()
-    others = [torch._C._pop_torch_function_stack() for _ in range(count)]
-    for mode in modes:
-        torch._C._push_on_torch_function_stack(mode)
-    tracer = torch._C._get_tracing_state()
-    torch._C._set_tracing_state(None)  # type: ignore[attr-defined]
-    try:
-        with _disable_current_modes():
-            yield
-    finally:
-        torch._C._set_tracing_state(tracer)  # type: ignore[attr-defined]
-        for _ in modes:
-            torch._C._pop_torch_function_stack()
-        for mode in reversed(others):
-            torch._C._push_on_torch_function_stack(mode)
-
-
-def hint(length: Any) -> int:
-    """An example of a length that may be symbolic. Taking it adds no guard."""
-    return length if isinstance(length, int) else int(length.node.hint or 1)
-
-
-def is_taken_over(a: Tensor, b: Tensor, is_cut: bool, modes: Sequence[TorchFunctionMode]) -> bool:
-    """Leaves no result. `is_cut` says whether the call has offsets."""
+def is_taken_over(a: Tensor, b: Tensor, has_offs: bool, modes: Sequence[TorchFunctionMode]) -> bool:
+    """Leaves no result, and hides the question from tracers, which would record it."""
     with only(()):
-        if type(a) in (Tensor, FakeTensor) and is_cut and a.dim() > 2 and b.dim() > 2:
+        if type(a) in (Tensor, FakeTensor) and has_offs and a.dim() > 2 and b.dim() > 2:
             a = a.new_zeros(()).expand(matrix_shape(a.shape))
         groups = hint(next((x.shape[0] for x in (b, a) if x.dim() == 3), 1))
-        offs = torch.zeros(groups, dtype=torch.int32, device=a.device) if is_cut else None
+        offs = torch.zeros(groups, dtype=torch.int32, device=a.device) if has_offs else None
     with only(modes):
-        return ask(lambda: torch._grouped_mm(a, b, offs=offs), (a, b, offs), False)[0]
+        return ask(lambda: grouped_mm(a, b, offs=offs), (a, b, offs), False)[0]

@@ -3,59 +3,78 @@
 Nothing here waits for the device or adds atomically, so a graph can capture it and the bits repeat.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
+from .._errors import ArgumentTypeError, ArgumentValueError
+from ._call import require_tensors
 
-class Routing(NamedTuple):
-    """T tokens have k slots each, which become T * k rows in the order of their experts.
 
-    A slot whose id is negative or too large is not local. Its row lies past the last offset.
+def _require_matrix(name: str, tensor: Tensor, lengths: Sequence[int] = ()) -> None:
+    """Its shape begins with `lengths`. Symbolic ones may depend on data, so are not compared."""
+    require_tensors(**{name: tensor})
+    pairs = zip(tensor.shape, lengths, strict=False)
+    if tensor.dim() != 2 or any(type(a) is type(b) is int and a != b for a, b in pairs):
+        rule = f" and begin with {list(lengths)}" if lengths else ""
+        raise ArgumentValueError(f"`{name}` has shape {list(tensor.shape)}, but must be 2-D{rule}")
+
+
+class Routing:
+    """A stable sort of the slots of `expert_ids` [T, top_k] by expert, with a row for each slot.
+
+    `offs` [E] holds where each expert's rows end, as `grouped_mm` takes it. `row_experts`
+    [T * top_k] holds each row's expert. A slot whose id is negative, or E or more, is not local:
+    its row lies past the last offset, and has the expert E. Both are int32.
     """
 
-    offs: Tensor  # [E], where each expert's rows end
-    experts: Tensor  # [T * k], each row's expert, or E
-    slots: Tensor  # [T * k], each row's slot
-    rows: Tensor  # [T, k], each slot's row
-    is_local: Tensor  # [T, k]
+    offs: Tensor
+    row_experts: Tensor
+
+    def __init__(self, expert_ids: Tensor, experts: int) -> None:
+        _require_matrix("expert_ids", expert_ids)
+        if expert_ids.is_floating_point():
+            raise ArgumentTypeError(f"`expert_ids` is {expert_ids.dtype}, but must hold integers")
+        if experts < 0:
+            raise ArgumentValueError(f"`experts` is {experts}, but cannot be negative")
+        expert_ids = expert_ids.long()  # a smaller type may not hold `experts`
+        self._is_local = (expert_ids >= 0) & (expert_ids < experts)
+        # A radix sort takes time for each byte of its keys.
+        keys = torch.where(self._is_local, expert_ids, experts).flatten().int()
+        self.row_experts, slots = keys.sort(stable=True)
+        bounds = torch.arange(experts, dtype=keys.dtype, device=keys.device)
+        self.offs = torch.searchsorted(self.row_experts, bounds, right=True, out_int32=True)
+        places = torch.arange(slots.shape[0], device=slots.device)
+        # Each row's slot, and each slot's row.
+        self._slots = slots
+        self._rows = torch.empty_like(slots).scatter_(0, slots, places).view(expert_ids.shape)
 
     def gather(self, x: Tensor) -> Tensor:
-        """[T, H] to [T * k, H]."""
-        rows: Tensor = _Gather.apply(x, self.slots, self.rows)  # type: ignore[no-untyped-call]
+        """Each row's token: [T, H] gives [T * top_k, H]."""
+        _require_matrix("x", x, self._rows.shape[:1])
+        rows: Tensor = _Gather.apply(x, self._slots, self._rows)  # type: ignore[no-untyped-call]
         return rows
 
-    def combine(self, y: Tensor, weights: Tensor) -> Tensor:
-        """[T * k, H] to [T, H]: each token's weighted sum, in f32. The tail of `y` is zeros."""
-        y, weights = y.to(unweighted_dtype(y.dtype)), torch.where(self.is_local, weights, 0)
-        sums: Tensor = _Combine.apply(y, weights, self.slots, self.rows)  # type: ignore[no-untyped-call]
-        return sums
+    def combine(self, y: Tensor, expert_weights: Tensor) -> Tensor:
+        """Each token's weighted sum of its rows, accumulated in f32: [T * top_k, H] gives [T, H].
 
-
-def unweighted_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The type of an expert's result until it is weighted, which may bring it into f16's range."""
-    return torch.float32 if dtype == torch.float16 else dtype
-
-
-def route(expert_ids: Tensor, experts: int) -> Routing:
-    """`expert_ids` is [T, k]."""
-    expert_ids = expert_ids.long()  # a narrow type may not hold `experts`
-    is_local = (expert_ids >= 0) & (expert_ids < experts)
-    # A radix sort takes time for each byte of its keys.
-    keys = torch.where(is_local, expert_ids, experts).flatten().int()
-    sorted_ids, slots = keys.sort(stable=True)
-    bounds = torch.arange(experts, dtype=keys.dtype, device=keys.device)
-    offs = torch.searchsorted(sorted_ids, bounds, right=True, out_int32=True)
-    places = torch.arange(slots.shape[0], device=slots.device)
-    rows = torch.empty_like(slots).scatter_(0, slots, places).view(expert_ids.shape)
-    return Routing(offs, sorted_ids, slots, rows, is_local)
+        Rows past the last offset add nothing, but must be finite, as a GEMM's zeros there are.
+        """
+        _require_matrix("y", y, self._slots.shape)
+        _require_matrix("expert_weights", expert_weights, self._rows.shape)
+        # The terms of the routing weights' gradient may lie outside the range of f16.
+        rows = y.float() if y.dtype == torch.float16 else y
+        weights = torch.where(self._is_local, expert_weights, 0)
+        sums: Tensor = _Combine.apply(rows, weights, self._slots, self._rows)  # type: ignore[no-untyped-call]
+        return sums.to(y.dtype)
 
 
 def _weighted_sums(y: Tensor, rows: Tensor, weights: Tensor | None) -> Tensor:
-    """One pass over `y`, with no copy of it in f32."""
-    if torch.compiler.is_compiling():
+    """It reads `y` once, with no copy of it in f32."""
+    if torch.compiler.is_compiling() or rows.shape[1] == 0:  # which `embedding_bag` refuses
         # A compiler fuses this. It would undo the rounding below, and export the `detach`.
         terms = y[rows].float()
         sums = (terms if weights is None else terms * weights.unsqueeze(2)).sum(1)

@@ -1,39 +1,39 @@
-"""A call on segments as the native module takes it, and as an operator's arguments."""
+"""A call of `segment_mm` or `lora`, and the weights and tables that it holds."""
 
 from collections.abc import Sequence, Sized
 from dataclasses import KW_ONLY, dataclass
-from typing import Any, Literal, TypeAlias, cast
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from ._call import (
-    Operand,
-    Output,
-    Settings,
-    as_list,
-    check_length,
-    refuse_tensor,
-    tensors_of,
-    transposed,
-)
+from .._errors import ArgumentTypeError, ArgumentValueError
+from ._call import Options, as_list, check_length, stack_shape, transposed
 
-# addresses, offset, shape, strides
-Pointers: TypeAlias = tuple[Tensor, int, Sequence[int], Sequence[int]]
-Weights: TypeAlias = Operand | Pointers
-# offs, ids, ranks, scales
-Tables: TypeAlias = tuple[Tensor | None, Tensor | None, Tensor | None, Tensor | None]
-# The kind is "lora", or the dimension that a rank limits. `lora` has two weights for each output.
-SegmentCall: TypeAlias = tuple[
-    Literal["n", "k", "lora"], Tensor, list[Weights], Tables, Output, Settings
-]
-
-# An operator gets six integers for each operand. The first is a list's length, or one of these.
-_STACK, _POINTERS = -1, -2
-# An operator has two more kinds, for the expand of a `lora` with gradients. Both run as "k". The
+STACK, POINTERS = -1, -2
+LAYOUT_LEN = 6
+# The expand of a `lora` with gradients has two kinds of its own, which both run as "k". The
 # first's f32 result is added to a 16-bit `y`, so its gradient loses nothing in that type. The
 # second rounds an f32 `x` to f16 itself, so that the gradient of `x` keeps the range of f32.
 INTO_16_BITS, FROM_F32 = "k_into_16_bits", "k_from_f32"
+
+
+class Segmented(NamedTuple):
+    # "lora", or the dimension that a rank limits: "n" or "k".
+    kind: str
+    x: Tensor
+    # The tensors of one operand, or for "lora" of each output's `lora_a` and `lora_b` in turn.
+    weights: list[Tensor]
+    # Six integers for each operand: a list's length, STACK or POINTERS, and then the offset, shape
+    # and strides of pointers.
+    layouts: list[int]
+    offs: Tensor | None = None
+    ids: Tensor | None = None
+    ranks: Tensor | None = None
+    scales: Tensor | None = None
+    out: Any = None
+    out_dtype: torch.dtype | None = None
+    options: Options = Options()
 
 
 @dataclass(frozen=True)
@@ -56,8 +56,8 @@ class WeightPointers:
         check_length("shape", self.shape)
         check_length("strides", self.strides)
         if len(self.shape) != 2 or len(self.strides) != 2:
-            raise ValueError(
-                f"`shape` is {self.shape} and `strides` {self.strides}, but both must be pairs"
+            raise ArgumentValueError(
+                "`shape` is {} and `strides` {}, but both must be pairs", self.shape, self.strides
             )
 
 
@@ -76,62 +76,52 @@ def as_table(name: str, values: Any, rows: Any = None) -> Any:
             values, dtype=torch.float32 if name == "scales" else None, device="cpu"
         )
     except (TypeError, ValueError, RuntimeError) as error:
-        raise TypeError(f"`{name}` must be a tensor or a sequence of numbers: {error}") from None
+        rule = f"`{name}` must be a tensor or a sequence of numbers: {{}}"
+        raise ArgumentTypeError(rule, error) from None
     return table if name == "scales" or table.numel() else table.long()
 
 
-def as_weights(name: str, given: Any) -> Weights:
-    """The native module names anything that is not weights."""
+Weights: TypeAlias = Tensor | Sequence[Tensor] | WeightPointers
+
+
+def packed(name: str, given: Any) -> tuple[list[Tensor], list[int]]:
+    """One operand's `weights` and `layouts`. The native module names what is not weights."""
     if isinstance(given, WeightPointers):
-        return as_table("addresses", given.addresses), given.offset, given.shape, given.strides
-    return as_list(name, given)  # type: ignore[no-any-return]
+        layout = [POINTERS, given.offset, *given.shape, *given.strides]
+        return [as_table("addresses", given.addresses)], layout
+    if isinstance(given := as_list(name, given), list):
+        return given, [len(given), 0, 0, 0, 0, 0]
+    return [given], [STACK, 0, 0, 0, 0, 0]
 
 
-def tensors_in(weights: Weights) -> list[Tensor]:
-    return [weights[0]] if isinstance(weights, tuple) else tensors_of(weights)
-
-
-def shape_of(weights: Weights) -> Sequence[int]:
-    """[S, K, N]"""
-    if isinstance(weights, tuple):
-        return weights[0].shape[0], *weights[2]
-    if isinstance(weights, Tensor):
-        return weights.shape
-    return len(weights), *(weights[0].shape if weights else (0, 0))
-
-
-def turned(weights: Weights) -> Weights:
-    if isinstance(weights, tuple):
-        addresses, offset, shape, strides = weights
-        return addresses, offset, shape[::-1], strides[::-1]
-    return transposed(weights)
-
-
-def to_arguments(call: SegmentCall) -> tuple[Any, ...]:
-    kind, x, operands, tables, (_, out_dtype), settings = call
-    refuse_tensor("alpha", settings[0])
-    layouts: list[int] = []
-    for weights in operands:
-        if isinstance(weights, tuple):
-            layouts += [_POINTERS, weights[1], *weights[2], *weights[3]]
-        else:
-            layouts += [len(weights) if isinstance(weights, list) else _STACK, 0, 0, 0, 0, 0]
-    tensors = [tensor for weights in operands for tensor in tensors_in(weights)]
-    return x, tensors, *tables, layouts, kind, out_dtype, *settings
-
-
-def to_call(arguments: tuple[Any, ...], outputs: list[Tensor]) -> SegmentCall:
-    x, tensors, offs, ids, ranks, scales, layouts, kind, out_dtype = arguments[:9]
-    x = x.half() if kind == FROM_F32 else x
-    kind = "k" if kind in (INTO_16_BITS, FROM_F32) else kind
-    rest = iter(tensors)
+def unpacked(call: Segmented) -> list[Any]:
+    """The `Weights` of each operand."""
     operands: list[Weights] = []
-    for first in range(0, len(layouts), 6):
-        count, offset, *numbers = layouts[first : first + 6]
-        if count == _POINTERS:
-            operands.append((next(rest), offset, numbers[:2], numbers[2:]))
+    rest = iter(call.weights)
+    for first in range(0, len(call.layouts), LAYOUT_LEN):
+        count, offset, k, n, k_stride, n_stride = call.layouts[first : first + LAYOUT_LEN]
+        if count == POINTERS:
+            operands.append(WeightPointers(next(rest), (k, n), (k_stride, n_stride), offset=offset))
         else:
-            operands.append(next(rest) if count == _STACK else [next(rest) for _ in range(count)])
-    out = list(outputs) if kind == "lora" else next(iter(outputs), None)
-    call = kind, x, operands, (offs, ids, ranks, scales), (out, out_dtype), arguments[9:]
-    return cast(SegmentCall, call)
+            operands.append(next(rest) if count == STACK else [next(rest) for _ in range(count)])
+    return operands
+
+
+def with_weights(call: Segmented, operand: Weights, **changes: Any) -> Segmented:
+    weights, layouts = packed("weights", operand)
+    return call._replace(weights=weights, layouts=layouts, **changes)
+
+
+def shape_of(weights: Any) -> Sequence[int]:
+    """[S, K, N]"""
+    if isinstance(weights, WeightPointers):
+        addresses: Any = weights.addresses
+        return addresses.shape[0], *weights.shape
+    return stack_shape(weights)
+
+
+def turned(weights: Any) -> Weights:
+    if isinstance(weights, WeightPointers):
+        shape, strides = weights.shape[::-1], weights.strides[::-1]
+        return WeightPointers(weights.addresses, shape, strides, offset=weights.offset)
+    return transposed(weights)

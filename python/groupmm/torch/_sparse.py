@@ -1,16 +1,113 @@
-"""Block-sparse products. Their names say whether the result, `a` and `b` are sparse or dense."""
+"""Block-sparse GEMMs. Their names say whether the result, `a` and `b` are sparse or dense.
 
-from typing import Any, TypedDict
+Each gradient is one more such GEMM.
+"""
+
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
+from .. import _native
+from .._errors import ArgumentTypeError, ArgumentValueError
+from .._pytorch import dense
 from . import _overrides
-from ._autocast import cast_factor, compute_dtype
-from ._block_layout import BlockLayout, require_tensors
-from ._call import PLAIN
-from ._sparse_dispatch import Call, multiply, multiply_into
+from ._autocast import cast_operand, may_cast
+from ._block_layout import BlockLayout
+from ._call import Options, require_tensors
+from ._op import Gradients, Op, refuse_out
+from ._rounding import allows_tf32, rounded
+
+
+class SparseGemm(NamedTuple):
+    mode: str
+    a: Any
+    b: Any
+    table: Tensor
+    sizes: list[int]  # heads, rows, cols, block and blocks, before any transposing
+    is_transposed: bool  # of the layout, and not of each block
+    out_dtype: torch.dtype | None
+    options: Options
+    out: Tensor | None = None
+
+
+def _result_shape(call: SparseGemm) -> tuple[int, ...]:
+    """Of a valid call. For any other it gives something, and the core names the fault."""
+    a, b, (heads, rows, cols, block, blocks) = call.a, call.b, call.sizes
+    rows, cols = (cols, rows) if call.is_transposed else (rows, cols)
+    batch = next((x.shape[:1] for x in (a, b) if x.dim() == 4), ())
+    if call.mode == "sdd":
+        return *batch, blocks, block, block
+    leading = (*batch, heads) if batch else (b if call.mode == "dsd" else a).shape[:-2]
+    if call.mode == "dsd":
+        return *leading, rows * block, *b.shape[-1:]
+    return *leading, *a.shape[-2:-1], cols * block
+
+
+def _autocast(call: SparseGemm) -> SparseGemm:
+    if call.out is not None or not may_cast(call.a, call.out_dtype):
+        return call
+    return call._replace(a=cast_operand(call.a), b=cast_operand(call.b))
+
+
+def _save(ctx: Any, call: SparseGemm, _: Tensor) -> None:
+    """Each operand is needed only for the other's gradient."""
+    a, b, ctx.dtype = call.a, call.b, call.a.dtype
+    ctx.layouts = [(x.shape, x.stride(-2) == 1 and x.stride(-1) != 1) for x in (a, b)]
+    left, right = a if b.requires_grad else None, b if a.requires_grad else None
+    _MULTIPLY.save_call(ctx, call._replace(a=left, b=right, out_dtype=None))
+
+
+def _gradient(call: SparseGemm, shape: torch.Size, is_by_columns: bool) -> Tensor:
+    """It has its input's layout, which autograd would otherwise copy it into."""
+    if is_by_columns:
+        result, left, right = tuple(call.mode)
+        mode, is_transposed = result + right + left, not call.is_transposed
+        call = call._replace(mode=mode, a=call.b.mT, b=call.a.mT, is_transposed=is_transposed)
+    found: Tensor = _MULTIPLY.run(call)
+    return (found.mT if is_by_columns else found).reshape(shape)
+
+
+def _gradients(ctx: Any, wanted: list[str], dy: Tensor) -> Gradients:
+    [call], dy = _MULTIPLY.saved_call(ctx), rounded(dense(dy), ctx.dtype)
+    options, (result, left, right) = (
+        allows_tf32(call.options, dy.dtype, ctx.dtype),
+        tuple(call.mode),
+    )
+
+    def gemm(mode: str, a: Tensor, b: Tensor, transposes: bool) -> Any:
+        is_transposed = call.is_transposed != transposes
+        return call._replace(mode=mode, a=a, b=b, is_transposed=is_transposed, options=options)
+
+    found: Gradients = {}
+    if "a" in wanted:
+        of_a = gemm(left + result + right, dy, call.b.to(dy.dtype).mT, right == "s")
+        found["a"] = _gradient(of_a, *ctx.layouts[0])
+    if "b" in wanted:
+        of_b = gemm(right + left + result, call.a.to(dy.dtype).mT, dy, left == "s")
+        found["b"] = _gradient(of_b, *ctx.layouts[1])
+    return found
+
+
+_MULTIPLY: Op = Op(
+    name="sparse_multiply",
+    call=SparseGemm,
+    arguments=(
+        "Tensor a, Tensor b, Tensor table, str mode, int[] sizes, bool is_transposed, "
+        "ScalarType? out_dtype, float alpha, bool? allow_tf32, int? max_sms"
+    ),
+    into_arguments="bool accumulate, ",
+    returns="Tensor",
+    native=lambda call: _native.sparse_multiply(call, _result_shape(call)),
+    results=lambda call: call.a.new_empty(_result_shape(call), dtype=call.out_dtype),
+    take_over=lambda call: _overrides.refuse(f"`{call.mode}`", call.a, call.b),
+    autocast=_autocast,
+    inputs=("a", "b"),
+    save=_save,
+    backward=_gradients,
+    differentiated=refuse_out,
+)
 
 
 class _Options(TypedDict, total=False):
@@ -38,49 +135,43 @@ def _run(
     require_tensors(a=a, b=b, out=a if out is None else out)
     if not isinstance(layout, BlockLayout):
         kind = type(layout).__name__
-        raise TypeError(f"`layout` is a {kind}, but must be a BlockLayout; see its `from_mask`")
-    if type(a) not in PLAIN or type(b) not in PLAIN:
-        _overrides.refuse(f"`{mode}`", [a], [b])
-    if out is None and out_dtype in (None, torch.float32, compute_dtype(a)):
-        a, b = cast_factor(a), cast_factor(b)
-    if out_dtype not in (None, *((a.dtype, torch.float32) if out is None else [out.dtype])):
-        rule = f"f32 or the inputs' {a.dtype}" if out is None else f"that of `out`, {out.dtype}"
-        raise TypeError(f"`out_dtype` is {out_dtype}, but must be {rule}")
-    call = Call(mode, layout._sizes, layout._is_transposed, out_dtype, alpha, allow_tf32, max_sms)
-    if out is not None:
-        return multiply_into(out, accumulate, a, b, layout._table, call)
-    if accumulate:
-        raise ValueError("`accumulate` needs `out`")
-    return multiply(a, b, layout._table, call)
+        rule = "`layout` is a {}, but must be a BlockLayout; see `BlockLayout.from_mask`"
+        raise ArgumentTypeError(rule, kind)
+    if accumulate and out is None:
+        raise ArgumentValueError("`accumulate` needs `out`")
+    options = Options(alpha, accumulate, False, False, allow_tf32, max_sms)
+    described = layout._table, layout._sizes, layout._is_transposed
+    result: Tensor = _MULTIPLY(SparseGemm(mode, a, b, *described, out_dtype, options, out))
+    return result
 
 
 def _is_compressed(tensor: Any) -> bool:
     return isinstance(tensor, Tensor) and tensor.layout != torch.strided
 
 
-def _as_heads(name: str, dense: Tensor, sparse: Tensor, shares: bool = True) -> Tensor:
+def _as_heads(name: str, other: Tensor, sparse: Tensor, shares: bool = True) -> Tensor:
     """The batch dimensions of a BSR tensor are heads. A batch `shares` one that has none."""
-    require_tensors(**{name: dense})
+    require_tensors(**{name: other})
     leading = sparse.shape[:-2]
-    if dense.dim() < 2 or ((leading or not shares) and dense.shape[:-2] != leading):
-        raise ValueError(
-            f"`{name}` has shape {list(dense.shape)}, but must be a matrix for each of the sparse "
+    if other.dim() < 2 or ((leading or not shares) and other.shape[:-2] != leading):
+        raise ArgumentValueError(
+            f"`{name}` has shape {list(other.shape)}, but must be a matrix for each of the sparse "
             f"tensor's {list(leading)}"
         )
-    batch = 1 if leading else dense.shape[:-2].numel()
-    return dense.reshape(batch, leading.numel(), *dense.shape[-2:])
+    batch = 1 if leading else other.shape[:-2].numel()
+    return other.reshape(batch, leading.numel(), *other.shape[-2:])
 
 
-def _with_compressed(mode: str, sparse: Tensor, dense: Tensor, options: _Options) -> Tensor:
+def _with_compressed(mode: str, sparse: Tensor, other: Tensor, options: _Options) -> Tensor:
     layout = BlockLayout.from_sparse(sparse)
-    heads = _as_heads("b" if mode == "dsd" else "a", dense, sparse)
+    heads = _as_heads("b" if mode == "dsd" else "a", other, sparse)
     blocks = sparse.values().flatten(0, -3).expand(len(heads), -1, -1, -1)
-    factors = (blocks, heads) if mode == "dsd" else (heads, blocks)
+    operands = (blocks, heads) if mode == "dsd" else (heads, blocks)
     if (out := options.get("out")) is None:
-        result = _run(mode, *factors, layout, **options)
-        return result.view(*dense.shape[:-2], *result.shape[-2:])
+        result = _run(mode, *operands, layout, **options)
+        return result.view(*other.shape[:-2], *result.shape[-2:])
     options["out"] = out.view(_as_heads("out", out, sparse).shape)
-    _run(mode, *factors, layout, **options)
+    _run(mode, *operands, layout, **options)
     return out
 
 
@@ -126,7 +217,7 @@ def sdd(a: Tensor, b: Tensor, layout: BlockLayout | Tensor, **options: Unpack[_O
     if not isinstance(layout, Tensor) or not _is_compressed(layout):
         return _run("sdd", a, b, layout, **options)
     if options.get("out") is not None:
-        raise ValueError("`out` needs a BlockLayout, and receives its blocks")
+        raise ArgumentValueError("`out` needs a BlockLayout, and receives its blocks")
     plan = BlockLayout.from_sparse(layout)
     a, b = _as_heads("a", a, layout, shares=False), _as_heads("b", b, layout, shares=False)
     values = _run("sdd", a, b, plan, **options).reshape(layout.values().shape)

@@ -1,13 +1,13 @@
-"""The product without gradients."""
+"""The GEMM without gradients."""
 
 from torch import Tensor
 
-from ...torch._dispatch import without_gradients
-from ._product import product as _product
+from .._modes import without_gradients
+from ._gemm import gemm as _gemm
 
 __all__ = ["gmm"]
 
-_without_gradients = without_gradients(_product)
+_without_gradients = without_gradients(_gemm)
 
 
 def gmm(

@@ -1,8 +1,8 @@
-"""The differentiable product."""
+"""The differentiable GEMM."""
 
 from torch import Tensor
 
-from ._product import product as _product
+from ._gemm import gemm as _gemm
 
 __all__ = ["gmm"]
 
@@ -12,4 +12,4 @@ def gmm(a: Tensor, b: Tensor, batch_sizes: Tensor, trans_b: bool = False) -> Ten
 
     `batch_sizes` holds each group's rows, on the host or the device. Rows past them are zeros.
     """
-    return _product(a, b, batch_sizes, False, trans_b, None)
+    return _gemm(a, b, batch_sizes, False, trans_b, None)

@@ -4,15 +4,14 @@ For SGMV, segment i is rows `s[i]:s[i + 1]`. Each address is that of a contiguou
 the type of `x`. For BGMV each row has an index, and a negative one adds nothing.
 """
 
+from collections.abc import Sequence
+
 import torch
 from torch import Tensor
 
-from ..._errors import renaming
+from ... import rename_operands
 from ...torch import WeightPointers, lora, segment_mm
-from ...torch._dispatch import without_gradients
-from ...torch._segment_call import as_table
-from ...torch._segment_dispatch import multiply
-from ...torch._segments import lora_call
+from .._modes import without_autocast, without_gradients
 
 __all__ = [
     "add_lora_bgmv",
@@ -32,13 +31,20 @@ def _layer_of(addresses: Tensor, layer: int, k: int, n: int, is_transposed: bool
     return WeightPointers(addresses, (k, n), strides, offset=layer * k * n)
 
 
-def _segments(s: Tensor, addresses: Tensor) -> tuple[Tensor, Tensor]:
+def _length(name: str, values: Tensor | Sequence[int]) -> int:
+    try:
+        return values.numel() if isinstance(values, Tensor) else len(values)
+    except (TypeError, OverflowError):
+        raise TypeError(f"`{name}` must be a tensor or a sequence of integers") from None
+
+
+def _segments(s: Tensor, name: str, addresses: Tensor) -> tuple[Tensor, Tensor | range]:
     """The offsets and ids. The rows before `s[0]` are one more segment, which has no adapter."""
-    s, count = as_table("s", s), as_table("addresses", addresses).numel()
-    if s.shape != (count + 1,):
-        raise ValueError(
-            f"`s` has shape {[*s.shape]}, but {count} addresses need {count + 1} bounds"
-        )
+    bounds, count = _length("s", s), _length(name, addresses)
+    if bounds != count + 1:
+        raise ValueError(f"`s` has {bounds} bounds, but {count} addresses need {count + 1}")
+    if not isinstance(s, Tensor):
+        return s, range(-1, count)
     return s, torch.arange(-1, count, dtype=torch.int32, device=s.device)
 
 
@@ -53,8 +59,8 @@ def _stacked_layer(name: str, stacks: Tensor, layer: int) -> Tensor:
 @without_gradients
 def _sgmv(y: Tensor, x: Tensor, w_ptr: Tensor, s: Tensor, layer: int, is_transposed: bool) -> None:
     weights = _layer_of(w_ptr, layer, x.shape[-1], y.shape[-1], is_transposed)
-    with renaming(out="y", weights="w_ptr", addresses="w_ptr", offs="s"):
-        segment_mm(x, weights, *_segments(s, w_ptr), out=y, accumulate=True)
+    with rename_operands(out="y", weights="w_ptr", addresses="w_ptr", offs="s"):
+        segment_mm(x, weights, *_segments(s, "w_ptr", w_ptr), out=y, accumulate=True)
 
 
 @without_gradients
@@ -71,8 +77,8 @@ def _add_lora_sgmv(
         raise ValueError(f"`lora_rank` is {rank}, but cannot be negative")
     a = _layer_of(addresses[0], layer, x.shape[-1], rank, are_transposed[0])
     b = _layer_of(addresses[1], layer, rank, y.shape[-1], are_transposed[1])
-    with renaming(lora_a="wa_ptr", lora_b="wb_ptr", offs="s"):
-        lora(y, x, a, b, *_segments(s, addresses[0]))
+    with rename_operands(lora_a="wa_ptr", lora_b="wb_ptr", offs="s"):
+        lora(y, x, a, b, *_segments(s, "wa_ptr", addresses[0]))
 
 
 def sgmv_cutlass(y: Tensor, x: Tensor, w_ptr: Tensor, s: Tensor, layer_idx: int) -> None:
@@ -112,7 +118,7 @@ def bgmv(
 ) -> None:
     """`w_T_all` is [count, L, H2, H1]."""
     weights = _stacked_layer("w_T_all", w_T_all, layer_idx)
-    with renaming(out="y", weights="w_T_all", ids="indicies", alpha="scale"):
+    with rename_operands(out="y", weights="w_T_all", ids="indicies", alpha="scale"):
         segment_mm(x, weights, ids=indicies, alpha=scale, out=y, accumulate=True)
 
 
@@ -129,5 +135,6 @@ def add_lora_bgmv(
     """The stacks are [count, L, R, H1] and [count, L, H2, R]."""
     a = _stacked_layer("wa_T_all", wa_T_all, layer_idx)
     b = _stacked_layer("wb_T_all", wb_T_all, layer_idx)
-    with renaming(lora_a="wa_T_all", lora_b="wb_T_all", ids="indicies", alpha="scale"):
-        multiply(lora_call(y, x, a, b, (None, indicies, None, None), scale))
+    names = rename_operands(lora_a="wa_T_all", lora_b="wb_T_all", ids="indicies", alpha="scale")
+    with names, without_autocast(a.device):
+        lora(y, x, a, b, ids=indicies, alpha=scale)

@@ -1,4 +1,4 @@
-"""`general_grouped_gemm`: the products of two lists."""
+"""`general_grouped_gemm`: the GEMMs of two lists."""
 
 import functools
 from collections.abc import Callable, Sequence
@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ..._errors import UnsupportedOptionError, renaming
-from ...torch._call import as_matrix, matrix_shape
-from ._launch import DEFAULTS, check, launch
+from ... import UnsupportedOptionError, rename_operands
+from ..._pytorch import foreach_copy_
+from ...torch import explain, list_mm
+from ._launch import launch, launch_bias_gradient
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -24,7 +25,7 @@ def _taking_older_calls(function: Callable[_Arguments, _Result]) -> Callable[_Ar
 
     @functools.wraps(function)
     def call(*arguments: Any, **keywords: Any) -> _Result:
-        keywords.pop("workspaces", None)  # scratch memory comes from PyTorch
+        keywords.pop("workspaces", None)  # the workspace comes from PyTorch
         if len(arguments) > 3 and isinstance(arguments[3], torch.dtype):
             has_workspaces = len(arguments) > 4 and not isinstance(arguments[4], str)
             arguments = *arguments[:3], None, arguments[3], *arguments[4 + has_workspaces :]
@@ -44,6 +45,11 @@ def _listed(name: str, tensors: Any, length: int | None = None) -> list[Tensor]:
     return list(tensors)
 
 
+def _operand(tensor: Tensor, letter: str) -> Tensor:
+    matrix = tensor if tensor.dim() == 2 else tensor.unsqueeze(0).flatten(0, -2)
+    return matrix.T if letter == "T" else matrix
+
+
 def _matrix_view(index: int, out: Tensor) -> Tensor:
     """A copy would lose the result, and so would the values that a quantized tensor hands out."""
     if hasattr(out, "quantize_"):
@@ -51,7 +57,7 @@ def _matrix_view(index: int, out: Tensor) -> Tensor:
             f"`out[{index}]` is a {type(out).__name__}, but output is not quantized"
         )
     try:
-        return out if out.dim() == 2 else out.view(matrix_shape(out.shape))
+        return out if out.dim() == 2 else out.view(out.shape[:-1].numel(), out.shape[-1])
     except RuntimeError:
         raise ValueError(
             f"the leading dimensions of `out[{index}]` have no single stride"
@@ -59,7 +65,7 @@ def _matrix_view(index: int, out: Tensor) -> Tensor:
 
 
 def _outputs(out: list[Tensor], row_counts: list[int] | None) -> list[Tensor]:
-    """A matrix for each group. `row_counts` cuts a single output."""
+    """A matrix for each group. `row_counts` divides a single output."""
     matrices = [_matrix_view(index, tensor) for index, tensor in enumerate(out)]
     if row_counts is None:
         return matrices
@@ -83,7 +89,7 @@ def _refuse_options(
     quantization_params: Any, layout: str, gelu: bool, grad: bool, accumulate: bool, use_bias: bool
 ) -> None:
     if layout not in ("TN", "NN", "NT"):
-        raise UnsupportedOptionError(f"`layout` is {layout!r}, but must be TN, NN or NT")
+        raise UnsupportedOptionError("`layout` is {}, but must be TN, NN or NT", repr(layout))
     if any(quantizer is not None for quantizer in quantization_params or ()):
         raise UnsupportedOptionError(
             "`quantization_params` must all be None: output is not quantized"
@@ -101,18 +107,18 @@ def _multiply_with_gelu(
     """Returns the inputs of GELU. It sees them in f32, so that its result is rounded once."""
     lengths = [output.numel() for output in outputs]
 
-    def pieces(flat: Tensor) -> list[Tensor]:
+    def views(flat: Tensor) -> list[Tensor]:
         return [
             x.view(like.shape)
             for x, like in zip(flat.split_with_sizes(lengths), outputs, strict=True)
         ]
 
-    # This refuses a bad `out`, which the product itself never sees.
-    check(("list_mm", (lefts, rights, None, None, bias), (outputs, None), DEFAULTS))
-    sums = outputs[0].new_empty(sum(lengths), dtype=torch.float32)
-    launch("list_mm", lefts, rights, bias=bias, out=pieces(sums))
-    torch._foreach_copy_(outputs, pieces(functional.gelu(sums, approximate="tanh")))
-    return pieces(sums.to(outputs[0].dtype))
+    # This refuses a bad `out`, which the GEMM itself never sees.
+    explain(lefts, rights, bias=bias, out=outputs, function=list_mm)
+    exact = outputs[0].new_empty(sum(lengths), dtype=torch.float32)
+    launch(list_mm, lefts, rights, bias=bias, out=views(exact))
+    foreach_copy_(outputs, views(functional.gelu(exact, approximate="tanh")))
+    return views(exact.to(outputs[0].dtype))
 
 
 @_taking_older_calls
@@ -138,12 +144,12 @@ def general_grouped_gemm(
 
     It returns `out`, the biases or their gradients, and GELU's inputs. Those that are not in use
     are empty tensors. As in Transformer Engine, the result has the type of `out` whatever
-    `out_dtype` says, and sums are in f32 whatever `use_split_accumulator` says.
+    `out_dtype` says, and accumulators are f32 whatever `use_split_accumulator` says.
     """
     _refuse_options(quantization_params, layout, gelu, grad, accumulate, use_bias)
     groups = len(_listed("A", A))
-    rights = [as_matrix(x).T if layout[0] == "T" else as_matrix(x) for x in A]
-    lefts = [as_matrix(x).T if layout[1] == "T" else as_matrix(x) for x in _listed("B", B, groups)]
+    rights = [_operand(x, layout[0]) for x in A]
+    lefts = [_operand(x, layout[1]) for x in _listed("B", B, groups)]
     if groups == 0:
         return out, [], []
     tensors = _listed("out", out, 1 if single_output else groups)
@@ -164,17 +170,17 @@ def general_grouped_gemm(
                 added[group] = (added[group].new_zeros if rows else added[group].new_empty)(columns)
 
     biases = gelu_inputs = [tensors[0].new_empty(0)] * groups
-    with renaming(mats_a="op(B)", mats_b="op(A)"):
+    with rename_operands(mats_a="op(B)", mats_b="op(A)"):
         if gelu:
             gelu_inputs = _multiply_with_gelu(lefts, rights, added, outputs)
         else:
-            launch("list_mm", lefts, rights, bias=added, out=outputs, accumulate=accumulate)
+            launch(list_mm, lefts, rights, bias=added, out=outputs, accumulate=accumulate)
     if gelu and single_output:
         gelu_inputs = [torch.cat(gelu_inputs)]
     elif gelu:
         gelu_inputs = [x.view(like.shape) for x, like in zip(gelu_inputs, tensors, strict=True)]
     if use_bias and grad:
-        biases = launch("column_sums", [left.T for left in lefts], [], out_dtype=dtype)
+        biases = launch_bias_gradient([left.T for left in lefts], out_dtype=dtype)
     elif use_bias:
         biases = list(bias or ())
     return out, biases, gelu_inputs

@@ -3,7 +3,7 @@
 import sys
 from typing import Any
 
-from ..._errors import UnsupportedOptionError
+from ... import UnsupportedOptionError
 
 # Up to 2.8 the manager was in the second module.
 _MANAGER_MODULES = "transformer_engine.pytorch.quantization", "transformer_engine.pytorch.fp8"

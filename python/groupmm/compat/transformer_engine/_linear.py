@@ -10,15 +10,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch._compile import _disable_dynamo
 
-from ..._errors import UnsupportedOptionError
-from ...torch._autocast import compute_dtype
-from ...torch._call import Cuts, Operand, as_matrix, tensors_of
+from ... import UnsupportedOptionError
+from ..._pytorch import without_dynamo
+from ...torch import compute_dtype
 from . import _global_state, _state_dict
 from ._launch import is_on, is_traceable
 from ._megatron import MegatronExperts
-from ._passes import Linear, Request
+from ._passes import Linear, Parameters, Request, Splits, tensors_of
 
 _INIT_STD = 0.023
 
@@ -35,7 +34,7 @@ def _mark_parallel(parameter: Any, dimension: int) -> None:
     parameter.partition_dim, parameter.partition_stride = parameter.dim() + dimension, 1
 
 
-def _refuse_distributed(weights: Operand) -> None:
+def _refuse_distributed(weights: Parameters) -> None:
     """Such a weight is a shard, which Transformer Engine has its owner gather."""
     for index, weight in enumerate(tensors_of(weights)):
         if getattr(weight, "is_distributed_weight", False):
@@ -217,7 +216,7 @@ class GroupedLinear(MegatronExperts):
         """
         _global_state.refuse_quantization()
         sizes = self._check(inp, m_splits)
-        x = as_matrix(inp).to(compute_dtype(inp))
+        x = (inp if inp.dim() == 2 else inp.unsqueeze(0).flatten(0, -2)).to(compute_dtype(inp))
         _check_buffer("out", out, x, self.out_features)
         _check_buffer("dgrad_out", dgrad_out, x, self.in_features)
 
@@ -236,10 +235,10 @@ class GroupedLinear(MegatronExperts):
         return y, biases if self.single_grouped_bias else [bias.to(y.dtype) for bias in biases]
 
     def _multiply(
-        self, x: Tensor, sizes: Cuts, is_first: bool, out: Tensor | None, dgrad_out: Tensor | None
+        self, x: Tensor, sizes: Splits, is_first: bool, out: Tensor | None, dgrad_out: Tensor | None
     ) -> Any:
-        weights: Operand = self._operand("weight")
-        biases: Operand | None = self._operand("bias") if self.apply_bias else None
+        weights: Parameters = self._operand("weight")
+        biases: Parameters | None = self._operand("bias") if self.apply_bias else None
         _refuse_distributed(weights)
         fuses = self.fuse_wgrad_accumulation
         is_first = is_first and fuses and not _global_state.is_capturing_for_all_microbatches()
@@ -252,9 +251,9 @@ class GroupedLinear(MegatronExperts):
         return Linear.apply(x, request, is_autocast, *parameters)  # type: ignore[no-untyped-call]
 
     # A compiled backward pass would fix the buffers and flags that it saw when it was traced.
-    _multiply_eagerly = _disable_dynamo(_multiply)
+    _multiply_eagerly = without_dynamo(_multiply)
 
-    def _check(self, inp: Tensor, m_splits: Tensor | Sequence[int]) -> Cuts:
+    def _check(self, inp: Tensor, m_splits: Tensor | Sequence[int]) -> Splits:
         if not isinstance(inp, Tensor):
             raise TypeError(f"`inp` is a {type(inp).__name__}, but must be a tensor")
         if inp.shape[-1:] != (self.in_features,):

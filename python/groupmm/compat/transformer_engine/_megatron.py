@@ -9,7 +9,7 @@ from torch import nn
 from ._megatron_upgrade import upgrade_on_load
 from ._state_dict import extra_state_name
 
-# Of each kind of parameter, the axis that tensor parallelism cuts.
+# Of each kind of parameter, the axis that tensor parallelism divides.
 _AXES = {None: {}, "column": {"weight": 0, "bias": 0}, "row": {"weight": 1}}
 
 

@@ -4,25 +4,29 @@ from __future__ import annotations
 
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor
 
-from ..._errors import UnsupportedOptionError, renaming
-from ...torch._call import Cuts, Operand, mapped, tensors_of, transposed
-from ...torch._gradients import dense
-from ._launch import launch
+from ... import UnsupportedOptionError, rename_operands
+from ..._pytorch import dense, foreach_zero_, version_of
+from ...torch import grouped_mm, grouped_wgrad
+from ._launch import launch, launch_bias_gradient
+
+# Weights or biases: a list, or one stack.
+Parameters: TypeAlias = Tensor | list[Tensor]
+Splits: TypeAlias = Tensor | Sequence[int] | None
 
 _ZERO_FLAGS = "zero_out_wgrad", "zero_tensor_dummy_wgrad"
 
 
 class Request(NamedTuple):
-    """A call's arguments. Weights and biases are each a list, or one stack."""
+    """A call's arguments."""
 
-    weights: Operand
-    biases: Operand | None
-    m_splits: Cuts
+    weights: Parameters
+    biases: Parameters | None
+    m_splits: Splits
     out: Tensor | None
     dgrad_out: Tensor | None
     fuses_accumulation: bool
@@ -32,19 +36,23 @@ class Request(NamedTuple):
     delays_biases: bool
 
 
-def _cast(weights: Operand, x: Tensor, is_autocast: bool) -> Any:
-    return mapped(lambda weight: weight.to(x.dtype), weights) if is_autocast else weights
+def tensors_of(operand: Parameters | None) -> list[Tensor]:
+    return [operand] if isinstance(operand, Tensor) else operand or []
 
 
-def _like(operand: Operand, tensors: Sequence[Tensor]) -> Operand:
+def _like(operand: Parameters, tensors: Sequence[Tensor]) -> Parameters:
     return list(tensors) if isinstance(operand, list) else tensors[0]
 
 
-def _split_like(operand: Operand, stack: Tensor) -> Sequence[Tensor]:
+def _cast(weights: Sequence[Tensor], x: Tensor, is_autocast: bool) -> Sequence[Tensor]:
+    return [weight.to(x.dtype) for weight in weights] if is_autocast else weights
+
+
+def _split_like(operand: Parameters, stack: Tensor) -> Sequence[Tensor]:
     return stack.unbind() if isinstance(operand, list) else [stack]
 
 
-def _gradient_dtype(parameters: Operand, dy: Tensor) -> torch.dtype:
+def _gradient_dtype(parameters: Parameters, dy: Tensor) -> torch.dtype:
     return dy.dtype if tensors_of(parameters)[0].dtype == dy.dtype else torch.float32
 
 
@@ -69,13 +77,13 @@ def _accumulate_into_main_grads(request: Request, x: Tensor, dy: Tensor) -> None
     ]
     accumulate = len(overwritten) < len(trained)
     if accumulate and overwritten:
-        torch._foreach_zero_(overwritten)
+        foreach_zero_(overwritten)
     # A frozen weight among trained ones has no buffer, so its gradient is thrown away.
     some = next(iter(trained.values()))
     outputs = [trained[i] if i in trained else torch.empty_like(some) for i in range(len(weights))]
     out = _like(request.weights, outputs)
-    with torch.no_grad(), renaming(out="main_grad"):
-        launch("grouped_wgrad", dy, x, sizes=request.m_splits, out=out, accumulate=accumulate)
+    with torch.no_grad(), rename_operands(out="main_grad"):
+        launch(grouped_wgrad, dy, x, sizes=request.m_splits, out=out, accumulate=accumulate)
 
 
 def _placeholders(weights: list[Tensor]) -> list[Tensor | None]:
@@ -101,7 +109,7 @@ def _weight_gradients(request: Request, x: Tensor | None, dy: Tensor) -> list[Te
         _accumulate_into_main_grads(request, x, dy)
     elif x is not None:
         dtype = _gradient_dtype(weights, dy)
-        stack = launch("grouped_wgrad", dy, x, sizes=sizes, out_dtype=dtype)
+        stack = launch(grouped_wgrad, dy, x, sizes=sizes, out_dtype=dtype)
         return list(_split_like(weights, stack))
     return [None] * len(tensors_of(weights))
 
@@ -109,7 +117,7 @@ def _weight_gradients(request: Request, x: Tensor | None, dy: Tensor) -> list[Te
 def _bias_gradients(request: Request, dy: Tensor) -> list[Tensor | None]:
     biases, sizes = request.biases, request.m_splits
     if biases is not None and any(bias.requires_grad for bias in tensors_of(biases)):
-        stack = launch("column_sums", dy, [], sizes=sizes, out_dtype=_gradient_dtype(biases, dy))
+        stack = launch_bias_gradient(dy, sizes=sizes, out_dtype=_gradient_dtype(biases, dy))
         return list(_split_like(biases, stack))
     return [None] * len(tensors_of(biases))
 
@@ -117,12 +125,13 @@ def _bias_gradients(request: Request, dy: Tensor) -> list[Tensor | None]:
 def _delay(request: Request, x: Tensor | None, dy: Tensor) -> Callable[[], None]:
     """What `backward_dw` will do. The caller may reuse its `m_splits` before then."""
     biases = request.biases if request.delays_biases else None
-    request = request._replace(biases=biases, m_splits=mapped(Tensor.clone, request.m_splits))
-    x, dy = mapped(Tensor.detach, x), dy.detach()
-    versions = [(tensor, tensor._version) for tensor in (x, dy) if tensor is not None]
+    sizes = request.m_splits.clone() if isinstance(request.m_splits, Tensor) else request.m_splits
+    request = request._replace(biases=biases, m_splits=sizes)
+    x, dy = None if x is None else x.detach(), dy.detach()
+    versions = [(tensor, version_of(tensor)) for tensor in (x, dy) if tensor is not None]
 
     def finish() -> None:
-        if any(tensor._version != version for tensor, version in versions):
+        if any(version_of(tensor) != version for tensor, version in versions):
             raise RuntimeError(
                 "an input or an output's gradient was modified in place before `backward_dw`"
             )
@@ -147,11 +156,13 @@ class Linear(torch.autograd.Function):
         ctx: Any, x: Tensor, request: Request, is_autocast: bool, *parameters: Tensor
     ) -> Tensor:
         weights, biases, sizes = request.weights, request.biases, request.m_splits
-        if is_autocast:
-            biases = mapped(lambda bias: bias if bias.dtype == x.dtype else bias.float(), biases)
-        with renaming(mat_a="inp", mat_b="weight", sizes="m_splits"):
-            factor = transposed(_cast(weights, x, is_autocast))
-            y: Tensor = launch("grouped_mm", x, factor, sizes=sizes, bias=biases, out=request.out)
+        if is_autocast and biases is not None:
+            cast = [bias if bias.dtype == x.dtype else bias.float() for bias in tensors_of(biases)]
+            biases = _like(biases, cast)
+        b = _like(weights, [weight.mT for weight in _cast(tensors_of(weights), x, is_autocast)])
+        out = {} if request.out is None else {"out": request.out, "keep_tail": True}
+        with rename_operands(mat_a="inp", mat_b="weight", sizes="m_splits"):
+            y: Tensor = launch(grouped_mm, x, b, sizes=sizes, bias=biases, **out)
 
         is_saved = isinstance(sizes, Tensor)
         ctx.save_for_backward(
@@ -176,9 +187,10 @@ class Linear(torch.autograd.Function):
         if saved_sizes is not None:
             request = request._replace(m_splits=saved_sizes)
         if saved_weights:
-            factor = _cast(_like(request.weights, saved_weights), dy, ctx.is_autocast)
-            with renaming(out="dgrad_out"):
-                dx = launch("grouped_mm", dy, factor, sizes=request.m_splits, out=request.dgrad_out)
+            b = _like(request.weights, _cast(saved_weights, dy, ctx.is_autocast))
+            out = {} if request.dgrad_out is None else {"out": request.dgrad_out, "keep_tail": True}
+            with rename_operands(out="dgrad_out"):
+                dx = launch(grouped_mm, dy, b, sizes=request.m_splits, **out)
 
         weights, biases = tensors_of(request.weights), tensors_of(request.biases)
         of_weights: list[Tensor | None] = [None] * len(weights)

@@ -2,11 +2,11 @@
 
 from torch import Tensor
 
-from ..._errors import renaming
+from ... import rename_operands
 from ...torch import grouped_mm, grouped_wgrad
 
 
-def product(
+def gemm(
     a: Tensor, b: Tensor, batch_sizes: Tensor, trans_a: bool, trans_b: bool, c: Tensor | None
 ) -> Tensor:
     if trans_a and trans_b:
@@ -20,9 +20,9 @@ def product(
         raise TypeError("`batch_sizes` is None, but must hold each group's rows")
 
     if trans_a:
-        with renaming(x="a", dy="b", sizes="batch_sizes", out="c"):
+        with rename_operands(x="a", dy="b", sizes="batch_sizes", out="c"):
             stack: Tensor = grouped_wgrad(a, b, sizes=batch_sizes, out=c)
         return stack
-    with renaming(mat_a="a", mat_b="b.mT" if trans_b else "b", sizes="batch_sizes", out="c"):
+    with rename_operands(mat_a="a", mat_b="b.mT" if trans_b else "b", sizes="batch_sizes", out="c"):
         weights = b.mT if trans_b else b
         return grouped_mm(a, weights, sizes=batch_sizes, out=c, keep_tail=c is not None)

@@ -25,7 +25,7 @@ def test_ranks_select_the_form_as_in_pytorch(device, dtype):
 def test_groups_come_in_any_container(device, name, kind):
     x, w = integers(70, 32, device=device), integers(4, 32, 24, device=device)
     values = torch.tensor(SIZES) if name == "sizes" else ends(SIZES, "cpu").long()
-    cuts = {
+    groups = {
         "list": values.tolist(),
         "numpy": values.numpy(),
         "host": values,
@@ -33,7 +33,7 @@ def test_groups_come_in_any_container(device, name, kind):
         "int64": values.to(device),
         "strided": values.to(device).repeat_interleave(3)[::3],
     }[kind]
-    assert_exact(grouped_mm(x, w, **{name: cuts}), reference.rows(x, w, SIZES))
+    assert_exact(grouped_mm(x, w, **{name: groups}), reference.rows(x, w, SIZES))
 
 
 def test_sizes_flatten_leading_dimensions_of_any_strides(device):
@@ -95,7 +95,7 @@ def test_weight_gradients_go_into_separate_f32_tensors(device, accumulate):
     returned = grouped_wgrad(
         x, dy, sizes=torch.tensor([8, 0, 8], device=device), out=grads, accumulate=accumulate
     )
-    expected = reference.depth(x.view(16, 32).T, dy.view(16, 24), [8, 0, 8]) + 7 * accumulate
+    expected = reference.ragged_k(x.view(16, 32).T, dy.view(16, 24), [8, 0, 8]) + 7 * accumulate
     assert_exact(torch.stack(grads), expected)
     assert all(a is b and a._version > 0 for a, b in zip(returned, grads, strict=True))
 

@@ -1,0 +1,102 @@
+"""The operation behind `grouped_mm`, `grouped_wgrad`, `list_mm` and `bias_gradient`."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _native
+from .._pytorch import PLAIN, is_plain_eager
+from . import _gemm_gradients, _overrides
+from ._autocast import cast_bias, cast_operand, may_cast
+from ._call import OPTIONS_SCHEMA, Gemm, as_list, kind_of, stack_shape, tensors_of
+from ._op import Op, refuse_out
+
+_UNLISTED = *PLAIN, type(None)
+
+
+def _result_shapes(call: Gemm) -> list[Sequence[int]]:
+    kind, a, b = kind_of(call), call.a, call.b
+    table = call.sizes if call.offs is None else call.offs
+    groups = None if table is None else table.shape[0] if isinstance(table, Tensor) else len(table)
+    if kind == "list":
+        return [(*left.shape[:-1], right.shape[-1]) for left, right in zip(a, b, strict=True)]
+    if kind == "bias_gradient" and isinstance(a, list):
+        return [entry.shape[-1:] for entry in a]
+    if kind == "bias_gradient":
+        return [(a.shape[0] if groups is None else groups, a.shape[-1])]
+    left, n = stack_shape(a), stack_shape(b)[-1]
+    if kind == "rows" or groups is None:
+        return [(*left[:-1], n)]
+    if kind == "columns":
+        return [(left[-2], n)]
+    return [(groups, left[-1 if kind == "wgrad" else 0], n)]
+
+
+def results(call: Gemm) -> list[Tensor]:
+    like = MULTIPLY.tensors(call)[0]
+    return [like.new_empty(shape, dtype=call.out_dtype) for shape in _result_shapes(call)]
+
+
+def autocast(call: Gemm) -> Gemm:
+    first = next(iter(tensors_of(call.a)), None)
+    if call.out is not None or call.form == "column_sums" or not may_cast(first, call.out_dtype):
+        return call
+    return call._replace(a=cast_operand(call.a), b=cast_operand(call.b), bias=cast_bias(call.bias))
+
+
+def _gives_list(call: Gemm) -> bool:
+    return call.form == "list_mm" or (call.form == "column_sums" and isinstance(call.a, list))
+
+
+MULTIPLY: Op = Op(
+    name="multiply",
+    call=Gemm,
+    arguments=(
+        "Tensor[] a, Tensor[] b, Tensor[] bias, Tensor? offs, Tensor? sizes, SymInt[]? host_offs, "
+        f"SymInt[]? host_sizes, str form, int lists, ScalarType? out_dtype, {OPTIONS_SCHEMA}"
+    ),
+    returns="Tensor[]",
+    native=lambda call: _native.multiply(call),
+    results=results,
+    gives_list=_gives_list,
+    host_tables=("offs", "sizes"),
+    take_over=lambda call: _overrides.take_over(call, MULTIPLY.run),
+    autocast=autocast,
+    inputs=("a", "b", "bias"),
+    save=_gemm_gradients.save,
+    backward=lambda ctx, wanted, *grads: _gemm_gradients.backward(ctx, wanted, grads, run),
+    differentiated=refuse_out,
+)
+
+
+def listed(call: Gemm, a_name: str, b_name: str) -> Gemm:
+    """The call with lists for its sequences of tensors."""
+    if {type(call.a), type(call.b), type(call.bias), type(call.out)}.issubset(_UNLISTED):
+        return call
+    rest: list[Any]
+    form, a, b, offs, sizes, bias, out, *rest = call  # `_replace` takes three times as long
+    a, b = as_list(a_name, a), as_list(b_name, b)
+    return Gemm(form, a, b, offs, sizes, as_list("bias", bias), as_list("out", out), *rest)
+
+
+def run(call: Gemm, names: tuple[str, str] | None = None) -> Any:
+    """A call of the user's, who has `names` for its operands, or else a step of another call.
+
+    The usual eager call skips the dispatch of `Op`, which would cost the host a third more.
+    """
+    a, b = call.a, call.b
+    if (
+        is_plain_eager()
+        and call.bias is None
+        and call.out is None
+        and type(a) in PLAIN
+        and type(b) in PLAIN
+        and type(call.sizes if call.offs is None else call.offs) is Tensor
+        and not a.is_meta
+    ):
+        if (a.requires_grad or b.requires_grad) and torch.is_grad_enabled():
+            return MULTIPLY.apply(call, (1, 1, 0), a, b)
+        return _native.multiply(call)
+    return MULTIPLY.run(call) if names is None else MULTIPLY(listed(call, *names))
