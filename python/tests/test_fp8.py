@@ -87,7 +87,7 @@ def test_quantising_is_a_division_and_one_rounding(device, scaling, dtype):
 def test_explain_says_where_it_upcasts(device):
     a, b, scale_a, scale_b, offs = gemm(device, "block", torch.float8_e4m3fnuz)
     choice = explain(a, b, offs, scale_a=scale_a, scale_b=scale_b, scaling="block")
-    assert "widens e4m3fnuz to" in choice.reason
+    assert "upcasts e4m3fnuz to" in choice.reason
 
 
 @pytest.mark.parametrize("scaling", SHAPES)
@@ -127,7 +127,7 @@ def test_other_bad_arguments_are_named():
         fp8_grouped_mm(a, b.view(FORMATS[1]), scale_a, scale_b, offs, scaling="block")
     with pytest.raises(TypeError, match="MXFP4"):
         fp8_grouped_mm(a, b.view(torch.uint8), scale_a, scale_b, offs, scaling="block")
-    with pytest.raises(TypeError, match="an FP8 product needs its scales"):
+    with pytest.raises(TypeError, match="an FP8 GEMM needs its scales"):
         grouped_mm(a, b, offs)
     with pytest.raises(TypeError, match="`out_dtype` is i32, but must be bf16, f16 or f32"):
         fp8_grouped_mm(a, b, scale_a, scale_b, offs, scaling="block", out_dtype=torch.int32)

@@ -28,7 +28,7 @@ def test_cuda_tensors_get_the_kernels_of_their_runtime(layer):
     assert explain(x, w, offs).kernel.startswith(f"{architecture}_bf16_rr")
     odd = explain(x[:, :60], w[:, :60], offs)
     assert odd.is_fallback
-    assert odd.reason.endswith("the left factor's contiguous dimension is not a multiple of 8")
+    assert odd.reason.endswith("the left operand's contiguous dimension is not a multiple of 8")
 
 
 def test_work_goes_on_the_tensors_device_and_its_current_stream(rocm, layer):

@@ -128,8 +128,8 @@ impl<'a> Work<'a> {
     fn ends(&self) -> Option<&'a [i32]> {
         match self.gemm.geometry.offsets {
             Offsets::Host(ref ends) => Some(ends),
-            // SAFETY: that is what such offsets are.
             Offsets::Scratch(offset) => {
+                // SAFETY: an earlier step has left an end there for each group.
                 Some(unsafe { self.table(offset, self.gemm.geometry.groups) })
             }
             Offsets::None | Offsets::Device { .. } => None,
