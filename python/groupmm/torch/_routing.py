@@ -17,7 +17,7 @@ from ._call import require_tensors
 def _require_matrix(name: str, tensor: Tensor, lengths: Sequence[int] = ()) -> None:
     """Its shape begins with `lengths`. Symbolic ones may depend on data, so are not compared."""
     require_tensors(**{name: tensor})
-    pairs = zip(tensor.shape, lengths, strict=False)
+    pairs = zip(tensor.shape[: len(lengths)], lengths, strict=True)
     if tensor.dim() != 2 or any(type(a) is type(b) is int and a != b for a, b in pairs):
         rule = f" and begin with {list(lengths)}" if lengths else ""
         raise ArgumentValueError(f"`{name}` has shape {list(tensor.shape)}, but must be 2-D{rule}")
