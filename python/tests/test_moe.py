@@ -26,7 +26,10 @@ def activate(h, activation):
         gate, up = h.chunk(2, -1)
         return FUNCTIONS[GATES[activation]](gate) * up
     alpha, limit = GPT_OSS.values()
-    gate, up = h[..., ::2].clamp(max=limit), h[..., 1::2].clamp(-limit, limit)
+    # At the limit itself, the gradient of `clamp` depends on PyTorch's version.
+    gate, up = h[..., ::2], h[..., 1::2]
+    gate = torch.where(gate > limit, limit, gate)
+    up = torch.where(up.abs() > limit, limit * up.sign(), up)
     return gate * torch.sigmoid(alpha * gate) * (up + 1)
 
 

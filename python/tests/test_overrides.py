@@ -209,6 +209,14 @@ def test_other_calls_refuse_it_by_name(kind, name):
         assert_same(plain(found), case.function(*leaves, *tables))
 
 
+@pytest.mark.parametrize("name", ["list", "lora", "moe", "sdd", "dsd"])
+def test_other_calls_refuse_a_mode_by_name(name):
+    case = CALLS[name]
+    given = [*case.leaves("cpu"), *case.values("cpu")]
+    with TakingMode(), pytest.raises(NotImplementedError, match="TakingMode takes over `torch"):
+        case.function(*given)
+
+
 def test_bad_host_sizes_are_still_errors(layer):
     x, w, _ = layer
     with pytest.raises(ValueError, match="past the 30"):

@@ -201,6 +201,8 @@ def test_outputs_must_match_and_not_overlap(trains):
         lora([y, y.clone()], x, [a, a], [b], ids=[0, 0])
     with pytest.raises(ValueError, match=r"`y\[1\]`.*`y\[0\]`|`y\[0\]`.*`y\[1\]`"):
         lora([y, y], x, [a, a], [b, b], ids=[0, 0])
+    with pytest.raises(TypeError, match=r"`y\[0\]`"):
+        lora([[y, y.clone()]], x, [a], [b], ids=[0, 0])
 
 
 def test_bad_ids_on_a_gpu_are_skipped_and_reported(gpu):

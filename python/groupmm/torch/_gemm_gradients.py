@@ -165,9 +165,11 @@ def save(ctx: Any, call: Gemm, _: Any) -> None:
     ctx.save_for_backward(*(b if wants_a else ()), *(a if wants_b else ()), table)
 
 
-def _take_last(saved: list[Tensor], like: _Layouts) -> Operand:
+def _take(saved: list[Tensor], like: _Layouts, is_last: bool) -> Operand:
+    """Removes an operand from either end, so that it is freed as soon as it has been used."""
     count = len(_entries(like))
-    taken, saved[-count:] = saved[-count:], []
+    start = len(saved) - count if is_last else 0
+    taken, saved[start : start + count] = saved[start : start + count], []
     return taken if isinstance(like, list) else taken[0]
 
 
@@ -201,11 +203,12 @@ def backward(
 
     found: Gradients = {}
     if "b" in wanted:
-        found["b"] = _shaped(_cast(passes.of_b(_cast(_take_last(saved, a), working), b), dtype), b)
+        found["b"] = _shaped(_cast(passes.of_b(_cast(_take(saved, a, True), working), b), dtype), b)
     # Unless the graph is retained, `a` is now freed, and its gradient can take its place.
     if "a" in wanted:
-        weights = saved[: len(b)] if isinstance(b, list) else saved[0]
-        found["a"] = _shaped(_cast(passes.of_a(_cast(weights, working), a), dtype), a)
+        found["a"] = _shaped(
+            _cast(passes.of_a(_cast(_take(saved, b, False), working), a), dtype), a
+        )
     if "bias" in wanted:
         found["bias"] = _shaped(passes.of_bias(exact, bias_dtype), bias)
     return found

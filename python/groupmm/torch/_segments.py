@@ -180,7 +180,7 @@ def lora(
     out: Any = y
     pairs: Any = [(lora_a, lora_b)]
     if isinstance(y, (list, tuple)):
-        out = y[0] if len(y) == 1 else as_list("y", y)
+        out = y[0] if len(y) == 1 and isinstance(y[0], Tensor) else as_list("y", y)
         for name, given in ("lora_a", lora_a), ("lora_b", lora_b):
             if not isinstance(given, SEQUENCES) or len(given) != len(y):
                 raise ArgumentValueError(
