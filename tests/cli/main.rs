@@ -216,7 +216,7 @@ fn check_counts_each_outcome_apart(folder: Folder) {
 #[case::of_other_work("cpu_sparse_f32", "odd_k", Some("cpu_sparse_f32, which ran nothing"))]
 #[case::never_launched("cpu_f32", "mismatched_k", Some("cpu_f32, which ran nothing"))]
 #[case::launched("cpu_f32", "odd_k", None)]
-#[case::its_own_reference("cpu_sparse_f32", "self_tests", Some("none of these cases ran"))]
+#[case::its_own_reference("cpu_sparse_f32", "self_tests", Some("which ran nothing"))]
 fn check_fails_if_nothing_ran(
     folder: Folder,
     #[case] kernel: &str,
