@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 import workloads
-from timing import Candidate, check_close, gpu_microseconds
+from timing import Candidate, gpu_microseconds
 from torch import Tensor
 
-from groupmm.torch import fp8_grouped_mm, moe
+from groupmm.torch import fp8_grouped_mm
 
 ROUNDS, BLOCK = 40, 128
 SCALINGS = "row", "block"
@@ -60,25 +60,6 @@ def candidates(workload: dict[str, Any]) -> dict[str, Candidate]:
     }
 
 
-def layer(tokens: int) -> dict[str, Candidate]:
-    """Qwen3-30B-A3B's experts, from the same values in FP8 and in bf16."""
-    experts, hidden, inner = 128, 2048, 768
-    x = torch.randn(tokens, hidden, dtype=torch.bfloat16, device="cuda")
-    weights, ids = torch.randn(tokens, experts, device="cuda").softmax(1).topk(8)
-    w_in, w_out = elements(experts, 2 * inner, hidden).mT, elements(experts, hidden, inner).mT
-    scale_in, scale_out = (
-        torch.full_like(w[:, ::BLOCK, ::BLOCK], 1 / 32, dtype=torch.float32) for w in (w_in, w_out)
-    )
-    bf16_in, bf16_out = w_in.bfloat16() / 32, w_out.bfloat16() / 32
-    runs = {
-        "fp8": lambda: moe(x, w_in, w_out, ids, weights, scale_in=scale_in, scale_out=scale_out),
-        "bf16": lambda: moe(x, bf16_in, bf16_out, ids, weights),
-    }
-    # The input of each of the two GEMMs is rounded to three bits.
-    check_close("fp8", runs["fp8"](), runs["bf16"]().float(), tolerance=2**-4)
-    return {name: Candidate(run, None) for name, run in runs.items()}
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", type=Path, default=workloads.DEFAULT)
@@ -96,9 +77,6 @@ def main() -> None:
             f"{scaling} scales over torch: {statistics.geometric_mean(ratios):.3f}x "
             f"(from {min(ratios):.3f} to {max(ratios):.3f}), {rate:.0f} TFLOP/s"
         )
-    for tokens in 8192, 64:
-        times = (f"{who} {t:.0f}" for who, t in gpu_microseconds(layer(tokens), ROUNDS).items())
-        print(f"moe with {tokens} tokens", *times, sep="  ")
 
 
 if __name__ == "__main__":

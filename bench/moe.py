@@ -1,121 +1,195 @@
-"""Time whole expert layers of transformers on a GPU. docs/performance.md has the method."""
+"""Time whole expert layers beside the installed peers. docs/performance.md has the method."""
 
 import argparse
-import copy
 import functools
+import json
+import statistics
+from collections.abc import Iterator
+from pathlib import Path
 from typing import Any
 
+import moe_cases
+import moe_peers
+import timing
 import torch
-import transformers
-from timing import Candidate, check_close, eager_microseconds, gpu_microseconds
-from torch import Tensor
-from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
-from transformers.models.mixtral.modeling_mixtral import MixtralExperts
-from transformers.models.qwen3_moe.modeling_qwen3_moe import Qwen3MoeExperts
+from moe_cases import Case, Experts, Forward, Shape
+from timing import Candidate
 
-import groupmm
+from groupmm.torch import moe
 
-ROUNDS, EDGE_ROUNDS = 12, 40
-PEER = "grouped_mm"
+DEVICE = "cuda"
+OURS = "groupmm"
+# In FP8 the input of each of the two GEMMs is rounded to three bits.
+FP8_TOLERANCE = 2**-4
+KERNEL_NAME_WIDTH = 140
 
-# The module, its configuration and how many experts a token has.
-MODELS: dict[str, tuple[Any, Any, int]] = {
-    "qwen3-30b": (
-        Qwen3MoeExperts,
-        transformers.Qwen3MoeConfig(hidden_size=2048, moe_intermediate_size=768, num_experts=128),
-        8,
-    ),
-    "mixtral-8x7b": (MixtralExperts, transformers.MixtralConfig(), 2),
-    "gpt-oss-20b": (GptOssExperts, transformers.GptOssConfig(num_local_experts=32), 4),
-}
+Row = dict[str, Any]
 
 
-def random(*shape: int) -> Tensor:
-    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
+def ours(case: Case) -> Forward:
+    up, down = case.up, case.down
+    options = {"activation": case.shape.activation, "bias_in": up.bias, "bias_out": down.bias}
+    if up.scale is not None and down.scale is not None:
+        options |= {"scale_in": up.scale.mT, "scale_out": down.scale.mT}
+    return lambda: moe(case.x, up.weight.mT, down.weight.mT, case.ids, case.weights, **options)
 
 
-class Layer:
-    """One model's experts, under a random router that prefers some of them."""
-
-    def __init__(self, model: str, tokens: int) -> None:
-        kind, self.config, top_k = MODELS[model]
-        with torch.device("cuda"):
-            self.experts = kind(self.config).bfloat16()
-        for weight in self.experts.parameters():
-            torch.nn.init.normal_(weight, std=0.02)
-        width, count = self.config.hidden_size, self.experts.num_experts
-        self.x, self.dy = random(tokens, width), random(tokens, width)
-        self.weights, self.ids = (random(tokens, count) + random(count) / 2).softmax(1).topk(top_k)
-        self.inputs = self.x, self.weights, *self.experts.parameters()
-        for tensor in self.inputs:
-            tensor.requires_grad_()
-
-    def forward(self, implementation: str) -> Any:
-        self.config._experts_implementation = implementation
-        return self.experts(self.x, self.ids, self.weights)
-
-    def step(self, implementation: str, trains: bool) -> list[Tensor]:
-        with torch.set_grad_enabled(trains):
-            y = self.forward(implementation)
-        return [y.detach(), *(torch.autograd.grad(y, self.inputs, self.dy) if trains else ())]
-
-    def expected(self, trains: bool) -> list[Tensor]:
-        """From the model's own loop in f32. The peer sums a bias's gradient in bf16."""
-        twin = copy.copy(self)
-        twin.experts, twin.x = copy.deepcopy(self.experts).float(), self.x.float()
-        twin.config, twin.weights = twin.experts.config, self.weights.float()
-        twin.inputs = twin.x, twin.weights, *twin.experts.parameters()
-        return twin.step("eager", trains)
-
-    def kept_mib(self, implementation: str) -> float:
-        """What the forward pass leaves allocated, beside its result."""
-        before = torch.cuda.memory_allocated()
-        y = self.forward(implementation)
-        return float(torch.cuda.memory_allocated() - before - y.nbytes) / 2**20
+def checked_candidates(
+    case: Case, arguments: argparse.Namespace
+) -> tuple[dict[str, Candidate], dict[str, str]]:
+    """Those that give the right result, and what went wrong with the others."""
+    expected = case.expected()
+    tolerance = FP8_TOLERANCE if case.shape.suite == "fp8" else timing.TOLERANCE
+    layers = [(OURS, ours, {})]
+    layers += [(" ".join(map("=".join, it.items())), ours, it) for it in arguments.under]
+    layers += [(name, moe_peers.PEERS[name], {}) for name in arguments.peers]
+    candidates, failures = {}, {}
+    for name, layer, variables in layers:
+        try:
+            if (forward := layer(case)) is None:
+                continue
+            candidate = Candidate(functools.partial(case.step, forward), None)
+            candidate = candidate.under(**variables) if variables else candidate
+            for i, found in enumerate(candidate.run()):
+                timing.check_close(moe_cases.RESULTS[i], found, expected[i], tolerance)
+            candidates[name] = candidate
+        except Exception as error:  # the other candidates are still worth their time
+            failures[name] = f"{type(error).__name__}: {error}"
+    return candidates, failures
 
 
-def compare(model: str, tokens: int, trains: bool) -> None:
-    layer = Layer(model, tokens)
-    steps = {name: functools.partial(layer.step, name, trains) for name in ("groupmm", PEER)}
-    for found, expected in zip(steps["groupmm"](), layer.expected(trains), strict=True):
-        check_close("groupmm", found, expected)
-    graphs: dict[str, Candidate] = {name: Candidate(step, None) for name, step in steps.items()}
-    line = f"  {model:14}{tokens:5} tokens, {'training' if trains else 'forward':8}"
-    eager = eager_microseconds(dict(steps), ROUNDS)
-    for clock, us in ("eager", eager), ("graph", gpu_microseconds(graphs, ROUNDS)):
-        line += f"  {clock} {us['groupmm']:.0f} / {us[PEER]:.0f} = {us[PEER] / us['groupmm']:.2f}x"
-    if trains:
-        line += f"  keeps {layer.kept_mib('groupmm'):.0f} / {layer.kept_mib(PEER):.0f} MiB"
-    print(line, flush=True)
+def kept_mib(forward: Forward) -> float:
+    """What the forward pass leaves allocated, beside its result."""
+    before = torch.cuda.memory_allocated()
+    y = forward()
+    return float(torch.cuda.memory_allocated() - before - y.nbytes) / 2**20
 
 
-def compare_edges(model: str, tokens: int) -> None:
-    layer = Layer(model, tokens)
-    plain = Candidate(functools.partial(layer.step, "groupmm", False), None)
-    edged = plain.under(GROUPMM_PROGRAMMATIC_EDGES="1")
-    for candidate in plain, edged:
-        check_close("groupmm", candidate.run()[0], layer.expected(False)[0])
-    without, with_edges = gpu_microseconds({"plain": plain, "edged": edged}, EDGE_ROUNDS).values()
-    times = f"{without:.1f} / {with_edges:.1f} = {without / with_edges:.3f}x"
-    print(f"  {model:14}{tokens:5} tokens, forward   graph {times}", flush=True)
+def measure(case: Case, arguments: argparse.Namespace) -> Row:
+    candidates, failures = checked_candidates(case, arguments)
+    if arguments.eager:
+        steps = {name: candidate.run for name, candidate in candidates.items()}
+        times = timing.eager_microseconds(steps, arguments.rounds)
+    else:
+        times = timing.gpu_microseconds(candidates, arguments.rounds)
+    row: Row = {"suite": case.shape.suite, "name": case.shape.name, "tokens": len(case.x)}
+    row |= {"backward": case.backward, "us": times, "failures": failures}
+    if case.backward:
+        layers = {OURS: ours, **moe_peers.PEERS}
+        row["kept_mib"] = {name: kept_mib(layers[name](case)) for name in times if name in layers}
+    if arguments.kernels:
+        row["kernels"] = {name: timing.kernel_microseconds(it) for name, it in candidates.items()}
+    return row
 
 
-def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--edges", action="store_true", help="time graphs with programmatic edges")
-    times_edges = parser.parse_args().edges
-    versions = f"PyTorch {torch.__version__}, transformers {transformers.__version__}"
-    sides = "without edges / with them" if times_edges else f"groupmm / {PEER}"
-    print(f"{torch.cuda.get_device_name()}, {versions}; microseconds, {sides}")
-    groupmm.transformers.register()
+def measure_all(shape: Shape, arguments: argparse.Namespace) -> Iterator[Row]:
     torch.manual_seed(0)
-    for model in MODELS:
-        if times_edges:
-            for tokens in 1, 4, 16, 64:
-                compare_edges(model, tokens)
-            continue
-        for tokens, trains in (8192, False), (8192, True), (64, False):
-            compare(model, tokens, trains)
+    experts = Experts(shape, DEVICE)
+    for tokens in arguments.tokens or shape.tokens:
+        for backward in (False, True) if shape.suite == "training" else (False,):
+            yield measure(Case(experts, tokens, backward), arguments)
+
+
+def label(row: Row) -> str:
+    return f"{row['name']} x {row['tokens']}" + (" with backward" if row["backward"] else "")
+
+
+def speedup(row: Row) -> float | None:
+    """Over the best peer, if one ran beside groupmm."""
+    peers = [us for name, us in row["us"].items() if name in moe_peers.PEERS]
+    return min(peers) / row["us"][OURS] if peers and OURS in row["us"] else None
+
+
+def describe(row: Row) -> Iterator[str]:
+    line = f"  {label(row):34}" + "  ".join(f"{name} {us:.1f}" for name, us in row["us"].items())
+    if ratio := speedup(row):
+        line += f"  {ratio:.3f}x"
+    if kept := row.get("kept_mib"):
+        line += "  keeps " + " / ".join(f"{mib:.0f}" for mib in kept.values()) + " MiB"
+    yield line
+    for name, failure in row["failures"].items():
+        yield f"    {name} FAILED: {failure}"
+    for name, kernels in row.get("kernels", {}).items():
+        yield f"    {name}: start, duration, kernel"
+        for kernel, start, duration in kernels:
+            yield f"    {start:9.1f}{duration:9.1f}  {kernel[:KERNEL_NAME_WIDTH]}"
+
+
+def summary(rows: list[Row]) -> Iterator[str]:
+    for name in dict.fromkeys(name for row in rows for name in row["us"]):
+        times = [row["us"][name] for row in rows if name in row["us"]]
+        yield f"{name}: geometric mean {statistics.geometric_mean(times):.1f} of {len(times)} cases"
+    if ratios := {label(row): ratio for row in rows if (ratio := speedup(row))}:
+        mean, worst = statistics.geometric_mean(ratios.values()), min(ratios, key=ratios.get)
+        yield (
+            f"{OURS} over the best peer: {mean:.3f}x in {len(ratios)} cases, "
+            f"and at worst {ratios[worst]:.3f}x ({worst})"
+        )
+
+
+def positive(text: str) -> int:
+    if int(text) < 1:
+        raise ValueError
+    return int(text)
+
+
+def variables(text: str) -> dict[str, str]:
+    return dict(setting.split("=", 1) for setting in text.split())
+
+
+def parse(argv: list[str] | None) -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description=__doc__)
+    add = parser.add_argument
+    add("suites", nargs="+", choices=moe_cases.SUITES)
+    add("--layers", type=Path, default=moe_cases.DEFAULT, help="the shapes, in moe.json's format")
+    add("--only", default="", help="run the layers whose name contains this")
+    add("--tokens", nargs="+", type=positive, help="in place of each layer's own counts")
+    add("--rounds", type=positive, default=40)
+    add(
+        "--peers",
+        nargs="*",
+        choices=moe_peers.PEERS,
+        default=moe_peers.installed(),
+        help="by default all that are installed; name none to time groupmm alone",
+    )
+    add(
+        "--under",
+        action="append",
+        type=variables,
+        default=[],
+        metavar="'NAME=VALUE ...'",
+        help="time groupmm with these environment variables too; may be repeated",
+    )
+    add("--eager", action="store_true", help="time eager calls in place of graphs")
+    add("--kernels", action="store_true", help="print each kernel's time within a layer's graph")
+    add("--json", type=Path, help="write every time to this file too")
+    return parser.parse_args(argv)
+
+
+def main(argv: list[str] | None = None) -> None:
+    arguments = parse(argv)
+    shapes = [
+        shape
+        for shape in moe_cases.read(arguments.layers)
+        if shape.suite in arguments.suites and arguments.only in shape.name
+    ]
+    if not shapes:
+        raise SystemExit(f"no layer of {arguments.suites} has `{arguments.only}` in its name")
+    device, clock = torch.cuda.get_device_name(), "eager" if arguments.eager else "graph"
+    print(f"{device}, PyTorch {torch.__version__}; {clock} times in microseconds")
+    rows: list[Row] = []
+    report = {"device": device, "torch": torch.__version__, "clock": clock, "rows": rows}
+    for suite in dict.fromkeys(arguments.suites):
+        print(f"\n{suite}")
+        for shape in (shape for shape in shapes if shape.suite == suite):
+            for row in measure_all(shape, arguments):
+                rows.append(row)
+                print(*describe(row), sep="\n", flush=True)
+                if arguments.json:
+                    arguments.json.write_text(json.dumps(report))
+        print(*summary([row for row in rows if row["suite"] == suite]), sep="\n")
+    if failed := sorted({name for row in rows for name in row["failures"]}):
+        raise SystemExit(f"these failed, and were left out where they did: {', '.join(failed)}")
 
 
 if __name__ == "__main__":

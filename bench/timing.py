@@ -5,6 +5,7 @@ import os
 import random
 import statistics
 import time
+import warnings
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
@@ -15,6 +16,7 @@ from torch import Tensor
 
 WARM_UP_ROUNDS = 3
 EAGER_STEPS = 5
+PROFILED_ROUNDS = 7
 FLUSH_BYTES = 256 << 20  # more than any GPU's last cache
 
 # The relative error in the Frobenius norm that one rounding to 16 bits stays well under.
@@ -49,14 +51,19 @@ def check(name: str, candidate: Candidate) -> None:
     check_close(name, found, candidate.expected())
 
 
+def capture(candidate: Candidate) -> torch.cuda.CUDAGraph:
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        candidate.run()
+    return graph
+
+
 def gpu_microseconds(candidates: dict[str, Candidate], rounds: int) -> dict[str, float]:
     """The median of each. Of names that share what precedes a slash, only the best is kept."""
     graphs = {}
     for name, candidate in candidates.items():
         check(name, candidate)
-        graphs[name] = torch.cuda.CUDAGraph()
-        with torch.cuda.graph(graphs[name]):
-            candidate.run()
+        graphs[name] = capture(candidate)
 
     flush = torch.zeros(FLUSH_BYTES // 4, device="cuda")
     spans: dict[str, list[tuple[torch.cuda.Event, torch.cuda.Event]]] = {
@@ -79,6 +86,32 @@ def gpu_microseconds(candidates: dict[str, Candidate], rounds: int) -> dict[str,
         family = name.partition("/")[0]
         best[family] = min(median, best.get(family, median))
     return best
+
+
+def kernel_microseconds(candidate: Candidate) -> list[tuple[str, float, float]]:
+    """The name, start and duration of each kernel, in the replay that took the median time.
+
+    A kernel that is launched to overlap the one before it counts its wait in its duration.
+    """
+    graph, flush = capture(candidate), torch.zeros(FLUSH_BYTES // 4, device="cuda")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        for _ in range(PROFILED_ROUNDS):
+            flush.sum()
+            torch.cuda._sleep(1)  # its `spin_kernel` marks both ends of a replay
+            graph.replay()
+            torch.cuda._sleep(1)
+        torch.cuda.synchronize()
+    events = [it for it in profile.events() if it.device_type == torch.autograd.DeviceType.CUDA]
+    events.sort(key=lambda event: event.time_range.start)
+    marks = [i for i, event in enumerate(events) if "spin_kernel" in event.name]
+    if len(marks) != 2 * PROFILED_ROUNDS:
+        warnings.warn("the profiler missed some kernels, so none is listed", stacklevel=2)
+        return []
+    replays = [events[first + 1 : end] for first, end in zip(marks[::2], marks[1::2], strict=True)]
+    replays.sort(key=lambda replay: replay[-1].time_range.end - replay[0].time_range.start)
+    median = replays[len(replays) // 2]
+    origin = median[0].time_range.start
+    return [(it.name, it.time_range.start - origin, it.time_range.elapsed_us()) for it in median]
 
 
 def eager_microseconds(steps: dict[str, Callable[[], Any]], rounds: int) -> dict[str, float]:
