@@ -125,6 +125,7 @@ typedef struct gmm_queue {
 typedef enum gmm_launch_kind {
   GMM_LAUNCH_GEMM,
   GMM_LAUNCH_ROUTE,
+  GMM_LAUNCH_ROUTE_SORTED,
   GMM_LAUNCH_GATHER,
   GMM_LAUNCH_ACTIVATE,
   GMM_LAUNCH_COMBINE,
@@ -136,9 +137,9 @@ typedef enum gmm_launch_kind {
 typedef union gmm_work {
   gmm_gemm gemm;
   gmm_route route;
-  gmm_gather gather;
+  gmm_route_sorted route_sorted;
+  gmm_permute permute; /* a gather or a combine */
   gmm_activate activate;
-  gmm_combine combine;
   gmm_routing_gradient routing_gradient;
   gmm_quantize quantize;
   gmm_index index;

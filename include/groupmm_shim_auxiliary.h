@@ -2,8 +2,8 @@
  *
  * T tokens have `top_k` slots each, and each slot with a local expert becomes a row. Rows are in
  * the order of their experts, and then of their slots. Those past the last expert's are never
- * touched. A plain matrix has the tokens' type, which is the kernel's. Rows that are gathered or
- * combined are scratch: aligned to 16 bytes, and padded to 8 columns. */
+ * touched, except as `gmm_permutation.has_tail` says. A plain matrix has the tokens' type, which is
+ * the kernel's. */
 #ifndef GROUPMM_SHIM_AUXILIARY_H
 #define GROUPMM_SHIM_AUXILIARY_H
 
@@ -11,11 +11,6 @@
 
 /* The length of `gmm_quantize.maxima`. */
 #define GMM_MOST_MAXIMA 1024
-
-typedef struct gmm_typed {
-  gmm_matrix matrix;
-  gmm_dtype dtype;
-} gmm_typed;
 
 typedef struct gmm_routing {
   int32_t tokens, top_k, experts;
@@ -25,24 +20,49 @@ typedef struct gmm_routing {
   float* weight_of_row;
 } gmm_routing;
 
-/* A stable counting sort of slots by their ids, which fills `routing`. */
+/* A stable counting sort of slots by their experts, which fills `routing`. If that has one more
+ * expert than `slots`, the last one takes the slots whose experts are elsewhere. */
 typedef struct gmm_route {
   gmm_routing routing;
-  gmm_typed ids;
-  gmm_typed weights; /* none if its `data` is null */
-  int32_t parts;     /* how many ranges of slots are counted apart */
-  int32_t* counts;   /* scratch: one for each expert and part, and then each slot's expert */
+  gmm_slots slots;
+  int32_t parts;   /* how many ranges of slots are counted apart */
+  int32_t* counts; /* scratch: one for each expert and part, and then each slot's expert */
+  /* The caller's i32 tables, which it also fills unless their `data` is null. `row_of_slot` is
+   * tokens x top_k, and the others are columns. `ends` has the experts of `slots`. */
+  gmm_matrix ends, row_of_slot, expert_of_row;
 } gmm_route;
 
-/* Each row becomes its token, times its routing weight if `is_weighted`. Only then may it be f32.
- */
-typedef struct gmm_gather {
+/* Fills `routing` for tokens that have one slot each, and are already in their experts' order. */
+typedef struct gmm_route_sorted {
   gmm_routing routing;
+  gmm_offsets offsets;
+  /* If not 0, the tokens of expert e begin at e * capacity, and offsets on the device are sizes. */
+  int32_t capacity;
+  gmm_typed weights; /* as in gmm_slots */
+} gmm_route_sorted;
+
+/* Which rows belong to which tokens. Its tables may be the caller's, and then hold anything. */
+typedef struct gmm_permutation {
+  int32_t tokens, top_k, experts;
+  /* i32, tokens x top_k. A slot has no row if this is negative, or tokens * top_k or more. */
+  gmm_matrix row_of_slot;
+  gmm_typed ends;    /* a column of integers: where each expert's rows end */
+  gmm_typed weights; /* as in gmm_slots */
+  /* Whether slots may have rows past the last end. Those are gathered as zeros, and never read. */
+  uint32_t has_tail;
+  uint32_t is_per_slot; /* whether the matrix of tokens has a row for each slot instead */
+  /* If set, `top_k` is 1, and tokens that have no row are left alone. */
+  const int32_t* token_of_row;
+} gmm_permutation;
+
+/* A gather makes each row, which may be f32, its token times its weight. A combine makes each token
+ * the weighted sum of its rows, in the order of its slots. Rows of f16 tokens may then be f32, and
+ * so may any tokens. */
+typedef struct gmm_permute {
+  gmm_permutation permutation;
   int32_t cols;
-  gmm_matrix tokens;
-  gmm_typed rows;
-  uint32_t is_weighted;
-} gmm_gather;
+  gmm_typed tokens, rows;
+} gmm_permute;
 
 typedef struct gmm_activate {
   gmm_routing routing;
@@ -52,25 +72,16 @@ typedef struct gmm_activate {
   gmm_matrix activations;
 } gmm_activate;
 
-/* Each token becomes the sum of its rows, in the order of its slots. Rows of f16 tokens may be f32,
- * and so may any tokens. */
-typedef struct gmm_combine {
-  gmm_routing routing;
-  int32_t cols;
-  gmm_typed rows, tokens;
-  uint32_t is_weighted;
-} gmm_combine;
-
-/* Each slot's `gradient` is the sum of its row's partials, plus its token's `dy` times its expert's
- * `bias`. */
+/* Each slot's `gradient` is the sum of its row's partials, plus the dot product of its token's `dy`
+ * and a row of `factors`. It is 0 for a slot with no row. */
 typedef struct gmm_routing_gradient {
-  gmm_routing routing;
+  gmm_permutation permutation;
   gmm_matrix partials; /* as in gmm_activation */
   int32_t partials_per_row;
-  gmm_typed ids;
-  int32_t cols; /* of `dy` and `bias` */
+  int32_t cols; /* of `dy` and `factors` */
   gmm_matrix dy;
-  gmm_typed bias; /* a row for each expert, unless its `data` is null */
+  gmm_typed factors; /* none if its `data` is null */
+  uint32_t are_bias; /* whether they have a row for each expert, or else one for each row */
   gmm_typed gradient;
 } gmm_routing_gradient;
 

@@ -44,6 +44,11 @@ typedef struct gmm_matrix {
   int64_t row_stride, col_stride;
 } gmm_matrix;
 
+typedef struct gmm_typed {
+  gmm_matrix matrix;
+  gmm_dtype dtype;
+} gmm_typed;
+
 /* Matrices that lie `group_stride` apart. With 0 there is one, which may be ragged. */
 typedef struct gmm_stack {
   gmm_matrix first;
@@ -100,6 +105,17 @@ typedef struct gmm_segments {
   int32_t* grouping;
   uint32_t is_grouped; /* whether an earlier launch has filled `grouping` */
 } gmm_segments;
+
+/* The caller's routing for an expert layer. Slot `token * top_k + place` is one of a token's
+ * choices of expert. All is on the device, and may hold anything. shim-common/experts/slots.cuh
+ * reads it. */
+typedef struct gmm_slots {
+  int32_t tokens, top_k, experts;
+  int32_t id_count;     /* the length of the map, or without one `experts` */
+  gmm_typed ids;        /* tokens x top_k */
+  gmm_typed expert_map; /* a column with each id's expert, unless its `data` is null */
+  gmm_typed weights;    /* tokens x top_k; all are 1 if its `data` is null */
+} gmm_slots;
 
 typedef enum gmm_function {
   GMM_SIGMOID_WEIGHTED, /* x * sigmoid(linear * x + cubic * x^3) */

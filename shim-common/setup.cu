@@ -44,16 +44,6 @@ size_t upload_some(const Job& job, char* to, const char* from, size_t bytes) {
   return bytes;
 }
 
-void send_tables(const Job& job, char* to, const std::vector<char>& bytes) {
-  for (size_t sent = 0; sent < bytes.size();) {
-    const size_t left = bytes.size() - sent;
-    const auto send = left <= kSmallUpload    ? upload_some<kSmallUpload>
-                      : left <= kMediumUpload ? upload_some<kMediumUpload>
-                                              : upload_some<kLargeUpload>;
-    sent += send(job, to + sent, bytes.data() + sent, left);
-  }
-}
-
 // How many matrices a list has. Only `b` can be one among segments.
 size_t list_length(const gmm_gemm& gemm) {
   return gemm.segments ? gemm.segments->adapters : gemm.groups;
@@ -69,6 +59,16 @@ size_t own_bytes(const gmm_gemm& gemm) {
 }
 
 }  // namespace
+
+void send_tables(const Job& job, char* to, const std::vector<char>& bytes) {
+  for (size_t sent = 0; sent < bytes.size();) {
+    const size_t left = bytes.size() - sent;
+    const auto send = left <= kSmallUpload    ? upload_some<kSmallUpload>
+                      : left <= kMediumUpload ? upload_some<kMediumUpload>
+                                              : upload_some<kLargeUpload>;
+    sent += send(job, to + sent, bytes.data() + sent, left);
+  }
+}
 
 size_t Setup::workspace_bytes(const gmm_launch& launch) {
   const gmm_gemm& gemm = launch.work.gemm;

@@ -62,6 +62,10 @@ class Setup {
   std::vector<char> tables_;
 };
 
+// Queues launches that carry the bytes in their parameters. Both `to` and the length are multiples
+// of 16.
+void send_tables(const Job& job, char* to, const std::vector<char>& bytes);
+
 void preload_setup();
 
 }  // namespace groupmm

@@ -1,68 +1,10 @@
-// The auxiliary kernels that move an expert layer's rows. No sum's order depends on the grid.
+// The family of auxiliary kernels, and those of them that activate rows.
 #include "activation.cuh"
 #include "auxiliary.cuh"
 #include "sparse/index.cuh"
 
 namespace groupmm::experts {
 namespace {
-
-constexpr int kSlotsAtOnce = 4;
-
-// The type of a GEMM's output that has yet to be multiplied by its row's weight.
-template <class T>
-using Unweighted = std::conditional_t<std::is_same_v<T, f16>, f32, T>;
-
-// Those of a token's slots from `first` on, which are loaded together. Negative ones do not exist.
-struct RowsOfSlots {
-  int rows[kSlotsAtOnce];
-
-  __device__ RowsOfSlots(const gmm_routing& routing, int token, int first) {
-    const int* const row_of_slot = routing.row_of_slot + token * routing.top_k;
-#pragma unroll
-    for (int i = 0; i < kSlotsAtOnce; ++i) {
-      rows[i] = first + i < routing.top_k ? row_of_slot[first + i] : -1;
-    }
-  }
-};
-
-// Scratch rows are aligned, and padded to whole vectors.
-template <class T>
-__device__ Vector<T>& scratch_vector(const gmm_matrix& rows, int row, int col) {
-  return *reinterpret_cast<Vector<T>*>(element_at<T>(rows, row, 0) + col);
-}
-
-template <class Row, class T>
-__device__ __forceinline__ Vector<Row> weighted(const Vector<T>& vector, float weight) {
-  Floats values = vector.to_floats();
-#pragma unroll
-  for (float& value : values.values) value *= weight;
-  return Vector<Row>::rounded(values);
-}
-
-// It goes by tokens, so that each is read once however many rows it has.
-template <class T>
-__global__ void __launch_bounds__(kThreads) gather_kernel(GROUPMM_GRID_CONSTANT gmm_gather work) {
-  const gmm_routing& routing = work.routing;
-  const gmm_matrix& rows = work.rows.matrix;
-  pdl_sync();
-  for_each_block(routing.tokens, blocks_across(work.cols), work.cols, [&](const Place& at) {
-    const Vector<T> token = load<T>(work.tokens, at.row, at.col, at.count);
-    for (int first = 0; first < routing.top_k && at.count > 0; first += kSlotsAtOnce) {
-      const RowsOfSlots slots(routing, at.row, first);
-#pragma unroll
-      for (const int row : slots.rows) {
-        if (row < 0) continue;
-        if (!work.is_weighted) {
-          scratch_vector<T>(rows, row, at.col) = token;
-        } else if (work.rows.dtype == GMM_F32) {
-          scratch_vector<f32>(rows, row, at.col) = weighted<f32>(token, routing.weight_of_row[row]);
-        } else {
-          scratch_vector<T>(rows, row, at.col) = weighted<T>(token, routing.weight_of_row[row]);
-        }
-      }
-    }
-  });
-}
 
 // Calls `visit` as `for_each_block` does, for the activations of the rows that have an expert.
 template <class Visit>
@@ -103,122 +45,25 @@ __global__ void __launch_bounds__(kThreads)
 }
 
 template <class T>
-__device__ __forceinline__ void add_rows(const gmm_combine& work, const RowsOfSlots& slots, int col,
-                                         Floats& totals) {
-  Vector<T> vectors[kSlotsAtOnce] = {};
-  float weights[kSlotsAtOnce] = {};
-#pragma unroll
-  for (int i = 0; i < kSlotsAtOnce; ++i) {
-    const int row = slots.rows[i];
-    if (row < 0) continue;
-    vectors[i] = scratch_vector<T>(work.rows.matrix, row, col);
-    weights[i] = work.is_weighted ? work.routing.weight_of_row[row] : 1;
-  }
-#pragma unroll
-  for (int i = 0; i < kSlotsAtOnce; ++i) {
-    const Floats terms = vectors[i].to_floats();
-#pragma unroll
-    for (int c = 0; c < kVectorCols; ++c) totals[c] = fmaf(weights[i], terms[c], totals[c]);
-  }
-}
-
-template <class T, class Row>
-__global__ void __launch_bounds__(kThreads) combine_kernel(GROUPMM_GRID_CONSTANT gmm_combine work) {
-  const gmm_typed& to = work.tokens;
-  const int top_k = work.routing.top_k;
-  pdl_sync();
-  for_each_block(work.routing.tokens, blocks_across(work.cols), work.cols, [&](Place at) {
-    Floats totals{};
-    for (int first = 0; first < top_k && at.count > 0; first += kSlotsAtOnce) {
-      add_rows<Row>(work, {work.routing, at.row, first}, at.col, totals);
-    }
-    if (to.dtype == GMM_F32) {
-      store(to.matrix, at.row, at.col, at.count, Vector<f32>::rounded(totals));
-    } else {
-      store(to.matrix, at.row, at.col, at.count, Vector<T>::rounded(totals));
-    }
-  });
-}
-
-// This lane's part of a token's `dy` times an expert's bias.
-template <class T>
-__device__ __forceinline__ float times_bias(const gmm_routing_gradient& work, int token, int expert,
-                                            int col) {
-  float sum = 0;
-  for (; col < work.cols; col += GMM_BLOCK) {
-    const int count = work.cols - col;
-    const Floats dy = load<T>(work.dy, token, col, count).to_floats();
-    const Floats bias = work.bias.dtype == GMM_F32
-                            ? load<f32>(work.bias.matrix, expert, col, count).to_floats()
-                            : load<T>(work.bias.matrix, expert, col, count).to_floats();
-#pragma unroll
-    for (int i = 0; i < kVectorCols; ++i) sum = fmaf(dy[i], bias[i], sum);
-  }
-  return sum;
-}
-
-// A team has a slot.
-template <class T>
-__global__ void __launch_bounds__(kThreads)
-    routing_gradient_kernel(GROUPMM_GRID_CONSTANT gmm_routing_gradient work) {
-  const int top_k = work.routing.top_k, blocks = work.partials_per_row;
-  pdl_sync();
-  for_each_block(slots_of(work.routing), 1, 0, [&](const Place& at) {
-    const int slot = at.row, token = slot / top_k, row = work.routing.row_of_slot[slot];
-    float sum = 0;
-    for (int block = at.col / kVectorCols; row >= 0 && block < blocks; block += kTeamLanes) {
-      sum += *element_at<const float>(work.partials, row, block);
-    }
-    if (row >= 0 && work.bias.matrix.data) {
-      // The id is negative only if the caller has changed it since the sort.
-      sum += times_bias<T>(work, token, max(expert_of(work.routing, work.ids, slot), 0), at.col);
-    }
-    sum = team_sum(sum);
-    if (!at.is_first) return;
-    with_type(work.gradient.dtype, [&](auto* type) {
-      using Gradient = std::remove_pointer_t<decltype(type)>;
-      *element_at<Gradient>(work.gradient.matrix, token, slot % top_k) = downcast<Gradient>(sum);
-    });
-  });
-}
-
-template <class Work>
-void run(const Job& job, void (*kernel)(Work), const Work& work, int rows, int blocks) {
-  enqueue(job, kernel, {ctas_for(job, rows, blocks), kThreads}, work);
-}
-
-template <class T>
 void launch(const Job& job) {
   const gmm_work& work = job.launch.work;
   switch (job.launch.kind) {
     case GMM_LAUNCH_ROUTE:
       return route(job, work.route);
-    case GMM_LAUNCH_GATHER: {
-      const gmm_gather& gather = work.gather;
-      expect_dtype(gather.rows.dtype, gather.is_weighted ? kDtypeSet<T, f32> : kDtypeSet<T>,
-                   "gathered rows");
-      return run(job, gather_kernel<T>, gather, gather.routing.tokens, blocks_across(gather.cols));
-    }
+    case GMM_LAUNCH_ROUTE_SORTED:
+      return route_sorted(job, work.route_sorted);
+    case GMM_LAUNCH_GATHER:
+      return Permuter<T>::gather(job, work.permute);
     case GMM_LAUNCH_ACTIVATE: {
       const gmm_activation& activation = work.activate.activation;
-      return run(job, activation.is_backward ? differentiate_kernel<T> : activate_kernel<T>,
-                 work.activate, slots_of(work.activate.routing), blocks_across(activation.width));
+      return run_blocks(job, activation.is_backward ? differentiate_kernel<T> : activate_kernel<T>,
+                        work.activate, slots_of(work.activate.routing),
+                        blocks_across(activation.width));
     }
-    case GMM_LAUNCH_COMBINE: {
-      const gmm_combine& combine = work.combine;
-      expect_dtype(combine.rows.dtype, kDtypeSet<T, Unweighted<T>>, "combined rows");
-      expect_dtype(combine.tokens.dtype, kDtypeSet<T, f32>, "combined tokens");
-      const auto kernel =
-          combine.rows.dtype == GMM_F32 ? combine_kernel<T, Unweighted<T>> : combine_kernel<T, T>;
-      return run(job, kernel, combine, combine.routing.tokens, blocks_across(combine.cols));
-    }
-    case GMM_LAUNCH_ROUTING_GRADIENT: {
-      const gmm_routing_gradient& given = work.routing_gradient;
-      expect_ids(given.ids);
-      expect_dtype(given.gradient.dtype, kFloatTypes, "the routing weights' gradient");
-      if (given.bias.matrix.data) expect_dtype(given.bias.dtype, kDtypeSet<T, f32>, "the bias");
-      return run(job, routing_gradient_kernel<T>, given, slots_of(given.routing), 1);
-    }
+    case GMM_LAUNCH_COMBINE:
+      return Permuter<T>::combine(job, work.permute);
+    case GMM_LAUNCH_ROUTING_GRADIENT:
+      return Permuter<T>::routing_gradient(job, work.routing_gradient);
     case GMM_LAUNCH_QUANTIZE:
       return Quantizer<T>::launch(job, work.quantize);
     case GMM_LAUNCH_INDEX:
@@ -231,13 +76,11 @@ void launch(const Job& job) {
 
 template <class T>
 void preload_all() {
-  preload(gather_kernel<T>);
   preload(activate_kernel<T>);
   preload(differentiate_kernel<T>);
-  preload(combine_kernel<T, T>);
-  preload(combine_kernel<T, Unweighted<T>>);
-  preload(routing_gradient_kernel<T>);
   preload_route();
+  preload_route_sorted();
+  Permuter<T>::preload();
   sparse::preload_indexing();
   Quantizer<T>::preload();
 }

@@ -1,48 +1,17 @@
-// What the auxiliary kernels share: how teams of lanes divide the work, and how they read ids and
-// weights.
+// What the auxiliary kernels share: how teams of lanes divide the work.
 #pragma once
 
 #include <algorithm>
 
-#include "registry.cuh"
-#include "vectors.cuh"
+#include "slots.cuh"
 
 namespace groupmm::experts {
 
-__host__ __device__ inline int slots_of(const gmm_routing& routing) {
-  return routing.tokens * routing.top_k;
-}
+// The type of a GEMM's output that has yet to be multiplied by its row's weight.
+template <class T>
+using Unweighted = std::conditional_t<std::is_same_v<T, f16>, f32, T>;
 
 __host__ __device__ inline int blocks_across(int cols) { return ceil_div(cols, GMM_BLOCK); }
-
-inline void expect_ids(const gmm_typed& ids) {
-  expect_dtype(ids.dtype, 1u << GMM_I32 | 1u << GMM_I64, "ids");
-}
-
-// Negative if the expert is elsewhere.
-__device__ inline int expert_of(const gmm_routing& routing, const gmm_typed& ids, int slot) {
-  const int token = slot / routing.top_k, place = slot % routing.top_k;
-  const int64_t id = ids.dtype == GMM_I64 ? *element_at<const int64_t>(ids.matrix, token, place)
-                                          : *element_at<const int32_t>(ids.matrix, token, place);
-  return id < 0 || id >= routing.experts ? -1 : id;
-}
-
-// The types that `with_type` knows, which the host must check.
-constexpr uint32_t kFloatTypes = kDtypeSet<bf16, f16, f32>;
-
-// Calls `use` with a null pointer to the floating-point type.
-template <class Use>
-__device__ __forceinline__ auto with_type(gmm_dtype dtype, Use use) {
-  return dtype == GMM_F32   ? use(static_cast<f32*>(nullptr))
-         : dtype == GMM_F16 ? use(static_cast<f16*>(nullptr))
-                            : use(static_cast<bf16*>(nullptr));
-}
-
-__device__ inline float read_any(const gmm_typed& from, int row, int col) {
-  return with_type(from.dtype, [&](auto* type) {
-    return upcast(*element_at<std::remove_pointer_t<decltype(type)>>(from.matrix, row, col));
-  });
-}
 
 constexpr int kThreads = 256, kTeams = kThreads / kTeamLanes;
 
@@ -78,6 +47,12 @@ inline unsigned ctas_for(const Job& job, int64_t rows, int64_t blocks) {
   return std::clamp<int64_t>(wanted, 1, job.resident_ctas(kCtasPerSm));
 }
 
+// Queues a kernel that calls `for_each_block` with at most so many rows.
+template <class Work>
+void run_blocks(const Job& job, void (*kernel)(Work), const Work& work, int rows, int blocks) {
+  enqueue(job, kernel, {ctas_for(job, rows, blocks), kThreads}, work);
+}
+
 // Each auxiliary kernel begins with this.
 __device__ inline void pdl_sync() {
   pdl_wait();
@@ -86,6 +61,17 @@ __device__ inline void pdl_sync() {
 
 void route(const Job& job, const gmm_route& sort);
 void preload_route();
+
+void route_sorted(const Job& job, const gmm_route_sorted& sorted);
+void preload_route_sorted();
+
+template <class T>
+struct Permuter {
+  static void gather(const Job& job, const gmm_permute& work);
+  static void combine(const Job& job, const gmm_permute& work);
+  static void routing_gradient(const Job& job, const gmm_routing_gradient& work);
+  static void preload();
+};
 
 template <class T>
 struct Quantizer {

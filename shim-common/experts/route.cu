@@ -29,6 +29,11 @@ struct Params {
   }
 };
 
+// Writes to one of the caller's tables, if it has that one.
+__device__ inline void report(const gmm_matrix& table, int row, int col, int value) {
+  if (table.data) *element_at<int>(table, row, col) = value;
+}
+
 __device__ inline int equals_before(const int4* ids, int id) {
   const int own = threadIdx.x / 4, rest = threadIdx.x % 4;
   const int4 last = ids[own];
@@ -45,13 +50,15 @@ __device__ inline int equals_before(const int4* ids, int id) {
 __device__ inline void rank_part(const Params& params, int part) {
   __shared__ int4 ids[kSorters / 4];
   const gmm_routing& routing = params.sort.routing;
+  const gmm_slots& slots = params.sort.slots;
   for (int expert = threadIdx.x; expert < routing.experts; expert += kSorters) {
     params.count(expert, part) = 0;
   }
   const int end = params.first_slot(part + 1);
   for (int first = params.first_slot(part); first < end; first += kSorters) {
-    const int slot = first + threadIdx.x,
-              id = slot < end ? expert_of(routing, params.sort.ids, slot) : -1;
+    const int slot = first + threadIdx.x;
+    int id = slot < end ? expert_of(slots, slot) : -1;
+    if (slot < end && id < 0 && routing.experts > slots.experts) id = slots.experts;
     reinterpret_cast<int*>(ids)[threadIdx.x] = id;
     __syncthreads();
     const int rank = id < 0 ? -1 : params.count(id, part) + equals_before(ids, id);
@@ -95,7 +102,11 @@ __device__ inline void scan_counts(const Params& params) {
     __syncthreads();
   }
   for (int expert = threadIdx.x; expert <= routing.experts; expert += kSorters) {
-    routing.bounds[expert] = expert < routing.experts ? params.count(expert, 0) : total;
+    const int bound = expert < routing.experts ? params.count(expert, 0) : total;
+    routing.bounds[expert] = bound;
+    if (expert > 0 && expert <= params.sort.slots.experts) {
+      report(params.sort.ends, expert - 1, 0, bound);
+    }
   }
 }
 
@@ -105,12 +116,13 @@ __device__ inline void place_part(const Params& params, int part) {
   for (int slot = params.first_slot(part) + threadIdx.x; slot < end; slot += kSorters) {
     const int id = params.expert_of(slot), token = slot / routing.top_k;
     const int rank = routing.row_of_slot[slot];
-    const gmm_typed& weights = params.sort.weights;
-    const float weight = weights.matrix.data ? read_any(weights, token, slot % routing.top_k) : 0;
+    const float weight = weight_of(params.sort.slots, slot);
     if (id < 0) continue;
     const int row = routing.row_of_slot[slot] = params.count(id, part) + rank;
     routing.token_of_row[row] = token;
     routing.weight_of_row[row] = weight;
+    report(params.sort.row_of_slot, token, slot % routing.top_k, row);
+    report(params.sort.expert_of_row, row, 0, id);
   }
 }
 
@@ -131,8 +143,7 @@ __global__ void __launch_bounds__(kSorters) route_kernel(GROUPMM_GRID_CONSTANT P
 }  // namespace
 
 void route(const Job& job, const gmm_route& sort) {
-  expect_ids(sort.ids);
-  if (sort.weights.matrix.data) expect_dtype(sort.weights.dtype, kFloatTypes, "routing weights");
+  expect_slots(sort.slots);
   const auto run = [&](unsigned ctas, unsigned phases) {
     enqueue(job, route_kernel, {ctas, kSorters}, Params{sort, phases});
   };

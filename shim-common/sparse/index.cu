@@ -78,7 +78,7 @@ __global__ void __launch_bounds__(kThreads) list_rows_kernel(GROUPMM_GRID_CONSTA
     given.rows.entries[block] = {col, block};
     given.row_of_block[block] = row % rows;
     // The key to sort by is the block's column among those of all heads.
-    static_cast<int32_t*>(given.sort.ids.matrix.data)[block] = row / rows * cols + col;
+    static_cast<int32_t*>(given.sort.slots.ids.matrix.data)[block] = row / rows * cols + col;
   }
 }
 

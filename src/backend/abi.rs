@@ -61,6 +61,21 @@ impl Default for gmm_matrix {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+pub struct gmm_typed {
+    pub matrix: gmm_matrix,
+    pub dtype: gmm_dtype,
+}
+impl Default for gmm_typed {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
 pub struct gmm_stack {
     pub first: gmm_matrix,
     pub group_stride: i64,
@@ -157,6 +172,26 @@ pub struct gmm_segments {
     pub is_grouped: u32,
 }
 impl Default for gmm_segments {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct gmm_slots {
+    pub tokens: i32,
+    pub top_k: i32,
+    pub experts: i32,
+    pub id_count: i32,
+    pub ids: gmm_typed,
+    pub expert_map: gmm_typed,
+    pub weights: gmm_typed,
+}
+impl Default for gmm_slots {
     fn default() -> Self {
         let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -318,21 +353,6 @@ impl Default for gmm_gemm {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
-pub struct gmm_typed {
-    pub matrix: gmm_matrix,
-    pub dtype: gmm_dtype,
-}
-impl Default for gmm_typed {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
-#[repr(C)]
-#[derive(Debug, Copy, Clone)]
 pub struct gmm_routing {
     pub tokens: i32,
     pub top_k: i32,
@@ -355,10 +375,12 @@ impl Default for gmm_routing {
 #[derive(Debug, Copy, Clone)]
 pub struct gmm_route {
     pub routing: gmm_routing,
-    pub ids: gmm_typed,
-    pub weights: gmm_typed,
+    pub slots: gmm_slots,
     pub parts: i32,
     pub counts: *mut i32,
+    pub ends: gmm_matrix,
+    pub row_of_slot: gmm_matrix,
+    pub expert_of_row: gmm_matrix,
 }
 impl Default for gmm_route {
     fn default() -> Self {
@@ -371,14 +393,52 @@ impl Default for gmm_route {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
-pub struct gmm_gather {
+pub struct gmm_route_sorted {
     pub routing: gmm_routing,
-    pub cols: i32,
-    pub tokens: gmm_matrix,
-    pub rows: gmm_typed,
-    pub is_weighted: u32,
+    pub offsets: gmm_offsets,
+    pub capacity: i32,
+    pub weights: gmm_typed,
 }
-impl Default for gmm_gather {
+impl Default for gmm_route_sorted {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct gmm_permutation {
+    pub tokens: i32,
+    pub top_k: i32,
+    pub experts: i32,
+    pub row_of_slot: gmm_matrix,
+    pub ends: gmm_typed,
+    pub weights: gmm_typed,
+    pub has_tail: u32,
+    pub is_per_slot: u32,
+    pub token_of_row: *const i32,
+}
+impl Default for gmm_permutation {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct gmm_permute {
+    pub permutation: gmm_permutation,
+    pub cols: i32,
+    pub tokens: gmm_typed,
+    pub rows: gmm_typed,
+}
+impl Default for gmm_permute {
     fn default() -> Self {
         let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
         unsafe {
@@ -406,32 +466,14 @@ impl Default for gmm_activate {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
-pub struct gmm_combine {
-    pub routing: gmm_routing,
-    pub cols: i32,
-    pub rows: gmm_typed,
-    pub tokens: gmm_typed,
-    pub is_weighted: u32,
-}
-impl Default for gmm_combine {
-    fn default() -> Self {
-        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
-        unsafe {
-            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
-            s.assume_init()
-        }
-    }
-}
-#[repr(C)]
-#[derive(Debug, Copy, Clone)]
 pub struct gmm_routing_gradient {
-    pub routing: gmm_routing,
+    pub permutation: gmm_permutation,
     pub partials: gmm_matrix,
     pub partials_per_row: i32,
-    pub ids: gmm_typed,
     pub cols: i32,
     pub dy: gmm_matrix,
-    pub bias: gmm_typed,
+    pub factors: gmm_typed,
+    pub are_bias: u32,
     pub gradient: gmm_typed,
 }
 impl Default for gmm_routing_gradient {
@@ -640,21 +682,22 @@ impl Default for gmm_queue {
 }
 pub const GMM_LAUNCH_GEMM: gmm_launch_kind = 0;
 pub const GMM_LAUNCH_ROUTE: gmm_launch_kind = 1;
-pub const GMM_LAUNCH_GATHER: gmm_launch_kind = 2;
-pub const GMM_LAUNCH_ACTIVATE: gmm_launch_kind = 3;
-pub const GMM_LAUNCH_COMBINE: gmm_launch_kind = 4;
-pub const GMM_LAUNCH_ROUTING_GRADIENT: gmm_launch_kind = 5;
-pub const GMM_LAUNCH_QUANTIZE: gmm_launch_kind = 6;
-pub const GMM_LAUNCH_INDEX: gmm_launch_kind = 7;
+pub const GMM_LAUNCH_ROUTE_SORTED: gmm_launch_kind = 2;
+pub const GMM_LAUNCH_GATHER: gmm_launch_kind = 3;
+pub const GMM_LAUNCH_ACTIVATE: gmm_launch_kind = 4;
+pub const GMM_LAUNCH_COMBINE: gmm_launch_kind = 5;
+pub const GMM_LAUNCH_ROUTING_GRADIENT: gmm_launch_kind = 6;
+pub const GMM_LAUNCH_QUANTIZE: gmm_launch_kind = 7;
+pub const GMM_LAUNCH_INDEX: gmm_launch_kind = 8;
 pub type gmm_launch_kind = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Copy, Clone)]
 pub union gmm_work {
     pub gemm: gmm_gemm,
     pub route: gmm_route,
-    pub gather: gmm_gather,
+    pub route_sorted: gmm_route_sorted,
+    pub permute: gmm_permute,
     pub activate: gmm_activate,
-    pub combine: gmm_combine,
     pub routing_gradient: gmm_routing_gradient,
     pub quantize: gmm_quantize,
     pub index: gmm_index,

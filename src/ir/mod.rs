@@ -15,8 +15,8 @@ mod segments;
 mod sparse;
 
 pub(crate) use activation::{ActivationArgs, Backward, Formula, Function, Gating};
-pub(crate) use auxiliary::{Aux, AuxKind, Quantize, Route, Routing, RoutingGradient};
-pub(crate) use auxiliary::{Source, unweighted};
+pub(crate) use auxiliary::{Aux, AuxKind, Permutation, Permute, Quantize, Route, RouteSorted};
+pub(crate) use auxiliary::{Routing, RoutingGradient, Slots, SortTables, Source, unweighted};
 pub use dtype::{DType, Element};
 pub(crate) use dtype::{Number, with_element};
 pub use format::Scaling;

@@ -3,7 +3,7 @@
 
 use std::fmt;
 
-use super::{DType, Matrix, Route, SPAN_COLS, Scratch, Typed};
+use super::{DType, Matrix, Route, SPAN_COLS, Scratch, Slots, Typed};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) struct Grid {
@@ -100,7 +100,8 @@ impl Indexing {
     /// Reserves the scratch.
     pub fn new(scratch: &mut Scratch, grid: Grid, table: Matrix, indices: [Typed; 2]) -> Self {
         let keys = scratch.matrix(grid.blocks, 1, DType::I32);
-        let sort = Route::new(scratch, [grid.blocks, 1, grid.heads * grid.cols], keys, None);
+        let sort =
+            Route::new(scratch, Slots::new([grid.blocks, 1, grid.heads * grid.cols], keys), None);
         let [clamped_starts, row_of_block] =
             [grid.heads * grid.rows + 1, grid.blocks].map(|len| scratch.words(len));
         let [row_starts, columns] = indices;

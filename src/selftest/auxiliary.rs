@@ -2,10 +2,9 @@
 
 use super::trial::{SMS, Trial, values};
 use crate::ir::{ActivationArgs, Aux, AuxKind, BLOCK, Backward, DType, Formula, Function, Grid};
-use crate::ir::{
-    Indexing, MOST_MAXIMA, Matrix, Quantize, Route, Routing, RoutingGradient, Scaling,
-};
-use crate::ir::{Source, Typed, Work, unweighted};
+use crate::ir::{Indexing, MOST_MAXIMA, Matrix, Offsets, Permutation, Permute, Quantize, Route};
+use crate::ir::{RouteSorted, Routing, RoutingGradient, Scaling, Slots, SortTables, Source, Typed};
+use crate::ir::{Work, unweighted};
 
 /// Each of the sort's parts has more slots than a warp of 32 lanes.
 const TOKENS: usize = 19;
@@ -31,9 +30,13 @@ fn padded([rows, cols]: [usize; 2]) -> [usize; 2] {
 
 pub(super) fn trial(dtype: DType) -> Trial {
     let mut builder = Builder { trial: Trial::default(), dtype };
-    let Route { routing, ids, .. } = builder.route();
+    let (Route { routing, slots, .. }, public) = builder.routes();
     let tokens = builder.input([TOKENS, COLS], dtype, 1).matrix;
-    builder.gather_and_combine(routing, tokens);
+    let permutation = routing.permutation(slots.weights);
+    builder.gather_and_combine(permutation, COLS);
+    builder.gather_and_combine(Permutation { is_per_slot: true, ..public }, BLOCK + 8);
+    let sorted = builder.route_sorted(slots.weights);
+    builder.gather_and_combine(sorted, BLOCK + 8);
 
     let hidden = Some(builder.input([SLOTS, 2 * COLS], dtype, 3).matrix);
     let with = |formula| ActivationArgs { formula, width: COLS, hidden, backward: None };
@@ -41,13 +44,13 @@ pub(super) fn trial(dtype: DType) -> Trial {
         builder.activate(routing, with(smooth));
     }
     let work = RoutingGradient {
-        routing,
+        permutation,
         partials: builder.activate(routing, with(CLAMPED_RELU)),
         partials_per_row: COLS.div_ceil(BLOCK),
-        ids,
         cols: COLS,
         dy: tokens,
-        bias: Some(builder.input([EXPERTS, COLS], dtype, 4)),
+        factors: Some(builder.input([EXPERTS, COLS], dtype, 4)),
+        are_bias: true,
         gradient: builder.output([TOKENS, TOP_K], DType::F32, 0.0),
     };
     builder.push(AuxKind::RoutingGradient(work));
@@ -95,39 +98,72 @@ impl Builder {
         self.push(AuxKind::Index(Indexing { sort, ..indexing }));
     }
 
-    /// Some ids lie on either side of the local ones, and expert 1 has no rows.
-    fn route(&mut self) -> Route {
-        let picks = values(2).map(|pick| [0.0, 3.0, -1.0, 2.0, 4.0][(pick + 2.0) as usize]);
-        let ids = self.trial.input(padded([TOKENS, TOP_K]), DType::I32, picks);
-        let weights = Some(self.input([TOKENS, TOP_K], DType::F32, 4));
-        let mut table = |len, dtype| self.output([1, len], dtype, 0.0).matrix.address;
-        let routing = Routing {
-            tokens: TOKENS,
-            top_k: TOP_K,
-            experts: EXPERTS,
-            bounds: table(EXPERTS + 1, DType::I32),
-            row_of_slot: table(SLOTS, DType::I32),
-            token_of_row: table(SLOTS, DType::I32),
-            weight_of_row: table(SLOTS, DType::F32),
-        };
-        let route = self.in_parts(Route { routing, ids, weights, parts: 0, counts: 0 });
+    /// Each of its tables is compared.
+    fn routing(&mut self, [tokens, top_k, experts]: [usize; 3]) -> Routing {
+        let [bounds, row_of_slot, token_of_row] = [experts + 1, tokens * top_k, tokens * top_k]
+            .map(|len| self.output([1, len], DType::I32, 0.0).matrix.address);
+        let weight_of_row = self.output([1, tokens * top_k], DType::F32, 0.0).matrix.address;
+        Routing { tokens, top_k, experts, bounds, row_of_slot, token_of_row, weight_of_row }
+    }
+
+    fn route(&mut self, slots: Slots, tables: Option<SortTables>) -> Route {
+        let routing = self.routing([TOKENS, TOP_K, EXPERTS + usize::from(tables.is_some())]);
+        let route = self.in_parts(Route { routing, slots, parts: 0, counts: 0, tables });
         self.push(AuxKind::Route(route));
         route
     }
 
-    fn gather_and_combine(&mut self, routing: Routing, tokens: Matrix) {
-        // A gather may write its rows' padding, so only whole vectors are compared as they lie.
-        let (rows, cols) = (self.output([SLOTS, COLS], self.dtype, 0.0), COLS / 8 * 8);
-        self.push(AuxKind::Gather { routing, cols, tokens, rows, is_weighted: false });
+    /// A layer's sort, and one under a map into a caller's tables. Some ids lie on either side of
+    /// the local ones, and expert 1 has no rows.
+    fn routes(&mut self) -> (Route, Permutation) {
+        let picks = values(2).map(|pick| [0.0, 3.0, -1.0, 2.0, 4.0][(pick + 2.0) as usize]);
+        let ids = self.trial.input(padded([TOKENS, TOP_K]), DType::I32, picks);
+        let weights = Some(self.input([TOKENS, TOP_K], DType::F32, 4));
+        let slots = Slots { weights, ..Slots::new([TOKENS, TOP_K, EXPERTS], ids) };
+        let own = self.route(slots, None);
 
-        let (mut dtypes, cols, is_weighted) =
-            (vec![self.dtype, unweighted(self.dtype)], COLS, true);
+        let [ends, row_of_slot, expert_of_row] = [[EXPERTS, 1], [TOKENS, TOP_K], [SLOTS, 1]]
+            .map(|shape| self.output(shape, DType::I32, 0.0).matrix);
+        let tables = SortTables { ends, row_of_slot, expert_of_row: Some(expert_of_row) };
+        let expert_map = Some((self.trial.table([2, 1, EXPERTS, 0, 3]), 5));
+        self.route(Slots { expert_map, ..slots }, Some(tables));
+        let (ends, like) = (ends.typed(DType::I32), own.routing.permutation(weights));
+        (own, Permutation { row_of_slot, ends, has_tail: true, ..like })
+    }
+
+    /// Each expert has room for four tokens.
+    fn route_sorted(&mut self, weights: Option<Typed>) -> Permutation {
+        let (capacity, ends) = (4, self.trial.table([3, 3, 7, 8]).matrix.address);
+        let shape = [EXPERTS * capacity, 1, EXPERTS];
+        let routing = self.routing(shape);
+        let offsets = Offsets::Scratch(ends);
+        self.push(AuxKind::RouteSorted(RouteSorted { routing, offsets, capacity: 0, weights }));
+
+        // Host offsets reach the device in whole vectors, so only the rows that they move are compared.
+        let routing = self.trial.reserve(|scratch| Routing::new(scratch, shape));
+        let offsets = Offsets::Host(vec![3, 3, 7, 8].into());
+        self.push(AuxKind::RouteSorted(RouteSorted { routing, offsets, capacity, weights }));
+        Permutation { token_of_row: Some(routing.token_of_row), ..routing.permutation(weights) }
+    }
+
+    fn gather_and_combine(&mut self, permutation: Permutation, cols: usize) {
+        let height = if permutation.is_per_slot { SLOTS } else { TOKENS };
+        let tokens = self.input([height, cols], self.dtype, 1);
+        let copy = Permute {
+            permutation: Permutation { weights: None, ..permutation },
+            cols,
+            tokens,
+            rows: self.output([SLOTS, cols], self.dtype, 0.0),
+        };
+        self.push(AuxKind::Gather(copy));
+
+        let mut dtypes = vec![self.dtype, unweighted(self.dtype)];
         dtypes.dedup();
         for dtype in dtypes {
-            let rows = self.trial.blank(padded([SLOTS, COLS]), dtype);
-            self.push(AuxKind::Gather { routing, cols, tokens, rows, is_weighted });
-            let tokens = self.output([TOKENS, COLS], self.dtype, 0.0);
-            self.push(AuxKind::Combine { routing, cols, rows, tokens, is_weighted });
+            let rows = self.trial.blank(padded([SLOTS, cols]), dtype);
+            self.push(AuxKind::Gather(Permute { permutation, cols, tokens, rows }));
+            let tokens = self.output([height, cols], self.dtype, 0.0);
+            self.push(AuxKind::Combine(Permute { permutation, cols, tokens, rows }));
         }
     }
 

@@ -3,11 +3,29 @@
 use super::abi::{self, gmm_work};
 use super::gemm::{Base, grid, table};
 use super::types::{dtype, format};
-use crate::ir::{AuxKind, DType, Indexing, Route, Routing, Source, Table, Typed};
+use crate::ir::{AuxKind, DType, Indexing, Permutation, Permute, Route, Routing, Slots, Source};
+use crate::ir::{Table, Typed};
 
 impl Base {
     fn typed(self, given: Typed) -> abi::gmm_typed {
         abi::gmm_typed { matrix: self.matrix(given.matrix), dtype: dtype(given.dtype) }
+    }
+
+    /// Its `data` is null if there is none.
+    fn optional(self, given: Option<Typed>) -> abi::gmm_typed {
+        given.map(|given| self.typed(given)).unwrap_or_default()
+    }
+
+    pub fn slots(self, slots: Slots) -> abi::gmm_slots {
+        abi::gmm_slots {
+            tokens: slots.tokens as i32,
+            top_k: slots.top_k as i32,
+            experts: slots.experts as i32,
+            id_count: slots.id_count() as i32,
+            ids: self.typed(slots.ids),
+            expert_map: self.optional(slots.expert_map.map(|(map, _)| map)),
+            weights: self.optional(slots.weights),
+        }
     }
 
     fn routing(self, routing: Routing) -> abi::gmm_routing {
@@ -23,13 +41,40 @@ impl Base {
     }
 
     fn route(self, route: Route) -> abi::gmm_route {
+        let tables = route.tables.unwrap_or_default();
         abi::gmm_route {
             routing: self.routing(route.routing),
-            ids: self.typed(route.ids),
-            weights: route.weights.map(|weights| self.typed(weights)).unwrap_or_default(),
+            slots: self.slots(route.slots),
             parts: route.parts as i32,
             counts: self.at(route.counts),
+            ends: self.matrix(tables.ends),
+            row_of_slot: self.matrix(tables.row_of_slot),
+            expert_of_row: self.matrix(tables.expert_of_row.unwrap_or_default()),
         }
+    }
+
+    fn permutation(self, given: Permutation) -> abi::gmm_permutation {
+        abi::gmm_permutation {
+            tokens: given.tokens as i32,
+            top_k: given.top_k as i32,
+            experts: given.experts as i32,
+            row_of_slot: self.matrix(given.row_of_slot),
+            ends: self.typed(given.ends),
+            weights: self.optional(given.weights),
+            has_tail: given.has_tail.into(),
+            is_per_slot: given.is_per_slot.into(),
+            token_of_row: given.token_of_row.map_or(std::ptr::null(), |offset| self.at(offset)),
+        }
+    }
+
+    fn permute(self, given: Permute) -> gmm_work {
+        let permute = abi::gmm_permute {
+            permutation: self.permutation(given.permutation),
+            cols: given.cols as i32,
+            tokens: self.typed(given.tokens),
+            rows: self.typed(given.rows),
+        };
+        gmm_work { permute }
     }
 
     /// The fields that say what is quantised.
@@ -74,20 +119,22 @@ impl Base {
         }
     }
 
-    pub fn aux(self, kind: AuxKind) -> (abi::gmm_launch_kind, gmm_work) {
-        match kind {
+    /// The result may point at offsets that `kind` holds.
+    pub fn aux(self, kind: &AuxKind) -> (abi::gmm_launch_kind, gmm_work) {
+        match *kind {
             AuxKind::Route(route) => (abi::GMM_LAUNCH_ROUTE, gmm_work { route: self.route(route) }),
             AuxKind::Index(index) => (abi::GMM_LAUNCH_INDEX, gmm_work { index: self.index(index) }),
-            AuxKind::Gather { routing, cols, tokens, rows, is_weighted } => {
-                let gather = abi::gmm_gather {
-                    routing: self.routing(routing),
-                    cols: cols as i32,
-                    tokens: self.matrix(tokens),
-                    rows: self.typed(rows),
-                    is_weighted: is_weighted.into(),
+            AuxKind::RouteSorted(ref given) => {
+                let route_sorted = abi::gmm_route_sorted {
+                    routing: self.routing(given.routing),
+                    offsets: self.offsets(&given.offsets),
+                    capacity: given.capacity as i32,
+                    weights: self.optional(given.weights),
                 };
-                (abi::GMM_LAUNCH_GATHER, gmm_work { gather })
+                (abi::GMM_LAUNCH_ROUTE_SORTED, gmm_work { route_sorted })
             }
+            AuxKind::Gather(given) => (abi::GMM_LAUNCH_GATHER, self.permute(given)),
+            AuxKind::Combine(given) => (abi::GMM_LAUNCH_COMBINE, self.permute(given)),
             AuxKind::Activate { routing, activation, gradient, activations } => {
                 let activate = abi::gmm_activate {
                     routing: self.routing(routing),
@@ -97,25 +144,15 @@ impl Base {
                 };
                 (abi::GMM_LAUNCH_ACTIVATE, gmm_work { activate })
             }
-            AuxKind::Combine { routing, cols, rows, tokens, is_weighted } => {
-                let combine = abi::gmm_combine {
-                    routing: self.routing(routing),
-                    cols: cols as i32,
-                    rows: self.typed(rows),
-                    tokens: self.typed(tokens),
-                    is_weighted: is_weighted.into(),
-                };
-                (abi::GMM_LAUNCH_COMBINE, gmm_work { combine })
-            }
             AuxKind::RoutingGradient(given) => {
                 let routing_gradient = abi::gmm_routing_gradient {
-                    routing: self.routing(given.routing),
+                    permutation: self.permutation(given.permutation),
                     partials: self.matrix(given.partials),
                     partials_per_row: given.partials_per_row as i32,
-                    ids: self.typed(given.ids),
                     cols: given.cols as i32,
                     dy: self.matrix(given.dy),
-                    bias: given.bias.map(|bias| self.typed(bias)).unwrap_or_default(),
+                    factors: self.optional(given.factors),
+                    are_bias: given.are_bias.into(),
                     gradient: self.typed(given.gradient),
                 };
                 (abi::GMM_LAUNCH_ROUTING_GRADIENT, gmm_work { routing_gradient })

@@ -59,7 +59,7 @@ impl Base {
         abi::gmm_stack { first: self.matrix(first), group_stride: group_stride as i64 }
     }
 
-    fn offsets(self, offsets: &Offsets) -> abi::gmm_offsets {
+    pub fn offsets(self, offsets: &Offsets) -> abi::gmm_offsets {
         let ends = abi::gmm_offsets { stride: 1, ..Default::default() };
         match *offsets {
             Offsets::None => abi::gmm_offsets::default(),

@@ -74,7 +74,7 @@ fn describe<R>(launch: Launch, call: impl FnOnce(&abi::gmm_launch) -> R) -> Resu
         call(&abi::gmm_launch { kernel, sms: sms as u32, is_sm_limited, workspace, kind, work })
     };
     match launch.work {
-        Work::Aux(aux) => Ok(finish(aux.max_sms, Base(launch.scratch).aux(aux.kind))),
+        Work::Aux(aux) => Ok(finish(aux.max_sms, Base(launch.scratch).aux(&aux.kind))),
         Work::Gemm(given) => Base(launch.scratch).with_gemm(given, |&gemm| {
             finish(given.hints.max_sms, (abi::GMM_LAUNCH_GEMM, abi::gmm_work { gemm }))
         }),

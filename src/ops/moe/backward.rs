@@ -71,8 +71,7 @@ impl<'a> Moe<'a> {
         gradients: MoeGradients<'a>,
         options: &Options,
     ) -> Result<Plan<'a>> {
-        let (first, second, x, ids) =
-            (self.first.clone(), self.second.clone(), self.x.matrix, self.ids);
+        let (first, second, x) = (self.first.clone(), self.second.clone(), self.x.matrix);
         let hidden = Some(self.take_saved(&saved.0)?);
         let dy = self.take_like_x(("dy", &dy.0), [self.tokens, first.k])?;
         let (inputs, dtype) = (self.validator.regions.len(), self.x.dtype);
@@ -112,15 +111,14 @@ impl<'a> Moe<'a> {
         )?;
 
         if let Some(gradient) = of_weights {
-            let (cols, bias) = (second.n, second.bias);
             let work = RoutingGradient {
-                routing,
+                permutation: planner.permutation(false),
                 partials,
                 partials_per_row,
-                ids,
-                cols,
+                cols: second.n,
                 dy,
-                bias,
+                factors: second.bias,
+                are_bias: true,
                 gradient,
             };
             planner.aux(AuxKind::RoutingGradient(work));
@@ -140,9 +138,9 @@ impl<'a> Moe<'a> {
             planner.gradient(None, of_hidden, to, adds);
         }
         if let Some(tokens) = of_x {
-            let (rows, cols) = (planner.rows(dtype), first.k);
+            let rows = planner.rows(dtype);
             planner.multiply(planner.projected(of_hidden.into(), &first.transposed(), rows));
-            planner.aux(AuxKind::Combine { routing, cols, rows, tokens, is_weighted: false });
+            planner.combine(rows, tokens, false);
         }
         planner.finish()
     }

@@ -3,7 +3,7 @@
 use super::planner::Planner;
 use super::{Moe, take_typed};
 use crate::error::require;
-use crate::ir::{ActivationArgs, AuxKind, Source, unweighted};
+use crate::ir::{ActivationArgs, Source, unweighted};
 use crate::{Options, Plan, Result, TensorMut};
 
 impl<'a> Moe<'a> {
@@ -41,7 +41,7 @@ impl<'a> Moe<'a> {
             activations.into()
         };
         planner.multiply(planner.projected(activations, &second, rows));
-        planner.aux(AuxKind::Combine { routing, cols: second.n, rows, tokens, is_weighted: true });
+        planner.combine(rows, tokens, true);
         planner.finish()
     }
 }

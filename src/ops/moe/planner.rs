@@ -4,7 +4,7 @@ use super::{Moe, Projection};
 use crate::error::require;
 use crate::ir::{self, ActivationArgs, Aux, AuxKind, Epilogue, Features, Form, Format, Gemm};
 use crate::ir::{Geometry, Hints, Layout, Matrix, Offsets, Placement, Quantize, Route, Routing};
-use crate::ir::{Shape, Source, Stack, Typed, Work, unweighted};
+use crate::ir::{Permutation, Permute, Shape, Slots, Source, Stack, Typed, Work, unweighted};
 use crate::ops::output;
 use crate::plan::Chooser;
 use crate::{DType, Options, Plan, Result, select};
@@ -37,8 +37,8 @@ impl<'a> Planner<'a> {
         let chooser = Chooser::new(layer.validator.device(), options)?;
 
         let Moe { tokens, top_k, experts, ids, weights, .. } = layer;
-        let route =
-            Route::new(&mut layer.validator.scratch, [tokens, top_k, experts], ids, Some(weights));
+        let slots = Slots { weights: Some(weights), ..Slots::new([tokens, top_k, experts], ids) };
+        let route = Route::new(&mut layer.validator.scratch, slots, None);
         let (routing, rows, hints) = (route.routing, Matrix::default(), options.hints());
         let mut planner = Self { layer, routing, rows, chooser, hints, works: Vec::new() };
         planner.rows = planner.scratch(planner.layer.first.k, widest).matrix;
@@ -75,7 +75,7 @@ impl<'a> Planner<'a> {
     }
 
     fn geometry(&self, form: Form, shape: Shape) -> Geometry {
-        let ends = self.routing.bounds + size_of::<i32>();
+        let ends = self.routing.ends();
         Geometry::new(form, (self.routing.experts, Offsets::Scratch(ends)), shape)
     }
 
@@ -111,10 +111,21 @@ impl<'a> Planner<'a> {
         self.multiply(gemm.with_row_major_output());
     }
 
+    pub fn permutation(&self, is_weighted: bool) -> Permutation {
+        self.routing.permutation(is_weighted.then_some(self.layer.weights))
+    }
+
+    /// Makes each token the sum of its rows.
+    pub fn combine(&mut self, rows: Typed, tokens: Typed, is_weighted: bool) {
+        let (permutation, cols) = (self.permutation(is_weighted), self.layer.first.k);
+        self.aux(AuxKind::Combine(Permute { permutation, cols, tokens, rows }));
+    }
+
     /// Fills the scratch rows with their tokens, in this type.
     pub fn gather(&mut self, tokens: Matrix, dtype: DType, is_weighted: bool) -> Typed {
-        let (routing, cols, rows) = (self.routing, self.layer.first.k, self.rows(dtype));
-        self.aux(AuxKind::Gather { routing, cols, tokens, rows, is_weighted });
+        let (permutation, cols) = (self.permutation(is_weighted), self.layer.first.k);
+        let (tokens, rows) = (tokens.typed(self.layer.x.dtype), self.rows(dtype));
+        self.aux(AuxKind::Gather(Permute { permutation, cols, tokens, rows }));
         rows
     }
 

@@ -8,8 +8,11 @@ use smallvec::SmallVec;
 
 use super::activation::{Activated, activate};
 use super::elements::Elements;
-use crate::ir::{ActivationArgs, Aux, AuxKind, BLOCK, DType, Gating, Matrix, Quantize, Route};
-use crate::ir::{Routing, RoutingGradient, Source, Typed, WHOLE};
+use crate::ir::{ActivationArgs, Aux, AuxKind, BLOCK, DType, Gating, Matrix, Quantize, Routing};
+use crate::ir::{Source, Typed, WHOLE};
+
+mod permute;
+mod route;
 
 /// Made only by `run`, whose caller keeps the memory alive.
 struct Work {
@@ -44,16 +47,8 @@ impl Tables {
         self.bounds.integer(routing.experts, 0) as usize
     }
 
-    fn row(&self, slot: usize) -> Option<usize> {
-        self.row_of_slot.integer(slot, 0).try_into().ok()
-    }
-
     fn token(&self, row: usize) -> usize {
         self.token_of_row.integer(row, 0) as usize
-    }
-
-    fn weight_if(&self, is_weighted: bool, row: usize) -> f32 {
-        if is_weighted { self.weight_of_row.get(row, 0) } else { 1.0 }
     }
 }
 
@@ -93,38 +88,9 @@ impl Work {
         }
     }
 
-    fn route(&self, Route { routing, ids, weights, counts, .. }: &Route) {
-        let (ids, counts) = (self.typed(*ids), self.of(Matrix::scratch(*counts, 1), DType::I32));
-        let (tables, top_k) = (self.tables(routing), routing.top_k);
-        let expert = |slot: usize| {
-            let id = usize::try_from(ids.integer(slot / top_k, slot % top_k));
-            id.ok().filter(|&id| id < routing.experts)
-        };
-        let take_next = |id: usize| {
-            let next = counts.integer(id, 0) as i32;
-            counts.set_integer(id, 0, next + 1);
-            next
-        };
-        (0..routing.experts).for_each(|id| counts.set_integer(id, 0, 0));
-        (0..routing.slots()).filter_map(expert).for_each(|id| _ = take_next(id));
-        // Each expert's count becomes its first row.
-        let mut end = 0;
-        tables.bounds.set_integer(0, 0, end);
-        for id in 0..routing.experts {
-            let start = end;
-            end += counts.integer(id, 0) as i32;
-            counts.set_integer(id, 0, start);
-            tables.bounds.set_integer(id + 1, 0, end);
-        }
-        for slot in 0..routing.slots() {
-            let row = expert(slot).map_or(-1, take_next);
-            tables.row_of_slot.set_integer(slot, 0, row);
-            if row >= 0 {
-                tables.token_of_row.set_integer(row as usize, 0, (slot / top_k) as i32);
-                let weight = weights.map(|given| self.typed(given).get(slot / top_k, slot % top_k));
-                tables.weight_of_row.set(row as usize, 0, weight.unwrap_or(1.0));
-            }
-        }
+    /// The weight of a token's slot.
+    fn weight(&self, weights: Option<Typed>, token: usize, place: usize) -> f32 {
+        weights.map_or(1.0, |weights| self.typed(weights).get(token, place))
     }
 
     fn activated(&self, activation: &ActivationArgs, row: usize, col: usize) -> Activated {
@@ -222,24 +188,6 @@ impl Work {
             }
         });
     }
-
-    fn routing_gradient(&self, given: &RoutingGradient) {
-        let (tables, top_k) = (self.tables(&given.routing), given.routing.top_k);
-        let (dy, partials) = (self.plain(given.dy), self.of(given.partials, DType::F32));
-        each(given.routing.slots(), |slot| {
-            let (token, place) = (slot / top_k, slot % top_k);
-            let gradient = tables.row(slot).map_or(0.0, |row| {
-                let expert = self.typed(given.ids).integer(token, place) as usize;
-                let biased = given.bias.into_iter().flat_map(|bias| {
-                    let bias = self.typed(bias);
-                    (0..given.cols).map(move |col| dy.get(token, col) * bias.get(expert, col))
-                });
-                let partials = (0..given.partials_per_row).map(|block| partials.get(row, block));
-                partials.chain(biased).fold(0.0, |sum, term| sum + term)
-            });
-            self.typed(given.gradient).set(token, place, gradient);
-        });
-    }
 }
 
 /// # Safety
@@ -253,31 +201,12 @@ pub(super) unsafe fn run(aux: &Aux, workspace: usize) {
         AuxKind::Quantize(given) => work.quantize(&given),
         // SAFETY: the caller's promise.
         AuxKind::Index(indexing) => unsafe { super::indexing::run(&indexing, workspace) },
-        AuxKind::Gather { routing, cols, tokens, rows, is_weighted } => {
-            let (tables, from, to) = (work.tables(&routing), work.plain(tokens), work.typed(rows));
-            each(tables.live_rows(&routing), |row| {
-                let (token, weight) = (tables.token(row), tables.weight_if(is_weighted, row));
-                (0..cols).for_each(|col| to.set(row, col, weight * from.get(token, col)));
-            });
-        }
+        AuxKind::RouteSorted(ref given) => work.route_sorted(given),
+        AuxKind::Gather(given) => work.gather(&given),
+        AuxKind::Combine(given) => work.combine(&given),
         AuxKind::Activate { routing, activation, gradient, activations } => {
             let (rows, to) = (work.tables(&routing).live_rows(&routing), work.plain(activations));
             each(rows, |row| work.activate_row(&activation, gradient, to, row));
-        }
-        AuxKind::Combine { routing, cols, rows, tokens, is_weighted } => {
-            let (tables, from, to) = (work.tables(&routing), work.typed(rows), work.typed(tokens));
-            each(routing.tokens, |token| {
-                let slots = token * routing.top_k..(token + 1) * routing.top_k;
-                for cols in blocks(cols) {
-                    let mut sums = [0.0; BLOCK];
-                    for row in slots.clone().filter_map(|slot| tables.row(slot)) {
-                        let weight = tables.weight_if(is_weighted, row);
-                        let terms = cols.clone().zip(&mut sums);
-                        terms.for_each(|(col, sum)| *sum += weight * from.get(row, col));
-                    }
-                    cols.zip(sums).for_each(|(col, sum)| to.set(token, col, sum));
-                }
-            });
         }
     }
 }
