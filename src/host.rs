@@ -50,11 +50,19 @@ pub(crate) fn collect<T, C: TryGrow<T>>(items: impl IntoIterator<Item = T>) -> R
 }
 
 /// The same, until an item fails.
-pub(crate) fn try_collect<T, C: TryGrow<T>>(items: impl Iterator<Item = Result<T>>) -> Result<C> {
-    let mut all = C::default();
-    all.make_room(items.size_hint().0)?;
+pub(crate) fn try_collect<T>(items: impl Iterator<Item = Result<T>>) -> Result<Vec<T>> {
+    try_collect_with(items, |error| error)
+}
+
+/// The same, for items with errors of another type, which `convert` makes of ours.
+pub fn try_collect_with<T, E>(
+    items: impl Iterator<Item = Result<T, E>>,
+    convert: impl Fn(Error) -> E,
+) -> Result<Vec<T>, E> {
+    let mut all = Vec::new();
+    all.make_room(items.size_hint().0).map_err(&convert)?;
     for item in items {
-        all.try_push(item?)?;
+        all.try_push(item?).map_err(&convert)?;
     }
     Ok(all)
 }

@@ -52,6 +52,9 @@ mod view;
 pub use device::{BackendStatus, Device, devices, kernels};
 pub use error::{Error, Result};
 pub use half::{bf16, f16};
+// Public only for the C and Python bindings.
+#[doc(hidden)]
+pub use host::try_collect_with;
 pub use ir::{BackendKind, DType, E4m3, E4m3Fnuz, Element, Kernel, RankDim, Support};
 pub use ir::{MAX_DIMENSION, MAX_GROUPS, Scaling};
 pub use ops::{Activation, Experts, Moe, MoeGradients, quantize_fp8};

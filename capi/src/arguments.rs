@@ -35,13 +35,8 @@ pub fn count(name: impl Display, value: impl Into<i64>) -> Result<usize> {
 }
 
 /// Reads each entry of a list. `collect` would abort the process for want of memory.
-pub fn list<T>(name: &str, length: usize, entry: impl Fn(usize) -> Result<T>) -> Result<Vec<T>> {
-    let mut entries = Vec::new();
-    entries.try_reserve_exact(length).map_err(|_| {
-        Error::OutOfMemory(format!("the host has no room for the {length} entries of `{name}`"))
-    })?;
-    (0..length).try_for_each(|index| entry(index).map(|entry| entries.push(entry)))?;
-    Ok(entries)
+pub fn list<T>(length: usize, entry: impl Fn(usize) -> Result<T>) -> Result<Vec<T>> {
+    groupmm::try_collect_with((0..length).map(entry), |error| error)
 }
 
 pub fn device_from(groupmm_device { runtime, index }: groupmm_device) -> Result<Device> {
@@ -136,7 +131,7 @@ pub unsafe fn operand<T>(
     let entry = |i| unsafe {
         tensor(format_args!("{name}[{i}]"), &operand.list.add(i).read_unaligned(), device, make)
     };
-    list(name, length, entry).map(Operand::List)
+    list(length, entry).map(Operand::List)
 }
 
 /// # Safety

@@ -104,7 +104,7 @@ pub unsafe fn plan<'a>(
             ))
         };
         let Some(rank_dim) = rank_dim else {
-            let slices = list("slices", length as usize, read)?;
+            let slices = list(length as usize, read)?;
             return groupmm::lora(x, slices, &segments, &options);
         };
         let (out, a, _) = read(0)?;

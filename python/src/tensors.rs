@@ -7,7 +7,6 @@ use std::fmt;
 use groupmm::{
     BackendKind, DType, Device, Error, MAX_DIMENSION, MAX_GROUPS, Operand, Tensor, TensorMut, raw,
 };
-use pyo3::exceptions::PyMemoryError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -83,13 +82,7 @@ fn lengths(tuple: &Object<'_>) -> PyResult<SmallVec<[usize; 4]>> {
 
 /// A list may be long, and `collect` would abort the process if the host had no room for it.
 pub fn collect_list<T>(entries: impl ExactSizeIterator<Item = PyResult<T>>) -> PyResult<Vec<T>> {
-    let mut list = Vec::new();
-    list.try_reserve_exact(entries.len())
-        .map_err(|error| PyMemoryError::new_err(error.to_string()))?;
-    for entry in entries {
-        list.push(entry?);
-    }
-    Ok(list)
+    groupmm::try_collect_with(entries, raise)
 }
 
 /// As `Operand::try_map`, but a host with no room for the list gives an error.
