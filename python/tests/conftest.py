@@ -39,6 +39,13 @@ def device(request):
     return "cpu"
 
 
+@pytest.fixture
+def megatron():
+    """The pinned release imports only with `jit.script`, and later ones need Python 3.12."""
+    if not hasattr(torch.jit, "script"):
+        pytest.skip("Megatron-Core 0.16.1 needs `torch.jit.script`, which this PyTorch lacks")
+
+
 @pytest.fixture(autouse=True)
 def _seeded():
     torch.manual_seed(0)

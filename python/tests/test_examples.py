@@ -56,6 +56,7 @@ def test_sparse_attention_matches_masked_dense_attention():
     assert python(ROOT / "examples/sparse_attention.py").count("matches dense attention") == 4
 
 
+@pytest.mark.usefixtures("megatron")
 def test_megatron_matches_its_sequential_experts():
     assert "8 updated parameters match" in python(ROOT / "examples/megatron_experts.py")
 

@@ -232,6 +232,7 @@ def run_rank(root):
     distributed.destroy_process_group()
 
 
+@pytest.mark.usefixtures("megatron")
 def test_each_rank_gets_its_own_experts_back(tmp_path, monkeypatch):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")  # the ranks would have to share one
     assert run_on_ranks(RANKS, __file__, tmp_path).count("matches") == RANKS
