@@ -227,6 +227,16 @@ def test_it_compiles_whole(device):
         assert_matches_loop(layer, x, splits, compiled(x, torch.tensor(splits, device=device)))
 
 
+def test_an_import_does_not_recompile_it(monkeypatch):
+    torch.compiler.reset()
+    compiled = torch.compile(make("cpu"), fullgraph=True, backend="eager")
+    x = integers(30, K, device="cpu")
+    expected = compiled(x, SPLITS)
+    monkeypatch.setitem(sys.modules, "imported_later", types.ModuleType("imported_later"))
+    with torch.compiler.set_stance("fail_on_recompile"):
+        assert torch.equal(compiled(x, SPLITS), expected)
+
+
 @pytest.mark.parametrize("delays", [False, True])
 def test_a_compiled_layer_adds_to_slices_of_one_buffer(device, te_launches, delays):
     torch.compiler.reset()

@@ -5,17 +5,24 @@ from typing import Any
 
 from ... import UnsupportedOptionError
 
-# Up to 2.8 the manager was in the second module.
-_MANAGER_MODULES = "transformer_engine.pytorch.quantization", "transformer_engine.pytorch.fp8"
 
+def _manager() -> Any:
+    """`FP8GlobalStateManager` or None. Up to 2.8 it was in the second module.
 
-def _ask(question: str) -> Any:
-    """The answer of a method of `FP8GlobalStateManager`, or None if there is no such method."""
-    for module in _MANAGER_MODULES:
-        manager = getattr(sys.modules.get(module), "FP8GlobalStateManager", None)
-        if hasattr(manager, question):
-            return getattr(manager, question)()
+    The names are literals, since for any other key Dynamo guards on all of `sys.modules`.
+    """
+    for module in (
+        sys.modules.get("transformer_engine.pytorch.quantization"),
+        sys.modules.get("transformer_engine.pytorch.fp8"),
+    ):
+        if module is not None and hasattr(module, "FP8GlobalStateManager"):
+            return module.FP8GlobalStateManager
     return None
+
+
+def _ask(manager: Any, question: str) -> Any:
+    """The answer of a method of the manager, or None if there is no such method."""
+    return getattr(manager, question)() if hasattr(manager, question) else None
 
 
 def _refuse(feature: str) -> None:
@@ -23,14 +30,15 @@ def _refuse(feature: str) -> None:
 
 
 def refuse_quantized_parameters() -> None:
-    if _ask("with_fp8_parameters"):
+    if _ask(_manager(), "with_fp8_parameters"):
         _refuse("`quantized_model_init` or `fp8_model_init`")
 
 
 def refuse_quantization() -> None:
-    if _ask("is_fp8_enabled"):
+    manager = _manager()
+    if _ask(manager, "is_fp8_enabled"):
         _refuse("FP8 `autocast`")
-    if _ask("is_fp8_calibration"):
+    if _ask(manager, "is_fp8_calibration"):
         _refuse("FP8 `autocast` with `calibrating`")
     # Its features may quantize or replace any operand.
     debug = sys.modules.get("transformer_engine.debug.pytorch.debug_state")
@@ -40,5 +48,6 @@ def refuse_quantization() -> None:
 
 def is_capturing_for_all_microbatches() -> bool:
     """When `make_graphed_callables` caches quantized weights, one graph serves every microbatch."""
-    has_flag = _ask("get_skip_fp8_weight_update_tensor") is not None
-    return has_flag and bool(_ask("fp8_graph_capturing"))
+    manager = _manager()
+    has_flag = _ask(manager, "get_skip_fp8_weight_update_tensor") is not None
+    return has_flag and bool(_ask(manager, "fp8_graph_capturing"))
