@@ -41,6 +41,7 @@ grouped_mm = torch._grouped_mm
 grouped_mm_operator = torch.ops.aten._grouped_mm.default
 foreach_copy_, foreach_zero_ = torch._foreach_copy_, torch._foreach_zero_
 any_requires_grad, below_autograd = torch._C._any_requires_grad, torch._C._AutoDispatchBelowAutograd
+count_function_modes = _len_torch_function_stack
 with_torch_function = torch._C._EnableTorchFunction
 
 

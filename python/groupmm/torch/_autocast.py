@@ -10,24 +10,30 @@ from ._call import mapped
 
 def compute_dtype(tensor: Tensor) -> torch.dtype:
     """The type in which `tensor` is multiplied: that of autocast if it applies, else its own."""
-    kind = tensor.device.type
-    is_eligible = kind in ("cpu", "cuda") and tensor.is_floating_point()
-    if is_eligible and tensor.dtype.itemsize in (2, 4) and torch.is_autocast_enabled(kind):
-        return torch.get_autocast_dtype(kind)
-    return tensor.dtype
+    # Making `tensor.device` would cost more than all the rest.
+    kind, dtype = "cuda" if tensor.is_cuda else "cpu" if tensor.is_cpu else None, tensor.dtype
+    if kind and torch.is_autocast_enabled(kind) and dtype.is_floating_point:
+        return torch.get_autocast_dtype(kind) if dtype.itemsize in (2, 4) else dtype
+    return dtype
 
 
 def may_cast(first: Any, *output_dtypes: torch.dtype | None) -> bool:
     """Autocast leaves a call alone if an output in another 16-bit type fixes its type."""
     if not isinstance(first, Tensor):
         return False
-    return all(dtype in (None, torch.float32, compute_dtype(first)) for dtype in output_dtypes)
+    fixed = set(output_dtypes) - {None, torch.float32}
+    return not fixed or fixed == {compute_dtype(first)}
+
+
+def _cast(tensor: Tensor) -> Tensor:
+    dtype = compute_dtype(tensor)
+    return tensor if dtype == tensor.dtype else tensor.to(dtype)
 
 
 def cast_operand(operand: Any) -> Any:
-    return mapped(lambda x: x.to(compute_dtype(x)), operand)
+    return mapped(_cast, operand)
 
 
 def cast_bias(bias: Any) -> Any:
     """A bias is added in f32, so rounding one of that type would gain nothing."""
-    return mapped(lambda x: x if x.dtype == torch.float32 else x.to(compute_dtype(x)), bias)
+    return mapped(lambda x: x if x.dtype == torch.float32 else _cast(x), bias)

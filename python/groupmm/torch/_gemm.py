@@ -73,12 +73,14 @@ MULTIPLY: Op = Op(
 
 def listed(call: Gemm, a_name: str, b_name: str) -> Gemm:
     """The call with lists for its sequences of tensors."""
-    if {type(call.a), type(call.b), type(call.bias), type(call.out)}.issubset(_UNLISTED):
+    a, b, bias, out = call.a, call.b, call.bias, call.out
+    if type(a) in PLAIN and type(b) in PLAIN and type(bias) in _UNLISTED and type(out) in _UNLISTED:
         return call
-    rest: list[Any]
-    form, a, b, offs, sizes, bias, out, *rest = call  # `_replace` takes three times as long
     a, b = as_list(a_name, a), as_list(b_name, b)
-    return Gemm(form, a, b, offs, sizes, as_list("bias", bias), as_list("out", out), *rest)
+    bias = None if bias is None else as_list("bias", bias)
+    out = None if out is None else as_list("out", out)
+    # `_replace` takes three times as long.
+    return Gemm(call.form, a, b, call.offs, call.sizes, bias, out, *call[7:])
 
 
 def run(call: Gemm, names: tuple[str, str] | None = None) -> Any:
@@ -88,12 +90,12 @@ def run(call: Gemm, names: tuple[str, str] | None = None) -> Any:
     """
     a, b = call.a, call.b
     if (
-        is_plain_eager()
-        and call.bias is None
+        call.bias is None
         and call.out is None
         and type(a) in PLAIN
         and type(b) in PLAIN
         and type(call.sizes if call.offs is None else call.offs) is Tensor
+        and is_plain_eager()
         and not a.is_meta
     ):
         if (a.requires_grad or b.requires_grad) and torch.is_grad_enabled():

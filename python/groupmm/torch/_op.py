@@ -139,8 +139,8 @@ class Op:
             if (value := call[place]) is not None:
                 tensors += value if isinstance(value, list) else [value]
         for place in self._tables if tensors else ():
-            if isinstance(call[place], Tensor):
-                tensors.append(call[place])
+            if (value := call[place]) is not None and isinstance(value, Tensor):
+                tensors.append(value)
         return tensors
 
     def check(self, call: Any) -> None:

@@ -29,6 +29,8 @@ def _modes() -> list[TorchFunctionMode]:
 def _candidates(operands: list[Any]) -> list[str]:
     """The names of the subclasses and modes that may take a GEMM over."""
     kinds = {type(x) for x in operands}
+    if kinds.issubset(_pytorch.PLAIN) and not _pytorch.count_function_modes():
+        return []  # every call under autocast asks
     names = [kind.__name__ for kind in kinds if issubclass(kind, Tensor) and is_foreign(kind)]
     names += [type(mode).__name__ for mode in _modes()]
     return [] if names and not is_dynamo_compiling() and _probe.is_asking() else names

@@ -36,7 +36,8 @@ def is_traceable() -> bool:
 
 
 def _max_sms(device: torch.device) -> int | None:
-    margin = os.environ.get("NVTE_EXT_MARGIN_SM", "").strip() or "0"
+    if not (margin := os.environ.get("NVTE_EXT_MARGIN_SM", "").strip()):
+        return None
     if not margin.isdecimal():
         raise ValueError(f"NVTE_EXT_MARGIN_SM is {margin!r}, but must be a count")
     if int(margin) == 0 or device.type != "cuda":
@@ -86,8 +87,9 @@ def _loop(function: Callable[..., Any], a: Any, b: Any, given: dict[str, Any]) -
 def launch(function: Callable[..., Any], a: Any, b: Any, **given: Any) -> Any:
     """Calls `grouped_mm`, `grouped_wgrad` or `list_mm` on matrices of at least one group."""
     first = a[0] if isinstance(a, list) else a
-    given["max_sms"] = _max_sms(first.device)
-    with without_autocast(first.device):
+    device = first.device
+    given["max_sms"] = _max_sms(device)
+    with without_autocast(device):
         if _warns():
             _warn_of_fallback(explain(a, b, function=function, **given), first.dtype)
         # The loop writes in place, so it cannot serve a backward pass that is differentiated.

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from ... import UnsupportedOptionError
-from ..._pytorch import without_dynamo
+from ..._pytorch import applying, without_dynamo
 from ...torch import compute_dtype
 from . import _global_state, _state_dict
 from ._launch import is_on, is_traceable
@@ -20,6 +20,7 @@ from ._megatron import MegatronExperts
 from ._passes import Linear, Parameters, Request, Splits, tensors_of
 
 _INIT_STD = 0.023
+_apply_eagerly = applying(Linear)
 
 
 def _share(name: str, features: int, tp_size: int) -> int:
@@ -216,7 +217,8 @@ class GroupedLinear(MegatronExperts):
         """
         _global_state.refuse_quantization()
         sizes = self._check(inp, m_splits)
-        x = (inp if inp.dim() == 2 else inp.unsqueeze(0).flatten(0, -2)).to(compute_dtype(inp))
+        x = inp if inp.dim() == 2 else inp.unsqueeze(0).flatten(0, -2)
+        x = x if (dtype := compute_dtype(x)) == x.dtype else x.to(dtype)
         _check_buffer("out", out, x, self.out_features)
         _check_buffer("dgrad_out", dgrad_out, x, self.in_features)
 
@@ -246,9 +248,9 @@ class GroupedLinear(MegatronExperts):
         request = Request(
             weights, biases, sizes, out, dgrad_out, fuses, is_first, self._delayed, delays_biases
         )
-        is_autocast = x.device.type != "meta" and torch.is_autocast_enabled(x.device.type)
-        parameters = tensors_of(weights) + tensors_of(biases)
-        return Linear.apply(x, request, is_autocast, *parameters)  # type: ignore[no-untyped-call]
+        is_autocast = not x.is_meta and torch.is_autocast_enabled(x.device.type)
+        apply: Any = Linear.apply if torch.compiler.is_dynamo_compiling() else _apply_eagerly
+        return apply(x, request, is_autocast, *tensors_of(weights), *tensors_of(biases))
 
     # A compiled backward pass would fix the buffers and flags that it saw when it was traced.
     _multiply_eagerly = without_dynamo(_multiply)

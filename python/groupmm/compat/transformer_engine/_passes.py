@@ -37,7 +37,7 @@ class Request(NamedTuple):
 
 
 def tensors_of(operand: Parameters | None) -> list[Tensor]:
-    return [operand] if isinstance(operand, Tensor) else operand or []
+    return operand if isinstance(operand, list) else [] if operand is None else [operand]
 
 
 def _like(operand: Parameters, tensors: Sequence[Tensor]) -> Parameters:
@@ -155,11 +155,11 @@ class Linear(torch.autograd.Function):
     def forward(
         ctx: Any, x: Tensor, request: Request, is_autocast: bool, *parameters: Tensor
     ) -> Tensor:
-        weights, biases, sizes = request.weights, request.biases, request.m_splits
+        weights, biases, sizes = tensors_of(request.weights), request.biases, request.m_splits
         if is_autocast and biases is not None:
             cast = [bias if bias.dtype == x.dtype else bias.float() for bias in tensors_of(biases)]
             biases = _like(biases, cast)
-        b = _like(weights, [weight.mT for weight in _cast(tensors_of(weights), x, is_autocast)])
+        b = _like(request.weights, [weight.mT for weight in _cast(weights, x, is_autocast)])
         out = {} if request.out is None else {"out": request.out, "keep_tail": True}
         with rename_operands(mat_a="inp", mat_b="weight", sizes="m_splits"):
             y: Tensor = launch(grouped_mm, x, b, sizes=sizes, bias=biases, **out)
@@ -167,8 +167,8 @@ class Linear(torch.autograd.Function):
         is_saved = isinstance(sizes, Tensor)
         ctx.save_for_backward(
             sizes if is_saved else None,
-            x if any(weight.requires_grad for weight in tensors_of(weights)) else None,
-            *(tensors_of(weights) if x.requires_grad else ()),
+            x if any(weight.requires_grad for weight in weights) else None,
+            *(weights if x.requires_grad else ()),
         )
         ctx.request = request._replace(m_splits=None if is_saved else sizes, out=None)
         ctx.is_autocast = is_autocast
