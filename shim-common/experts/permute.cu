@@ -80,13 +80,13 @@ __device__ __forceinline__ void store_as(const gmm_typed& to, int row, const Pla
   }
 }
 
-// The usual gather: of whole vectors, with no weights and no tail. It goes by tokens, so that each
+// The usual gather: of whole vectors, with no weights. It goes by tokens, so that each
 // is read once however many rows it has.
 template <class T>
 __global__ void __launch_bounds__(kThreads)
     copy_rows_kernel(GROUPMM_GRID_CONSTANT gmm_permute work) {
-  const unsigned live = slots_of(work.permutation);
   pdl_sync();
+  const unsigned live = live_rows(work.permutation), end = slots_of(work.permutation);
   for_each_token(work, [&](const Place& at, Places places) {
     const Vector<T> token = load<T>(work.tokens.matrix, at.row, at.col, at.count);
 #pragma unroll 1
@@ -94,7 +94,8 @@ __global__ void __launch_bounds__(kThreads)
       const RowsOfSlots slots(work.permutation, places);
 #pragma unroll
       for (const unsigned row : slots.rows) {
-        if (row < live) whole_vector<T>(work.rows.matrix, row, at.col) = token;
+        if (row < end)
+          whole_vector<T>(work.rows.matrix, row, at.col) = row < live ? token : Vector<T>{};
       }
     }
   });
@@ -240,9 +241,7 @@ template <class T>
 void Permuter<T>::gather(const Job& job, const gmm_permute& work) {
   expect_dtype(work.tokens.dtype, kDtypeSet<T>, "gathered tokens");
   expect_dtype(work.rows.dtype, kDtypeSet<T, f32>, "gathered rows");
-  const gmm_permutation& order = work.permutation;
-  const bool is_copy =
-      !order.weights.matrix.data && !order.has_tail && work.rows.dtype == kDtypeOf<T>;
+  const bool is_copy = !work.permutation.weights.matrix.data && work.rows.dtype == kDtypeOf<T>;
   run(job, work, is_copy ? copy_rows_kernel<T> : gather_kernel<T>, gather_kernel<T>);
 }
 

@@ -9,6 +9,7 @@ mod output;
 mod overlap;
 mod product;
 mod quantize;
+mod routing;
 mod scales;
 mod segments;
 mod sparse;
@@ -21,6 +22,7 @@ pub use lora::lora;
 pub use moe::{Experts, Moe, MoeGradients};
 pub use product::Product;
 pub use quantize::quantize_fp8;
+pub use routing::Routing;
 pub use segments::{Segments, Weights};
 #[cfg(feature = "cli")]
 pub(crate) use sparse::Mode;

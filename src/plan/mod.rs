@@ -94,6 +94,11 @@ impl Plan<'_> {
         self.main_step().explain(self.device)
     }
 
+    /// The same for each of its steps in order, of which a layer has several.
+    pub fn explain_steps(&self) -> Vec<Explanation> {
+        self.steps.iter().map(|step| step.explain(self.device)).collect()
+    }
+
     /// Queues the call on `stream`, with the stream's workspace, and does not wait.
     ///
     /// If finished work on the device had bad offsets, it instead fails with

@@ -2,9 +2,9 @@
 //! a slot's weight gets `<dy * w_out^T, activations>`, and the activations are made again.
 
 use super::planner::Planner;
-use super::{Moe, Projection, take_typed};
+use super::{Moe, Projection};
 use crate::error::require;
-use crate::ir::{self, ActivationArgs, AuxKind, BLOCK, Backward, RoutingGradient};
+use crate::ir::{self, ActivationArgs, AuxKind, BLOCK, Backward, Matrix, RoutingGradient, Typed};
 use crate::ops::validator::Role;
 use crate::{DType, Operand, Options, Plan, Result, Tensor, TensorMut};
 
@@ -15,7 +15,7 @@ use crate::{DType, Operand, Options, Plan, Result, Tensor, TensorMut};
 pub struct MoeGradients<'a> {
     /// Of the tokens.
     pub x: Option<TensorMut<'a>>,
-    /// It may have any floating-point type.
+    /// It may have any floating-point type, and needs a layer that has routing weights.
     pub expert_weights: Option<TensorMut<'a>>,
     /// A stack or a list, whichever `w_in` is.
     pub w_in: Option<Operand<TensorMut<'a>>>,
@@ -29,6 +29,16 @@ pub struct MoeGradients<'a> {
 
 /// A gradient that has a matrix for each expert: their extent, and the output.
 type ByExpert = ([usize; 2], ir::Operand);
+
+/// The gradients that are wanted, checked.
+struct Outputs {
+    x: Option<Typed>,
+    expert_weights: Option<Typed>,
+    w_in: Option<ByExpert>,
+    w_out: Option<ByExpert>,
+    bias_in: Option<ByExpert>,
+    bias_out: Option<ByExpert>,
+}
 
 impl Projection {
     fn transposed(&self) -> Self {
@@ -59,6 +69,26 @@ impl<'a> Moe<'a> {
         Ok(Some((extent.into(), taken.operand)))
     }
 
+    fn take_gradients(&mut self, gradients: MoeGradients<'a>) -> Result<Outputs> {
+        require!(
+            gradients.expert_weights.is_none() || self.weights.is_some(),
+            "`d_expert_weights` is wanted, but the layer has no `expert_weights`"
+        );
+        let [first, second] = [&self.first, &self.second].map(|it| [it.k, it.n]);
+        let [bias_in, bias_out] =
+            [gradients.bias_in, gradients.bias_out].map(|g| g.map(Operand::One));
+        Ok(Outputs {
+            x: gradients.x.map(|g| self.take_rows(("dx", &g.0), &self.x_shape())).transpose()?,
+            expert_weights: (gradients.expert_weights)
+                .map(|g| self.take_per_slot(("d_expert_weights", &g.0)))
+                .transpose()?,
+            w_in: self.take_by_expert("dw_in", gradients.w_in, &first)?,
+            w_out: self.take_by_expert("dw_out", gradients.w_out, &second)?,
+            bias_in: self.take_by_expert("d_bias_in", bias_in, &first[1..])?,
+            bias_out: self.take_by_expert("d_bias_out", bias_out, &second[1..])?,
+        })
+    }
+
     /// Writes `gradients`, from that of the result in the type of `x`. `saved` is what
     /// [`Moe::forward`] left for the same inputs.
     ///
@@ -71,77 +101,59 @@ impl<'a> Moe<'a> {
         gradients: MoeGradients<'a>,
         options: &Options,
     ) -> Result<Plan<'a>> {
-        let (first, second, x) = (self.first.clone(), self.second.clone(), self.x.matrix);
-        let hidden = Some(self.take_saved(&saved.0)?);
-        let dy = self.take_like_x(("dy", &dy.0), [self.tokens, first.k])?;
-        let (inputs, dtype) = (self.validator.regions.len(), self.x.dtype);
-        let mut per_token = |name, gradient: Option<TensorMut>, dtypes, cols| {
-            let take = |g: TensorMut| {
-                take_typed(&mut self.validator, (name, &g.0), dtypes, [self.tokens, cols])
-            };
-            gradient.map(take).transpose()
-        };
-        let of_x = per_token("dx", gradients.x, dtype.outputs(), first.k)?;
-        let of_weights =
-            per_token("d_expert_weights", gradients.expert_weights, &DType::FLOATS, self.top_k)?;
-        let of_w_in = self.take_by_expert("dw_in", gradients.w_in, &[first.k, first.n])?;
-        let of_w_out = self.take_by_expert("dw_out", gradients.w_out, &[second.k, second.n])?;
-        let [bias_in, bias_out] =
-            [gradients.bias_in, gradients.bias_out].map(|g| g.map(Operand::One));
-        let of_bias_in = self.take_by_expert("d_bias_in", bias_in, &[first.n])?;
-        let of_bias_out = self.take_by_expert("d_bias_out", bias_out, &[second.n])?;
+        let saved = self.take_saved(&saved.0)?;
+        let dy = self.take_like_x(("dy", &dy.0), self.y_shape())?.typed(self.x.dtype);
+        let to = self.take_outputs(options, |layer| layer.take_gradients(gradients))?;
+        // A weight gradient sums over all rows, so the tokens stay together.
+        self.plan(options, false, |planner| planner.backward(dy, saved, &to, options.accumulate))
+    }
+}
 
-        let (formula, adds, width) = (self.formula, options.accumulate, second.k);
+impl Planner<'_> {
+    fn backward(&mut self, dy: Typed, saved: Matrix, to: &Outputs, adds: bool) -> Result<()> {
+        let Moe { first, second, formula, x, .. } = self.layer;
+        let (dtype, width) = (x.dtype, second.k);
         // The rows that `bias_out`'s gradient sums are no narrower than that gradient.
-        let widest = of_bias_out.as_ref().map_or(dtype, |(_, gradient)| gradient.dtype());
-        let mut planner = Planner::new(self, inputs, widest, options)?;
-        let (routing, partials_per_row) = (planner.routing, width.div_ceil(BLOCK));
-        let (weighted, of_hidden) =
-            (planner.scratch(width, dtype), planner.scratch(first.n, dtype));
-        let partials = planner.scratch(partials_per_row, DType::F32).matrix;
-        let (weight_of_row, hidden_gradient) = (routing.weight_of_row, of_hidden.matrix);
+        let widest = to.bias_out.as_ref().map_or(dtype, |(_, gradient)| gradient.dtype());
+        self.route(widest);
+        let (unweighted_dy, partials_per_row) = (self.like_y(dy, false), width.div_ceil(BLOCK));
+        let (weighted, of_hidden) = (self.scratch(width, dtype), self.scratch(first.n, dtype));
+        let partials = self.scratch(partials_per_row, DType::F32).matrix;
+        let (weight_of_row, hidden_gradient) = (self.routing.weight_of_row, of_hidden.matrix);
         let backward = Some(Backward { weight_of_row, hidden_gradient, partials });
-        let activation = ActivationArgs { formula, width, hidden, backward };
-        let gathered = planner.gather(dy, dtype, false);
-        planner.project_and_activate(
-            gathered.into(),
-            &second.transposed(),
-            activation,
-            weighted,
-        )?;
+        let activation = ActivationArgs { formula: *formula, width, hidden: Some(saved), backward };
+        let gathered = self.gather(unweighted_dy, dtype);
+        self.project_and_activate(gathered.into(), &second.transposed(), activation, weighted)?;
 
-        if let Some(gradient) = of_weights {
-            let work = RoutingGradient {
-                permutation: planner.permutation(false),
+        if let Some(gradient) = to.expert_weights {
+            self.aux(AuxKind::RoutingGradient(RoutingGradient {
+                permutation: unweighted_dy.permutation,
                 partials,
                 partials_per_row,
                 cols: second.n,
-                dy,
+                dy: dy.matrix,
                 factors: second.bias,
                 are_bias: true,
                 gradient,
-            };
-            planner.aux(AuxKind::RoutingGradient(work));
+            }));
         }
-        if let Some(to) = of_w_out {
-            planner.gradient(Some(weighted), gathered, to, adds);
+        if let Some(to) = to.w_out.clone() {
+            self.gradient(Some(weighted), gathered, to, adds);
         }
-        if let Some(to) = of_bias_out {
-            let rows = planner.gather(dy, widest, true);
-            planner.gradient(None, rows, to, adds);
+        if let Some(to) = to.bias_out.clone() {
+            let rows = self.gather(self.like_y(dy, true), widest);
+            self.gradient(None, rows, to, adds);
         }
-        if let Some(to) = of_w_in {
-            let rows = planner.gather(x, dtype, false);
-            planner.gradient(Some(rows), of_hidden, to, adds);
+        if let Some(to) = to.w_in.clone() {
+            let rows = self.gather(self.like_x(*x), dtype);
+            self.gradient(Some(rows), of_hidden, to, adds);
         }
-        if let Some(to) = of_bias_in {
-            planner.gradient(None, of_hidden, to, adds);
+        if let Some(to) = to.bias_in.clone() {
+            self.gradient(None, of_hidden, to, adds);
         }
-        if let Some(tokens) = of_x {
-            let rows = planner.rows(dtype);
-            planner.multiply(planner.projected(of_hidden.into(), &first.transposed(), rows));
-            planner.combine(rows, tokens, false);
+        if let Some(dx) = to.x {
+            self.project_to_tokens(of_hidden.into(), &first.transposed(), dtype, self.like_x(dx));
         }
-        planner.finish()
+        Ok(())
     }
 }

@@ -1,16 +1,17 @@
 //! The forward pass: sort, project, activate, project and combine.
 
+use super::Moe;
 use super::planner::Planner;
-use super::{Moe, take_typed};
 use crate::error::require;
-use crate::ir::{ActivationArgs, Source, unweighted};
+use crate::ir::{self, ActivationArgs, Matrix, Source, Typed, unweighted};
 use crate::{Options, Plan, Result, TensorMut};
 
 impl<'a> Moe<'a> {
-    /// Writes the layer's result to `y` of `[T, H]`, which has the type of `x` or is f32.
+    /// Writes the layer's result to `y` of [`Moe::result_shape`], which has the type of `x` or is f32.
     ///
     /// To train, pass `saved`, of [`Moe::saved_shape`]. It receives the result of the first GEMM, in an order
-    /// of its own and with no row for a slot whose expert is elsewhere.
+    /// of its own and with no row for a slot whose expert is elsewhere. Without it, many tokens go
+    /// through the layer in chunks, which bounds the workspace.
     pub fn forward(
         mut self,
         y: TensorMut<'a>,
@@ -18,30 +19,47 @@ impl<'a> Moe<'a> {
         options: &Options,
     ) -> Result<Plan<'a>> {
         require!(!options.accumulate, "`accumulate` is set, but only a layer's gradients take it");
-        let (inputs, dtype) = (self.validator.regions.len(), self.x.dtype);
-        let (first, second, x) = (self.first.clone(), self.second.clone(), self.x.matrix);
-        let tokens =
-            take_typed(&mut self.validator, ("y", &y.0), dtype.outputs(), [self.tokens, first.k])?;
-        let hidden = saved.map(|saved| self.take_saved(&saved.0)).transpose()?;
-        let activation =
-            ActivationArgs { formula: self.formula, width: second.k, hidden, backward: None };
+        let (y, saved) = self.take_outputs(options, |layer| {
+            let y = layer.take_rows(("y", &y.0), &layer.y_shape())?;
+            Ok((y, saved.map(|saved| layer.take_saved(&saved.0)).transpose()?))
+        })?;
+        self.plan(options, saved.is_none(), |planner| planner.forward(y, saved))
+    }
+}
 
-        let mut planner = Planner::new(self, inputs, unweighted(dtype), options)?;
-        let (routing, rows) = (planner.routing, planner.rows(unweighted(dtype)));
-        let activations = if let Some(format) = first.quantized_rows {
-            let hidden = planner.scratch(first.n, dtype);
-            let quantized = planner.quantize(Source::Tokens(routing, x), first.k, format);
-            planner.multiply(planner.projected(quantized, &first, hidden));
+impl Planner<'_> {
+    /// The steps of the current chunk. `y` is the whole layer's.
+    fn forward(&mut self, y: Typed, saved: Option<Matrix>) -> Result<()> {
+        let (layer, rows) = (self.layer, unweighted(self.layer.x.dtype));
+        self.route(rows);
+        let activations = self.activations(saved)?;
+        self.project_to_tokens(activations, &layer.second, rows, self.like_y(y, true));
+        Ok(())
+    }
+
+    /// Rows in, the first GEMM and the activation. It returns the second GEMM's operand.
+    fn activations(&mut self, saved: Option<Matrix>) -> Result<ir::Operand> {
+        let Moe { first, second, formula, x, .. } = self.layer;
+        let (routing, dtype, x) = (self.routing, x.dtype, self.like_x(*x));
+        let activation =
+            ActivationArgs { formula: *formula, width: second.k, hidden: saved, backward: None };
+        if let Some(format) = first.quantized_rows {
+            let hidden = self.scratch(first.n, dtype);
+            let tokens = Source::Tokens(routing, x.typed.matrix);
+            let quantized = self.quantize(tokens, first.k, format, Self::rows);
+            self.multiply(self.projected(quantized, first, hidden));
             let activation = ActivationArgs { hidden: Some(hidden.matrix), ..activation };
-            planner.quantize(Source::Activations(routing, activation), second.k, format)
-        } else {
-            let activations = planner.scratch(second.k, dtype);
-            let gathered = planner.gather_for(&first, x)?;
-            planner.project_and_activate(gathered, &first, activation, activations)?;
-            activations.into()
-        };
-        planner.multiply(planner.projected(activations, &second, rows));
-        planner.combine(rows, tokens, true);
-        planner.finish()
+            let to = |planner: &mut Self, dtype| planner.scratch(second.k, dtype);
+            return Ok(self.quantize(
+                Source::Activations(routing, activation),
+                second.k,
+                format,
+                to,
+            ));
+        }
+        let activations = self.scratch(second.k, dtype);
+        let gathered = self.gather_for(first, x)?;
+        self.project_and_activate(gathered, first, activation, activations)?;
+        Ok(activations.into())
     }
 }

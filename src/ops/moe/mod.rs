@@ -1,6 +1,7 @@
 //! A whole layer of experts. This checks its inputs, and `forward` and `backward` plan its work.
 
 mod backward;
+mod chunks;
 mod experts;
 mod forward;
 mod planner;
@@ -11,12 +12,18 @@ pub use backward::MoeGradients;
 pub use experts::Experts;
 use experts::{CheckedExperts, Projection};
 
+use smallvec::SmallVec;
+
 use super::product::check_matrix;
-use super::validator::{Role, Validator};
-use crate::error::require;
-use crate::ir::{Formula, Matrix, Typed};
+use super::routing::{take_column, take_expert_map, take_ids, take_typed};
+use super::validator::Validator;
+use super::{Groups, output};
+use crate::error::{refuse, require};
+use crate::ir::{Formula, Matrix, Offsets, Slots, Typed};
 use crate::view::View;
-use crate::{DType, Error, MAX_DIMENSION, Result, Tensor};
+use crate::{DType, Error, Options, Result, Tensor};
+
+type Shape = SmallVec<[usize; 3]>;
 
 const NO_FP8_GRADIENTS: &str = "FP8 gradients are not supported; FP8 weights are for inference";
 
@@ -27,6 +34,8 @@ const NO_FP8_GRADIENTS: &str = "FP8 gradients are not supported; FP8 weights are
 /// type of `x`. So is that of the second, unless that type is f16: there it is weighted first.
 /// A slot whose id is negative, or E or more, belongs to an expert elsewhere: it adds nothing to the
 /// result or to any gradient, whatever its weight. A repeated id counts twice.
+///
+/// [`Moe::sorted`] and [`Moe::batched`] take tokens that are already in their experts' order.
 ///
 /// ```
 /// use groupmm::{Activation, Device, Experts, Moe, Options, Stream, Tensor, TensorMut};
@@ -48,31 +57,27 @@ const NO_FP8_GRADIENTS: &str = "FP8 gradients are not supported; FP8 weights are
 pub struct Moe<'a> {
     validator: Validator,
     x: Typed,
-    ids: Typed,
-    weights: Typed,
+    form: Form,
+    /// Tokens x top_k.
+    weights: Option<Typed>,
     tokens: usize,
     top_k: usize,
     experts: usize,
     first: Projection,
     second: Projection,
     formula: Formula,
+    /// Whether the result has a row for each slot.
+    is_unsummed: bool,
+    workspace_limit: Option<usize>,
     tensors: PhantomData<Tensor<'a>>,
 }
 
-/// A matrix of one of these types and of that shape.
-fn take_typed(
-    validator: &mut Validator,
-    (name, view): (&'static str, &View),
-    dtypes: &'static [DType],
-    shape: [usize; 2],
-) -> Result<Typed> {
-    require!(
-        view.has_shape(&shape),
-        "`{name}` has shape {:?}, but must be {shape:?}",
-        view.shape()
-    );
-    validator.role = Role::Among(dtypes);
-    Ok(validator.matrix(name, view)?.0)
+/// What gives each token its experts. Without ids, each token has one slot.
+#[derive(Debug, Clone)]
+enum Form {
+    Ids { ids: Typed, expert_map: Option<(Typed, usize)> },
+    Sorted(Offsets),
+    Batched { offsets: Offsets, capacity: usize },
 }
 
 impl<'a> Moe<'a> {
@@ -84,38 +89,131 @@ impl<'a> Moe<'a> {
         expert_ids: Tensor<'a>,
         expert_weights: Tensor<'a>,
     ) -> Result<Self> {
-        let mut validator = Validator::default();
+        Self::unweighted(x, experts, expert_ids)?.with_expert_weights(expert_weights)
+    }
+
+    /// As [`Moe::new`], where every routing weight is 1.
+    pub fn unweighted(
+        x: Tensor<'a>,
+        experts: &Experts<'a>,
+        expert_ids: Tensor<'a>,
+    ) -> Result<Self> {
         check_matrix("x", &x.0)?;
-        let (rows, (tokens, hidden)) = validator.matrix("x", &x.0)?;
+        let mut layer = Self::take(&x.0, experts)?;
+        let (ids, top_k) = take_ids(&mut layer.validator, &expert_ids.0, Some(layer.tokens))?;
+        (layer.form, layer.top_k) = (Form::Ids { ids, expert_map: None }, top_k);
+        Ok(layer)
+    }
 
+    /// Each expert's MLP on its own rows of `x`, which is `[T, H]` and divided by `groups`.
+    ///
+    /// Rows past the last group may hold anything. Those of the result and of the gradient of `x` are
+    /// zeroed, or left alone with `keep_tail`.
+    pub fn sorted(x: Tensor<'a>, experts: &Experts<'a>, groups: Groups<'a>) -> Result<Self> {
+        check_matrix("x", &x.0)?;
+        let mut layer = Self::take(&x.0, experts)?;
+        let (count, offsets) = groups.check(&mut layer.validator, "x", layer.tokens)?;
+        layer.check_experts(groups.name(), count)?;
+        layer.form = Form::Sorted(offsets);
+        Ok(layer)
+    }
+
+    /// The same for `x` of `[E, capacity, H]`, of which expert e has the first `counts[e]` rows. The
+    /// others are treated as rows past the last group are. `counts` are i32 or i64, on the host or
+    /// with `x`.
+    pub fn batched(x: Tensor<'a>, experts: &Experts<'a>, counts: Tensor<'a>) -> Result<Self> {
+        let [batches, capacity, _] = x.0.axes[..] else {
+            refuse!("`x` has shape {:?}, but with `counts` it must be 3-D", x.0.shape());
+        };
+        let (mut layer, capacity) = (Self::take(&x.0, experts)?, capacity.len);
+        layer.check_experts("x", batches.len)?;
+        let (count, offsets) =
+            Groups::check_counts(&mut layer.validator, &counts.0, "x", capacity)?;
+        layer.check_experts("counts", count)?;
+        layer.form = Form::Batched { offsets, capacity };
+        Ok(layer)
+    }
+
+    /// It has no routing yet.
+    fn take(x: &View, experts: &Experts<'a>) -> Result<Self> {
+        let mut validator = Validator::default();
+        let (rows, (tokens, hidden)) = validator.matrix("x", x)?;
         let CheckedExperts { count, first, second, formula } =
-            experts.take(&mut validator, x.dtype(), hidden)?;
-
-        check_matrix("expert_ids", &expert_ids.0)?;
-        let top_k = expert_ids.0.axes[1].len;
-        let (shape, integers) = ([tokens, top_k], &[DType::I32, DType::I64]);
-        let ids = take_typed(&mut validator, ("expert_ids", &expert_ids.0), integers, shape)?;
-        let weights = ("expert_weights", &expert_weights.0);
-        let weights = take_typed(&mut validator, weights, &DType::FLOATS, shape)?;
-        require!(
-            tokens * top_k <= MAX_DIMENSION,
-            "`expert_ids` has {tokens} x {top_k} slots; the limit is {MAX_DIMENSION} (2^30)"
-        );
-
-        let (x, experts, tensors) = (rows, count, PhantomData);
+            experts.take(&mut validator, x.dtype, hidden)?;
         Ok(Self {
             validator,
-            x,
-            ids,
-            weights,
+            x: rows,
+            form: Form::Sorted(Offsets::None),
+            weights: None,
             tokens,
-            top_k,
-            experts,
+            top_k: 1,
+            experts: count,
             first,
             second,
             formula,
-            tensors,
+            is_unsummed: false,
+            workspace_limit: None,
+            tensors: PhantomData,
         })
+    }
+
+    fn check_experts(&self, name: &str, count: usize) -> Result<()> {
+        let experts = self.experts;
+        require!(count == experts, "`{name}` has {count} experts, but `w_in` has {experts}");
+        Ok(())
+    }
+
+    /// Gives each slot a routing weight, of any floating-point type. They have the shape of
+    /// `expert_ids`, or without those that of `x` less its last dimension.
+    pub fn with_expert_weights(mut self, expert_weights: Tensor<'a>) -> Result<Self> {
+        self.weights = Some(self.take_per_slot(("expert_weights", &expert_weights.0))?);
+        Ok(self)
+    }
+
+    /// Makes id i name the expert `expert_map[i]`. The map is 1-D, of i32 or i64, and with `x`. An id
+    /// that is negative or past its end names an expert elsewhere, and so does an entry that is
+    /// negative, or E or more.
+    pub fn with_expert_map(mut self, expert_map: Tensor<'a>) -> Result<Self> {
+        let Form::Ids { expert_map: map, .. } = &mut self.form else {
+            refuse!("`expert_map` needs `expert_ids`, but the rows are sorted already");
+        };
+        *map = Some(take_expert_map(&mut self.validator, &expert_map.0)?);
+        Ok(self)
+    }
+
+    /// Makes the result `[T, top_k, H]`: each slot's row times its weight, with no sum. A slot whose
+    /// expert is elsewhere gets zeros.
+    pub fn unsummed(self) -> Result<Self> {
+        let has_ids = matches!(self.form, Form::Ids { .. });
+        require!(has_ids, "an unsummed result needs `expert_ids`, but the rows are sorted already");
+        Ok(Self { is_unsummed: true, ..self })
+    }
+
+    /// Keeps a plan's workspace within so many bytes, in place of the usual bound. A forward pass
+    /// with ids that saves nothing works in as few chunks of tokens as fit. Any other pass is
+    /// refused if it needs more.
+    #[must_use]
+    pub fn with_workspace_limit(self, bytes: usize) -> Self {
+        Self { workspace_limit: Some(bytes), ..self }
+    }
+
+    /// The shape of the result, and of its gradient.
+    pub fn result_shape(&self) -> Vec<usize> {
+        self.y_shape().to_vec()
+    }
+
+    fn y_shape(&self) -> Shape {
+        match self.is_unsummed {
+            true => [self.tokens, self.top_k, self.first.k].into(),
+            false => self.x_shape(),
+        }
+    }
+
+    fn x_shape(&self) -> Shape {
+        match self.form {
+            Form::Batched { capacity, .. } => [self.experts, capacity, self.first.k].into(),
+            Form::Ids { .. } | Form::Sorted(_) => Shape::from_slice(&[self.tokens, self.first.k]),
+        }
     }
 
     /// The shape of the `saved` tensor, which [`Moe::forward`] writes and [`Moe::backward`] reads. It
@@ -124,10 +222,40 @@ impl<'a> Moe<'a> {
         [self.tokens * self.top_k, self.first.n]
     }
 
+    /// The caller's routing, if it has ids.
+    fn slots(&self) -> Option<Slots> {
+        let Self { tokens, top_k, experts, weights, .. } = *self;
+        let Form::Ids { ids, expert_map } = self.form else { return None };
+        Some(Slots { tokens, top_k, experts, ids, expert_map, weights })
+    }
+
+    /// The routing weights or their gradient, as tokens x top_k.
+    fn take_per_slot(&mut self, named: (&'static str, &View)) -> Result<Typed> {
+        let (shape, floats) = (self.x_shape(), &DType::FLOATS);
+        match self.form {
+            Form::Ids { .. } => {
+                take_typed(&mut self.validator, named, floats, [self.tokens, self.top_k])
+            }
+            Form::Sorted(_) | Form::Batched { .. } => {
+                take_column(&mut self.validator, named, floats, &shape[..shape.len() - 1])
+            }
+        }
+    }
+
     /// One of the type of `x`.
-    fn take_like_x(&mut self, named: (&'static str, &View), shape: [usize; 2]) -> Result<Matrix> {
+    fn take_like_x(
+        &mut self,
+        named: (&'static str, &View),
+        shape: impl AsRef<[usize]>,
+    ) -> Result<Matrix> {
         let dtypes = &self.x.dtype.outputs()[..1];
         Ok(take_typed(&mut self.validator, named, dtypes, shape)?.matrix)
+    }
+
+    /// An output of the type of `x`, or f32.
+    fn take_rows(&mut self, named: (&'static str, &View), shape: &[usize]) -> Result<Typed> {
+        let dtypes = self.x.dtype.outputs();
+        take_typed(&mut self.validator, named, dtypes, shape)
     }
 
     fn take_saved(&mut self, saved: &View) -> Result<Matrix> {
@@ -135,5 +263,20 @@ impl<'a> Moe<'a> {
             return Err(Error::InvalidType(NO_FP8_GRADIENTS.into()));
         }
         self.take_like_x(("saved", saved), self.saved_shape())
+    }
+
+    /// Takes the outputs, after all inputs, and checks what both passes share.
+    fn take_outputs<T>(
+        &mut self,
+        options: &Options,
+        take: impl FnOnce(&mut Self) -> Result<T>,
+    ) -> Result<T> {
+        let (inputs, copies) = (self.validator.regions.len(), self.validator.scratch.copies.len());
+        let outputs = take(self)?;
+        self.validator.scratch.copies[copies..].iter_mut().for_each(|copy| copy.is_output = true);
+        output::check_options(options)?;
+        require!(options.alpha == 1.0, "`alpha` is {}, but a layer takes only 1", options.alpha);
+        self.validator.check_overlap(inputs)?;
+        Ok(outputs)
     }
 }

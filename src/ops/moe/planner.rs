@@ -1,64 +1,142 @@
 //! Lays out a layer's scratch, and makes its steps.
 
+use std::ops::Range;
+
 use super::{Moe, Projection};
-use crate::error::require;
 use crate::ir::{self, ActivationArgs, Aux, AuxKind, Epilogue, Features, Form, Format, Gemm};
-use crate::ir::{Geometry, Hints, Layout, Matrix, Offsets, Placement, Quantize, Route, Routing};
-use crate::ir::{Permutation, Permute, Shape, Slots, Source, Stack, Typed, Work, unweighted};
-use crate::ops::output;
+use crate::ir::{Geometry, Hints, Layout, Matrix, Offsets, Permutation, Permute, Placement};
+use crate::ir::{Quantize, Route, RouteSorted, Routing, Scratch, Shape, Slots, Source, Stack};
+use crate::ir::{Typed, Work, unweighted};
 use crate::plan::Chooser;
 use crate::{DType, Options, Plan, Result, select};
 
 /// Scratch rows begin on multiples of this many elements, which suits vector loads of any type.
 const ROW_ALIGNMENT: usize = 16;
 
-pub(super) struct Planner<'a> {
-    layer: Moe<'a>,
-    pub routing: Routing,
-    /// Scratch rows as wide as a token. The steps that need such rows use them in turn.
-    rows: Matrix,
-    chooser: Chooser,
+pub(super) struct Planner<'p> {
+    pub layer: &'p Moe<'p>,
+    chooser: &'p Chooser,
     hints: Hints,
+    keep_tail: bool,
     works: Vec<Work>,
+    scratch: Scratch,
+    /// The most that an earlier chunk needs.
+    earlier_bytes: usize,
+
+    // The rest is the current chunk's.
+    tokens: Range<usize>,
+    pub routing: Routing,
+    /// Scratch rows as wide as a token, once a step needs them. Such steps use them in turn.
+    rows: Option<Matrix>,
+    /// Those hold no type that is wider.
+    widest: DType,
 }
 
-impl<'a> Planner<'a> {
-    /// The layer has taken all outputs, after so many `inputs`. The plan begins with the sort. The
-    /// scratch rows will hold no type that is wider than `widest`.
-    pub fn new(
-        mut layer: Moe<'a>,
-        inputs: usize,
-        widest: DType,
-        options: &Options,
-    ) -> Result<Self> {
-        output::check_options(options)?;
-        require!(options.alpha == 1.0, "`alpha` is {}, but a layer takes only 1", options.alpha);
-        layer.validator.check_overlap(inputs)?;
-        let chooser = Chooser::new(layer.validator.device(), options)?;
+/// A chunk of one of the caller's matrices of tokens, and how it relates to the rows.
+#[derive(Clone, Copy)]
+pub(super) struct Tokens {
+    pub typed: Typed,
+    pub permutation: Permutation,
+}
 
-        let Moe { tokens, top_k, experts, ids, weights, .. } = layer;
-        let slots = Slots { weights: Some(weights), ..Slots::new([tokens, top_k, experts], ids) };
-        let route = Route::new(&mut layer.validator.scratch, slots, None);
-        let (routing, rows, hints) = (route.routing, Matrix::default(), options.hints());
-        let mut planner = Self { layer, routing, rows, chooser, hints, works: Vec::new() };
-        planner.rows = planner.scratch(planner.layer.first.k, widest).matrix;
-        planner.aux(AuxKind::Route(route));
-        Ok(planner)
+fn from_row(Typed { matrix, dtype }: Typed, row: usize) -> Typed {
+    let address = matrix.address + dtype.bytes_of(row * matrix.row_stride);
+    Matrix { address, ..matrix }.typed(dtype)
+}
+
+impl<'p> Planner<'p> {
+    /// The layer has taken all outputs, and its tokens will come in so many chunks.
+    pub fn new(layer: &'p Moe<'p>, chooser: &'p Chooser, options: &Options, chunks: usize) -> Self {
+        let rows_hint = options.rows_hint.map(|rows| rows.div_ceil(chunks));
+        Self {
+            layer,
+            chooser,
+            hints: Hints { rows_hint, ..options.hints() },
+            keep_tail: options.keep_tail && layer.slots().is_none(),
+            works: Vec::new(),
+            scratch: layer.validator.scratch.clone(),
+            earlier_bytes: 0,
+            tokens: 0..0,
+            routing: Routing::default(),
+            rows: None,
+            widest: layer.x.dtype,
+        }
     }
 
-    pub fn finish(self) -> Result<Plan<'a>> {
-        Plan::new(&self.chooser, self.works, self.layer.validator.scratch)
+    /// Moves on to a chunk, which reuses the scratch of the last.
+    pub fn begin(&mut self, tokens: Range<usize>) {
+        self.earlier_bytes = self.scratch_bytes();
+        (self.tokens, self.rows) = (tokens, None);
+        self.scratch.bytes = self.layer.validator.scratch.bytes;
+    }
+
+    pub fn scratch_bytes(&self) -> usize {
+        self.scratch.bytes.max(self.earlier_bytes)
+    }
+
+    pub fn finish<'a>(mut self) -> Result<Plan<'a>> {
+        self.scratch.bytes = self.scratch_bytes();
+        Plan::new(self.chooser, self.works, self.scratch)
+    }
+
+    /// The chunk's part of a matrix that has a row for each token.
+    pub fn chunk_of(&self, tokens: Typed) -> Typed {
+        from_row(tokens, self.tokens.start)
+    }
+
+    fn weights(&self) -> Option<Typed> {
+        self.layer.weights.map(|weights| self.chunk_of(weights))
+    }
+
+    /// The chunk's part of the caller's routing, if that has ids.
+    pub fn slots(&self) -> Option<Slots> {
+        let (whole, tokens) = (self.layer.slots()?, self.tokens.len());
+        Some(Slots { tokens, ids: self.chunk_of(whole.ids), weights: self.weights(), ..whole })
+    }
+
+    /// Gives the chunk's slots their rows. The scratch rows will hold no type wider than `widest`.
+    pub fn route(&mut self, widest: DType) {
+        self.widest = widest;
+        let (offsets, capacity) = match &self.layer.form {
+            super::Form::Ids { .. } => {
+                let slots = self.slots().expect("it has ids");
+                let route = Route::new(&mut self.scratch, slots, None);
+                self.routing = route.routing;
+                return self.aux(AuxKind::Route(route));
+            }
+            super::Form::Sorted(offsets) => (offsets.clone(), 0),
+            super::Form::Batched { offsets, capacity } => (offsets.clone(), *capacity),
+        };
+        let routing = Routing::new(&mut self.scratch, [self.layer.tokens, 1, self.layer.experts]);
+        self.routing = routing;
+        let weights = self.weights();
+        self.aux(AuxKind::RouteSorted(RouteSorted { routing, offsets, capacity, weights }));
+    }
+
+    /// The chunk of `x` or of its gradient.
+    pub fn like_x(&self, whole: Typed) -> Tokens {
+        Tokens { typed: self.chunk_of(whole), permutation: self.routing.permutation(None) }
+    }
+
+    /// The chunk of the result or of its gradient, with the routing weights or without.
+    pub fn like_y(&self, whole: Typed, is_weighted: bool) -> Tokens {
+        let (is_per_slot, weights) =
+            (self.layer.is_unsummed, self.weights().filter(|_| is_weighted));
+        let first = self.tokens.start * if is_per_slot { self.layer.top_k } else { 1 };
+        let permutation = Permutation { is_per_slot, ..self.routing.permutation(weights) };
+        Tokens { typed: from_row(whole, first), permutation }
     }
 
     /// A row for each slot.
     pub fn scratch(&mut self, cols: usize, dtype: DType) -> Typed {
-        let row_stride = cols.next_multiple_of(ROW_ALIGNMENT);
-        self.layer.validator.scratch.matrix(self.routing.slots(), row_stride, dtype)
+        self.scratch.matrix(self.routing.slots(), cols.next_multiple_of(ROW_ALIGNMENT), dtype)
     }
 
     /// The scratch rows as wide as a token, in this type.
-    pub fn rows(&self, dtype: DType) -> Typed {
-        self.rows.typed(dtype)
+    pub fn rows(&mut self, dtype: DType) -> Typed {
+        let rows =
+            self.rows.unwrap_or_else(|| self.scratch(self.layer.first.k, self.widest).matrix);
+        self.rows.insert(rows).typed(dtype)
     }
 
     pub fn aux(&mut self, kind: AuxKind) {
@@ -111,42 +189,84 @@ impl<'a> Planner<'a> {
         self.multiply(gemm.with_row_major_output());
     }
 
-    pub fn permutation(&self, is_weighted: bool) -> Permutation {
-        self.routing.permutation(is_weighted.then_some(self.layer.weights))
+    /// Whether a matrix of a row for each slot suits the tuned kernels as well as scratch does.
+    fn is_laid_out(&self, rows: Typed, cols: usize) -> bool {
+        let mut operand = ir::Operand::from(rows);
+        operand.classify(0, |_| (self.routing.slots(), cols));
+        operand.layout == Layout::RowMajor && operand.alignment_bytes >= 16
     }
 
-    /// Makes each token the sum of its rows.
-    pub fn combine(&mut self, rows: Typed, tokens: Typed, is_weighted: bool) {
-        let (permutation, cols) = (self.permutation(is_weighted), self.layer.first.k);
-        self.aux(AuxKind::Combine(Permute { permutation, cols, tokens, rows }));
+    /// Whether the tokens can stand for their rows of this type, so that nothing need move.
+    fn are_rows(&self, Tokens { typed, permutation }: Tokens, dtype: DType) -> bool {
+        matches!(self.layer.form, super::Form::Sorted(_))
+            && permutation.weights.is_none()
+            && typed.dtype == dtype
+            && self.is_laid_out(typed, self.layer.first.k)
     }
 
-    /// Fills the scratch rows with their tokens, in this type.
-    pub fn gather(&mut self, tokens: Matrix, dtype: DType, is_weighted: bool) -> Typed {
-        let (permutation, cols) = (self.permutation(is_weighted), self.layer.first.k);
-        let (tokens, rows) = (tokens.typed(self.layer.x.dtype), self.rows(dtype));
-        self.aux(AuxKind::Gather(Permute { permutation, cols, tokens, rows }));
+    /// With `skips`, it visits only the tokens that have a row.
+    fn permute(&self, Tokens { typed, permutation }: Tokens, rows: Typed, skips: bool) -> Permute {
+        let token_of_row = skips.then_some(self.routing.token_of_row);
+        let permutation = Permutation { token_of_row, ..permutation };
+        Permute { permutation, cols: self.layer.first.k, tokens: typed, rows }
+    }
+
+    /// Each row's token, in this type.
+    pub fn gather(&mut self, tokens: Tokens, dtype: DType) -> Typed {
+        if self.are_rows(tokens, dtype) {
+            return tokens.typed;
+        }
+        let rows = self.rows(dtype);
+        self.aux(AuxKind::Gather(self.permute(tokens, rows, self.layer.slots().is_none())));
         rows
     }
 
-    /// Each row's token, as the projection's operand. The GEMM gathers them itself if a kernel can.
-    pub fn gather_for(&mut self, projection: &Projection, tokens: Matrix) -> Result<ir::Operand> {
-        let (dtype, row_index) = (self.layer.x.dtype, Some(self.routing.token_of_row));
+    /// The same, as the projection's operand. The GEMM gathers them itself if a kernel can.
+    pub fn gather_for(&mut self, projection: &Projection, tokens: Tokens) -> Result<ir::Operand> {
+        let (dtype, row_index) = (tokens.typed.dtype, Some(self.routing.token_of_row));
+        let is_indexed = !tokens.permutation.is_per_slot && !self.are_rows(tokens, dtype);
         // Most devices have no such kernel, and are spared an estimate.
-        if self.chooser.device.kernels().any(|kernel| kernel.takes(Features::GATHER)) {
-            let indexed = ir::Operand { row_index, ..tokens.typed(dtype).into() };
-            let gemm = self.projected(indexed, projection, self.rows(dtype));
+        if is_indexed && self.chooser.device.kernels().any(|kernel| kernel.takes(Features::GATHER))
+        {
+            let (indexed, rows) =
+                (ir::Operand { row_index, ..tokens.typed.into() }, self.rows(dtype));
+            let gemm = self.projected(indexed, projection, rows);
             if self.chooser.estimate(&gemm)?.is_some() {
                 return Ok(gemm.a);
             }
         }
-        Ok(self.gather(tokens, dtype, false).into())
+        Ok(self.gather(tokens, dtype).into())
     }
 
-    /// Quantises rows of so many `cols` into scratch.
-    pub fn quantize(&mut self, from: Source, cols: usize, format: Format) -> ir::Operand {
+    /// Projects `a` into rows of this type, and makes each token the sum of its rows.
+    pub fn project_to_tokens(
+        &mut self,
+        a: ir::Operand,
+        projection: &Projection,
+        dtype: DType,
+        tokens: Tokens,
+    ) {
+        // With no experts there is no GEMM, which would zero the tail.
+        if self.layer.experts > 0 && self.are_rows(tokens, self.layer.x.dtype) {
+            let mut gemm = self.projected(a, projection, tokens.typed);
+            gemm.epilogue.keep_tail = self.keep_tail;
+            return self.multiply(gemm);
+        }
+        let rows = self.rows(dtype);
+        self.multiply(self.projected(a, projection, rows));
+        self.aux(AuxKind::Combine(self.permute(tokens, rows, self.keep_tail)));
+    }
+
+    /// Quantises rows of so many `cols` into the scratch that `to` gives for their type.
+    pub fn quantize(
+        &mut self,
+        from: Source,
+        cols: usize,
+        format: Format,
+        to: impl FnOnce(&mut Self, DType) -> Typed,
+    ) -> ir::Operand {
         let of_scales = format.scales.expect("a quantised format has scales");
-        let to = self.scratch(cols, format.element);
+        let to = to(self, format.element);
         let scales = self.scratch(cols.div_ceil(of_scales.block[1]), of_scales.dtype).matrix;
         self.aux(AuxKind::Quantize(Quantize {
             from,
@@ -163,11 +283,8 @@ impl<'a> Planner<'a> {
     /// output, which is scratch, so that must be laid out as well. It rounds its accumulators to the
     /// tokens' type first, so it cannot stand for a GEMM with a wider result.
     fn fused(&self, plain: &Gemm, activation: ActivationArgs, d: Typed) -> Option<Gemm> {
-        let is_laid_out = activation.hidden.is_none_or(|hidden| {
-            let mut kept = ir::Operand::new(d.dtype, hidden);
-            kept.classify(0, |_| (self.routing.slots(), self.layer.first.n));
-            kept.layout == Layout::RowMajor && kept.alignment_bytes >= 16
-        });
+        let is_laid_out = (activation.hidden)
+            .is_none_or(|hidden| self.is_laid_out(hidden.typed(d.dtype), self.layer.first.n));
         (is_laid_out && plain.d.dtype() == d.dtype).then(|| {
             let Gemm { geometry, a, b, epilogue, .. } = plain.clone();
             let epilogue = Epilogue { activation: Some(activation), ..epilogue };
@@ -184,7 +301,7 @@ impl<'a> Planner<'a> {
         activation: ActivationArgs,
         activations: Typed,
     ) -> Result<()> {
-        let (unreserved, dtype) = (self.layer.validator.scratch.bytes, activations.dtype);
+        let (unreserved, dtype) = (self.scratch.bytes, activations.dtype);
         let hidden = activation.hidden.unwrap_or_else(|| self.scratch(projection.n, dtype).matrix);
         let gradient = activation.backward.map(|_| match unweighted(dtype) {
             same if same == dtype => activations,
@@ -196,7 +313,7 @@ impl<'a> Planner<'a> {
         if let Some(fused) = self.fused(&plain, activation, activations)
             && self.chooser.estimate(&fused)?.is_some_and(|cycles| cycles < apart)
         {
-            self.layer.validator.scratch.bytes = unreserved;
+            self.scratch.bytes = unreserved;
             self.multiply(fused);
             return Ok(());
         }
