@@ -1,5 +1,4 @@
-// The FP8 scales of a tile's rows, for one scale block along K: each row's scale of `a`, times the
-// block scale of `b` if there is one.
+// The FP8 scales of a tile's rows of `a`, for one scale block along K.
 #pragma once
 
 #include "epilogue.cuh"
@@ -10,14 +9,11 @@ namespace groupmm {
 // gets the others by shuffles.
 template <class Waves>
 class RowScales {
-  static_assert(Waves::kBlockN == GMM_BLOCK, "a tile's columns share one mfma scale of `b`");
-
  public:
   RowScales() = default;
 
   // `tile.k` must not be 0.
-  __device__ __forceinline__ RowScales(const Scales& scales, const Tile& tile, int scale_block)
-      : of_b_(scales.of_b_block(tile, scale_block, 0)) {
+  __device__ __forceinline__ RowScales(const Scales& scales, const Tile& tile, int scale_block) {
 #pragma unroll
     for (int repeat = 0; repeat < Waves::kRepeatsM; ++repeat) {
       const int row = Waves::first_row() + repeat * Waves::kRepeatStrideM + lane() % kMfmaSize;
@@ -27,7 +23,7 @@ class RowScales {
 
   // A scale for each of this lane's accumulators in an MFMA tile. The whole wave must call it.
   __device__ __forceinline__ MfmaAccumulators operator[](int mfma) const {
-    const float own = of_a_[mfma / Waves::kRepeatsN] * of_b_;
+    const float own = of_a_[mfma / Waves::kRepeatsN];
     MfmaAccumulators scales;
 #pragma unroll
     for (int i = 0; i < kMfmaAccumulators; ++i) scales[i] = of_lane(row_in_mfma_tile(i), own);
@@ -35,7 +31,7 @@ class RowScales {
   }
 
  private:
-  float of_a_[Waves::kRepeatsM], of_b_;
+  float of_a_[Waves::kRepeatsM];
 };
 
 }  // namespace groupmm

@@ -55,9 +55,13 @@ typedef enum gmm_feature {
   GMM_TAKES_ALPHA = 1 << 6,         /* other than 1 */
   GMM_TAKES_BIAS = 1 << 7,
   GMM_TAKES_ACCUMULATE = 1 << 8,
-  GMM_TAKES_SPLIT_K = 1 << 9, /* it needs GMM_TAKES_RAGGED_K, and f32 among the outputs */
-  GMM_TAKES_GATHER = 1 << 10, /* a row index for `a` */
-  GMM_TAKES_SCATTER = 1 << 11 /* a row index for `d` */
+  GMM_TAKES_SPLIT_K = 1 << 9,  /* it needs GMM_TAKES_RAGGED_K, and f32 among the outputs */
+  GMM_TAKES_GATHER = 1 << 10,  /* a row index for `a` */
+  GMM_TAKES_SCATTER = 1 << 11, /* a row index for `d` */
+  /* These let the scales of `b` differ from those of a pair that the kernel lists. */
+  GMM_TAKES_NARROW_SCALES = 1 << 12,      /* bf16, f16 or E8M0 for f32 */
+  GMM_TAKES_WIDE_COLUMN_SCALES = 1 << 13, /* any `block_cols` and `split_col` for GMM_WHOLE x 1 */
+  GMM_TAKES_ANY_BLOCK_COLS = 1 << 14      /* the same for square blocks */
 } gmm_feature;
 
 typedef enum gmm_support { GMM_ONLY_COMPILED, GMM_INTERPRETED, GMM_RUN_ON_HARDWARE } gmm_support;

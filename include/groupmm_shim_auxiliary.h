@@ -86,12 +86,16 @@ typedef struct gmm_routing_gradient {
 } gmm_routing_gradient;
 
 /* Makes `to` and `scales` stand for `from`, or for the activations. The format is E4M3 of either
- * kind, with f32 scales for the whole, for each row or for each 1 x GMM_BLOCK. Only the last may
- * have `live_rows`, `row_index` or an activation. */
+ * kind, with f32 scales for the whole, for each row, or for each 32, 64 or 128 columns of a row.
+ * The first has no `live_rows`, `row_index`, activation or `from_scales`. */
 typedef struct gmm_quantize {
   int32_t rows, cols;
   const int32_t* live_rows; /* if set, the device's count of the rows that are quantised */
   gmm_matrix from;
+  /* If this has scales, `from` already has the elements of `format`, in blocks that are no
+   * narrower. Those are copied, and each block gets the scale that covers it. */
+  gmm_format from_format;
+  gmm_matrix from_scales;
   const int32_t* row_index; /* of `from`, as in gmm_operand */
   uint32_t has_activation;
   gmm_activation activation;

@@ -21,7 +21,8 @@ typedef enum gmm_dtype {
   GMM_E4M3_FNUZ,
   GMM_I32,
   GMM_I64,
-  GMM_U8
+  GMM_U8,
+  GMM_E8M0
 } gmm_dtype;
 
 /* An element stands for (its value - its zero point) * its scale. Those are shared by a block of
@@ -32,6 +33,7 @@ typedef struct gmm_format {
   gmm_dtype scale;
   uint32_t block_rows, block_cols;
   uint32_t has_zero_points; /* they have the elements' type */
+  uint32_t split_col;       /* if not 0, the blocks begin anew at this column */
 } gmm_format;
 
 /* Row- or column-major: one stride is 1, and the other, the leading dimension, is at least the
@@ -121,7 +123,8 @@ typedef enum gmm_function {
   GMM_SIGMOID_WEIGHTED, /* x * sigmoid(linear * x + cubic * x^3) */
   GMM_GELU,
   GMM_RELU,
-  GMM_SQUARED_RELU
+  GMM_SQUARED_RELU,
+  GMM_SOFT_CAPPED_SILU /* gate_softcap * tanh(x / gate_softcap) * sigmoid(x) */
 } gmm_function;
 
 /* Where a row of `hidden` has its gates and its ups. */
@@ -132,6 +135,9 @@ typedef struct gmm_formula {
   gmm_function function;
   gmm_gating gating;
   float linear, cubic, limit, up_offset;
+  uint32_t clamps_after; /* whether `limit` bounds the function's value, and not the gate */
+  float gate_softcap;
+  float up_softcap; /* if not 0, the clamped up becomes up_softcap * tanh(up / up_softcap) */
 } gmm_formula;
 
 /* Forward, it turns `hidden` into activations. Backward, it turns their gradient, which lacks the

@@ -55,9 +55,9 @@ pub use half::{bf16, f16};
 // Public only for the C and Python bindings.
 #[doc(hidden)]
 pub use host::try_collect_with;
-pub use ir::{BackendKind, DType, E4m3, E4m3Fnuz, Element, Kernel, RankDim, Support};
+pub use ir::{BackendKind, DType, E4m3, E4m3Fnuz, E8m0, Element, Kernel, RankDim, Support};
 pub use ir::{MAX_DIMENSION, MAX_GROUPS, Scaling};
-pub use ops::{Activation, Experts, Moe, MoeGradients, Routing, quantize_fp8};
+pub use ops::{Activation, Experts, Moe, MoeGradients, NamedActivation, Routing, quantize_fp8};
 pub use ops::{BlockLayout, Groups, Product, Segments, Sparse, Weights, dds, dsd, lora, sdd};
 pub use options::Options;
 pub use plan::{Explanation, Plan};

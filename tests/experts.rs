@@ -214,7 +214,10 @@ fn a_layer_names_a_wrong_tensor(#[case] change: Entry, #[case] cause: &str) {
 #[rstest]
 #[case(("w_out", E4m3Fnuz, &[4, 5, 8][..]), "`w_out` is e4m3fnuz, but it must match `w_in`")]
 #[case(("w_out", Bf16, &[4, 5, 8][..]), "`w_out` is bf16, but it must be e4m3 or e4m3fnuz")]
-#[case(("scale_out", F32, &[4][..]), "`scale_out` has shape [4], but block scaling needs [4, 1, 1]")]
+#[case(("scale_out", F32, &[3][..]), "`scale_out` has shape [3], but block scaling needs [4, 1, 1]")]
+#[case(("scale_out", F32, &[4, 2][..]), "each channel needs [4, 8], and one for each expert [4]")]
+#[case(("scale_in", F32, &[4, 2, 1][..]), "([4, 1, 2] with gates and ups apart) for blocks of 128")]
+#[case(("scale_in", I32, &[4][..]), "`scale_in` is i32, but it must be f32, bf16, f16 or e8m0")]
 fn a_layer_names_wrong_fp8_weights(#[case] change: Entry, #[case] cause: &str) {
     let tensors = Tensors::new(&[&[change], FP8_WEIGHTS].concat(), LAYER);
     assert_refused(tensors.plan_forward(false, &Options::default()), cause);
@@ -237,6 +240,18 @@ fn a_layer_names_a_wrong_setting() {
     let gate = |alpha, limit| tensors.moe(Activation::GptOss { alpha, limit });
     assert_refused(gate(f32::INFINITY, 7.0), "`alpha` is inf");
     assert_refused(gate(1.702, f32::NAN), "`limit` is NaN");
+}
+
+#[rstest]
+#[case(Activation::named("swish"), r#"is "swish", but must be one of "swiglu", "geglu""#)]
+#[case(Activation::named("swiglu_step"), r#""swiglu_step" needs `gate_limit`"#)]
+#[case(Activation::named("swiglu_softcap").up_softcap(2.0), "needs `gate_softcap`")]
+#[case(Activation::named("swiglu_softcap").gate_softcap(0.0), "`gate_softcap` is 0.0")]
+#[case(Activation::named("swiglu_softcap").gate_softcap(f32::INFINITY), "`gate_softcap` is inf")]
+#[case(Activation::SwiGlu.up_softcap(2.0), r#"does not take it; it is for "swiglu_softcap""#)]
+#[case(Activation::GeGlu.gate_limit(2.0), r#"`gate_limit` is 2, but "geglu" does not take it"#)]
+fn a_gate_uses_a_parameter_or_refuses_it(#[case] activation: Activation, #[case] cause: &str) {
+    assert_refused(Tensors::new(&[], LAYER).moe(activation), cause);
 }
 
 #[rstest]

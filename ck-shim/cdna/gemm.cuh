@@ -150,6 +150,7 @@ Kernel instance(unsigned architecture, unsigned macs_per_cycle) {
   kernel.features = GMM_TAKES_RAGGED_ROWS | GMM_TAKES_OPERAND_LISTS | kLinearEpilogue;
   if constexpr (kIsFp8<Input>) {
     kernel.inputs = scaled_formats(kDtypeOf<Input>, {Scaling::kTensor, Scaling::kRow});
+    kernel.features |= kAnyColumnScales;
     kernel.outputs = kDtypeSet<bf16, f16, f32>;
   } else {
     kernel.features |= kAllForms | GMM_TAKES_SPLIT_K;

@@ -17,20 +17,31 @@ class ScaledAccumulation {
  public:
   __device__ __forceinline__ void add(const Tile& tile, const OperandTile<bf16>& a,
                                       const OperandTile<bf16>& b, MfmaAccumulators* accumulators) {
-    if (k_done_ % GMM_BLOCK == 0) scales_ = {reread_params().scales, tile, k_done_ / GMM_BLOCK};
+    if (k_to_go_ == 0) begin_block(reread_params().scales, tile);
     multiply(a, b, unscaled_);
-    k_done_ += a.kBlockK;
-    if (k_done_ % GMM_BLOCK != 0 && k_done_ < tile.k) return;
+    k_done_ += a.kBlockK, k_to_go_ -= a.kBlockK;
+    if (k_to_go_ > 0 && k_done_ < tile.k) return;
 #pragma unroll
     for (int mfma = 0; mfma < Waves::kMfmaTiles; ++mfma) {
-      accumulators[mfma] += scales_[mfma] * unscaled_[mfma];
+      accumulators[mfma] += of_a_[mfma] * of_b_[mfma % Waves::kRepeatsN] * unscaled_[mfma];
       unscaled_[mfma] = 0;
     }
   }
 
  private:
-  int k_done_ = 0;
-  RowScales<Waves> scales_{};
+  __device__ __forceinline__ void begin_block(const Scales& scales, const Tile& tile) {
+    of_a_ = {scales, tile, block_};
+#pragma unroll
+    for (int repeat = 0; repeat < Waves::kRepeatsN; ++repeat) {
+      const int col = Waves::first_col() + repeat * Waves::kRepeatStrideN + lane() % kMfmaSize;
+      of_b_[repeat] = scales.of_b_block(tile, block_, col);
+    }
+    k_to_go_ = scales.block_k, ++block_;
+  }
+
+  int k_done_ = 0, k_to_go_ = 0, block_ = 0;
+  RowScales<Waves> of_a_{};
+  float of_b_[Waves::kRepeatsN] = {};  // of this lane's column in each MFMA tile
   MfmaAccumulators unscaled_[Waves::kMfmaTiles] = {};
 };
 
@@ -70,8 +81,8 @@ Kernel instance(unsigned macs_per_cycle) {
   Kernel kernel = describe_gemm<Input>(name, tile, macs_per_cycle);
   kernel.features = GMM_TAKES_RAGGED_ROWS | GMM_TAKES_OPERAND_LISTS | kLinearEpilogue;
   if constexpr (kIsFp8<Input>) {
-    kernel.inputs =
-        scaled_formats(kDtypeOf<Input>, {Scaling::kTensor, Scaling::kRow, Scaling::kBlock});
+    kernel.inputs = all_scaled_formats(kDtypeOf<Input>);
+    kernel.features |= kAnyColumnScales | GMM_TAKES_ANY_BLOCK_COLS;
     kernel.outputs = kDtypeSet<bf16, f16, f32>;
     kernel.upcasts = true;
   } else {

@@ -19,12 +19,16 @@ template <class ThreadMma, class Accumulators>
 __device__ __forceinline__ void promote(const Scales& scales, const groupmm::Tile& tile, int block,
                                         const ThreadMma& mma, Accumulators& partial,
                                         Accumulators& accumulators) {
+  // The main loop's barrier lies between the reads of one call and the writes of the next.
+  __shared__ float of_cols[kSize];
+  if (const int col = threadIdx.x; col < kSize) of_cols[col] = scales.of_b_block(tile, block, col);
+  __syncthreads();
   const Matrix<const float> of_rows = scales.of_a(tile).from(0, block);
-  const float of_b = scales.of_b_block(tile, block, 0);
   const auto places = places_of(mma);
 #pragma unroll
   for (int i = 0; i < size(accumulators); ++i) {
-    const float scale = of_rows(min(int(get<0>(places(i))), tile.m - 1), 0) * of_b;
+    const int row = get<0>(places(i)), col = get<1>(places(i));
+    const float scale = of_rows(min(row, tile.m - 1), 0) * of_cols[col];
     accumulators(i) = fmaf(scale, partial(i), accumulators(i));
   }
   clear(partial);
@@ -75,8 +79,9 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(const __grid_constant
       const auto add = [&](auto smem_a, auto smem_b) {
         multiply<kIsFp8<Input>>(mma, smem_a, smem_b, kIsFp8<Input> ? partial : accumulators);
         k_done += kBlockK;
-        if (kIsFp8<Input> && (k_done % GMM_BLOCK == 0 || k_done >= tile.k)) {
-          promote(params.scales, tile, (k_done - 1) / GMM_BLOCK, mma, partial, accumulators);
+        const int block_k = params.scales.block_k;
+        if (kIsFp8<Input> && ((k_done & (block_k - 1)) == 0 || k_done >= tile.k)) {
+          promote(params.scales, tile, (k_done - 1) / block_k, mma, partial, accumulators);
         }
       };
       run_mainloop(
@@ -108,8 +113,8 @@ Kernel instance(unsigned macs_per_cycle) {
       "fallback_" + name_of_math<Math, Input>() + "_" + name_of(tile), tile, macs_per_cycle);
   kernel.features = GMM_TAKES_OPERAND_LISTS | kLinearEpilogue;
   if constexpr (kIsFp8<Input>) {
-    kernel.inputs =
-        scaled_formats(kDtypeOf<Input>, {Scaling::kTensor, Scaling::kRow, Scaling::kBlock});
+    kernel.inputs = all_scaled_formats(kDtypeOf<Input>);
+    kernel.features |= kAnyColumnScales | GMM_TAKES_ANY_BLOCK_COLS;
     kernel.outputs = kDtypeSet<bf16, f16, f32>;
     kernel.features |= GMM_TAKES_RAGGED_ROWS;
     kernel.upcasts = true;

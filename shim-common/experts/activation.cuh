@@ -50,10 +50,14 @@ __device__ __forceinline__ Hidden<T> regroup(const gmm_formula& formula, Hidden<
 // leaves out all that they do not need.
 template <class Use>
 __device__ __forceinline__ void specialize(const gmm_formula& given, Use use) {
-  const bool is_linear = given.function == GMM_SIGMOID_WEIGHTED && given.cubic == 0;
+  const bool is_linear = given.function == GMM_SIGMOID_WEIGHTED && given.cubic == 0 &&
+                         !given.clamps_after && given.up_softcap == 0;
   if (is_linear && given.gating == GMM_HALVES && given.linear == 1 && given.limit == INFINITY &&
       given.up_offset == 0) {
     use(gmm_formula{GMM_SIGMOID_WEIGHTED, GMM_HALVES, 1, 0, INFINITY, -0.f});
+  } else if (is_linear && given.gating == GMM_HALVES) {
+    use(gmm_formula{GMM_SIGMOID_WEIGHTED, GMM_HALVES, given.linear, 0, given.limit,
+                    given.up_offset});
   } else if (is_linear && given.gating == GMM_INTERLEAVED) {
     use(gmm_formula{GMM_SIGMOID_WEIGHTED, GMM_INTERLEAVED, given.linear, 0, given.limit,
                     given.up_offset});
@@ -66,6 +70,13 @@ __device__ __forceinline__ void specialize(const gmm_formula& given, Use use) {
 struct Evaluated {
   Floats heights, slopes;
 };
+
+// Turns x into cap * tanh(x / cap), and returns the slope of that.
+__device__ __forceinline__ float soft_cap(float& x, float cap) {
+  const float bounded = tanhf(x * fast_reciprocal(cap));
+  x = cap * bounded;
+  return fmaf(-bounded, bounded, 1);
+}
 
 // A NaN stays one.
 __device__ __forceinline__ Evaluated evaluate(const gmm_formula& formula, const Floats& xs) {
@@ -83,6 +94,13 @@ __device__ __forceinline__ Evaluated evaluate(const gmm_formula& formula, const 
       const float sigmoid = fast_reciprocal(1 + fast_exp2(power));
       height = x * sigmoid;
       slope = fmaf(fmaf(-height, sigmoid, height), formula.linear + 3 * bend, sigmoid);
+    });
+  } else if (formula.function == GMM_SOFT_CAPPED_SILU) {
+    each([&](float x, float& height, float& slope) {
+      const float sigmoid = fast_reciprocal(1 + fast_exp2(-kLog2E * x));
+      const float cap_slope = soft_cap(x, formula.gate_softcap);
+      height = x * sigmoid;
+      slope = fmaf(cap_slope - height, sigmoid, height);
     });
   } else if (formula.function == GMM_GELU) {
     each([&](float x, float& height, float& slope) {
@@ -110,19 +128,34 @@ template <class T>
 __device__ __forceinline__ Activated activate(const gmm_formula& formula, Hidden<T> hidden) {
   hidden = regroup<true>(formula, hidden);
   const Floats gates = hidden.first.to_floats(), ups = hidden.second.to_floats();
-  const float limit = formula.limit;
+  const float limit = formula.limit, gate_limit = formula.clamps_after ? INFINITY : limit;
   Floats clamped;
 #pragma unroll
-  for (int i = 0; i < kVectorCols; ++i) clamped[i] = gates[i] > limit ? limit : gates[i];
-  const Evaluated function = evaluate(formula, clamped);
+  for (int i = 0; i < kVectorCols; ++i) clamped[i] = gates[i] > gate_limit ? gate_limit : gates[i];
+  Evaluated function = evaluate(formula, clamped);
+  if (formula.clamps_after) {
+#pragma unroll
+    for (int i = 0; i < kVectorCols; ++i) {
+      if (function.heights[i] > limit) function.heights[i] = limit, function.slopes[i] = 0;
+    }
+  }
   Activated result;
+  Floats terms;
 #pragma unroll
   for (int i = 0; i < kVectorCols; ++i) {
     const bool is_past = fabsf(ups[i]) > limit;
-    const float up = (is_past ? copysignf(limit, ups[i]) : ups[i]) + formula.up_offset;
-    result.values[i] = function.heights[i] * up;
-    result.by_gate[i] = gates[i] > limit ? 0 : function.slopes[i] * up;
+    terms[i] = is_past ? copysignf(limit, ups[i]) : ups[i];
     result.by_up[i] = is_past ? 0 : function.heights[i];
+  }
+  if (formula.up_softcap != 0) {
+#pragma unroll
+    for (int i = 0; i < kVectorCols; ++i) result.by_up[i] *= soft_cap(terms[i], formula.up_softcap);
+  }
+#pragma unroll
+  for (int i = 0; i < kVectorCols; ++i) {
+    const float up = terms[i] + formula.up_offset;
+    result.values[i] = function.heights[i] * up;
+    result.by_gate[i] = gates[i] > gate_limit ? 0 : function.slopes[i] * up;
   }
   return result;
 }

@@ -10,17 +10,32 @@ namespace {
 
 struct Params {
   gmm_quantize work;
-  bool has_blocks;  // whether a team has a block of a row, with its own scale, or else the row
+  bool has_blocks;  // whether a team has GMM_BLOCK columns of a row, or else the row
   int maxima;       // how many `maxima_kernel` leaves
 
   __host__ __device__ int units_across() const { return has_blocks ? blocks_across(work.cols) : 1; }
+
+  // How many of a team's columns share a scale: a power of two.
+  __device__ int shared_cols() const { return has_blocks ? work.format.block_cols : GMM_BLOCK; }
+
+  // Null unless this lane is the one that writes its scale.
+  __device__ float* scale_of(const Place& at) const {
+    const bool is_first = has_blocks ? at.count > 0 && (at.col & (shared_cols() - 1)) == 0
+                                     : at.is_first && at.block == 0;
+    return is_first ? element_at<float>(work.scales, at.row, at.col >> (__ffs(shared_cols()) - 1))
+                    : nullptr;
+  }
 };
+
+__device__ inline int source_row(const gmm_quantize& work, int row) {
+  return work.row_index ? work.row_index[row] : row;
+}
 
 template <class T>
 __device__ __forceinline__ Floats read(const gmm_quantize& work, int row, int col, int count) {
   const gmm_activation& activation = work.activation;
   if (!work.has_activation) {
-    return load<T>(work.from, work.row_index ? work.row_index[row] : row, col, count).to_floats();
+    return load<T>(work.from, source_row(work, row), col, count).to_floats();
   }
   const Hidden<T> hidden = load_hidden<T>(activation, row, {activation, col, count});
   return Vector<T>::rounded(activate(activation.formula, hidden).values).to_floats();
@@ -33,8 +48,14 @@ __device__ inline unsigned largest_of(const Floats& values, unsigned largest) {
   return largest;
 }
 
-__device__ inline unsigned team_largest(unsigned own) {
-  return over_team(own, [](unsigned a, unsigned b) { return max(a, b); });
+// Over each run of lanes that have so many columns together. The whole warp calls it.
+__device__ inline unsigned team_largest(unsigned own, int cols = GMM_BLOCK) {
+#pragma unroll
+  for (int distance = 1; distance < kTeamLanes; distance *= 2) {
+    const unsigned other = of_lane(lane() ^ distance, own);
+    if (distance * kVectorCols < cols) own = max(own, other);
+  }
+  return own;
 }
 
 // `scaling_of` has refused any type but the two E4M3.
@@ -99,20 +120,46 @@ __global__ void __launch_bounds__(kThreads) quantize_kernel(GROUPMM_GRID_CONSTAN
   for_each_block(rows, params.units_across(), work.cols, [&](const Place& at) {
     const auto for_the_rest = [&](auto use) {
       if (params.has_blocks || at.count == 0) return;
+      if (work.has_activation) {
+#pragma unroll 1
+        for (int col = at.col + GMM_BLOCK; col < work.cols; col += GMM_BLOCK) {
+          use(col, read<T>(work, at.row, col, min(work.cols - col, kVectorCols)));
+        }
+        return;
+      }
+      const int row = source_row(work, at.row);
 #pragma unroll 2
       for (int col = at.col + GMM_BLOCK; col < work.cols; col += GMM_BLOCK) {
-        use(col, load<T>(work.from, at.row, col, work.cols - col).to_floats());
+        use(col, load<T>(work.from, row, col, work.cols - col).to_floats());
       }
     };
     const Floats first = read<T>(work, at.row, at.col, at.count);
     unsigned largest = largest_of(first, 0);
     for_the_rest([&](int, const Floats& values) { largest = largest_of(values, largest); });
-    const float scale = scale_for(work, team_largest(largest));
-    if (at.is_first) *element_at<float>(work.scales, at.row, at.block) = scale;
+    const float scale = scale_for(work, team_largest(largest, params.shared_cols()));
+    if (float* const place = params.scale_of(at)) *place = scale;
     write(work, at.row, at.col, at.count, first, scale);
     for_the_rest([&](int col, const Floats& values) {
       write(work, at.row, col, work.cols - col, values, scale);
     });
+  });
+}
+
+// For rows that are already quantised.
+__global__ void __launch_bounds__(kThreads) copy_kernel(GROUPMM_GRID_CONSTANT Params params) {
+  const gmm_quantize& work = params.work;
+  pdl_sync();
+  const int rows = work.live_rows ? *work.live_rows : work.rows;
+  for_each_block(rows, blocks_across(work.cols), work.cols, [&](const Place& at) {
+    const int row = source_row(work, at.row);
+    store(work.to, at.row, at.col, at.count, load<e4m3>(work.from, row, at.col, at.count));
+    if (float* const place = params.scale_of(at)) {
+      const gmm_matrix& from = work.from_scales;
+      const unsigned cols = work.from_format.block_cols;
+      const int block = cols == GMM_WHOLE ? 0 : at.col / cols;
+      *place = read_scale(work.from_format.scale, from.data,
+                          row * from.row_stride + block * from.col_stride);
+    }
   });
 }
 
@@ -122,6 +169,11 @@ template <class T>
 void Quantizer<T>::launch(const Job& job, const gmm_quantize& work) {
   const Scaling scaling = scaling_of(work.format);
   Params params{work, scaling == Scaling::kBlock};
+  if (work.from_format.has_scales) {
+    expect_dtype(work.from_format.scale, kScaleTypes, "scales");
+    const unsigned ctas = ctas_for(job, work.rows, blocks_across(work.cols));
+    return enqueue(job, copy_kernel, {ctas, kThreads}, params);
+  }
   if (scaling != Scaling::kTensor) {
     const unsigned ctas = ctas_for(job, work.rows, params.units_across());
     return enqueue(job, quantize_kernel<T>, {ctas, kThreads}, params);
@@ -134,7 +186,8 @@ void Quantizer<T>::launch(const Job& job, const gmm_quantize& work) {
 
 template <class T>
 void Quantizer<T>::preload() {
-  for (const auto kernel : {maxima_kernel<T>, whole_tensor_kernel<T>, quantize_kernel<T>}) {
+  for (const auto kernel :
+       {maxima_kernel<T>, whole_tensor_kernel<T>, quantize_kernel<T>, copy_kernel}) {
     groupmm::preload(kernel);
   }
 }

@@ -19,6 +19,7 @@ pub const GMM_E4M3_FNUZ: gmm_dtype = 4;
 pub const GMM_I32: gmm_dtype = 5;
 pub const GMM_I64: gmm_dtype = 6;
 pub const GMM_U8: gmm_dtype = 7;
+pub const GMM_E8M0: gmm_dtype = 8;
 pub type gmm_dtype = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -29,6 +30,7 @@ pub struct gmm_format {
     pub block_rows: u32,
     pub block_cols: u32,
     pub has_zero_points: u32,
+    pub split_col: u32,
 }
 impl Default for gmm_format {
     fn default() -> Self {
@@ -204,6 +206,7 @@ pub const GMM_SIGMOID_WEIGHTED: gmm_function = 0;
 pub const GMM_GELU: gmm_function = 1;
 pub const GMM_RELU: gmm_function = 2;
 pub const GMM_SQUARED_RELU: gmm_function = 3;
+pub const GMM_SOFT_CAPPED_SILU: gmm_function = 4;
 pub type gmm_function = ::std::os::raw::c_uint;
 pub const GMM_UNGATED: gmm_gating = 0;
 pub const GMM_HALVES: gmm_gating = 1;
@@ -218,6 +221,9 @@ pub struct gmm_formula {
     pub cubic: f32,
     pub limit: f32,
     pub up_offset: f32,
+    pub clamps_after: u32,
+    pub gate_softcap: f32,
+    pub up_softcap: f32,
 }
 impl Default for gmm_formula {
     fn default() -> Self {
@@ -492,6 +498,8 @@ pub struct gmm_quantize {
     pub cols: i32,
     pub live_rows: *const i32,
     pub from: gmm_matrix,
+    pub from_format: gmm_format,
+    pub from_scales: gmm_matrix,
     pub row_index: *const i32,
     pub has_activation: u32,
     pub activation: gmm_activation,
@@ -585,6 +593,9 @@ pub const GMM_TAKES_ACCUMULATE: gmm_feature = 256;
 pub const GMM_TAKES_SPLIT_K: gmm_feature = 512;
 pub const GMM_TAKES_GATHER: gmm_feature = 1024;
 pub const GMM_TAKES_SCATTER: gmm_feature = 2048;
+pub const GMM_TAKES_NARROW_SCALES: gmm_feature = 4096;
+pub const GMM_TAKES_WIDE_COLUMN_SCALES: gmm_feature = 8192;
+pub const GMM_TAKES_ANY_BLOCK_COLS: gmm_feature = 16384;
 pub type gmm_feature = ::std::os::raw::c_uint;
 pub const GMM_ONLY_COMPILED: gmm_support = 0;
 pub const GMM_INTERPRETED: gmm_support = 1;

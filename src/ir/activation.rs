@@ -9,6 +9,10 @@ pub(crate) enum Function {
         linear: f32,
         cubic: f32,
     },
+    /// `cap * tanh(x / cap) * sigmoid(x)`.
+    SoftCappedSilu {
+        cap: f32,
+    },
     Gelu,
     Relu,
     SquaredRelu,
@@ -36,6 +40,10 @@ pub(crate) struct Formula {
     pub gating: Gating,
     pub limit: f32,
     pub up_offset: f32,
+    /// Whether `limit` bounds the function's value, and not the gate.
+    pub clamps_after: bool,
+    /// The clamped up becomes `cap * tanh(up / cap)`.
+    pub up_softcap: Option<f32>,
 }
 
 impl Function {
@@ -43,7 +51,14 @@ impl Function {
 
     /// `function(gate) * up`.
     pub const fn gated(self) -> Formula {
-        Formula { function: self, gating: Gating::Halves, limit: f32::INFINITY, up_offset: 0.0 }
+        Formula {
+            function: self,
+            gating: Gating::Halves,
+            limit: f32::INFINITY,
+            up_offset: 0.0,
+            clamps_after: false,
+            up_softcap: None,
+        }
     }
 
     pub const fn ungated(self) -> Formula {
@@ -52,7 +67,7 @@ impl Function {
 
     /// `function(gate) * (up + 1)` of interleaved columns, within `limit`, as in gpt-oss.
     pub const fn clamped(self, limit: f32) -> Formula {
-        Formula { function: self, gating: Gating::Interleaved, limit, up_offset: 1.0 }
+        Formula { gating: Gating::Interleaved, limit, up_offset: 1.0, ..self.gated() }
     }
 }
 

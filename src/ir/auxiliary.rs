@@ -7,7 +7,7 @@
 
 use std::fmt;
 
-use super::{ActivationArgs, DType, Format, Indexing, Matrix, Offsets, Scratch, Typed};
+use super::{ActivationArgs, DType, Format, Indexing, Matrix, Offsets, Quantized, Scratch, Typed};
 
 /// The sort gives each CTA a part of the slots. One CTA then sums a count for each part and expert,
 /// so there are no more parts than these, nor more counts than those or than slots.
@@ -184,6 +184,9 @@ pub(crate) enum Source {
     Rows(Matrix, usize),
     /// Each row's token.
     Tokens(Routing, Matrix),
+    /// The same, for tokens that already have the elements' type, in blocks that are no narrower.
+    /// They are copied, and each block gets the scale that covers it.
+    QuantizedTokens(Routing, Quantized),
     Activations(Routing, ActivationArgs),
 }
 

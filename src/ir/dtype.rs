@@ -4,14 +4,15 @@ use std::fmt;
 
 use half::{bf16, f16};
 
-use super::{E4m3, E4m3Fnuz};
+use super::{E4m3, E4m3Fnuz, E8m0};
 
 /// Evaluates `body` with `T` as the Rust type of `dtype`, which is a [`Number`]. It has no default
 /// arm, so a new type cannot be read as another.
 macro_rules! with_element {
     ($dtype:expr, |$T:ident| $body:expr) => {
         $crate::ir::with_element!($dtype, $T, $body; Bf16 half::bf16, F16 half::f16, F32 f32,
-            E4m3 $crate::ir::E4m3, E4m3Fnuz $crate::ir::E4m3Fnuz, I32 i32, I64 i64, U8 u8)
+            E4m3 $crate::ir::E4m3, E4m3Fnuz $crate::ir::E4m3Fnuz, I32 i32, I64 i64, U8 u8,
+            E8m0 $crate::ir::E8m0)
     };
     ($dtype:expr, $T:ident, $body:expr; $($variant:ident $element:ty),+) => {
         match $dtype {$(
@@ -44,15 +45,18 @@ pub enum DType {
     I64,
     /// For plain bytes.
     U8,
+    /// A power of two, for scales.
+    E8m0,
 }
 
 impl DType {
     pub(crate) const FLOATS: [Self; 3] = [Self::Bf16, Self::F16, Self::F32];
     pub(crate) const FP8: [Self; 2] = [Self::E4m3, Self::E4m3Fnuz];
+    pub(crate) const SCALES: [Self; 4] = [Self::F32, Self::Bf16, Self::F16, Self::E8m0];
 
     pub(crate) const fn bits(self) -> usize {
         match self {
-            Self::U8 | Self::E4m3 | Self::E4m3Fnuz => 8,
+            Self::U8 | Self::E4m3 | Self::E4m3Fnuz | Self::E8m0 => 8,
             Self::Bf16 | Self::F16 => 16,
             Self::F32 | Self::I32 => 32,
             Self::I64 => 64,
@@ -79,7 +83,7 @@ impl DType {
             Self::F16 => &[Self::F16, Self::F32],
             Self::F32 => &[Self::F32],
             Self::E4m3 | Self::E4m3Fnuz => &Self::FLOATS,
-            Self::I32 | Self::I64 | Self::U8 => &[],
+            Self::I32 | Self::I64 | Self::U8 | Self::E8m0 => &[],
         }
     }
 
@@ -119,6 +123,7 @@ impl fmt::Display for DType {
             Self::I32 => "i32",
             Self::I64 => "i64",
             Self::U8 => "u8",
+            Self::E8m0 => "e8m0",
         })
     }
 }
@@ -165,6 +170,7 @@ elements! {
     f32 => F32, f32::from, f32::from;
     E4m3 => E4m3, E4m3::to_f32, E4m3::from_f32;
     E4m3Fnuz => E4m3Fnuz, E4m3Fnuz::to_f32, E4m3Fnuz::from_f32;
+    E8m0 => E8m0, E8m0::to_f32, E8m0::from_f32;
     i32 => I32, |x| x as f32, |x: f32| x.round_ties_even() as i32;
     i64 => I64, |x| x as f32, |x: f32| x.round_ties_even() as i64;
     u8 => U8, f32::from, |x: f32| x.round_ties_even() as u8;

@@ -2,7 +2,7 @@
 
 use std::fmt;
 
-use super::{BLOCK, DType, Extent};
+use super::{BLOCK, DType, Extent, Features, Matrix, Typed};
 
 /// The side of a block of scales that covers a whole dimension.
 pub(crate) const WHOLE: usize = usize::MAX;
@@ -21,6 +21,16 @@ pub(crate) struct ScaleFormat {
     pub block: [usize; 2],
     /// Whether each block also has a zero point, of the elements' type.
     pub has_zero_points: bool,
+    /// If not 0, the blocks begin anew at this column, which their width does not divide.
+    pub split_col: usize,
+}
+
+/// One matrix, and the scales that give its elements their values.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct Quantized {
+    pub elements: Typed,
+    pub format: ScaleFormat,
+    pub scales: Matrix,
 }
 
 impl From<DType> for Format {
@@ -29,11 +39,59 @@ impl From<DType> for Format {
     }
 }
 
+impl Format {
+    /// Of FP8 rows, for weights whose blocks of scales cover so much of K.
+    pub fn of_rows(element: DType, depth: usize) -> Self {
+        Self { element, scales: Some(ScaleFormat::new([1, depth])) }
+    }
+
+    /// What a kernel lists for operands in these formats, and the features that it needs besides.
+    pub fn listed([a, b]: [Self; 2]) -> ([Self; 2], Features) {
+        let Some((of_a, of_b)) = a.scales.zip(b.scales) else { return ([a, b], Features::empty()) };
+        let block = match of_b.block {
+            [WHOLE, _] if of_a.block[0] == 1 => [WHOLE, 1],
+            [depth, _] => [depth; 2],
+        };
+        let mut features = Features::empty();
+        features.set(Features::NARROW_SCALES, of_b.dtype != DType::F32);
+        let for_other_widths =
+            if block[0] == WHOLE { Features::WIDE_COLUMN_SCALES } else { Features::ANY_BLOCK_COLS };
+        features.set(for_other_widths, of_b.block != block || of_b.split_col > 0);
+        let listed = ScaleFormat { dtype: DType::F32, block, split_col: 0, ..of_b };
+        ([a, Self { scales: Some(listed), ..b }], features)
+    }
+}
+
 impl ScaleFormat {
+    /// The sides of the square blocks that FP8 weights may have.
+    pub const SIDES: [usize; 3] = [BLOCK, 64, 32];
+
+    /// Of f32 scales alone.
+    pub const fn new(block: [usize; 2]) -> Self {
+        Self { dtype: DType::F32, block, has_zero_points: false, split_col: 0 }
+    }
+
+    /// The row and the column of an element's scale.
+    pub fn place(self, [row, col]: [usize; 2]) -> [usize; 2] {
+        let [height, width] = self.block;
+        let after = col.checked_sub(self.split_col);
+        [row / height, after.map_or(col / width, |by| self.split_col.div_ceil(width) + by / width)]
+    }
+
+    /// How many rows and columns of scales a matrix has.
+    pub fn blocks(self, (rows, cols): Extent) -> [usize; 2] {
+        let last = self.place([rows, cols].map(|len| len.saturating_sub(1)));
+        let count = |side: usize, len| match self.block[side] {
+            WHOLE => 1,
+            _ => last[side] + usize::from(len > 0),
+        };
+        [count(0, rows), count(1, cols)]
+    }
+
     /// The shape of one matrix's scales. It has no dimension for a side that is [`WHOLE`].
-    pub fn shape(self, (rows, cols): Extent) -> impl Iterator<Item = usize> {
-        let sides = [rows, cols].into_iter().zip(self.block);
-        sides.filter(|&(_, side)| side != WHOLE).map(|(len, side)| len.div_ceil(side))
+    pub fn shape(self, extent: Extent) -> impl Iterator<Item = usize> {
+        let sides = self.blocks(extent).into_iter().zip(self.block);
+        sides.filter(|&(_, side)| side != WHOLE).map(|(count, _)| count)
     }
 
     /// The row and column strides of scales whose [`shape`](Self::shape) has these.
@@ -45,11 +103,12 @@ impl ScaleFormat {
 /// The word that users know it by.
 impl fmt::Display for ScaleFormat {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self.block {
-            [WHOLE, WHOLE] => "tensor",
-            [1, WHOLE] | [WHOLE, 1] => "row",
-            _ => "block",
-        })
+        match self.block {
+            [WHOLE, WHOLE] => f.pad("tensor"),
+            [WHOLE, _] | [_, WHOLE] => f.pad("row"),
+            [1 | BLOCK, BLOCK] => f.pad("block"),
+            [rows, cols] => write!(f, "{rows} x {cols} block"),
+        }
     }
 }
 
@@ -82,11 +141,20 @@ impl Scaling {
             Self::Row => [[1, WHOLE], [WHOLE, 1]],
             Self::Block => [[1, BLOCK], [BLOCK, BLOCK]],
         };
-        blocks.map(|block| ScaleFormat { dtype: DType::F32, block, has_zero_points: false })
+        blocks.map(ScaleFormat::new)
     }
 
     pub(crate) fn formats(self, element: DType) -> [Format; 2] {
         self.scale_formats().map(|scales| Format { element, scales: Some(scales) })
+    }
+
+    /// All that the fallback kernels list.
+    pub(crate) fn all_formats(element: DType) -> Vec<[Format; 2]> {
+        let finer = ScaleFormat::SIDES[1..].iter().map(|&side| {
+            let of_b = Format { element, scales: Some(ScaleFormat::new([side; 2])) };
+            [Format::of_rows(element, side), of_b]
+        });
+        Self::ALL.into_iter().map(|scaling| scaling.formats(element)).chain(finer).collect()
     }
 
     /// The shape of the scales of `a`, which has so many `rows` and a K of `k`.

@@ -1,4 +1,4 @@
-//! The two 8-bit floating-point formats. shim-common/fp8.cuh converts them in the same way.
+//! The 8-bit floating-point formats. shim-common converts them in the same way.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -73,9 +73,47 @@ element! {
     E4m3Fnuz, FNUZ
 }
 
+/// A scale that is a power of two, from 2^-127 to 2^127, or NaN: PyTorch's `float8_e8m0fnu`.
+#[derive(Debug, Clone, Copy, Default, Pod, Zeroable)]
+#[repr(transparent)]
+pub struct E8m0(
+    /// Its bits: 127 more than its exponent, or 255 for NaN.
+    pub u8,
+);
+
+impl E8m0 {
+    /// The nearest to the value's magnitude. A tie goes to the larger.
+    pub fn from_f32(value: f32) -> Self {
+        Self(match value.abs() {
+            size if size.is_nan() => u8::MAX,
+            size if size < 0.75 * f32::MIN_POSITIVE => 0,
+            size => ((size.to_bits() + (1 << 22)) >> 23).min(254) as u8,
+        })
+    }
+
+    /// It is exact.
+    pub fn to_f32(self) -> f32 {
+        match self.0 {
+            0 => f32::MIN_POSITIVE / 2.0,
+            u8::MAX => f32::NAN,
+            exponent => f32::from_bits(u32::from(exponent) << 23),
+        }
+    }
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn every_e8m0_is_its_power_of_two() {
+        for code in 0..u8::MAX {
+            let value = E8m0(code).to_f32();
+            assert_eq!(f64::from(value), 2f64.powi(i32::from(code) - 127));
+            assert_eq!([0.8, 1.0, 1.4].map(|by| E8m0::from_f32(by * value).0), [code; 3]);
+        }
+        assert!(E8m0::from_f32(f32::NAN).to_f32().is_nan());
+    }
 
     #[test]
     fn the_formats_differ_where_they_should() {

@@ -3,7 +3,7 @@
 use std::fmt;
 use std::sync::Arc;
 
-use super::{ActivationArgs, Adapters, Features, Layout, Operand, Placement, Sparsity};
+use super::{ActivationArgs, Adapters, Features, Format, Layout, Operand, Placement, Sparsity};
 
 /// The kind of work that a kernel is for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -222,7 +222,7 @@ impl Gemm {
         features.set(Features::ACCUMULATE, epilogue.accumulate);
         features.set(Features::GATHER, a.row_index.is_some());
         features.set(Features::SCATTER, d.row_index.is_some());
-        features
+        features | Format::listed([a.format, b.format]).1
     }
 }
 

@@ -102,6 +102,12 @@ bitflags::bitflags! {
         const GATHER = 1 << 10;
         /// A row index for `d`.
         const SCATTER = 1 << 11;
+        /// Scales of `b` in bf16, f16 or E8M0, where it lists f32.
+        const NARROW_SCALES = 1 << 12;
+        /// Scales of `b` for several columns each, where it lists one for each column.
+        const WIDE_COLUMN_SCALES = 1 << 13;
+        /// Blocks of `b` of any width and with any `split_col`, where it lists square ones.
+        const ANY_BLOCK_COLS = 1 << 14;
     }
 }
 

@@ -20,8 +20,8 @@ pub(crate) use auxiliary::{Routing, RoutingGradient, Slots, SortTables, Source, 
 pub use dtype::{DType, Element};
 pub(crate) use dtype::{Number, with_element};
 pub use format::Scaling;
-pub(crate) use format::{Format, ScaleFormat, WHOLE};
-pub use fp8::{E4m3, E4m3Fnuz};
+pub(crate) use format::{Format, Quantized, ScaleFormat, WHOLE};
+pub use fp8::{E4m3, E4m3Fnuz, E8m0};
 pub(crate) use gemm::{Epilogue, Form, Gemm, Geometry, Hints, Offsets, Operation, Shape};
 pub use kernel::{BackendKind, Kernel, Support};
 pub(crate) use kernel::{DeviceInfo, Features, OperandRule, Schedule};

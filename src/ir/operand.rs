@@ -186,6 +186,7 @@ impl Operand {
     #[must_use]
     pub fn transposed(mut self) -> Self {
         assert!(self.row_index.is_none(), "an index is only for rows");
+        assert!(self.format.scales.is_none_or(|it| it.split_col == 0), "a split is for columns");
         match &mut self.placement {
             Placement::Stack(Stack { first, .. }) | Placement::Pointers { first, .. } => {
                 *first = first.transposed();

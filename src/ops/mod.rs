@@ -16,7 +16,7 @@ mod sparse;
 mod table;
 mod validator;
 
-pub use activation::Activation;
+pub use activation::{Activation, NamedActivation};
 pub use groups::Groups;
 pub use lora::lora;
 pub use moe::{Experts, Moe, MoeGradients};

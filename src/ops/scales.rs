@@ -3,12 +3,96 @@
 use super::product::{check_matrix, views};
 use super::validator::{Role, Validator};
 use super::{Groups, Product};
-use crate::error::require;
-use crate::ir::{Extent, Matrix, ScaleFormat, Shape, Stack};
+use crate::error::{refuse, require};
+use crate::ir::{Extent, Matrix, ScaleFormat, Shape, Stack, WHOLE};
 use crate::view::View;
 use crate::{DType, Operand, Result, Scaling, Tensor};
 
+/// The formats that FP8 weights may have, each with the shape of one expert's scales. Where two have
+/// one shape, the earlier is meant. `half` is the first column of the ups, if they follow the gates.
+fn weight_formats(extent: Extent, half: Option<usize>) -> Vec<(ScaleFormat, Vec<usize>)> {
+    let mut formats = Vec::new();
+    for side in ScaleFormat::SIDES {
+        let joined = ScaleFormat::new([side; 2]);
+        formats.push((joined, joined.blocks(extent).into()));
+        if let Some(half) = half {
+            let apart =
+                ScaleFormat { split_col: if half % side == 0 { 0 } else { half }, ..joined };
+            let [down, across] = apart.blocks(extent);
+            formats.extend([(apart, vec![down, across]), (apart, vec![down, 2, across / 2])]);
+        }
+    }
+    let whole = ScaleFormat::new([WHOLE; 2]);
+    formats.push((whole, vec![]));
+    for width in [1, WHOLE].into_iter().chain(half.filter(|&half| half > 0)) {
+        let format = ScaleFormat::new([WHOLE, width]);
+        let [down, across] = format.blocks(extent);
+        formats.extend([(format, vec![across]), (format, vec![down, across])]);
+    }
+    let microscaled = ScaleFormat::new([32, 1]);
+    formats.push((microscaled, microscaled.blocks(extent).into()));
+    formats
+}
+
 impl Validator {
+    /// Takes the scales of so many experts' FP8 weights, whose shape says what each one covers.
+    pub fn weight_scales(
+        &mut self,
+        (name, view): (&'static str, &View),
+        experts: usize,
+        extent: Extent,
+        half: Option<usize>,
+    ) -> Result<(ScaleFormat, Stack)> {
+        self.take_among(name.into(), view, &DType::SCALES)?;
+        let given = view.shape();
+        let mut formats = weight_formats(extent, half).into_iter();
+        let Some((format, _)) =
+            formats.find(|(_, shape)| given.split_first() == Some((&experts, shape)))
+        else {
+            let [usual, finer, finest] = ScaleFormat::SIDES.map(|side| {
+                let [down, across] = ScaleFormat::new([side; 2]).blocks(extent);
+                let apart = half.map(|half| 2 * half.div_ceil(side)).filter(|&it| it != across);
+                let apart = apart.map(|across| {
+                    format!(" ({:?} with gates and ups apart)", [experts, down, across])
+                });
+                format!(
+                    "{:?}{} for blocks of {side}",
+                    [experts, down, across],
+                    apart.unwrap_or_default()
+                )
+            });
+            refuse!(
+                "`{name}` has shape {given:?}, but block scaling needs {usual}, {finer} or {finest}; \
+                 a scale for each channel needs {:?}, and one for each expert [{experts}]",
+                [experts, extent.1]
+            );
+        };
+        let stride = |axis: usize| if given[axis] > 1 { view.axes[axis].stride } else { 0 };
+        let strides = match given[1..] {
+            [] => [0, 0],
+            [_] => [0, stride(1)],
+            [_, _] | [_, _, 1] => [stride(1), stride(2)],
+            _ => {
+                require!(
+                    view.is_empty() || stride(2) == given[3] * stride(3),
+                    "`{name}` has a stride of {} from gates to ups, but it must be {}",
+                    stride(2),
+                    given[3] * stride(3)
+                );
+                [stride(1), stride(3)]
+            }
+        };
+        // A scale that covers all of K is a column's, and more kernels take those than fine blocks.
+        let is_usual = format == Scaling::Block.scale_formats()[1];
+        let [depth, width] = format.block;
+        let block = [
+            if extent.0 <= depth && !is_usual { WHOLE } else { depth },
+            if width == WHOLE { 1 } else { width },
+        ];
+        let scales = Stack { first: Matrix::at(view.address, strides), group_stride: stride(0) };
+        Ok((ScaleFormat { dtype: view.dtype, block, ..format }, scales))
+    }
+
     /// Takes the scales of a matrix of that extent, or with `groups` of so many.
     pub fn scales(
         &mut self,

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::ir::{Adapters, DType, DeviceInfo, Features, Form, Gemm, Kernel, Layout, Operand};
-use crate::ir::{OperandRule, RankDim, ScaleFormat, Table};
+use crate::ir::{Format, OperandRule, RankDim, ScaleFormat, Table};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Refusal {
@@ -156,7 +156,8 @@ pub(super) fn check(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> Result
 }
 
 fn check_output(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> Result<(), Refusal> {
-    let (lacking, formats) = (gemm.features() - kernel.features, [gemm.a.format, gemm.b.format]);
+    let lacking = gemm.features() - kernel.features;
+    let (formats, _) = Format::listed([gemm.a.format, gemm.b.format]);
     needs(!lacking.intersects(Features::FORMS), Refusal::Form)?;
     let mut elements = kernel.formats.iter().map(|pair| pair.map(|format| format.element));
     needs(elements.any(|pair| pair == formats.map(|it| it.element)), Refusal::Input(kernel.input))?;

@@ -2,9 +2,9 @@
 
 use super::trial::{SMS, Trial, values};
 use crate::ir::{ActivationArgs, Aux, AuxKind, BLOCK, Backward, DType, Formula, Function, Grid};
+use crate::ir::{Format, Quantized, ScaleFormat, WHOLE, Work, unweighted};
 use crate::ir::{Indexing, MOST_MAXIMA, Matrix, Offsets, Permutation, Permute, Quantize, Route};
-use crate::ir::{RouteSorted, Routing, RoutingGradient, Scaling, Slots, SortTables, Source, Typed};
-use crate::ir::{Work, unweighted};
+use crate::ir::{RouteSorted, Routing, RoutingGradient, Slots, SortTables, Source, Typed};
 
 /// Each of the sort's parts has more slots than a warp of 32 lanes.
 const TOKENS: usize = 19;
@@ -17,6 +17,8 @@ const COLS: usize = BLOCK + 11;
 
 /// On small integers it is exact, and some of them pass its limit.
 const CLAMPED_RELU: Formula = Function::Relu.clamped(1.5);
+const SOFT_CAPPED: Formula =
+    Formula { up_softcap: Some(1.5), ..Function::SoftCappedSilu { cap: 2.5 }.gated() };
 
 struct Builder {
     trial: Trial,
@@ -40,7 +42,7 @@ pub(super) fn trial(dtype: DType) -> Trial {
 
     let hidden = Some(builder.input([SLOTS, 2 * COLS], dtype, 3).matrix);
     let with = |formula| ActivationArgs { formula, width: COLS, hidden, backward: None };
-    for smooth in [Function::SILU.gated(), Function::Gelu.ungated()] {
+    for smooth in [Function::SILU.gated(), Function::Gelu.ungated(), SOFT_CAPPED] {
         builder.activate(routing, with(smooth));
     }
     let work = RoutingGradient {
@@ -56,10 +58,18 @@ pub(super) fn trial(dtype: DType) -> Trial {
     builder.push(AuxKind::RoutingGradient(work));
 
     let [ocp, fnuz] = DType::FP8;
-    builder.quantize(Source::Rows(tokens, TOKENS), Scaling::Tensor, ocp);
-    builder.quantize(Source::Rows(tokens, TOKENS), Scaling::Row, fnuz);
-    builder.quantize(Source::Tokens(routing, tokens), Scaling::Block, ocp);
-    builder.quantize(Source::Activations(routing, with(CLAMPED_RELU)), Scaling::Block, fnuz);
+    builder.quantize(Source::Rows(tokens, TOKENS), [WHOLE; 2], ocp);
+    builder.quantize(Source::Rows(tokens, TOKENS), [1, WHOLE], fnuz);
+    builder.quantize(Source::Tokens(routing, tokens), [1, BLOCK], ocp);
+    builder.quantize(Source::Activations(routing, with(CLAMPED_RELU)), [1, BLOCK], fnuz);
+    builder.quantize(Source::Tokens(routing, tokens), [1, 32], fnuz);
+    builder.quantize(Source::Activations(routing, with(CLAMPED_RELU)), [1, WHOLE], ocp);
+    let quantized = Quantized {
+        elements: builder.input([TOKENS, COLS], ocp, 2),
+        format: ScaleFormat { dtype: DType::Bf16, ..ScaleFormat::new([1, BLOCK]) },
+        scales: builder.input([TOKENS, COLS.div_ceil(BLOCK)], DType::Bf16, 3).matrix,
+    };
+    builder.quantize(Source::QuantizedTokens(routing, quantized), [1, 64], ocp);
     builder.index();
     builder.trial
 }
@@ -192,12 +202,12 @@ impl Builder {
         partials
     }
 
-    fn quantize(&mut self, from: Source, scaling: Scaling, element: DType) {
-        let (to, [format, _]) =
-            (self.output([SLOTS, COLS], element, 0.0).matrix, scaling.formats(element));
-        let dense = self.output([SLOTS, COLS.div_ceil(BLOCK)], DType::F32, 0.0).matrix;
-        let [row_stride, col_stride] =
-            scaling.scale_formats()[0].strides([dense.row_stride, 1].into_iter());
+    fn quantize(&mut self, from: Source, block: [usize; 2], element: DType) {
+        let (to, of_scales) =
+            (self.output([SLOTS, COLS], element, 0.0).matrix, ScaleFormat::new(block));
+        let format = Format { element, scales: Some(of_scales) };
+        let dense = self.output([SLOTS, of_scales.blocks((1, COLS))[1]], DType::F32, 0.0).matrix;
+        let [row_stride, col_stride] = of_scales.strides([dense.row_stride, 1].into_iter());
         let scales = Matrix { row_stride, col_stride, ..dense };
         let maxima = self.trial.reserve(|scratch| scratch.words(MOST_MAXIMA));
         self.push(AuxKind::Quantize(Quantize { from, cols: COLS, format, to, scales, maxima }));

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::trial::{Trial, few_sms, values};
 use crate::ir::{Adapters, DType, Epilogue, Features, Form, Gemm, Geometry, Hints, Kernel};
 use crate::ir::{Layout, Matrix, Offsets, Operand, Operation, Placement, RankDim, Shape, Stack};
-use crate::ir::{Table, Work};
+use crate::ir::{ScaleFormat, Table, WHOLE, Work};
 
 /// More than one tile of any kernel, an empty group and a tail.
 pub(super) const BOUNDS: [usize; 4] = [0, 261, 261, 268];
@@ -94,7 +94,9 @@ fn variants(kernel: &Kernel, cases: &[(Case, Layout)], index: usize) -> Vec<Vari
         let (bias, features) =
             (kernel.input.outputs()[0], both | addressing | Features::OPERAND_LISTS);
         variants.push(Variant { output: outputs[0], bias, alpha: -0.5, keep_tail: true, features });
-        let features = both | Features::ACCUMULATE | Features::LIST;
+        let scales =
+            Features::NARROW_SCALES | Features::WIDE_COLUMN_SCALES | Features::ANY_BLOCK_COLS;
+        let features = both | scales | Features::ACCUMULATE | Features::LIST;
         variants.push(Variant {
             output: outputs[outputs.len() - 1],
             alpha: 2.0,
@@ -132,6 +134,19 @@ pub(super) fn make_list(operand: &mut Operand, ragged_stride: Option<usize>) {
     }
 }
 
+/// What those features let a kernel take in place of the scales that it lists as this pair.
+fn other_scales(mut format: ScaleFormat, features: Features, pair: usize) -> ScaleFormat {
+    if features.contains(Features::NARROW_SCALES) {
+        format.dtype = [DType::F16, DType::Bf16, DType::E8m0][pair % 3];
+    }
+    match format.block {
+        [WHOLE, 1] if features.contains(Features::WIDE_COLUMN_SCALES) => format.block[1] = N / 2,
+        [..WHOLE, _] if features.contains(Features::ANY_BLOCK_COLS) => format.split_col = N / 2,
+        _ => {}
+    }
+    format
+}
+
 fn trial(kernel: &Kernel, (case, layout): (Case, Layout), variant: Variant) -> Trial {
     let (mut trial, k) = (Trial::default(), k_for(kernel));
     let mut features = variant.features & kernel.features;
@@ -140,7 +155,9 @@ fn trial(kernel: &Kernel, (case, layout): (Case, Layout), variant: Variant) -> T
         Case::SplitK => features -= Features::LIST,
         Case::Rows(_) | Case::WeightGradient | Case::BiasGradient => {}
     }
-    let [of_a, of_b] = kernel.formats[if let Case::Rows(pair) = case { pair } else { 0 }];
+    let pair = if let Case::Rows(pair) = case { pair } else { 0 };
+    let [of_a, mut of_b] = kernel.formats[pair];
+    of_b.scales = of_b.scales.map(|listed| other_scales(listed, features, pair));
     let x = trial.operand(of_a, ([1, ROWS, k], Layout::RowMajor), values(1));
     let mut other = |shape| trial.operand(of_b, (shape, layout), values(3));
     let (form, shape, mut a, mut b) = match case {

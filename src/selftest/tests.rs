@@ -96,8 +96,9 @@ fn the_cpu_takes_a_format_and_a_row_index_for_each_operand(
     #[values(false, true)] batch_invariant: bool,
 ) {
     let (mut trial, [m, n, k]) = (Trial::default(), [6, 5, 300]);
-    let scales =
-        |block, dtype, has_zero_points| Some(ScaleFormat { dtype, block, has_zero_points });
+    let scales = |block, dtype, has_zero_points| {
+        Some(ScaleFormat { dtype, has_zero_points, ..ScaleFormat::new(block) })
+    };
     let of_a = Format { element: DType::Bf16, scales: scales([1, 32], DType::F32, false) };
     let block = if transposes_weights { [2, 64] } else { [64, 2] };
     let of_b = Format { element: DType::U8, scales: scales(block, DType::F16, true) };

@@ -84,7 +84,7 @@ impl Trial {
         };
         let mut operand = Operand::new(format.element, Placement::Stack(stack(first, rows * cols)));
         let Some(of_scales) = format.scales else { return operand };
-        let [down, across] = [rows.div_ceil(of_scales.block[0]), cols.div_ceil(of_scales.block[1])];
+        let [down, across] = of_scales.blocks((rows, cols));
         let [row_stride, col_stride] = [(0, across), (1, 1)]
             .map(|(side, stride)| if of_scales.block[side] == WHOLE { 0 } else { stride });
         let mut blocks = |dtype, values: &mut dyn Iterator<Item = f32>| {

@@ -70,7 +70,8 @@ Kernel instance(int rows) {
   Kernel kernel = describe_dense<e4m3>("", rows);
   kernel.inputs = scaled_formats(GMM_E4M3, {Scaling::kTensor, Scaling::kRow, Scaling::kBlock});
   kernel.outputs = kDtypeSet<bf16, f16, f32>;
-  kernel.features = GMM_TAKES_RAGGED_ROWS | kLinearEpilogue | GMM_TAKES_OPERAND_LISTS;
+  kernel.features =
+      GMM_TAKES_RAGGED_ROWS | kLinearEpilogue | GMM_TAKES_OPERAND_LISTS | kAnyColumnScales;
   kernel.a.layout = GMM_ROW_MAJOR;
   kernel.b.layout = GMM_COLUMN_MAJOR;
   kernel.launch = launch;

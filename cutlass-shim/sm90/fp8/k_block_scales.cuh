@@ -8,9 +8,10 @@ namespace groupmm::sm90::fp8 {
 
 static_assert(kBlockK == GMM_BLOCK && kCtaN == GMM_BLOCK, "B has one scale in a stage");
 
-// The block scale of B for this CTA's columns in the first k-block.
-__device__ inline const float* first_of_block(const Scales& scales, const Tile& tile) {
-  return &scales.of_b(tile)(0, unsigned(tile.col + cta_col()) / GMM_BLOCK);
+// The block scale of B for this CTA's columns in a k-block.
+__device__ inline const char* block_scale_address(const Scales& scales, const Tile& tile,
+                                                  int k_block) {
+  return scales.b_address(tile.group, k_block, unsigned(tile.col + cta_col()) / GMM_BLOCK);
 }
 
 // With block scales, the four lanes that hold the same rows load one k-block's scales each, four
@@ -27,7 +28,7 @@ class KBlockScales {
     const int k_block = kHasBlockScales ? position.lane % kPrefetchKBlocks : 0;
     rows_left_ = tile.m - row;
     of_rows_ = &scales.of_a(tile)(row, k_block);
-    if (kHasBlockScales) of_block_ = first_of_block(scales, tile) + k_block * scales_.b.row_stride;
+    if (kHasBlockScales) of_block_ = block_scale_address(scales, tile, k_block);
     read(tile.k);
   }
 
@@ -37,8 +38,9 @@ class KBlockScales {
                                       float (&row_scales)[2]) {
     const bool renews = kHasBlockScales && subtile == 0 && k_block % kPrefetchKBlocks == 0;
     if (renews) {
+      const float of_b = scale_value(scales_.b_dtype, bits_of_b_);
 #pragma unroll
-      for (int i = 0; i < 2 * kSubtiles; ++i) combined_[i] = of_a_[i] * of_b_;
+      for (int i = 0; i < 2 * kSubtiles; ++i) combined_[i] = of_a_[i] * of_b;
     }
 #pragma unroll
     for (int r = 0; r < 2; ++r) {
@@ -49,7 +51,7 @@ class KBlockScales {
     }
     if (renews) {
       of_rows_ += kPrefetchKBlocks * scales_.a.col_stride;
-      of_block_ += kPrefetchKBlocks * scales_.b.row_stride;
+      of_block_ += kPrefetchKBlocks * scales_.b.row_stride * scale_bytes(scales_.b_dtype);
       read(k_left - kPrefetchKBlocks * kBlockK);
     }
   }
@@ -63,6 +65,17 @@ class KBlockScales {
                  : "l"(from), "r"(int(is_there)));
   }
 
+  // Reads 1, 2 or 4 bytes, or none.
+  __device__ __forceinline__ static void read_bits(int bytes, const char* from, uint32_t& to) {
+    asm volatile(
+        "{ .reg .pred p;"
+        "  setp.eq.b32 p, %2, 4; @p ld.global.u32 %0, [%1];"
+        "  setp.eq.b32 p, %2, 2; @p ld.global.u16 %0, [%1];"
+        "  setp.eq.b32 p, %2, 1; @p ld.global.u8 %0, [%1]; }"
+        : "+r"(to)
+        : "l"(from), "r"(bytes));
+  }
+
   // Past the tile's M or K a stale scale is kept, which affects nothing that is stored.
   __device__ __forceinline__ void read(int k_left) {
     const bool has_k_block =
@@ -72,20 +85,23 @@ class KBlockScales {
       const int row = i / 2 * second_row_ + i % 2 * 8;
       read_if(has_k_block && row < rows_left_, of_rows_ + row * scales_.a.row_stride, of_a_[i]);
     }
-    if (kHasBlockScales) read_if(has_k_block, of_block_, of_b_);
+    if (kHasBlockScales)
+      read_bits(has_k_block ? scale_bytes(scales_.b_dtype) : 0, of_block_, bits_of_b_);
   }
 
   const Scales& scales_;
   const int second_row_;
   int rows_left_;
-  const float *of_rows_, *of_block_;
-  float of_a_[2 * kSubtiles] = {}, of_b_ = 0, combined_[2 * kSubtiles] = {};
+  const float* of_rows_;
+  const char* of_block_;
+  uint32_t bits_of_b_ = 0;
+  float of_a_[2 * kSubtiles] = {}, combined_[2 * kSubtiles] = {};
 };
 
 // A whole warp calls it well ahead of the consumers, so that their first loads hit L2.
 __device__ inline void prefetch_scales(const Scales& scales, const Tile& tile) {
   if (tile.k == 0 || cta_col() >= tile.n) return;
-  if (scales.scaling == Scaling::kBlock) prefetch_to_l2(first_of_block(scales, tile));
+  if (scales.scaling == Scaling::kBlock) prefetch_to_l2(block_scale_address(scales, tile, 0));
 #pragma unroll 1
   for (int row = lane(); row < tile.m; row += kWarpSize) prefetch_to_l2(&scales.of_a(tile)(row, 0));
 }

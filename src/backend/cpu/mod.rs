@@ -30,9 +30,10 @@ fn kernel(operation: Operation, formats: Vec<[Format; 2]>) -> Kernel {
     let epilogue =
         Features::OPERAND_LISTS | Features::ALPHA | Features::BIAS | Features::ACCUMULATE;
     let rows = epilogue | Features::RAGGED_ROWS | Features::GATHER | Features::SCATTER;
+    let scales = Features::NARROW_SCALES | Features::WIDE_COLUMN_SCALES | Features::ANY_BLOCK_COLS;
     let others = epilogue | Features::RAGGED_K | Features::BATCHED | Features::LIST;
     let (job, features) = match operation {
-        Operation::Gemm if is_quantised => ("", rows),
+        Operation::Gemm if is_quantised => ("", rows | scales),
         Operation::Gemm => ("", rows | others | Features::SEGMENTS),
         Operation::BiasGradient => ("bias_gradient_", others),
         Operation::SparseGemm => {
@@ -70,7 +71,7 @@ pub(crate) static CPU: LazyLock<&dyn Backend> = LazyLock::new(|| {
     use Operation::{Aux, BiasGradient, Gemm, SparseGemm};
     let for_each_type = |operation| DType::FLOATS.map(|it| kernel(operation, vec![[it.into(); 2]]));
     let plain = [Gemm, BiasGradient, Aux, SparseGemm].into_iter().flat_map(for_each_type);
-    let fp8 = DType::FP8.map(|dtype| kernel(Gemm, Scaling::ALL.map(|it| it.formats(dtype)).into()));
+    let fp8 = DType::FP8.map(|dtype| kernel(Gemm, Scaling::all_formats(dtype)));
     Box::leak(Box::new(Cpu { kernels: plain.chain(fp8).collect() }))
 });
 

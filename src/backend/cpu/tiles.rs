@@ -159,7 +159,7 @@ impl<'a> Work<'a> {
                 );
             copy.update(|value, i, j| {
                 let row = index.map_or(row + i, |index| index[row + i] as usize);
-                let (i, j) = (row / format.block[0], (col + j) / format.block[1]);
+                let [i, j] = format.place([row, col + j]);
                 (value - if format.has_zero_points { zeros.get(i, j) } else { 0.0 })
                     * scales.get(i, j)
             });

@@ -4,6 +4,7 @@ use super::abi::{self, gmm_work};
 use super::gemm::{Base, grid, table};
 use super::types::{dtype, format};
 use crate::ir::{AuxKind, DType, Indexing, Permutation, Permute, Route, Routing, Slots, Source};
+use crate::ir::{Format, Quantized};
 use crate::ir::{Table, Typed};
 
 impl Base {
@@ -93,6 +94,16 @@ impl Base {
             Source::Tokens(routing, from) => {
                 let (from, row_index) = (self.matrix(from), self.at(routing.token_of_row));
                 abi::gmm_quantize { from, row_index, ..routed(routing) }
+            }
+            Source::QuantizedTokens(routing, Quantized { elements, format: of_scales, scales }) => {
+                abi::gmm_quantize {
+                    from_format: format(Format {
+                        element: elements.dtype,
+                        scales: Some(of_scales),
+                    }),
+                    from_scales: self.matrix(scales),
+                    ..self.source(Source::Tokens(routing, elements.matrix))
+                }
             }
             Source::Activations(routing, activation) => {
                 let activation = self.activation(activation);

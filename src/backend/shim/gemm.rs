@@ -94,6 +94,7 @@ impl Base {
             Function::SigmoidWeighted { linear, cubic } => {
                 (abi::GMM_SIGMOID_WEIGHTED, linear, cubic)
             }
+            Function::SoftCappedSilu { .. } => (abi::GMM_SOFT_CAPPED_SILU, 0.0, 0.0),
             Function::Gelu => (abi::GMM_GELU, 0.0, 0.0),
             Function::Relu => (abi::GMM_RELU, 0.0, 0.0),
             Function::SquaredRelu => (abi::GMM_SQUARED_RELU, 0.0, 0.0),
@@ -103,9 +104,23 @@ impl Base {
             Gating::Halves => abi::GMM_HALVES,
             Gating::Interleaved => abi::GMM_INTERLEAVED,
         };
-        let (limit, up_offset) = (formula.limit, formula.up_offset);
+        let formula = abi::gmm_formula {
+            function,
+            gating,
+            linear,
+            cubic,
+            limit: formula.limit,
+            up_offset: formula.up_offset,
+            clamps_after: formula.clamps_after.into(),
+            gate_softcap: if let Function::SoftCappedSilu { cap } = formula.function {
+                cap
+            } else {
+                0.0
+            },
+            up_softcap: formula.up_softcap.unwrap_or(0.0),
+        };
         let forward = abi::gmm_activation {
-            formula: abi::gmm_formula { function, gating, linear, cubic, limit, up_offset },
+            formula,
             width: width as i32,
             hidden: self.matrix(hidden.unwrap_or_default()),
             ..Default::default()

@@ -25,7 +25,7 @@ macro_rules! codes {
 }
 codes!(dtype, read_dtype: DType {
     Bf16 GMM_BF16, F16 GMM_F16, F32 GMM_F32, E4m3 GMM_E4M3, E4m3Fnuz GMM_E4M3_FNUZ,
-    I32 GMM_I32, I64 GMM_I64, U8 GMM_U8
+    I32 GMM_I32, I64 GMM_I64, U8 GMM_U8, E8m0 GMM_E8M0
 });
 codes!(layout, read_layout: Layout {
     Strided GMM_STRIDED, RowMajor GMM_ROW_MAJOR, ColumnMajor GMM_COLUMN_MAJOR
@@ -55,7 +55,10 @@ assert_agree!(
     Features::ALPHA.bits() => GMM_TAKES_ALPHA, Features::BIAS.bits() => GMM_TAKES_BIAS,
     Features::ACCUMULATE.bits() => GMM_TAKES_ACCUMULATE,
     Features::SPLIT_K.bits() => GMM_TAKES_SPLIT_K,
-    Features::GATHER.bits() => GMM_TAKES_GATHER, Features::SCATTER.bits() => GMM_TAKES_SCATTER
+    Features::GATHER.bits() => GMM_TAKES_GATHER, Features::SCATTER.bits() => GMM_TAKES_SCATTER,
+    Features::NARROW_SCALES.bits() => GMM_TAKES_NARROW_SCALES,
+    Features::WIDE_COLUMN_SCALES.bits() => GMM_TAKES_WIDE_COLUMN_SCALES,
+    Features::ANY_BLOCK_COLS.bits() => GMM_TAKES_ANY_BLOCK_COLS
 );
 const _: () = assert!(size_of::<abi::gmm_entry>() == BlockRows::ENTRY_LEN * size_of::<i32>());
 const _: () = assert!(size_of::<abi::gmm_span>() == BlockRows::SPAN_LEN * size_of::<i32>());
@@ -69,6 +72,7 @@ pub(super) fn format(Format { element, scales }: Format) -> abi::gmm_format {
         block_rows: side(scales.block[0]),
         block_cols: side(scales.block[1]),
         has_zero_points: scales.has_zero_points.into(),
+        split_col: scales.split_col as u32,
         ..plain
     })
 }
@@ -79,6 +83,7 @@ fn read_format(given: abi::gmm_format) -> Result<Format, String> {
         dtype: read_dtype(given.scale)?,
         block: [given.block_rows, given.block_cols].map(side),
         has_zero_points: given.has_zero_points != 0,
+        split_col: given.split_col as usize,
     };
     Ok(Format {
         element: read_dtype(given.element)?,

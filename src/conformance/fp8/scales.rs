@@ -24,15 +24,17 @@ pub(in crate::conformance) struct Fp8 {
     pub tiny: Option<usize>,
 }
 
-/// Multiplies a row by the weights, one k-block at a time. `scales` takes a k-block and a column.
+/// Multiplies a row by the weights, `depth` of K at a time. `scales` takes such a part's number and a
+/// column.
 pub(in crate::conformance) fn scaled_sums(
     row: &[Bounds],
     (weights, cols): (&RightOperand, usize),
+    depth: usize,
     scales: impl Fn(usize, usize) -> [Bounds; 2],
 ) -> Vec<Sum> {
     let mut totals = vec![Sum::EMPTY; cols];
-    for (block, part) in row.chunks(BLOCK).enumerate() {
-        for (col, sum) in weights.sums(part, block * BLOCK).into_iter().enumerate() {
+    for (block, part) in row.chunks(depth).enumerate() {
+        for (col, sum) in weights.sums(part, block * depth).into_iter().enumerate() {
             totals[col] = totals[col].plus(sum.scaled_block(scales(block, col)));
         }
     }
@@ -121,7 +123,7 @@ impl Scales {
             let weights = RightOperand::new(gather(operands.b, &b), spec.n);
             let bias = bias.map(|(index, bias)| operands.bias[index].exact_values(&bias));
             for (i, start) in d.rows.iter().enumerate() {
-                let sums = scaled_sums(&a[i * k..][..k], (&weights, spec.n), |block, j| {
+                let sums = scaled_sums(&a[i * k..][..k], (&weights, spec.n), BLOCK, |block, j| {
                     let left = self.a.exact_value(self.place_in_a(row, block));
                     [left, self.b.exact_value(self.place_in_b(group, block, j))]
                 });

@@ -9,7 +9,6 @@ use crate::conformance::bounds::Sum;
 use crate::conformance::subject::Subject;
 use crate::conformance::workspace::Workspace;
 use crate::conformance::{Shortfall, Verdict};
-use crate::ir::BLOCK;
 use crate::{DType, Experts, Moe, MoeGradients, Operand, Options, Plan, Result};
 use crate::{Stream, Tensor, TensorMut};
 
@@ -66,8 +65,9 @@ impl Fixture {
             let dtype = layer.biases[i].map(|is_f32| if is_f32 { DType::F32 } else { layer.input });
             dtype.map(|dtype| table(dtype, &[experts, extents[i][1]])).transpose()
         };
-        let scales = |[k, n]: [usize; 2]| {
-            table(DType::F32, &[experts, k.div_ceil(BLOCK), n.div_ceil(BLOCK)])
+        let scales = |i: usize| {
+            let [down, across] = layer.blocks[i].shape(extents[i]);
+            table(layer.blocks[i].dtype, &[experts, down, across])
         };
         let gradient = |&of: &Gradient| {
             let (dtype, [first, second]) = (layer.output(), layer.weight_gradients);
@@ -91,7 +91,7 @@ impl Fixture {
             weights: [weights(0)?, weights(1)?],
             biases: [bias(0)?, bias(1)?],
             scales: match layer.fp8 {
-                Some(_) => Some([scales(extents[0])?, scales(extents[1])?]),
+                Some(_) => Some([scales(0)?, scales(1)?]),
                 None => None,
             },
             y: rows(layer.output())?,
@@ -131,7 +131,7 @@ impl Fixture {
         let rng = &mut seeds.fork();
         self.x.fill(None, |token, col| {
             let value = match layer.fp8 {
-                Some(format) => quantisable(rng, format, token, col),
+                Some(format) => quantisable(rng, format, layer.blocks[0].depth, [token, col]),
                 None => number(rng, 1, 1.0),
             };
             or_nan(has_slots[token] && layer.poisoned != Some(token), value)
@@ -257,11 +257,11 @@ impl Fixture {
 
 /// An element of `x` that quantising often changes, but whose block has a power of two for a scale
 /// and sums exactly in FP8 units. Otherwise the second GEMM's bounds would hide a fault.
-fn quantisable(rng: &mut Rng, format: DType, token: usize, col: usize) -> f32 {
+fn quantisable(rng: &mut Rng, format: DType, depth: usize, [token, col]: [usize; 2]) -> f32 {
     let unit = if format.largest() > 256.0 { 8.0 } else { 4.0 };
     let most = (format.largest() / unit) as i32;
-    let units = if col.is_multiple_of(BLOCK) { most } else { rng.i32(-most..=most) };
-    units as f32 / (16 << ((token + col / BLOCK) % 3)) as f32
+    let units = if col.is_multiple_of(depth) { most } else { rng.i32(-most..=most) };
+    units as f32 / (16 << ((token + col / depth) % 3)) as f32
 }
 
 impl Subject for Fixture {

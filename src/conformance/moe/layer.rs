@@ -2,13 +2,15 @@
 
 use fastrand::Rng;
 
+use super::activation::has_gate;
+use super::scales::Blocks;
 use crate::conformance::spec::{Arrangement, BY_COLUMNS, BY_ROWS, pick};
 use crate::{Activation, DType, Options};
 
 /// The limit is low enough that small sums pass it.
 pub(super) const GPT_OSS: Activation = Activation::GptOss { alpha: 1.702, limit: 1.5 };
 
-pub(super) const ACTIVATIONS: [Activation; 9] = [
+pub(super) const ACTIVATIONS: [Activation; 16] = [
     Activation::SwiGlu,
     Activation::Relu2,
     GPT_OSS,
@@ -18,6 +20,13 @@ pub(super) const ACTIVATIONS: [Activation; 9] = [
     Activation::Silu,
     Activation::Gelu,
     Activation::GeluTanh,
+    Activation::SwiGlu.gate_limit(1.5),
+    Activation::named("swiglu_softcap").gate_softcap(1.25).up_softcap(2.5),
+    Activation::named("swiglu_step").gate_limit(0.75),
+    Activation::named("gpt_oss_halves").gate_alpha(1.25).gate_limit(1.5),
+    Activation::named("reglu2"),
+    Activation::named("swiglu_softcap").gate_softcap(50.0),
+    Activation::named("reglu"),
 ];
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -51,8 +60,9 @@ pub(super) struct Layer {
     pub inner: usize,
     pub activation: Activation,
     pub input: DType,
-    /// The format of block-scaled weights.
+    /// The format of scaled weights, and for each GEMM their scales.
     pub fp8: Option<DType>,
+    pub blocks: [Blocks; 2],
     pub ids: DType,
     /// Of the slots' weights, and of their gradient.
     pub expert_weights: DType,
@@ -92,6 +102,7 @@ impl Layer {
             activation: Activation::SwiGlu,
             input: DType::Bf16,
             fp8: None,
+            blocks: [Blocks::USUAL; 2],
             ids: DType::I64,
             expert_weights: DType::F32,
             f32_outputs: false,
@@ -185,8 +196,7 @@ impl Layer {
 
     /// K and N of each GEMM.
     pub fn extents(&self) -> [[usize; 2]; 2] {
-        use Activation::{GeGlu, GeGluTanh, GptOss, SwiGlu};
-        let has_gate = matches!(self.activation, SwiGlu | GeGlu | GeGluTanh | GptOss { .. });
+        let has_gate = has_gate(self.activation);
         [[self.hidden, self.inner * (1 + usize::from(has_gate))], [self.inner, self.hidden]]
     }
 

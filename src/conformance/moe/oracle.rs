@@ -44,7 +44,8 @@ impl<'a> Projection<'a> {
         let (format, scales) = (layer.fp8?, &self.fixture.scales.as_ref()?[self.gemm]);
         let (mut codes, mut own_scales) = (Vec::new(), Vec::new());
         let divide = |a: f64, b: f64| f64::from(a as f32 / b as f32);
-        for block in row.chunks(BLOCK) {
+        let blocks = layer.blocks[self.gemm];
+        for block in row.chunks(blocks.depth) {
             let least = Bounds::around(block.iter().map(|v| v.low.max(-v.high))).high;
             let most = Bounds::around(block.iter().flat_map(|v| v.ends().map(f64::abs))).high;
             let scale = [least, most].map(|size| {
@@ -57,10 +58,10 @@ impl<'a> Projection<'a> {
             }));
             own_scales.push(Bounds::around(scale));
         }
-        let weights = (&self.forward, layer.extents()[self.gemm][1]);
-        Some(scaled_sums(&codes, weights, |block, col| {
-            let place = scales.place(&[self.expert, block, col / BLOCK]);
-            [own_scales[block], scales.exact_value(place)]
+        let (n, depth) = (layer.extents()[self.gemm][1], blocks.depth.min(BLOCK));
+        Some(scaled_sums(&codes, (&self.forward, n), depth, |part, col| {
+            let [down, across] = blocks.place([part * depth, col], n);
+            [own_scales[down], scales.exact_value(scales.place(&[self.expert, down, across]))]
         }))
     }
 

@@ -4,11 +4,11 @@ use std::marker::PhantomData;
 
 use super::take_typed;
 use crate::error::require;
-use crate::ir::{self, Format, Formula, Typed};
+use crate::ir::{self, Format, Formula, Gating, Typed};
 use crate::ops::product::{check_k, views};
 use crate::ops::validator::{PerGroup, Role, Validator};
 use crate::view::View;
-use crate::{Activation, DType, Error, Operand, Result, Scaling, Tensor};
+use crate::{Activation, DType, Error, Operand, Result, Tensor};
 
 /// The weights of E experts, for tokens of width H and activations of width I.
 #[derive(Debug, Clone)]
@@ -46,8 +46,22 @@ impl<'a> Experts<'a> {
         self
     }
 
-    /// The scales of FP8 weights, as [`Scaling::Block`] has them. Each GEMM's rows are then
-    /// quantised as by [`quantize_fp8`](crate::quantize_fp8). It is for inference only.
+    /// The scales of FP8 weights of `[E, K, N]`, in f32, bf16, f16 or E8M0. It is for inference only.
+    /// The shape of each says which block of weights shares a scale, with quotients rounded up:
+    ///
+    /// | Shape | One scale covers |
+    /// |---|---|
+    /// | `[E, K / b, N / b]` | b x b weights, where b is 128, 64 or 32 |
+    /// | `[E, K / b, 2, I / b]` | the same, where gates and ups have blocks apart |
+    /// | `[E, K / 32, N]` | 32 weights of one column |
+    /// | `[E, N]` or `[E, 1, N]` | a column |
+    /// | `[E, 2]` or `[E, 1, 2]` | an expert's gates, or its ups |
+    /// | `[E]`, `[E, 1]` or `[E, 1, 1]` | an expert's matrix |
+    ///
+    /// The second shape may have its last two dimensions merged, if that does not give the first.
+    ///
+    /// Each GEMM's rows are quantised as by [`quantize_fp8`](crate::quantize_fp8), with a scale for
+    /// each part of a row that the weights' scales cover along K.
     #[must_use]
     pub fn block_scales(mut self, scale_in: Tensor<'a>, scale_out: Tensor<'a>) -> Self {
         self.scales = Some([scale_in.0, scale_out.0]);
@@ -129,11 +143,11 @@ impl Experts<'_> {
                 .map(|bias| take_typed(validator, (bias_name, bias), tokens.outputs(), [count, n]));
             let (bias, mut weights, mut quantized_rows) = (bias.transpose()?, taken.operand, None);
             if let Some(scales) = &self.scales {
-                let [_, format] = Scaling::Block.scale_formats();
-                let scales =
-                    validator.scales((scale_name, &scales[index]), format, Some(count), (k, n))?;
+                let half = (index == 0 && formula.gating == Gating::Halves).then_some(inner);
+                let (format, scales) =
+                    validator.weight_scales((scale_name, &scales[index]), count, (k, n), half)?;
                 weights = weights.with_scales(format, scales);
-                quantized_rows = Some(Scaling::Block.formats(dtype)[0]);
+                quantized_rows = Some(Format::of_rows(dtype, format.block[0]));
             }
             Ok(Projection { weights, quantized_rows, k, n, bias })
         };

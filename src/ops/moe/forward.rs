@@ -43,19 +43,14 @@ impl Planner<'_> {
         let (routing, dtype, x) = (self.routing, x.dtype, self.like_x(*x));
         let activation =
             ActivationArgs { formula: *formula, width: second.k, hidden: saved, backward: None };
-        if let Some(format) = first.quantized_rows {
+        if let Some((format, next)) = first.quantized_rows.zip(second.quantized_rows) {
             let hidden = self.scratch(first.n, dtype);
             let tokens = Source::Tokens(routing, x.typed.matrix);
             let quantized = self.quantize(tokens, first.k, format, Self::rows);
             self.multiply(self.projected(quantized, first, hidden));
             let activation = ActivationArgs { hidden: Some(hidden.matrix), ..activation };
             let to = |planner: &mut Self, dtype| planner.scratch(second.k, dtype);
-            return Ok(self.quantize(
-                Source::Activations(routing, activation),
-                second.k,
-                format,
-                to,
-            ));
+            return Ok(self.quantize(Source::Activations(routing, activation), second.k, next, to));
         }
         let activations = self.scratch(second.k, dtype);
         let gathered = self.gather_for(first, x)?;

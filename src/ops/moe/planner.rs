@@ -267,7 +267,7 @@ impl<'p> Planner<'p> {
     ) -> ir::Operand {
         let of_scales = format.scales.expect("a quantised format has scales");
         let to = to(self, format.element);
-        let scales = self.scratch(cols.div_ceil(of_scales.block[1]), of_scales.dtype).matrix;
+        let scales = self.scratch(of_scales.blocks((1, cols))[1], of_scales.dtype).matrix;
         self.aux(AuxKind::Quantize(Quantize {
             from,
             cols,

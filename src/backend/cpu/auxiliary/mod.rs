@@ -135,9 +135,9 @@ impl Work {
     fn count(&self, source: &Source) -> usize {
         match source {
             Source::Rows(_, rows) => *rows,
-            Source::Tokens(routing, _) | Source::Activations(routing, _) => {
-                self.tables(routing).live_rows(routing)
-            }
+            Source::Tokens(routing, _)
+            | Source::QuantizedTokens(routing, _)
+            | Source::Activations(routing, _) => self.tables(routing).live_rows(routing),
         }
     }
 
@@ -147,6 +147,9 @@ impl Work {
             Source::Rows(from, _) => of_row(self.plain(from), row),
             Source::Tokens(routing, from) => {
                 of_row(self.plain(from), self.tables(&routing).token(row))
+            }
+            Source::QuantizedTokens(routing, from) => {
+                of_row(self.typed(from.elements), self.tables(&routing).token(row))
             }
             Source::Activations(_, activation) => {
                 let values = cols.map(|col| self.activated(&activation, row, col).value);
@@ -169,7 +172,21 @@ impl Work {
                 blocks(cols).map(|cols| largest_magnitude(self.read(from, row, cols))),
             )
         };
-        assert!(matches!(block, [WHOLE | 1, WHOLE] | [1, BLOCK]), "no kernel makes {format:?}");
+        assert!(matches!(block, [WHOLE, WHOLE] | [1, _]), "no kernel makes {format:?}");
+        let width = block[1].min(BLOCK);
+        let parts = || (0..cols).step_by(width).map(|first| first..cols.min(first + width));
+        if let Source::QuantizedTokens(routing, given) = from {
+            let given_scales = self.of(given.scales, given.format.dtype);
+            return each(rows, |row| {
+                let token = self.tables(routing).token(row);
+                for cols in parts() {
+                    let [i, j] = given.format.place([token, cols.start]);
+                    scales.set(row, cols.start / block[1], given_scales.get(i, j));
+                    let values = self.read(from, row, cols.clone());
+                    cols.zip(values).for_each(|(col, value)| to.set(row, col, value));
+                }
+            });
+        }
         if block == [WHOLE; 2] {
             let most = (0..rows).into_par_iter().map(largest_in).max_by(f32::total_cmp);
             scales.set(0, 0, scale_for(most.unwrap_or(0.0)));
@@ -178,9 +195,9 @@ impl Work {
             if block == [1, WHOLE] {
                 scales.set(row, 0, scale_for(largest_in(row)));
             }
-            for (index, cols) in blocks(cols).enumerate() {
-                let values = self.read(from, row, cols.clone());
-                if block == [1, BLOCK] {
+            for cols in parts() {
+                let (values, index) = (self.read(from, row, cols.clone()), cols.start / block[1]);
+                if block[1] != WHOLE {
                     scales.set(row, index, scale_for(largest_magnitude(values.iter().copied())));
                 }
                 let scale = scales.get(row, index);
