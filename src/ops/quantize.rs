@@ -3,7 +3,7 @@
 use super::output;
 use super::product::check_matrix;
 use super::validator::{Role, Validator};
-use crate::ir::{Aux, AuxKind, MOST_MAXIMA, Quantize, Source, Work};
+use crate::ir::{Aux, AuxKind, Format, MOST_MAXIMA, Quantize, Source, Work};
 use crate::{DType, Options, Plan, Result, Scaling, Tensor, TensorMut};
 
 /// Makes `out` and `scales` stand for `x` of `[T, K]`, as the left operand of
@@ -26,7 +26,8 @@ pub fn quantize_fp8<'a>(
     output::check_shape("out".into(), &out.0, &[rows, cols])?;
     validator.role = Role::Input(&DType::FP8);
     let to = validator.matrix("out", &out.0)?.0.matrix;
-    let ([format, _], [of_x, _]) = (scaling.formats(out.dtype()), scaling.scale_formats());
+    let [of_x, _] = scaling.scale_formats();
+    let format = Format { element: out.dtype(), scales: Some(of_x) };
     let scales = validator.scales(("scales", &scales.0), of_x, None, (rows, cols))?.first;
     validator.check_overlap(inputs)?;
 

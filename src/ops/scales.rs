@@ -1,10 +1,11 @@
 //! Quantised operands, and the scales that give them their values.
 
 use super::product::{check_matrix, views};
+use super::routing::{take_column, take_typed};
 use super::validator::{Role, Validator};
 use super::{Groups, Product};
 use crate::error::{refuse, require};
-use crate::ir::{Extent, Matrix, ScaleFormat, Shape, Stack, WHOLE};
+use crate::ir::{Extent, Matrix, ScaleFormat, Shape, Stack, Typed, WHOLE};
 use crate::view::View;
 use crate::{DType, Operand, Result, Scaling, Tensor};
 
@@ -91,6 +92,40 @@ impl Validator {
         ];
         let scales = Stack { first: Matrix::at(view.address, strides), group_stride: stride(0) };
         Ok((ScaleFormat { dtype: view.dtype, block, ..format }, scales))
+    }
+
+    /// Takes the scales of FP8 tokens of that shape, as a matrix with a row for each token. Their
+    /// blocks are no narrower than `finest`.
+    pub fn token_scales(
+        &mut self,
+        named @ (name, view): (&'static str, &View),
+        tokens: &[usize],
+        finest: usize,
+    ) -> Result<(ScaleFormat, Typed)> {
+        let (&hidden, rows) = tokens.split_last().expect("tokens have a width");
+        let format = |block| ScaleFormat { dtype: view.dtype, ..ScaleFormat::new(block) };
+        if view.has_shape(&[]) || view.has_shape(&[1]) {
+            self.take_among(name.into(), view, &DType::SCALES)?;
+            return Ok((format([WHOLE; 2]), Matrix::at(view.address, [0; 2]).typed(view.dtype)));
+        }
+        if view.has_shape(rows) {
+            return Ok((format([1, WHOLE]), take_column(self, named, &DType::SCALES, rows)?));
+        }
+        let widths = ScaleFormat::SIDES.into_iter().filter(|&side| side >= finest);
+        let formats = [WHOLE].into_iter().chain(widths).map(|width| format([1, width]));
+        let shape = |format: ScaleFormat| [rows, &format.blocks((1, hidden))[1..]].concat();
+        let Some(found) = formats.clone().find(|&format| view.has_shape(&shape(format))) else {
+            let blocks = formats
+                .skip(1)
+                .map(|it| format!(", or {:?} for blocks of {}", shape(it), it.block[1]));
+            refuse!(
+                "`{name}` has shape {:?}, but beside these `scale_in` it must be [], or {rows:?} for \
+                 each token{}",
+                view.shape(),
+                String::from_iter(blocks)
+            );
+        };
+        Ok((found, take_typed(self, named, &DType::SCALES, shape(found))?))
     }
 
     /// Takes the scales of a matrix of that extent, or with `groups` of so many.

@@ -90,6 +90,10 @@ pub(super) struct CheckedExperts {
 }
 
 impl Experts<'_> {
+    pub(super) fn are_fp8(&self) -> bool {
+        self.scales.is_some()
+    }
+
     /// Checks them for `x`, which the validator has taken: its type, and its width.
     pub(super) fn take(
         &self,
@@ -98,7 +102,7 @@ impl Experts<'_> {
         hidden: usize,
     ) -> Result<CheckedExperts> {
         let formula = self.activation.formula()?;
-        let dtypes: &[_] = if self.scales.is_some() { &DType::FP8 } else { &DType::FLOATS };
+        let dtypes: &[_] = if self.are_fp8() { &DType::FP8 } else { &DType::FLOATS };
         validator.role = Role::Input(dtypes);
         let mut take = |name, weights: &Operand<View>| {
             let dtype = weights.as_slice().first().map(|view| view.dtype);
@@ -108,7 +112,7 @@ impl Experts<'_> {
                 return Err(Error::InvalidType(format!("`{name}` is {dtype}, but {rule}")));
             }
             let mut taken = validator.per_group(name, weights, 3)?;
-            if dtype.is_none() && self.scales.is_some() {
+            if dtype.is_none() && !dtypes.contains(&tokens) {
                 taken.operand.format.element = dtypes[0];
             }
             Ok(taken)

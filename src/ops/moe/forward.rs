@@ -3,8 +3,8 @@
 use super::Moe;
 use super::planner::Planner;
 use crate::error::require;
-use crate::ir::{self, ActivationArgs, Matrix, Source, Typed, unweighted};
-use crate::{Options, Plan, Result, TensorMut};
+use crate::ir::{self, ActivationArgs, Matrix, Quantized, Source, Typed, unweighted};
+use crate::{DType, Options, Plan, Result, TensorMut};
 
 impl<'a> Moe<'a> {
     /// Writes the layer's result to `y` of [`Moe::result_shape`], which has the type of `x` or is f32.
@@ -19,6 +19,10 @@ impl<'a> Moe<'a> {
         options: &Options,
     ) -> Result<Plan<'a>> {
         require!(!options.accumulate, "`accumulate` is set, but only a layer's gradients take it");
+        if DType::FP8.contains(&self.x.dtype) {
+            require!(self.x_scale.is_some(), "`x` is {}, so it needs `x_scale`", self.x.dtype);
+            self.dtype = if y.dtype() == DType::F16 { DType::F16 } else { DType::Bf16 };
+        }
         let (y, saved) = self.take_outputs(options, |layer| {
             let y = layer.take_rows(("y", &y.0), &layer.y_shape())?;
             Ok((y, saved.map(|saved| layer.take_saved(&saved.0)).transpose()?))
@@ -30,7 +34,7 @@ impl<'a> Moe<'a> {
 impl Planner<'_> {
     /// The steps of the current chunk. `y` is the whole layer's.
     fn forward(&mut self, y: Typed, saved: Option<Matrix>) -> Result<()> {
-        let (layer, rows) = (self.layer, unweighted(self.layer.x.dtype));
+        let (layer, rows) = (self.layer, unweighted(self.layer.dtype));
         self.route(rows);
         let activations = self.activations(saved)?;
         self.project_to_tokens(activations, &layer.second, rows, self.like_y(y, true));
@@ -40,12 +44,18 @@ impl Planner<'_> {
     /// Rows in, the first GEMM and the activation. It returns the second GEMM's operand.
     fn activations(&mut self, saved: Option<Matrix>) -> Result<ir::Operand> {
         let Moe { first, second, formula, x, .. } = self.layer;
-        let (routing, dtype, x) = (self.routing, x.dtype, self.like_x(*x));
+        let (routing, dtype, x) = (self.routing, self.layer.dtype, self.like_x(*x));
         let activation =
             ActivationArgs { formula: *formula, width: second.k, hidden: saved, backward: None };
         if let Some((format, next)) = first.quantized_rows.zip(second.quantized_rows) {
             let hidden = self.scratch(first.n, dtype);
-            let tokens = Source::Tokens(routing, x.typed.matrix);
+            let tokens = match self.layer.x_scale {
+                None => Source::Tokens(routing, x.typed.matrix),
+                Some((format, scales)) => {
+                    let (elements, scales) = (x.typed, self.chunk_of(scales).matrix);
+                    Source::QuantizedTokens(routing, Quantized { elements, format, scales })
+                }
+            };
             let quantized = self.quantize(tokens, first.k, format, Self::rows);
             self.multiply(self.projected(quantized, first, hidden));
             let activation = ActivationArgs { hidden: Some(hidden.matrix), ..activation };

@@ -16,10 +16,10 @@ use smallvec::SmallVec;
 
 use super::product::check_matrix;
 use super::routing::{take_column, take_expert_map, take_ids, take_typed};
-use super::validator::Validator;
+use super::validator::{Role, Validator};
 use super::{Groups, output};
 use crate::error::{refuse, require};
-use crate::ir::{Formula, Matrix, Offsets, Slots, Typed};
+use crate::ir::{Formula, Matrix, Offsets, ScaleFormat, Slots, Typed};
 use crate::view::View;
 use crate::{DType, Error, Options, Result, Tensor};
 
@@ -57,6 +57,10 @@ const NO_FP8_GRADIENTS: &str = "FP8 gradients are not supported; FP8 weights are
 pub struct Moe<'a> {
     validator: Validator,
     x: Typed,
+    /// Those of an `x` that is FP8.
+    x_scale: Option<(ScaleFormat, Typed)>,
+    /// What the first GEMM's result and the activations are rounded to: that of `x`, unless it is FP8.
+    dtype: DType,
     form: Form,
     /// Tokens x top_k.
     weights: Option<Typed>,
@@ -136,13 +140,17 @@ impl<'a> Moe<'a> {
 
     /// It has no routing yet.
     fn take(x: &View, experts: &Experts<'a>) -> Result<Self> {
-        let mut validator = Validator::default();
+        let is_fp8 = experts.are_fp8() && DType::FP8.contains(&x.dtype);
+        let mut validator =
+            Validator::for_role(Role::Input(if is_fp8 { &DType::FP8 } else { &DType::FLOATS }));
         let (rows, (tokens, hidden)) = validator.matrix("x", x)?;
         let CheckedExperts { count, first, second, formula } =
             experts.take(&mut validator, x.dtype, hidden)?;
         Ok(Self {
             validator,
             x: rows,
+            x_scale: None,
+            dtype: if is_fp8 { DType::Bf16 } else { x.dtype },
             form: Form::Sorted(Offsets::None),
             weights: None,
             tokens,
@@ -167,6 +175,24 @@ impl<'a> Moe<'a> {
     /// `expert_ids`, or without those that of `x` less its last dimension.
     pub fn with_expert_weights(mut self, expert_weights: Tensor<'a>) -> Result<Self> {
         self.weights = Some(self.take_per_slot(("expert_weights", &expert_weights.0))?);
+        Ok(self)
+    }
+
+    /// The scales of an `x` that is already in the FP8 type of the weights. They are f32, bf16, f16 or
+    /// E8M0, and have the shape `[]` or `[1]` for all of `x`, `[T]` or `[T, 1]` for each token, or
+    /// `[T, ⌈H / b⌉]` for blocks of b. That is 128, 64 or 32, and no less than the scales of `w_in`
+    /// cover along H. `[E, capacity]` stands for `[T]` where `x` has it.
+    ///
+    /// The result may then be bf16, f16 or f32. The layer rounds to f16 for an f16 one, and else to bf16.
+    pub fn with_x_scale(mut self, x_scale: Tensor<'a>) -> Result<Self> {
+        let is_fp8 = DType::FP8.contains(&self.x.dtype);
+        let Some(of_rows) = self.first.quantized_rows.and_then(|it| it.scales).filter(|_| is_fp8)
+        else {
+            let rule = format!("`x` is {}, but only an FP8 one takes `x_scale`", self.x.dtype);
+            return Err(Error::InvalidType(rule));
+        };
+        let (named, shape) = (("x_scale", &x_scale.0), self.x_shape());
+        self.x_scale = Some(self.validator.token_scales(named, &shape, of_rows.block[1])?);
         Ok(self)
     }
 

@@ -59,7 +59,7 @@ impl<'p> Planner<'p> {
             tokens: 0..0,
             routing: Routing::default(),
             rows: None,
-            widest: layer.x.dtype,
+            widest: layer.dtype,
         }
     }
 
@@ -141,7 +141,7 @@ impl<'p> Planner<'p> {
 
     pub fn aux(&mut self, kind: AuxKind) {
         self.works.push(Work::Aux(Aux {
-            dtype: self.layer.x.dtype,
+            dtype: self.layer.dtype,
             kind,
             max_sms: self.hints.max_sms,
         }));
@@ -247,7 +247,7 @@ impl<'p> Planner<'p> {
         tokens: Tokens,
     ) {
         // With no experts there is no GEMM, which would zero the tail.
-        if self.layer.experts > 0 && self.are_rows(tokens, self.layer.x.dtype) {
+        if self.layer.experts > 0 && self.are_rows(tokens, self.layer.dtype) {
             let mut gemm = self.projected(a, projection, tokens.typed);
             gemm.epilogue.keep_tail = self.keep_tail;
             return self.multiply(gemm);
