@@ -267,7 +267,9 @@ impl<'p> Planner<'p> {
     ) -> ir::Operand {
         let of_scales = format.scales.expect("a quantised format has scales");
         let to = to(self, format.element);
-        let scales = self.scratch(of_scales.blocks((1, cols))[1], of_scales.dtype).matrix;
+        let dense = self.scratch(of_scales.blocks((1, cols))[1], of_scales.dtype).matrix;
+        let [row_stride, col_stride] = of_scales.strides([dense.row_stride, 1].into_iter());
+        let scales = Matrix { row_stride, col_stride, ..dense };
         self.aux(AuxKind::Quantize(Quantize {
             from,
             cols,
