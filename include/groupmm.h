@@ -197,6 +197,10 @@ typedef enum groupmm_pass { GROUPMM_FORWARD = 1, GROUPMM_BACKWARD = 2 } groupmm_
  * the second GEMM's output, but in F16 the routing weight is applied first. A slot whose id is
  * negative, or E or more, belongs to an expert on another rank, and adds nothing.
  *
+ * In place of `expert_ids`, one of `offs`, `sizes` and `counts` may describe tokens that are
+ * already in their experts' order. Each then has one slot. Tokens of no expert may hold anything.
+ * Their rows of `y` and `dx` are zeroed, or left alone with `keep_tail`.
+ *
  * The activations have a width of I. W is 2 I with a gate, and else I. A pass ignores the fields
  * that are only the other's, so one struct serves both. */
 typedef struct groupmm_moe {
@@ -204,24 +208,64 @@ typedef struct groupmm_moe {
   groupmm_pass pass;
   groupmm_device device;
   groupmm_activation activation;
-  float gate_alpha, gate_limit;              /* 0, or for GROUPMM_GPT_OSS such as 1.702 and 7 */
-  groupmm_tensor x;                          /* [T, H] */
-  groupmm_tensor expert_ids, expert_weights; /* [T, top_k]: I32 or I64, and BF16, F16 or F32 */
-  groupmm_operand w_in, w_out;               /* [E, H, W] and [E, I, H] */
-  groupmm_tensor bias_in, bias_out;          /* [E, W] and [E, H]; each may be left as zeros */
+  float gate_alpha, gate_limit; /* 0, or for GROUPMM_GPT_OSS such as 1.702 and 7 */
+  groupmm_tensor x;             /* [T, H], or with `counts` [E, capacity, H] */
+  /* [T, top_k]: I32 or I64, and BF16, F16 or F32. Without ids, the weights have the shape of `x`
+   * less H. If they are left as zeros, each is 1. */
+  groupmm_tensor expert_ids, expert_weights;
+  groupmm_operand w_in, w_out;      /* [E, H, W] and [E, I, H] */
+  groupmm_tensor bias_in, bias_out; /* [E, W] and [E, H]; each may be left as zeros */
   /* The block scales of FP8 weights, or left as zeros. Those are for inference only. */
   groupmm_tensor scale_in, scale_out;
   /* [T * top_k, W], in the type of `x`. The forward pass writes it for the backward one, unless it
    * is left as zeros. */
   groupmm_tensor saved;
-  groupmm_tensor y;  /* the forward pass writes it: [T, H] */
+  groupmm_tensor y;  /* the forward pass writes it, in the shape of `x` */
   groupmm_tensor dy; /* the backward pass reads it: the gradient of `y`, in the type of `x` */
   /* The backward pass writes those that are set, each in the shape of its input. With `accumulate`,
    * it adds to the last four. */
   groupmm_tensor dx, d_expert_weights;
   groupmm_operand dw_in, dw_out;
   groupmm_tensor d_bias_in, d_bias_out;
+  /* Integers that make id i name the expert `expert_map[i]`, or left as zeros. An id that is
+   * negative or past its end names an expert on another rank. */
+  groupmm_tensor expert_map;
+  /* [E]: where each expert's tokens end, how many it has, or how many of its capacity it uses. */
+  groupmm_tensor offs, sizes, counts;
+  int32_t groups_on_host; /* for those three, as in groupmm_problem */
+  /* If set, `y` and `dy` are [T, top_k, H]: each slot's weighted row, or zeros, with no sum. */
+  int32_t is_unsummed;
+  /* If not 0, it replaces the usual bound on the workspace. A forward pass with ids that saves
+   * nothing works in as few chunks of tokens as fit. Any other is refused if it needs more. */
+  size_t workspace_limit;
 } groupmm_moe;
+
+typedef enum groupmm_routing_step {
+  /* Sorts the slots of `expert_ids` stably by expert, under any `expert_map`. It writes `offs`,
+   * `row_of_slot`, and `row_experts` if that is set. The other steps read the first two. */
+  GROUPMM_SORT = 1,
+  GROUPMM_GATHER = 2,  /* makes each of `rows` its token times its slot's weight */
+  GROUPMM_COMBINE = 3, /* makes each of `tokens` the weighted sum of its rows */
+  /* Makes each of `d_expert_weights` the dot product of its slot's token and row. */
+  GROUPMM_WEIGHTS_GRADIENT = 4
+} groupmm_routing_step;
+
+/* The steps of a layer, for code that runs its own between them. A gather and a combine are each
+ * other's gradient. The row of a slot whose expert is on another rank lies past the last offset. It
+ * is gathered as zeros, and never read. A step ignores the fields that are only the others'. */
+typedef struct groupmm_routing {
+  size_t struct_size;
+  groupmm_routing_step step;
+  groupmm_device device;
+  int32_t reserved;
+  groupmm_tensor expert_ids, expert_weights, expert_map; /* as in groupmm_moe */
+  groupmm_tensor offs;        /* [E], I32: where each expert's rows end */
+  groupmm_tensor row_of_slot; /* [T, top_k], I32 */
+  groupmm_tensor row_experts; /* [T * top_k], I32: each row's expert, or E past the last offset */
+  /* [T, H] and [T * top_k, H]. The one that is written has the other's type, or is F32. */
+  groupmm_tensor tokens, rows;
+  groupmm_tensor d_expert_weights;
+} groupmm_routing;
 
 /* Which blocks a sparse tensor stores. That is [batch, blocks, block, block], and stands for
  * [batch, heads, rows * block, cols * block]. */
@@ -277,7 +321,8 @@ typedef struct groupmm_sparse {
 /* clang-format off */
 #define GROUPMM_MOE_INIT \
   {sizeof(groupmm_moe), {}, {}, {}, 0, 0, {}, {}, {}, {}, {}, {}, {}, {}, {}, \
-   {}, {}, {}, {}, {}, {}, {}, {}, {}}
+   {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, 0, 0, 0}
+#define GROUPMM_ROUTING_INIT {sizeof(groupmm_routing), {}, {}, 0, {}, {}, {}, {}, {}, {}, {}, {}, {}}
 #define GROUPMM_INDEXING_INIT {sizeof(groupmm_indexing), {}, {}, {}, {}}
 #define GROUPMM_SPARSE_INIT {sizeof(groupmm_sparse), {}, {}, {}, {}, {}, {}, 0, 0}
 /* clang-format on */
@@ -286,6 +331,7 @@ typedef struct groupmm_sparse {
 #define GROUPMM_SEGMENTS_INIT {.struct_size = sizeof(groupmm_segments)}
 #define GROUPMM_QUANTIZATION_INIT {.struct_size = sizeof(groupmm_quantization)}
 #define GROUPMM_MOE_INIT {.struct_size = sizeof(groupmm_moe)}
+#define GROUPMM_ROUTING_INIT {.struct_size = sizeof(groupmm_routing)}
 #define GROUPMM_INDEXING_INIT {.struct_size = sizeof(groupmm_indexing)}
 #define GROUPMM_SPARSE_INIT {.struct_size = sizeof(groupmm_sparse)}
 #endif
@@ -342,6 +388,17 @@ groupmm_status groupmm_moe_workspace_bytes(const groupmm_moe* moe, const groupmm
                                            size_t* bytes);
 groupmm_status groupmm_moe_run(const groupmm_moe* moe, const groupmm_options* options,
                                void* workspace, size_t workspace_bytes, void* stream);
+
+/* Says which kernel each step of the pass gets, and why. As snprintf does, it writes at most
+ * `*bytes` to `report`, which ends in a zero. It then sets `*bytes` to the size of the whole. */
+groupmm_status groupmm_moe_explain(const groupmm_moe* moe, const groupmm_options* options,
+                                   char* report, size_t* bytes);
+
+/* For a step of a routing. It refuses `alpha`, `accumulate` and `keep_tail`. */
+groupmm_status groupmm_routing_workspace_bytes(const groupmm_routing* routing,
+                                               const groupmm_options* options, size_t* bytes);
+groupmm_status groupmm_routing_run(const groupmm_routing* routing, const groupmm_options* options,
+                                   void* workspace, size_t workspace_bytes, void* stream);
 
 /* The size of a layout's tables. It does not read `tables`. */
 groupmm_status groupmm_layout_bytes(const groupmm_layout* layout, size_t* bytes);

@@ -4,6 +4,7 @@
 mod arguments;
 mod fp8;
 mod moe;
+mod routing;
 mod segments;
 mod sizes;
 mod sparse;
@@ -85,6 +86,7 @@ macro_rules! export {
 export!(groupmm_problem, arguments::plan, groupmm_workspace_bytes, groupmm_run);
 export!(groupmm_segments, segments::plan, groupmm_segments_workspace_bytes, groupmm_segments_run);
 export!(groupmm_moe, moe::plan, groupmm_moe_workspace_bytes, groupmm_moe_run);
+export!(groupmm_routing, routing::plan, groupmm_routing_workspace_bytes, groupmm_routing_run);
 export!(
     groupmm_quantization,
     fp8::plan_quantization,
@@ -105,6 +107,32 @@ export!(
     groupmm_sparse_run,
     &mut None
 );
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn groupmm_moe_explain(
+    moe: *const groupmm_moe,
+    options: *const groupmm_options,
+    report: *mut c_char,
+    bytes: *mut usize,
+) -> groupmm_status {
+    // SAFETY: the header asks for a struct that describes live memory, and for `*bytes` at `report`.
+    // `store` has found that `bytes` is not null.
+    guard(|| unsafe {
+        store("bytes", bytes, || {
+            let steps = moe::plan(moe, options)?.explain_steps();
+            let text = String::from_iter(steps.iter().map(|step| format!("{step}\n")));
+            if let Some(room) = bytes.read_unaligned().checked_sub(1) {
+                if report.is_null() {
+                    return Err(null("report"));
+                }
+                let len = text.len().min(room);
+                report.copy_from_nonoverlapping(text.as_ptr().cast(), len);
+                report.add(len).write(0);
+            }
+            Ok(text.len() + 1)
+        })
+    })
+}
 
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn groupmm_layout_bytes(

@@ -1,8 +1,10 @@
 //! Reads the header's struct for a layer of experts.
 
-use groupmm::{Activation, Device, Experts, Moe, MoeGradients, Plan, Result, raw};
+use groupmm::{Activation, Device, Experts, Groups, Moe, MoeGradients, Plan, Result, raw};
 
-use crate::arguments::{device_from, invalid, is_absent, operand, optional, options, tensor};
+use crate::arguments::{
+    device_from, invalid, is_absent, is_set, operand, optional, options, tensor,
+};
 use crate::sizes::sized;
 use crate::types::*;
 
@@ -52,6 +54,44 @@ unsafe fn experts<'a>(given: &groupmm_moe, device: Device) -> Result<Experts<'a>
 }
 
 /// # Safety
+/// As for [`raw::tensor`], of the layer's inputs.
+unsafe fn layer<'a>(given: &groupmm_moe, device: Device) -> Result<Moe<'a>> {
+    // SAFETY: the caller's promise.
+    let input = |name, given, device| unsafe { tensor(name, given, device, raw::tensor) };
+    // SAFETY: the caller's promise.
+    let (x, experts) = (input("x", &given.x, device)?, unsafe { experts(given, device) }?);
+    let place = if given.groups_on_host != 0 { Device::cpu() } else { device };
+    let mut moe = match [&given.expert_ids, &given.offs, &given.sizes, &given.counts].map(is_set) {
+        [_, false, false, false] if given.groups_on_host != 0 => {
+            invalid("`groups_on_host` is set, but `offs`, `sizes` and `counts` are not")
+        }
+        [_, false, false, false] => {
+            Moe::unweighted(x, &experts, input("expert_ids", &given.expert_ids, device)?)
+        }
+        [false, true, false, false] => {
+            Moe::sorted(x, &experts, Groups::offsets(input("offs", &given.offs, place)?))
+        }
+        [false, false, true, false] => {
+            Moe::sorted(x, &experts, Groups::sizes(input("sizes", &given.sizes, place)?))
+        }
+        [false, false, false, true] => {
+            Moe::batched(x, &experts, input("counts", &given.counts, place)?)
+        }
+        _ => invalid("set only one of `expert_ids`, `offs`, `sizes` and `counts`"),
+    }?;
+    if is_set(&given.expert_weights) {
+        moe = moe.with_expert_weights(input("expert_weights", &given.expert_weights, device)?)?;
+    }
+    if is_set(&given.expert_map) {
+        moe = moe.with_expert_map(input("expert_map", &given.expert_map, device)?)?;
+    }
+    if given.workspace_limit != 0 {
+        moe = moe.with_workspace_limit(given.workspace_limit);
+    }
+    if given.is_unsummed != 0 { moe.unsummed() } else { Ok(moe) }
+}
+
+/// # Safety
 /// As for [`raw::tensor_mut`], of each gradient that is set.
 unsafe fn gradients<'a>(given: &groupmm_moe, device: Device) -> Result<MoeGradients<'a>> {
     // SAFETY: the caller's promise.
@@ -82,12 +122,7 @@ pub unsafe fn plan<'a>(
         let (given, options) = (sized("moe", given)?, options(settings)?);
         let device = device_from(given.device)?;
         let input = |name, given| tensor(name, given, device, raw::tensor);
-        let moe = Moe::new(
-            input("x", &given.x)?,
-            &experts(&given, device)?,
-            input("expert_ids", &given.expert_ids)?,
-            input("expert_weights", &given.expert_weights)?,
-        )?;
+        let moe = layer(&given, device)?;
         match given.pass {
             GROUPMM_FORWARD => {
                 let y = tensor("y", &given.y, device, raw::tensor_mut)?;

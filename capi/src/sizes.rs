@@ -40,7 +40,10 @@ growing! {
     groupmm_problem { bias, sizes, offs, groups_on_host, scale_a, scale_b, scaling; reserved }
     groupmm_segments { ids, ranks, scales, tables_on_host; reserved }
     groupmm_quantization { ; scales }
-    groupmm_moe { dy, dx, d_expert_weights, dw_in, dw_out, d_bias_in, d_bias_out; d_bias_out }
+    groupmm_moe {
+        dy, dx, d_expert_weights, dw_in, dw_out, d_bias_in, d_bias_out, expert_map; workspace_limit
+    }
+    groupmm_routing { ; d_expert_weights }
     groupmm_indexing { ; columns }
     groupmm_sparse { is_transposed; reserved }
 }

@@ -246,8 +246,46 @@ pub struct groupmm_moe {
     pub dw_out: groupmm_operand,
     pub d_bias_in: groupmm_tensor,
     pub d_bias_out: groupmm_tensor,
+    pub expert_map: groupmm_tensor,
+    pub offs: groupmm_tensor,
+    pub sizes: groupmm_tensor,
+    pub counts: groupmm_tensor,
+    pub groups_on_host: i32,
+    pub is_unsummed: i32,
+    pub workspace_limit: usize,
 }
 impl Default for groupmm_moe {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub const GROUPMM_SORT: groupmm_routing_step = 1;
+pub const GROUPMM_GATHER: groupmm_routing_step = 2;
+pub const GROUPMM_COMBINE: groupmm_routing_step = 3;
+pub const GROUPMM_WEIGHTS_GRADIENT: groupmm_routing_step = 4;
+pub type groupmm_routing_step = ::std::os::raw::c_uint;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct groupmm_routing {
+    pub struct_size: usize,
+    pub step: groupmm_routing_step,
+    pub device: groupmm_device,
+    pub reserved: i32,
+    pub expert_ids: groupmm_tensor,
+    pub expert_weights: groupmm_tensor,
+    pub expert_map: groupmm_tensor,
+    pub offs: groupmm_tensor,
+    pub row_of_slot: groupmm_tensor,
+    pub row_experts: groupmm_tensor,
+    pub tokens: groupmm_tensor,
+    pub rows: groupmm_tensor,
+    pub d_expert_weights: groupmm_tensor,
+}
+impl Default for groupmm_routing {
     fn default() -> Self {
         let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
         unsafe {

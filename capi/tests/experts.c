@@ -124,8 +124,104 @@ static void test_an_earlier_size(void) {
   EXPECT(run_layer(&moe, NULL) == GROUPMM_OK);
   memcpy(whole, y, sizeof whole);
   y[0] = y[1] = 0;
+  END_BEFORE(moe, expert_map);
+  EXPECT(run_layer(&moe, NULL) == GROUPMM_OK && !memcmp(whole, y, sizeof whole));
+  y[0] = y[1] = 0;
   END_BEFORE(moe, dy);
   EXPECT(run_layer(&moe, NULL) == GROUPMM_OK && !memcmp(whole, y, sizeof whole));
+}
+
+static void test_a_map_without_weights_or_a_sum(void) {
+  int64_t map[] = {1, 0};
+  float rows[4];
+  groupmm_moe moe = layer();
+  moe.expert_map = typed(GROUPMM_I64, dense(map, 1, 2, 1, 1));
+  EXPECT(run_layer(&moe, NULL) == GROUPMM_OK);
+  HOLDS(y, 62, 8);
+  moe.expert_weights = moe.dy, moe.is_unsummed = 1, moe.y = dense(rows, 3, 2, 2, 1);
+  EXPECT(run_layer(&moe, NULL) == GROUPMM_OK);
+  HOLDS(rows, 4, 30, 8, 0);
+}
+
+static void test_sorted_and_batched_rows(void) {
+  int32_t ends[] = {1, 2}, counts[] = {0, 1};
+  const groupmm_tensor none = {0};
+  groupmm_options options = GROUPMM_OPTIONS_INIT;
+  groupmm_moe moe = layer();
+  moe.offs = typed(GROUPMM_I32, dense(ends, 1, 2, 1, 1));
+  FAILS(run_layer(&moe, NULL), INVALID_ARGUMENT, "only one of `expert_ids`");
+  moe.expert_ids = none, moe.expert_weights = dense(weights, 1, 2, 1, 1), moe.groups_on_host = 1;
+  EXPECT(run_layer(&moe, NULL) == GROUPMM_OK);
+  HOLDS(y, 15, 16);
+
+  moe.offs = moe.expert_weights = none, moe.sizes = typed(GROUPMM_I32, dense(counts, 1, 2, 1, 1));
+  EXPECT(run_layer(&moe, NULL) == GROUPMM_OK);
+  HOLDS(y, 4, 0);
+
+  moe.counts = moe.sizes, moe.sizes = none, options.keep_tail = 1;
+  moe.x = dense(x, 3, 2, 1, 1), moe.y = dense(y, 3, 2, 1, 1);
+  EXPECT(run_layer(&moe, &options) == GROUPMM_OK);
+  HOLDS(y, 4, 8);
+  counts[0] = 2;
+  FAILS(run_layer(&moe, NULL), INVALID_ARGUMENT, "past the capacity of 1");
+}
+
+static void test_a_workspace_limit_and_the_report(void) {
+  enum { kTokens = 500 };
+  static float many[kTokens];
+  static char report[1 << 14];
+  size_t whole = 0, limited = 0, bytes = 0;
+  groupmm_moe moe = layer();
+  moe.x.shape[0] = moe.expert_ids.shape[0] = moe.expert_weights.shape[0] = kTokens;
+  moe.x.strides[0] = moe.expert_ids.strides[0] = moe.expert_weights.strides[0] = 0;
+  moe.y = dense(many, 2, kTokens, 1, 1);
+  EXPECT(groupmm_moe_workspace_bytes(&moe, NULL, &whole) == GROUPMM_OK);
+  moe.workspace_limit = sizeof workspace;
+  EXPECT(groupmm_moe_workspace_bytes(&moe, NULL, &limited) == GROUPMM_OK && limited < whole);
+  EXPECT(run_layer(&moe, NULL) == GROUPMM_OK && many[0] == 23 && many[kTokens - 1] == 23);
+  moe.workspace_limit = 100;
+  FAILS(run_layer(&moe, NULL), INVALID_ARGUMENT, "limited to 100 bytes");
+
+  moe = layer();
+  EXPECT(groupmm_moe_explain(&moe, NULL, NULL, &bytes) == GROUPMM_OK && bytes <= sizeof report);
+  FAILS(groupmm_moe_explain(&moe, NULL, NULL, &bytes), INVALID_ARGUMENT, "`report` is NULL");
+  EXPECT(groupmm_moe_explain(&moe, NULL, report, &bytes) == GROUPMM_OK);
+  EXPECT(strlen(report) + 1 == bytes && strstr(report, "combining"));
+  bytes = 5;
+  EXPECT(groupmm_moe_explain(&moe, NULL, report, &bytes) == GROUPMM_OK && !strcmp(report, "sort"));
+}
+
+static groupmm_status run_step(groupmm_routing* routing, groupmm_routing_step step) {
+  size_t bytes = 0;
+  routing->step = step;
+  groupmm_routing_workspace_bytes(routing, NULL, &bytes);
+  EXPECT(bytes <= sizeof workspace);
+  return groupmm_routing_run(routing, NULL, workspace, bytes, NULL);
+}
+
+static void test_the_steps_of_a_routing(void) {
+  int32_t map[] = {1, 0}, offs[2], row_of_slot[4], row_experts[4];
+  float tokens[] = {1, 2}, rows[4], d_weights[4];
+  groupmm_routing routing = GROUPMM_ROUTING_INIT;
+  routing.device.runtime = GROUPMM_CPU;
+  routing.expert_ids = layer().expert_ids, routing.expert_weights = layer().expert_weights;
+  routing.expert_map = typed(GROUPMM_I32, dense(map, 1, 2, 1, 1));
+  routing.offs = typed(GROUPMM_I32, dense(offs, 1, 2, 1, 1));
+  routing.row_of_slot = typed(GROUPMM_I32, dense(row_of_slot, 2, 2, 2, 1));
+  routing.row_experts = typed(GROUPMM_I32, dense(row_experts, 1, 4, 1, 1));
+  routing.tokens = dense(tokens, 2, 2, 1, 1), routing.rows = dense(rows, 2, 4, 1, 1);
+  routing.d_expert_weights = dense(d_weights, 2, 2, 2, 1);
+  EXPECT(run_step(&routing, GROUPMM_SORT) == GROUPMM_OK);
+  HOLDS(offs, 1, 3);
+  HOLDS(row_of_slot, 1, 0, 2, 3);
+  HOLDS(row_experts, 0, 1, 1, 2);
+  EXPECT(run_step(&routing, GROUPMM_GATHER) == GROUPMM_OK);
+  HOLDS(rows, 2, 0.5, 2, 0);
+  EXPECT(run_step(&routing, GROUPMM_WEIGHTS_GRADIENT) == GROUPMM_OK);
+  HOLDS(d_weights, 0.5, 2, 4, 0);
+  EXPECT(run_step(&routing, GROUPMM_COMBINE) == GROUPMM_OK);
+  HOLDS(tokens, 4.25, 2);
+  FAILS(run_step(&routing, (groupmm_routing_step)0), INVALID_ARGUMENT, "`step` is 0");
 }
 
 static void test_fp8_weights(void) {
@@ -206,6 +302,10 @@ int main(void) {
   test_training();
   test_activations();
   test_an_earlier_size();
+  test_a_map_without_weights_or_a_sum();
+  test_sorted_and_batched_rows();
+  test_a_workspace_limit_and_the_report();
+  test_the_steps_of_a_routing();
   test_fp8_weights();
   test_refused_layers();
   test_fp8_gemms(GROUPMM_E4M3, 448, 0x38);

@@ -170,7 +170,6 @@ class ExpertParallel(nn.Module):
         share = len(self.local_experts)
         experts = torch.arange(share, device=counts.device).repeat(self.ranks)
         experts = experts.repeat_interleave(counts.flatten(), output_size=len(arrived))
-        ids, ones = experts.unsqueeze(1), arrived.new_ones(len(arrived), 1)
         # Weighting may bring a result into the range of f16, so it stays in f32 until then.
         dtype = torch.float32 if arrived.dtype == torch.float16 else None
-        return moe(arrived, self.w_in, self.w_out, ids, ones, out_dtype=dtype)
+        return moe(arrived, self.w_in, self.w_out, experts.unsqueeze(1), out_dtype=dtype)

@@ -1,6 +1,8 @@
 //! What all calls share: their options, their output and their launch.
 #![allow(unsafe_code)]
 
+use std::ops::Range;
+
 use groupmm::{DType, Operand, Options, Plan, raw};
 use pyo3::intern;
 use pyo3::prelude::*;
@@ -79,16 +81,25 @@ pub fn output<'py>(
 }
 
 /// Runs the plan on PyTorch's current stream for the device of `like`.
-pub fn launch(mut plan: Plan<'_>, like: &Held<'_>) -> PyResult<()> {
+pub fn launch(plan: Plan<'_>, like: &Held<'_>) -> PyResult<()> {
+    launch_in(plan, like, None)
+}
+
+/// The same in the caller's workspace, if there is one: its addresses on that device.
+pub fn launch_in(mut plan: Plan<'_>, like: &Held<'_>, given: Option<Range<usize>>) -> PyResult<()> {
     if dry_run::is_active() {
         return Ok(());
     }
     let py = like.object.py();
     let torch = Torch::get(py)?;
-    let (stream, bytes) = (torch.current_stream(like)?, plan.workspace_bytes());
-    let storage = (bytes > 0).then(|| torch.workspace(like, bytes)).transpose()?;
-    let address = |storage: &Object<'_>| storage.call_method0(intern!(py, "data_ptr"))?.extract();
-    let workspace = storage.as_ref().map_or(Ok(0), address)?;
+    let (stream, needed) = (torch.current_stream(like)?, plan.workspace_bytes());
+    let storage =
+        (given.is_none() && needed > 0).then(|| torch.workspace(like, needed)).transpose()?;
+    let (workspace, bytes) = match (given, &storage) {
+        (Some(given), _) => (given.start, given.len()),
+        (_, Some(storage)) => (storage.call_method0(intern!(py, "data_ptr"))?.extract()?, needed),
+        _ => (0, 0),
+    };
     // SAFETY: the stream is the device's current one. PyTorch reuses the workspace only
     // later on that stream, or keeps it in the pool of a graph that is being captured.
     py.detach(|| unsafe {

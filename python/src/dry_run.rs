@@ -15,7 +15,7 @@ struct Addresses {
 }
 
 /// Past any memory that a process has.
-const FIRST_ADDRESS: usize = 1 << 58;
+pub const FIRST_ADDRESS: usize = 1 << 58;
 const ALIGNMENT: usize = 256;
 
 thread_local! {

@@ -1,13 +1,17 @@
 //! `moe` and `quantize_fp8`, from Python's arguments to their launch.
 
-use groupmm::{Activation, DType, Experts, Moe, MoeGradients, Operand, Options};
+use std::ops::Range;
+use std::slice;
+
+use groupmm::{Activation, DType, Experts, Groups, Moe, MoeGradients, Operand, Options, Plan};
+use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
-use crate::call::{is_fp8, launch, options, output_dtype};
-use crate::errors::{bad_type, bad_value, raise};
+use crate::call::{is_fp8, launch, launch_in, options, output, output_dtype};
+use crate::errors::{bad_type, bad_value, raise, raise_as};
 use crate::field::{Field, field};
-use crate::gemm::SCALINGS;
+use crate::gemm::{Explanation, SCALINGS, Table, describe};
 use crate::tensors::{Held, Object, Torch, map_each};
 
 fn activation(call: &Object<'_>) -> PyResult<Activation> {
@@ -27,18 +31,66 @@ fn activation(call: &Object<'_>) -> PyResult<Activation> {
     field!(call, "activation").pick(&known)
 }
 
-/// Lends the checked layer, with `x`, to `finish`.
+/// The addresses of the call's own workspace, if it has one. Python has checked that tensor.
+fn workspace(call: &Object<'_>) -> PyResult<Option<Range<usize>>> {
+    let given = field!(call, "workspace");
+    let Some(Field { value, .. }) = given.given() else { return Ok(None) };
+    let address: usize = value.call_method0(intern!(call.py(), "data_ptr"))?.extract()?;
+    Ok(Some(address..address + field!(call, "workspace_limit").value.extract::<usize>()?))
+}
+
+/// The core first sees a workspace at the launch, so this refuses one that an operand reaches into.
+fn check_apart(workspace: &Range<usize>, name: &str, operand: &[Held<'_>]) -> PyResult<()> {
+    let overlaps =
+        |span: Range<usize>| span.start.max(workspace.start) < span.end.min(workspace.end);
+    match operand.iter().map(Held::span).any(overlaps) {
+        true => Err(bad_value(format!("`workspace` overlaps `{name}`"))),
+        false => Ok(()),
+    }
+}
+
+/// A checked layer, and what its launch needs.
+struct Layer<'a, 'py> {
+    moe: Moe<'a>,
+    options: Options,
+    x: &'a Held<'py>,
+    workspace: Option<Range<usize>>,
+}
+
 fn with_layer<'py, R>(
     call: &Object<'py>,
-    finish: impl FnOnce(Moe<'_>, &Options, &Held<'py>) -> PyResult<R>,
+    finish: impl FnOnce(Layer<'_, 'py>) -> PyResult<R>,
 ) -> PyResult<R> {
-    let (x, ids) = (field!(call, "x").tensor()?, field!(call, "expert_ids").tensor()?);
-    let weights = field!(call, "expert_weights").tensor()?;
-    let (w_in, w_out) = (field!(call, "w_in").operand()?, field!(call, "w_out").operand()?);
-    let bias_in = field!(call, "bias_in").optional_tensor()?;
-    let bias_out = field!(call, "bias_out").optional_tensor()?;
-    let scale_in = field!(call, "scale_in").optional_tensor()?;
-    let scale_out = field!(call, "scale_out").optional_tensor()?;
+    let workspace = workspace(call)?;
+    let apart = |name, operand: &[Held<'_>]| {
+        workspace.as_ref().map_or(Ok(()), |workspace| check_apart(workspace, name, operand))
+    };
+    let optional = |field: Field<'py>| {
+        let held = field.optional_tensor()?;
+        apart(field.name, held.as_slice()).map(|()| held)
+    };
+    let operand = |field: Field<'py>| {
+        let held = field.operand()?;
+        apart(field.name, held.as_slice()).map(|()| held)
+    };
+    let table = |field: Field<'py>| {
+        let table = field.given().map(Table::read).transpose()?;
+        if let Some(Table::Tensor(held)) = &table {
+            apart(field.name, slice::from_ref(held))?;
+        }
+        Ok::<_, PyErr>(table)
+    };
+    let (x, ids) = (field!(call, "x").tensor()?, optional(field!(call, "expert_ids"))?);
+    apart("x", slice::from_ref(&x))?;
+    let weights = optional(field!(call, "expert_weights"))?;
+    let (w_in, w_out) = (operand(field!(call, "w_in"))?, operand(field!(call, "w_out"))?);
+    let bias_in = optional(field!(call, "bias_in"))?;
+    let bias_out = optional(field!(call, "bias_out"))?;
+    let scale_in = optional(field!(call, "scale_in"))?;
+    let scale_out = optional(field!(call, "scale_out"))?;
+    let expert_map = optional(field!(call, "expert_map"))?;
+    let (offs, sizes) = (table(field!(call, "offs"))?, table(field!(call, "sizes"))?);
+    let counts = table(field!(call, "counts"))?;
 
     let (w_in, w_out) = (map_each(&w_in, Held::input)?, map_each(&w_out, Held::input)?);
     let mut experts = Experts::new(w_in, w_out, activation(call)?);
@@ -53,23 +105,102 @@ fn with_layer<'py, R>(
         (None, None) => experts,
         _ => return Err(bad_value("pass both `scale_in` and `scale_out`, or neither")),
     };
-    let layer = Moe::new(x.input()?, &experts, ids.input()?, weights.input()?).map_err(raise)?;
-    finish(layer, &options(call, Some(&x))?, &x)
+
+    let (options, rows) = (options(call, Some(&x))?, x.input()?);
+    let mut moe = match (&ids, &offs, &sizes, &counts) {
+        (Some(_), None, None, None) if options.keep_tail => {
+            return Err(bad_value("`keep_tail` is set, but a layer with `expert_ids` has no tail"));
+        }
+        (Some(ids), None, None, None) => Moe::unweighted(rows, &experts, ids.input()?),
+        (None, Some(offs), None, None) => {
+            Moe::sorted(rows, &experts, Groups::offsets(offs.tensor()?))
+        }
+        (None, None, Some(sizes), None) => {
+            Moe::sorted(rows, &experts, Groups::sizes(sizes.tensor()?))
+        }
+        (None, None, None, Some(counts)) => Moe::batched(rows, &experts, counts.tensor()?),
+        _ => {
+            return Err(bad_value("pass exactly one of `expert_ids`, `offs`, `sizes` and `counts`"));
+        }
+    }
+    .map_err(raise)?;
+    if let Some(weights) = &weights {
+        moe = moe.with_expert_weights(weights.input()?).map_err(raise)?;
+    }
+    if let Some(map) = &expert_map {
+        moe = moe.with_expert_map(map.input()?).map_err(raise)?;
+    }
+    if !field!(call, "combine").value.is_truthy()? {
+        if ids.is_none() {
+            return Err(bad_value(
+                "`combine` is false, but only `expert_ids` give slots to combine",
+            ));
+        }
+        moe = moe.unsummed().map_err(raise)?;
+    }
+    if let Some(limit) = field!(call, "workspace_limit").convert("a number of bytes")? {
+        moe = moe.with_workspace_limit(limit);
+    }
+    finish(Layer { moe, options, x: &x, workspace })
+}
+
+fn plan_forward<'a>(
+    (moe, options): (Moe<'a>, &Options),
+    y: &'a Held<'_>,
+    saved: Option<&'a Held<'_>>,
+) -> PyResult<Plan<'a>> {
+    let plan = moe.forward(y.output()?, saved.map(Held::output).transpose()?, options);
+    plan.map_err(|error| raise_as(error, &[("y", "out")]))
+}
+
+/// The call's `out`, or else a new result.
+fn result<'py>(call: &Object<'py>, layer: &Layer<'_, 'py>) -> PyResult<Held<'py>> {
+    let Operand::One(y) = output(call, &Operand::One(layer.moe.result_shape()), Some(layer.x))?.1
+    else {
+        return Err(bad_type("`out` must be a tensor, not a list"));
+    };
+    if let Some(workspace) = &layer.workspace {
+        check_apart(workspace, "out", slice::from_ref(&y))?;
+    }
+    Ok(y)
 }
 
 /// Returns the result, and if the call `saves`, what the backward pass needs.
 #[pyfunction]
 pub fn moe<'py>(call: &Object<'py>) -> PyResult<(Object<'py>, Option<Object<'py>>)> {
-    with_layer(call, |layer, options, x| {
+    with_layer(call, |layer| {
         let (torch, saves) = (Torch::get(call.py())?, field!(call, "saves").value.is_truthy()?);
-        let dtype = output_dtype(call, Some(x))?.unwrap_or(x.dtype);
-        let y = torch.empty(x, x.shape(), dtype)?;
-        let saved = saves.then(|| torch.empty(x, &layer.saved_shape(), x.dtype)).transpose()?;
-        let plan =
-            layer.forward(y.output()?, saved.as_ref().map(Held::output).transpose()?, options);
-        launch(plan.map_err(raise)?, x)?;
+        let (y, Layer { moe, options, x, workspace }) = (result(call, &layer)?, layer);
+        let saved = saves.then(|| torch.empty(x, &moe.saved_shape(), x.dtype)).transpose()?;
+        launch_in(plan_forward((moe, &options), &y, saved.as_ref())?, x, workspace)?;
         Ok((y.object, saved.map(|saved| saved.object)))
     })
+}
+
+/// Lends `read` the plan of a forward pass, for which nothing is allocated.
+fn inspect<R>(call: &Object<'_>, read: fn(&Plan<'_>) -> R) -> PyResult<R> {
+    with_layer(call, |layer| {
+        let (x, saves) = (layer.x, field!(call, "saves").value.is_truthy()?);
+        let y = match field!(call, "out").given() {
+            Some(_) => result(call, &layer)?,
+            None => {
+                let dtype = output_dtype(call, Some(x))?.unwrap_or(x.dtype);
+                Torch::placeholder(x, 0, &layer.moe.result_shape(), dtype)
+            }
+        };
+        let saved = saves.then(|| Torch::placeholder(x, 1, &layer.moe.saved_shape(), x.dtype));
+        Ok(read(&plan_forward((layer.moe, &layer.options), &y, saved.as_ref())?))
+    })
+}
+
+#[pyfunction]
+pub fn explain_moe(call: &Object<'_>) -> PyResult<Explanation> {
+    inspect(call, describe)
+}
+
+#[pyfunction]
+pub fn moe_workspace_bytes(call: &Object<'_>) -> PyResult<usize> {
+    inspect(call, |plan| plan.workspace_bytes())
 }
 
 /// `gradients` holds the tensors to write to, by the names of the layer's inputs.
@@ -91,8 +222,8 @@ pub fn moe_backward<'py>(call: &Object<'py>, gradients: &Bound<'py, PyDict>) -> 
             _ => return Err(bad_value(format!("a layer has no such gradient of `{name}`"))),
         }
     }
-    with_layer(call, |layer, options, x| {
-        launch(layer.backward(dy.input()?, saved.input()?, wanted, options).map_err(raise)?, x)
+    with_layer(call, |Layer { moe, options, x, .. }| {
+        launch(moe.backward(dy.input()?, saved.input()?, wanted, &options).map_err(raise)?, x)
     })
 }
 

@@ -22,13 +22,13 @@ fn operand_names(form: &str) -> &'static [(&'static str, &'static str); 2] {
 }
 
 /// Offsets or sizes.
-enum Table<'py> {
+pub enum Table<'py> {
     Tensor(Held<'py>),
     Integers(Vec<i64>),
 }
 
 impl<'py> Table<'py> {
-    fn read(field: &Field<'py>) -> PyResult<Self> {
+    pub fn read(field: &Field<'py>) -> PyResult<Self> {
         if field.is_tensor()? {
             return field.tensor().map(Self::Tensor);
         }
@@ -38,7 +38,7 @@ impl<'py> Table<'py> {
         field.convert(kind).map(Self::Integers)
     }
 
-    fn tensor(&self) -> PyResult<Tensor<'_>> {
+    pub fn tensor(&self) -> PyResult<Tensor<'_>> {
         match self {
             Self::Tensor(held) => held.input(),
             Self::Integers(integers) => Ok(integers.into()),
@@ -115,21 +115,22 @@ pub fn multiply<'py>(call: &Object<'py>, has_scales: bool) -> PyResult<Object<'p
 }
 
 /// The fields of `groupmm.torch.Explanation`.
-type Explanation = (&'static str, String, bool, bool, usize, String);
+pub type Explanation = (&'static str, String, bool, bool, usize, String);
+
+/// The kernel is that of the plan's first GEMM. The rest covers all of its steps.
+pub fn describe(plan: &Plan<'_>) -> Explanation {
+    let (choice, steps) = (plan.explain(), plan.explain_steps());
+    (
+        choice.kernel.name.as_str(),
+        choice.reason,
+        choice.kernel.is_tuned,
+        steps.iter().any(|step| step.is_fallback),
+        plan.workspace_bytes(),
+        Vec::from_iter(steps.iter().map(ToString::to_string)).join("\n"),
+    )
+}
 
 #[pyfunction]
 pub fn explain(call: &Object<'_>, has_scales: bool) -> PyResult<Explanation> {
-    let describe = |plan: Plan<'_>, _: Option<&Held<'_>>| {
-        let choice = plan.explain();
-        let report = choice.to_string();
-        Ok((
-            choice.kernel.name.as_str(),
-            choice.reason,
-            choice.kernel.is_tuned,
-            choice.is_fallback,
-            plan.workspace_bytes(),
-            report,
-        ))
-    };
-    with_plan(call, has_scales, describe).map(|(_, fields)| fields)
+    with_plan(call, has_scales, |plan, _| Ok(describe(&plan))).map(|(_, fields)| fields)
 }

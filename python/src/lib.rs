@@ -6,6 +6,7 @@ mod errors;
 mod experts;
 mod field;
 mod gemm;
+mod routing;
 mod segments;
 mod sparse;
 mod tensors;
@@ -37,9 +38,11 @@ mod _native {
     #[pymodule_export]
     use super::dry_run::dry_run;
     #[pymodule_export]
-    use super::experts::{moe, moe_backward, quantize};
+    use super::experts::{explain_moe, moe, moe_backward, moe_workspace_bytes, quantize};
     #[pymodule_export]
     use super::gemm::{explain, multiply};
+    #[pymodule_export]
+    use super::routing::{permute, sort_slots};
     #[pymodule_export]
     use super::segments::segments;
     #[pymodule_export]

@@ -3,6 +3,7 @@
 #![allow(unsafe_code)]
 
 use std::fmt;
+use std::ops::Range;
 
 use groupmm::{
     BackendKind, DType, Device, Error, MAX_DIMENSION, MAX_GROUPS, Operand, Tensor, TensorMut, raw,
@@ -76,6 +77,14 @@ pub struct Held<'py> {
     strides: SmallVec<[usize; 4]>,
 }
 
+fn dense_strides(shape: &[usize]) -> SmallVec<[usize; 4]> {
+    let mut strides = SmallVec::from_elem(1, shape.len());
+    for axis in (1..shape.len()).rev() {
+        strides[axis - 1] = shape[axis].saturating_mul(strides[axis]);
+    }
+    strides
+}
+
 fn lengths(tuple: &Object<'_>) -> PyResult<SmallVec<[usize; 4]>> {
     tuple.cast::<PyTuple>()?.iter_borrowed().map(|length| length.extract()).collect()
 }
@@ -103,9 +112,8 @@ fn type_rule(Name(name, _): Name, dtype: &Object<'_>) -> &'static str {
         "w_in" | "w_out" | "mat_b" if is_packed => {
             "MXFP4 and other packed weights are not supported"
         }
-        "offs" | "sizes" | "ids" | "ranks" | "expert_ids" | "row_starts" | "columns" => {
-            "must be int32 or int64"
-        }
+        "offs" | "sizes" | "ids" | "ranks" | "counts" | "expert_ids" | "expert_map"
+        | "row_starts" | "columns" => "must be int32 or int64",
         _ if name.starts_with("scale") => "must be float32",
         _ => "matrices must be bfloat16, float16 or float32, or with scales FP8 E4M3",
     }
@@ -251,11 +259,25 @@ impl Torch {
             Some(address) => address,
             None => self.methods.data_ptr.bind(py).call1((&object,))?.extract()?,
         };
-        let mut strides = SmallVec::from_elem(1, shape.len());
-        for axis in (1..shape.len()).rev() {
-            strides[axis - 1] = shape[axis].saturating_mul(strides[axis]);
-        }
-        Ok(Held { object, address, dtype, shape: shape.into(), strides, ..*like })
+        Ok(Held {
+            object,
+            address,
+            dtype,
+            shape: shape.into(),
+            strides: dense_strides(shape),
+            ..*like
+        })
+    }
+
+    /// A dense output for a plan that never runs. It has no memory, and each `index` lies apart.
+    pub fn placeholder<'py>(
+        like: &Held<'py>,
+        index: usize,
+        shape: &[usize],
+        dtype: DType,
+    ) -> Held<'py> {
+        let (object, address) = (like.object.clone(), dry_run::FIRST_ADDRESS * (index + 1));
+        Held { object, address, dtype, shape: shape.into(), strides: dense_strides(shape), ..*like }
     }
 
     /// Bytes from PyTorch's allocator, on the device of `like`. Storage costs half of a tensor.
@@ -310,6 +332,17 @@ impl Held<'_> {
             self.shape.swap(rows, rows + 1);
             self.strides.swap(rows, rows + 1);
         }
+    }
+
+    /// From its first byte to the end of its last element.
+    pub fn span(&self) -> Range<usize> {
+        let reaches = self
+            .shape
+            .iter()
+            .zip(&self.strides)
+            .map(|(len, stride)| Some(len.checked_sub(1)? * stride));
+        let len = reaches.sum::<Option<usize>>().map_or(0, |reach| reach + 1);
+        self.address..self.address + len * self.dtype.bytes()
     }
 
     pub fn is_on_cpu(&self) -> bool {

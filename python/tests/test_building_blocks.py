@@ -40,7 +40,60 @@ def test_the_sort_is_stable_and_puts_other_ids_last():
     assert routing.offs.tolist() == [2, 2, 4]
     assert routing.row_experts.tolist() == [0, 0, 2, 2, 3, 3]
     assert routing.offs.dtype == routing.row_experts.dtype == torch.int32
-    assert routing.gather(torch.arange(3.0)[:, None])[:4, 0].tolist() == [0, 2, 0, 1]
+    assert routing.gather(torch.arange(3.0)[:, None])[:, 0].tolist() == [0, 2, 0, 1, 0, 0]
+    assert routing.row_of_slot.tolist() == [[2, 0], [4, 3], [1, 5]]
+
+
+def test_a_map_renames_the_ids_and_leaves_negative_ones_foreign(device):
+    ids, table = (torch.tensor(x, device=device) for x in ([[2, -1], [0, 3], [1, 2]], [1, -1, 0]))
+    routing = Routing(ids, 2, expert_map=table)
+    assert routing.offs.tolist() == [2, 3]
+    assert routing.row_experts[routing.row_of_slot].tolist() == [[0, 2], [1, 2], [2, 0]]
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_the_steps_have_two_derivatives_and_ignore_foreign_slots(device, dtype):
+    ids = torch.tensor([[0, 2], [-1, 7], [1, -1]], device=device)
+    routing, is_local = Routing(ids, 3), (ids >= 0) & (ids < 3)
+
+    def ours(x, before, after):
+        rows = routing.gather(x, before.where(is_local, torch.nan))
+        is_tail = (routing.row_experts == 3).unsqueeze(1)
+        return routing.combine(
+            rows.masked_fill(is_tail, torch.nan), after.where(is_local, torch.nan)
+        )
+
+    def derivatives(function):
+        y = function(*leaves)
+        first = torch.autograd.grad(y, leaves, torch.ones_like(y), create_graph=True)
+        return y, first, torch.autograd.grad(sum(g.sum() for g in first), leaves)
+
+    leaves = [integers(3, n, device=device, dtype=dtype, grad=True) for n in (2, 2, 2)]
+    expected = derivatives(lambda x, a, b: x * (a * b * is_local).sum(1, keepdim=True))
+    torch.testing.assert_close(derivatives(ours), expected, rtol=0, atol=0)
+
+
+def test_a_gather_keeps_no_tokens():
+    kept, x = [], torch.ones(4, 8, requires_grad=True)
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: kept.append(t) or t, lambda t: t):
+        routing = Routing(torch.zeros(4, 2, dtype=torch.int32), 1)
+        routing.combine(routing.gather(x))
+    assert {tensor.dtype for tensor in kept} == {torch.int32}
+
+
+def test_a_graph_replays_the_steps_with_new_ids(gpu):
+    def steps():
+        routing = Routing(ids, 3)
+        y = routing.combine(routing.gather(x), weights)
+        return y, *torch.autograd.grad(y.sum(), [x, weights])
+
+    ids, graph = torch.zeros(700, 2, dtype=torch.int64, device=gpu), torch.cuda.CUDAGraph()
+    x, weights = (integers(700, n, device=gpu, grad=True) for n in (24, 2))
+    with torch.cuda.graph(graph):
+        found = steps()
+    ids.random_(-1, 4)
+    graph.replay()
+    torch.testing.assert_close(found, steps(), rtol=0, atol=0)
 
 
 @pytest.mark.parametrize(("tokens", "top_k", "experts"), [(0, 2, 2), (3, 0, 2), (3, 2, 0)])
@@ -61,8 +114,8 @@ X, IDS = torch.ones(4, 8), torch.zeros(4, 2, dtype=torch.int64)
         (lambda: Routing(IDS.float(), 2), TypeError, "`expert_ids` is torch.float32"),
         (lambda: Routing(IDS[0], 2), ValueError, "`expert_ids` has shape"),
         (lambda: Routing(IDS, -1), ValueError, "`experts` is -1"),
-        (lambda: Routing(IDS, 2).gather(X.T), ValueError, r"`x` .* begin with \[4\]"),
-        (lambda: Routing(IDS, 2).combine(X, X[:, :2]), ValueError, r"`y` .* begin with \[8\]"),
+        (lambda: Routing(IDS, 2).gather(X.T), ValueError, r"`x` .* must be \[4, 4\]"),
+        (lambda: Routing(IDS, 2).combine(X, X[:, :2]), ValueError, r"`y` .* must be \[8, 8\]"),
         (lambda: Routing(IDS, 2).combine(X.T, X[:, :1]), ValueError, "`expert_weights` has"),
         (lambda: bias_gradient(X), ValueError, "`dy`"),
         (lambda: bias_gradient([X], [4]), ValueError, "`dy` is a list"),

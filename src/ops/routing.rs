@@ -201,41 +201,43 @@ impl<'a> Routing<'a> {
         Ok((take_typed(&mut self.validator, named, &DType::FLOATS, [rows, cols])?, cols))
     }
 
-    /// Makes each of `rows` `[T * top_k, H]` its token of `x` `[T, H]`, times its slot's weight. They
-    /// have the type of `x`, or are f32.
+    /// Makes each of `rows` `[T * top_k, H]` its token of `tokens` `[T, H]`, times its slot's weight.
+    /// They have the tokens' type, or are f32.
     pub fn gather(
         mut self,
-        x: Tensor<'a>,
+        tokens: Tensor<'a>,
         rows: TensorMut<'a>,
         options: &Options,
     ) -> Result<Plan<'a>> {
         let permutation = self.permutation;
-        let (tokens, cols) = self.take_first(("x", &x.0), permutation.tokens)?;
+        let (tokens, cols) = self.take_first(("tokens", &tokens.0), permutation.tokens)?;
         let (inputs, shape) = (self.validator.regions.len(), [permutation.slots(), cols]);
-        let rows = take_typed(&mut self.validator, ("rows", &rows.0), x.dtype().outputs(), shape)?;
+        let rows =
+            take_typed(&mut self.validator, ("rows", &rows.0), tokens.dtype.outputs(), shape)?;
         let kind = AuxKind::Gather(Permute { permutation, cols, tokens, rows });
-        plan(self.validator, inputs, (x.dtype(), kind), options)
+        plan(self.validator, inputs, (tokens.dtype, kind), options)
     }
 
-    /// Makes each token of `y` `[T, H]` the weighted sum of its `rows`, in the order of its slots and
-    /// in f32. It has their type, or is f32.
+    /// Makes each of `tokens` `[T, H]` the weighted sum of its `rows`, in the order of its slots and
+    /// in f32. They have the rows' type, or are f32.
     pub fn combine(
         mut self,
         rows: Tensor<'a>,
-        y: TensorMut<'a>,
+        tokens: TensorMut<'a>,
         options: &Options,
     ) -> Result<Plan<'a>> {
         let permutation = self.permutation;
         let (rows, cols) = self.take_first(("rows", &rows.0), permutation.slots())?;
         let (inputs, shape) = (self.validator.regions.len(), [permutation.tokens, cols]);
-        let tokens = take_typed(&mut self.validator, ("y", &y.0), rows.dtype.outputs(), shape)?;
+        let tokens =
+            take_typed(&mut self.validator, ("tokens", &tokens.0), rows.dtype.outputs(), shape)?;
         let kind = AuxKind::Combine(Permute { permutation, cols, tokens, rows });
         plan(self.validator, inputs, (rows.dtype, kind), options)
     }
 
     /// Writes the routing weights' gradient: for each slot, the dot product of its token of `tokens`
-    /// and its row of `rows`. For a combine those are the gradient of `y` and its rows. For a gather
-    /// they are `x` and the gradient of its rows. The rows have the tokens' type, or are f32.
+    /// and its row of `rows`. One of the two is a gather's or a combine's input, and the other
+    /// is the gradient of its output. The rows have the tokens' type, or are f32.
     pub fn weights_gradient(
         mut self,
         tokens: Tensor<'a>,

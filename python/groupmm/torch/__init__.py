@@ -21,7 +21,7 @@ from ._autocast import compute_dtype
 from ._block_layout import BlockLayout
 from ._fp8 import fp8_grouped_mm, quantize_fp8
 from ._grouped import Explanation, bias_gradient, explain, grouped_mm, grouped_wgrad, list_mm
-from ._moe import moe
+from ._moe import explain_moe, moe, moe_workspace_bytes
 from ._routing import Routing
 from ._segment_call import WeightPointers
 from ._segments import lora, segment_mm
@@ -37,12 +37,14 @@ __all__ = [
     "dds",
     "dsd",
     "explain",
+    "explain_moe",
     "fp8_grouped_mm",
     "grouped_mm",
     "grouped_wgrad",
     "list_mm",
     "lora",
     "moe",
+    "moe_workspace_bytes",
     "quantize_fp8",
     "sdd",
     "segment_mm",

@@ -144,7 +144,7 @@ def _describe(operand: Operand) -> tuple[_Layouts, Any, bool, Sequence[Tensor]]:
     return layouts, dtype, any(x.requires_grad for x in operand), operand
 
 
-def _copied(table: Any) -> list[int] | None:
+def copied_table(table: Any) -> list[int] | None:
     """An entry may be a tensor, which can change too, and which a later read would wait for."""
     if table is None:
         return None
@@ -160,7 +160,7 @@ def save(ctx: Any, call: Gemm, _: Any) -> None:
     # Each operand is needed only for the other's gradient. Saving the offsets catches a later
     # change to them, and a list of them is copied.
     table = call.sizes if call.offs is None else call.offs
-    table, copied = (table, None) if isinstance(table, Tensor) else (None, _copied(table))
+    table, copied = (table, None) if isinstance(table, Tensor) else (None, copied_table(table))
     ctx.state = kind_of(call), call.options, dtype, like_a, like_b, call.offs is None, copied
     ctx.save_for_backward(*(b if wants_a else ()), *(a if wants_b else ()), table)
 

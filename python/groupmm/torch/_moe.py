@@ -1,146 +1,55 @@
-"""A whole layer of experts. Its backward pass is one more call, which has no gradient itself."""
+"""The public functions that make a `Layer`."""
 
+import inspect
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .. import _native
 from .._errors import ArgumentValueError
-from .._pytorch import dense
-from . import _moe_f32, _overrides
-from ._autocast import cast_bias, cast_operand
-from ._call import OPTIONS_SCHEMA, Options, as_list, mapped, stack_shape, tensors_of
-from ._fp8 import refuse_fp8
-from ._op import Gradients, Op
+from ._call import Options, as_list, require_tensors
+from ._grouped import Explanation
+from ._moe_op import Layer, as_it_would_run, run
 
 
-class Layer(NamedTuple):
-    x: Tensor
-    w_in: Any
-    w_out: Any
-    expert_ids: Tensor
-    expert_weights: Tensor
-    bias_in: Tensor | None
-    bias_out: Tensor | None
-    scale_in: Tensor | None
-    scale_out: Tensor | None
-    activation: str
-    gate_alpha: float | None
-    gate_limit: float | None
-    out_dtype: torch.dtype | None
-    options: Options
-    # Whether the forward pass also returns `saved`, the rows that the backward pass needs.
-    saves: bool = False
-    # Only the backward pass has these. `wanted` has a flag for each of `_INPUTS`.
-    dy: Any = None
-    saved: Any = None
-    wanted: Sequence[bool] = ()
+def _bytes_of(workspace: Tensor, x: Tensor) -> int:
+    require_tensors(x=x, workspace=workspace)
+    if workspace.device != x.device:
+        raise ArgumentValueError(f"`workspace` is on {workspace.device}, but `x` is on {x.device}")
+    if not workspace.is_contiguous():
+        raise ArgumentValueError("`workspace` has gaps or repeats, but must be contiguous")
+    return workspace.numel() * workspace.element_size()
 
 
-_ARGUMENTS = (
-    "Tensor[] x, Tensor[] expert_weights, Tensor[] w_in, Tensor[] w_out, Tensor[] bias_in, "
-    "Tensor[] bias_out, Tensor expert_ids, Tensor? scale_in, Tensor? scale_out, int lists, "
-    f"str activation, float? gate_alpha, float? gate_limit, ScalarType? out_dtype, {OPTIONS_SCHEMA}"
-)
-_INPUTS = "x", "expert_weights", "w_in", "w_out", "bias_in", "bias_out"
-
-
-def _results(call: Layer) -> tuple[Tensor, Tensor]:
-    saved_shape = (call.expert_ids.numel(), stack_shape(call.w_in)[-1]) if call.saves else (0,)
-    return call.x.new_empty(call.x.shape, dtype=call.out_dtype), call.x.new_empty(saved_shape)
-
-
-def _autocast(call: Layer) -> Layer:
-    operands = {name: cast_operand(getattr(call, name)) for name in ("x", "w_in", "w_out")}
-    biases = {name: cast_bias(getattr(call, name)) for name in ("bias_in", "bias_out")}
-    return call._replace(**operands, **biases)
-
-
-def _for_training(call: Layer) -> Layer:
-    if call.scale_in is not None and call.scale_out is not None:
-        refuse_fp8(call)
-    return call._replace(saves=True)
-
-
-def _save(ctx: Any, call: Layer, result: tuple[Tensor, Tensor]) -> None:
-    if call.scale_out is not None:  # a traced program has not been through `_for_training`
-        refuse_fp8(call)
-    _FORWARD.save_call(ctx, call, result[1] if call.saves else None)
-
-
-def _gradients(ctx: Any, wanted: list[str], dy: Tensor) -> Gradients:
-    call, saved = _FORWARD.saved_call(ctx)
-    if saved is None:  # it was traced without gradients
-        with torch.no_grad():
-            saved = _FORWARD.run(call._replace(saves=True))[1]
-    flags = [name in wanted for name in _INPUTS]
-    found = iter(_BACKWARD.run(call._replace(dy=dense(dy), saved=saved, wanted=flags)))
-    return {name: [next(found) for _ in tensors_of(getattr(call, name))] for name in wanted}
-
-
-def _empty_gradients(call: Layer) -> Gradients:
-    """Each has its input's layout, which autograd would otherwise copy it into."""
-    wanted = [name for name, flag in zip(_INPUTS, call.wanted, strict=True) if flag]
-    return {name: mapped(torch.empty_like, getattr(call, name)) for name in wanted}
-
-
-def _flat(gradients: Gradients) -> list[Tensor]:
-    return [tensor for operand in gradients.values() for tensor in tensors_of(operand)]
-
-
-def _run_backward(call: Layer) -> list[Tensor]:
-    gradients = _empty_gradients(call)
-    if call.dy.dtype == call.saved.dtype:
-        _native.moe_backward(call, gradients)
-    else:
-        _moe_f32.backward(call, gradients)
-    return _flat(gradients)
-
-
-def _refuse_second_derivatives(*_: Any) -> Gradients:
-    raise NotImplementedError("`moe` has no second derivatives; `grouped_mm` does")
-
-
-def _refuse_overrides(call: Layer) -> None:
-    _overrides.refuse("`moe`", call.x, tensors_of(call.w_in) + tensors_of(call.w_out))
-
-
-_FORWARD: Op = Op(
-    name="moe",
-    call=Layer,
-    arguments=f"bool saves, {_ARGUMENTS}",
-    returns="(Tensor, Tensor)",
-    native=lambda call: _native.moe(call),
-    results=_results,
-    take_over=_refuse_overrides,
-    autocast=_autocast,
-    inputs=_INPUTS,
-    for_training=_for_training,
-    save=_save,
-    backward=_gradients,
-)
-_BACKWARD: Op = Op(
-    name="moe_backward",
-    call=Layer,
-    arguments=f"Tensor dy, Tensor saved, bool[] wanted, {_ARGUMENTS}",
-    returns="Tensor[]",
-    native=_run_backward,
-    results=lambda call: _flat(_empty_gradients(call)),
-    dry_run=lambda _: None,  # the forward pass has checked it
-    inputs=("dy", *_INPUTS),
-    backward=_refuse_second_derivatives,
-)
+def _checked(call: Layer) -> Layer:
+    """What only a user's call needs. The operators hold the outcome."""
+    alpha, limit, activation = call.gate_alpha, call.gate_limit, call.activation
+    # The operator takes them with any activation, since exported programs hold the defaults.
+    if activation != "gpt_oss" and (alpha is not None or limit is not None):
+        name = "gate_limit" if alpha is None else "gate_alpha"
+        rule = f'`{name}` is {{}}, but only "gpt_oss" takes it, and `activation` is "{{}}"'
+        raise ArgumentValueError(rule, limit if alpha is None else alpha, activation)
+    if not (isinstance(call.w_in, Tensor) and isinstance(call.w_out, Tensor)):
+        call = call._replace(w_in=as_list("w_in", call.w_in), w_out=as_list("w_out", call.w_out))
+    if call.workspace is None:
+        return call
+    return call._replace(workspace_limit=_bytes_of(call.workspace, call.x))
 
 
 def moe(
     x: Tensor,
     w_in: Tensor | Sequence[Tensor],
     w_out: Tensor | Sequence[Tensor],
-    expert_ids: Tensor,
-    expert_weights: Tensor,
+    expert_ids: Tensor | None = None,
+    expert_weights: Tensor | None = None,
     *,
+    expert_map: Tensor | None = None,
+    combine: bool = True,
+    offs: Tensor | Sequence[int] | None = None,
+    sizes: Tensor | Sequence[int] | None = None,
+    counts: Tensor | Sequence[int] | None = None,
     activation: str = "swiglu",
     bias_in: Tensor | None = None,
     bias_out: Tensor | None = None,
@@ -148,7 +57,10 @@ def moe(
     scale_out: Tensor | None = None,
     gate_alpha: float | None = None,
     gate_limit: float | None = None,
+    out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
+    workspace: Tensor | None = None,
+    keep_tail: bool = False,
     batch_invariant: bool = False,
     allow_tf32: bool | None = None,
     max_sms: int | None = None,
@@ -161,6 +73,21 @@ def moe(
     `w.mT` for weights stored as `nn.Linear` stores them. `bias_in` and `bias_out` have a row for
     each expert. An id that is negative, or E or more, adds nothing; a repeated one counts twice.
 
+    Without `expert_weights`, each is 1. With `expert_map`, id i names the expert `expert_map[i]`,
+    and one that is negative or past the map adds nothing. With `combine=False` the result is
+    [T, top_k, H]: each slot's weighted row, or zeros.
+
+    Tokens that are already in their experts' order take one of these in place of `expert_ids`:
+
+    - `offs` or `sizes`, which divide the rows of `x` as for `grouped_mm`.
+    - `counts`, with `x` of [E, capacity, H]. Expert e has its first `counts[e]` rows.
+
+    Any `expert_weights` then have one entry for each row. Rows of no expert may hold anything, and
+    give zeros, or with `keep_tail` leave `out` alone.
+
+    `workspace` is a contiguous tensor of any type that the forward pass uses for its scratch.
+    `moe_workspace_bytes` gives a size for it. With less, the tokens go through in more chunks.
+
     `activation` is one of these:
 
     - With a gate: "swiglu", "geglu" or "geglu_tanh".
@@ -172,26 +99,57 @@ def moe(
     For inference, the weights may be FP8, with block scales in `scale_in` and `scale_out` as
     `fp8_grouped_mm` takes them. Each GEMM's rows are then quantised as by `quantize_fp8`.
     """
-    # The operator takes them with any activation, since exported programs hold the defaults.
-    if activation != "gpt_oss" and (gate_alpha is not None or gate_limit is not None):
-        name = "gate_limit" if gate_alpha is None else "gate_alpha"
-        rule = f'`{name}` is {{}}, but only "gpt_oss" takes it, and `activation` is "{{}}"'
-        raise ArgumentValueError(rule, gate_limit if gate_alpha is None else gate_alpha, activation)
     call = Layer(
         x,
-        as_list("w_in", w_in),
-        as_list("w_out", w_out),
+        w_in,
+        w_out,
         expert_ids,
         expert_weights,
         bias_in,
         bias_out,
         scale_in,
         scale_out,
+        expert_map,
+        offs,
+        sizes,
+        counts,
+        out,
         activation,
         gate_alpha,
         gate_limit,
         out_dtype,
-        Options(1.0, False, False, batch_invariant, allow_tf32, max_sms, rows_hint),
+        Options(1.0, False, keep_tail, batch_invariant, allow_tf32, max_sms, rows_hint),
+        combine,
+        workspace,
     )
-    result: Tensor = _FORWARD(call)[0]
-    return result
+    return run(_checked(call))
+
+
+_SIGNATURE = inspect.signature(moe)
+
+
+def _call_of(arguments: Sequence[Any], keywords: dict[str, Any]) -> Layer:
+    """The call that `moe` would run for these."""
+    bound = _SIGNATURE.bind(*arguments, **keywords)
+    bound.apply_defaults()
+    named = bound.arguments
+    options = Options(**{name: named.pop(name) for name in Options._fields if name in named})
+    return as_it_would_run(_checked(Layer(**named, options=options)))
+
+
+def explain_moe(*arguments: Any, **keywords: Any) -> Explanation:
+    """Which kernels the forward pass of `moe` would run for these arguments, which are its own.
+
+    `kernel`, `reason` and `is_tuned` are those of the first GEMM. `is_fallback` and `report` cover
+    every step. It refuses what the call would refuse, and writes nothing.
+    """
+    return Explanation(*_native.explain_moe(_call_of(arguments, keywords)))
+
+
+def moe_workspace_bytes(*arguments: Any, **keywords: Any) -> int:
+    """How many bytes of `workspace` the forward pass of `moe` takes for these arguments.
+
+    It reads no tensor on a device, and allocates no result. Without gradients, a workspace of that
+    size serves a layer with `expert_ids` at other numbers of tokens too.
+    """
+    return _native.moe_workspace_bytes(_call_of(arguments, keywords))

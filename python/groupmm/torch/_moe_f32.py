@@ -14,21 +14,63 @@ import torch
 from torch import Tensor
 
 from .. import _native
-from ._call import Gemm, mapped, tensors_of
+from ._call import Gemm, Options, mapped, tensors_of
 from ._op import Gradients
 from ._rounding import largest_of_rows, normalizer
 from ._routing import Routing
 
 if TYPE_CHECKING:
-    from ._moe import Layer
+    from ._moe_op import Layer
 
 # The inputs that have a row for each token. The others have an entry for each expert.
 _BY_TOKEN = {"x", "expert_weights"}
 
 
+def _experts_of_slots(call: Layer) -> Tensor:
+    """Each slot's expert, or a negative number. Tables on the host reach the device by value."""
+    experts, x, ones = len(call.w_in), call.x, call.dy.new_ones
+    if call.expert_ids is not None:
+        routing = Routing(call.expert_ids, experts, call.expert_map)
+        ids = routing.row_experts[routing.row_of_slot]
+        return ids.masked_fill_(ids == experts, -1)
+    numbers = torch.arange(experts, device=x.device)
+    if call.counts is None:
+        stack, exact = (numbers + 1.0).float().view(-1, 1, 1), Options(allow_tf32=False)
+        gemm = Gemm("grouped_mm", ones(len(x), 1), stack, call.offs, call.sizes, options=exact)
+        found: Tensor = _native.multiply(gemm)
+        return found.long() - 1
+    counts = call.counts
+    if not isinstance(counts, Tensor) or counts.device != x.device:
+        counts = _native.multiply(
+            Gemm("column_sums", ones(x.shape[:2]).view(-1, 1), [], None, counts)
+        )
+    is_used = torch.arange(x.shape[1], device=x.device) < counts.reshape(-1, 1)
+    return torch.where(is_used, numbers.unsqueeze(1), -1)
+
+
+def _is_plain(call: Layer) -> bool:
+    has_both = call.expert_ids is not None and call.expert_weights is not None
+    return has_both and call.combine and call.expert_map is None
+
+
+def _plain(call: Layer) -> Layer:
+    """The same pass with ids, weights and a sum, and without a map. Its rows keep their order."""
+    if _is_plain(call):
+        return call
+    ids, x, dy = _experts_of_slots(call), call.x.flatten(0, -2), call.dy.flatten(0, -2)
+    if not call.combine:
+        x = x.repeat_interleave(ids.shape[1], 0)
+    if not call.combine or call.expert_ids is None:
+        ids = ids.reshape(-1, 1)
+    given = call.expert_weights
+    weights = dy.new_ones(ids.shape) if given is None else given.reshape(ids.shape)
+    tables = dict.fromkeys(["expert_map", "offs", "sizes", "counts"])
+    return call._replace(x=x, dy=dy, expert_ids=ids, expert_weights=weights, combine=True, **tables)
+
+
 def _of_bias_out(call: Layer) -> Tensor:
     routing = Routing(call.expert_ids, len(call.w_in))
-    rows = routing.gather(call.dy).mul_(call.expert_weights.flatten()[routing._slots].unsqueeze(1))
+    rows = routing.gather(call.dy, call.expert_weights)
     sums: Tensor = _native.multiply(
         Gemm("column_sums", rows, [], routing.offs, options=call.options)
     )
@@ -74,12 +116,27 @@ def _normalized_passes(call: Layer, places: Gradients) -> None:
     _scaled_pass(scaled, places, of_tokens, of_experts[:-1])
 
 
+def _f16_passes(call: Layer, places: Gradients) -> None:
+    if _is_plain(call):
+        _normalized_passes(call, places)
+        return
+    plain = _plain(call)
+    given = {name: tensors_of(places[name])[0] for name in _BY_TOKEN & places.keys()}
+    found = {name: call.dy.new_empty(getattr(plain, name).shape) for name in given}
+    _normalized_passes(plain, places | found)
+    for name, place in given.items():
+        is_per_slot = name == "x" and not call.combine
+        place.copy_(
+            found[name].view(call.dy.shape).sum(1) if is_per_slot else found[name].view(place.shape)
+        )
+
+
 def backward(call: Layer, gradients: Gradients) -> None:
     """Writes to the tensors of `gradients`."""
     places = dict(gradients)
     if isinstance(of_bias_out := places.pop("bias_out", None), Tensor):
-        of_bias_out.copy_(_of_bias_out(call))
+        of_bias_out.copy_(_of_bias_out(_plain(call)))
     if places and call.saved.dtype == torch.float16:
-        _normalized_passes(call, places)
+        _f16_passes(call, places)
     elif places:
         _native.moe_backward(call._replace(dy=call.dy.to(call.saved.dtype)), places)

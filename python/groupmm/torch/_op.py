@@ -40,7 +40,7 @@ def _is_symbolic(leaf: Any) -> bool:
 
 @dataclass(eq=False, kw_only=True)
 class Op:
-    """Making one registers `groupmm::NAME`, and `groupmm::NAME_into` if its call has an `out`."""
+    """Making one registers `groupmm::NAME`, and `groupmm::NAME_into` if it takes an `out`."""
 
     name: str
     # The class of its calls: a named tuple whose first tensor is on the device that runs it.
@@ -80,7 +80,7 @@ class Op:
 
     def __post_init__(self) -> None:
         self._schema = schema = Schema(self.call, self.arguments)
-        self._writes = "out" in self.call._fields
+        self._writes = "out" in self.call._fields and self.differentiated is not None
         kinds = zip(schema.names, schema.kinds, strict=True)
         held = {"out", *[name for name, kind in kinds if kind.startswith("Tensor")]}
         places = {name: place for place, name in enumerate(self.call._fields) if name in held}
@@ -265,7 +265,7 @@ class Op:
         for name, place in places.items():
             entries = _entries(found, name, len(needs[name]))
             result[place] = entries if self._schema.kinds[place] == "Tensor[]" else entries[0]
-        return tuple(result)
+        return tuple(result[: len(ctx.needs_input_grad)])  # it may have left out defaults
 
 
 def _entries(gradients: Gradients, name: str, count: int) -> list[Any]:

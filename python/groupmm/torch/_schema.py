@@ -5,6 +5,8 @@ An argument is the field of that name in the call or in its `options`, with thes
 - A `Tensor[]` holds a tensor, a list or nothing. If there is an argument `lists`, it has a bit for
   each `Tensor[]` in order, and then one for `out`, which says whether that is really a list.
 - `host_NAME` holds the field NAME when that is a sequence of integers, and not a tensor.
+- An argument that a release lacked comes last and has a default, so that its programs still load.
+  PyTorch leaves such arguments out where they have that value. The field has the same default.
 """
 
 from collections.abc import Sequence
@@ -23,7 +25,8 @@ class Schema:
     def __init__(self, call: Any, text: str) -> None:
         """`call` is the class of the named tuple, and `text` the arguments as PyTorch has them."""
         self.text, self._call = text, call
-        kinds = {name: kind for kind, name in (part.split() for part in text.split(", "))}
+        parts = [part.partition("=")[0].split() for part in text.split(", ")]
+        kinds = {name: kind for kind, name in parts}
         self.names, self.kinds = tuple(kinds), tuple(kinds.values())
         self.hosted = tuple(name for name in kinds if _HOST + name in kinds)
         self._options = tuple(name for name in kinds if name in Options._fields)
@@ -52,7 +55,7 @@ class Schema:
         return tensors_of(value) if name in self._lists else value
 
     def to_call(self, arguments: Sequence[Any]) -> Any:
-        named = dict(zip(self.names, arguments, strict=True))
+        named = dict(zip(self.names, arguments, strict=False))
         if (lists := named.pop("lists", None)) is not None:
             for bit, name in enumerate(self._lists):
                 named[name] = (
@@ -61,12 +64,13 @@ class Schema:
         elif len(named.get("out", ())) == 1:
             named["out"] = named["out"][0]
         for name in self.hosted:
-            if (values := named.pop(_HOST + name)) is not None:
+            if (values := named.pop(_HOST + name, None)) is not None:
                 named[name] = values
         if self._options:
             named["options"] = Options(**{name: named.pop(name) for name in self._options})
         return self._call(**named)
 
     def has_symbolic_table(self, arguments: Sequence[Any]) -> bool:
-        tables = [arguments[self.names.index(_HOST + name)] or () for name in self.hosted]
+        named = dict(zip(self.names, arguments, strict=False))
+        tables = [named.get(_HOST + name) or () for name in self.hosted]
         return any(isinstance(value, torch.SymInt) for table in tables for value in table)
