@@ -4,19 +4,20 @@ use fastrand::Rng;
 
 use super::layer::{Gradient, Layer};
 use super::oracle::Reference;
+use super::tables::Tables;
 use crate::conformance::array::{Array, Places};
-use crate::conformance::bounds::Sum;
+use crate::conformance::bounds::{Bounds, Sum};
 use crate::conformance::subject::Subject;
 use crate::conformance::workspace::Workspace;
 use crate::conformance::{Shortfall, Verdict};
-use crate::{DType, Experts, Moe, MoeGradients, Operand, Options, Plan, Result};
+use crate::{DType, Error, Experts, MoeGradients, Operand, Options, Plan, Result};
 use crate::{Stream, Tensor, TensorMut};
 
 pub(super) struct Fixture {
     pub layer: Layer,
     pub x: Array,
     pub dy: Array,
-    ids: Array,
+    pub tables: Tables,
     pub expert_weights: Array,
     /// One for each of the two GEMMs, as are the next two fields.
     weights: [Operand<Array>; 2],
@@ -26,13 +27,15 @@ pub(super) struct Fixture {
     saved: Option<Array>,
     gradients: Vec<(Gradient, Operand<Array>)>,
     workspace: Workspace,
+    /// That of the forward pass.
+    workspace_limit: Option<usize>,
 }
 
-fn input(array: &Array) -> Tensor<'_> {
+pub(super) fn input(array: &Array) -> Tensor<'_> {
     Tensor::from_view(array.view())
 }
 
-fn output(array: &Array) -> TensorMut<'_> {
+pub(super) fn output(array: &Array) -> TensorMut<'_> {
     TensorMut::from_view(array.view())
 }
 
@@ -49,9 +52,14 @@ impl Gradient {
 impl Fixture {
     pub fn new(stream: &Stream, layer: Layer) -> Result<Self> {
         let (tokens, experts, extents) = (layer.kept_tokens(), layer.sizes.len(), layer.extents());
-        let rows = |dtype| Array::new(stream, dtype, &[tokens, layer.hidden], layer.rows);
+        let wide = |dtype, outer: Vec<usize>| {
+            Array::new(stream, dtype, &[outer, vec![layer.hidden]].concat(), layer.rows)
+        };
+        let rows = |dtype| wide(dtype, layer.token_shape());
+        let results =
+            |dtype| if layer.is_unsummed { wide(dtype, layer.slot_shape()) } else { rows(dtype) };
         let table = |dtype, shape: &[usize]| Array::new(stream, dtype, shape, layer.tables);
-        let per_slot = |dtype| table(dtype, &[tokens, layer.top_k]);
+        let per_slot = |dtype| table(dtype, &layer.slot_shape());
         let by_expert = |dtype, [k, n]: [usize; 2], arrangement| {
             let shapes = match layer.as_lists {
                 true => Operand::List(vec![vec![k, n]; experts]),
@@ -85,8 +93,8 @@ impl Fixture {
             |_| Array::new(stream, layer.input, &[tokens * layer.top_k, extents[0][1]], layer.rows);
         let mut fixture = Self {
             x: rows(layer.input)?,
-            dy: rows(layer.input)?,
-            ids: per_slot(layer.ids)?,
+            dy: results(layer.input)?,
+            tables: Tables::new(stream, &layer)?,
             expert_weights: per_slot(layer.expert_weights)?,
             weights: [weights(0)?, weights(1)?],
             biases: [bias(0)?, bias(1)?],
@@ -94,15 +102,33 @@ impl Fixture {
                 Some(_) => Some([scales(0)?, scales(1)?]),
                 None => None,
             },
-            y: rows(layer.output())?,
+            y: results(layer.output())?,
             saved: layer.gradients.as_ref().map(saved).transpose()?,
             gradients: layer.gradients.iter().flatten().map(gradient).collect::<Result<_>>()?,
             workspace: Workspace::new(stream, 0)?,
+            workspace_limit: None,
             layer,
         };
+        fixture.limit_workspace()?;
         let bytes = fixture.plans()?.iter().map(Plan::workspace_bytes).fold(0, usize::max);
         fixture.workspace = Workspace::new(stream, bytes)?;
         Ok(fixture)
+    }
+
+    /// The limit grows from its share of the whole, since part of a workspace does not shrink.
+    fn limit_workspace(&mut self) -> Result<()> {
+        if self.layer.chunks == 1 || self.saved.is_some() {
+            return Ok(());
+        }
+        let whole = self.plans()?[0].workspace_bytes();
+        let mut limit = whole / self.layer.chunks;
+        loop {
+            self.workspace_limit = Some(limit.min(whole));
+            match self.plans().map(drop) {
+                Err(Error::InvalidArgument(_)) if limit < whole => limit += 1 + whole / 16,
+                outcome => return outcome,
+            }
+        }
     }
 
     pub fn weights_of(&self, gemm: usize, expert: usize) -> (&Array, Places) {
@@ -137,12 +163,19 @@ impl Fixture {
             or_nan(has_slots[token] && layer.poisoned != Some(token), value)
         });
         let rng = &mut seeds.fork();
-        self.dy.fill(None, |token, _| or_nan(has_slots[token], number(rng, 1, 1.0)));
+        self.dy.fill(None, |row, _| {
+            or_nan(
+                if layer.is_unsummed { is_local(row) } else { has_slots[row] },
+                number(rng, 1, 1.0),
+            )
+        });
         let rng = &mut seeds.fork();
-        self.expert_weights.fill(None, |token, place| {
+        let mut next_slot = 0..;
+        self.expert_weights.fill(None, |_, _| {
             let weight = [1.0, 0.5, -0.25, -1.0, 2.0][rng.usize(..5)];
             let weight = if layer.is_real { weight * rng.f32() } else { weight };
-            or_nan(is_local(token * layer.top_k + place), weight / layer.gain)
+            let weight = if layer.is_weighted { weight / layer.gain } else { 1.0 };
+            or_nan(next_slot.next().is_some_and(is_local), weight)
         });
         let is_used = |expert: usize| !slots[expert].is_empty();
         let rng = &mut seeds.fork();
@@ -170,7 +203,7 @@ impl Fixture {
             }
         }
 
-        self.ids.upload_integers(stream, &ids)?;
+        self.tables.refill(stream, layer)?;
         let gradients = self.gradients.iter_mut().map(|(_, gradient)| gradient);
         [&mut self.x, &mut self.dy, &mut self.expert_weights, &mut self.y]
             .into_iter()
@@ -194,8 +227,13 @@ impl Fixture {
         if let Some([scale_in, scale_out]) = &self.scales {
             experts = experts.block_scales(input(scale_in), input(scale_out));
         }
-        let moe =
-            Moe::new(input(&self.x), &experts, input(&self.ids), input(&self.expert_weights))?;
+        let mut moe = self.tables.moe(&self.layer, input(&self.x), &experts)?;
+        if self.layer.is_weighted {
+            moe = moe.with_expert_weights(input(&self.expert_weights))?;
+        }
+        if let Some(bytes) = self.workspace_limit {
+            moe = moe.with_workspace_limit(bytes);
+        }
         let options = Options { accumulate: false, ..self.layer.options.clone() };
         let saved = self.saved.as_ref();
         let forward = moe.clone().forward(output(&self.y), saved.map(output), &options)?;
@@ -226,20 +264,31 @@ impl Fixture {
     }
 
     fn compare(&self, stream: &Stream, reference: &Reference) -> Verdict {
-        let check = |name: &str, arrays: &[Array], sums: &[Sum], accumulates: bool| {
-            let mut sums = sums.iter();
+        let (layer, ids) = (&self.layer, self.layer.slot_ids());
+        let is_kept = |row: usize| {
+            let is_tail = || !(0..layer.sizes.len() as i64).contains(&ids[row]);
+            layer.options.keep_tail && !layer.has_ids() && is_tail()
+        };
+        let check = |name: &str, arrays: &[Array], sums: &[Sum], of: Option<Gradient>| {
+            let accumulates = layer.options.accumulate && of.is_some_and(Gradient::is_of_experts);
+            let (has_tail, mut sums) = (of.is_none_or(|of| of == Gradient::X), sums.iter());
             arrays.iter().enumerate().try_for_each(|(index, array)| {
                 let places = array.places(None);
-                let expected = Vec::from_iter(places.each().zip(&mut sums).map(|(place, sum)| {
-                    if accumulates { sum.plus(array.exact_value(place)) } else { *sum }.bounds()
-                }));
+                let expect = |(at, (place, sum)): (usize, (usize, &Sum))| -> Bounds {
+                    match array.exact_value(place) {
+                        old if has_tail && is_kept(at / layer.hidden) => old,
+                        old if accumulates => sum.plus(old).bounds(),
+                        _ => sum.bounds(),
+                    }
+                };
+                let expected = Vec::from_iter(places.each().zip(&mut sums).enumerate().map(expect));
                 array.verify(stream, &format!("{name} (allocation {index})"), &expected)
             })
         };
         if let Some(saved) = &self.saved {
             saved.verify(stream, "what is saved", &reference.saved)?;
         }
-        check("the result", std::slice::from_ref(&self.y), &reference.y, false)?;
+        check("the result", std::slice::from_ref(&self.y), &reference.y, None)?;
         self.gradients.iter().try_for_each(|(of, arrays)| {
             let sums = match of {
                 Gradient::X => &reference.dx,
@@ -249,8 +298,7 @@ impl Fixture {
                 Gradient::BiasIn => &reference.d_biases[0],
                 Gradient::BiasOut => &reference.d_biases[1],
             };
-            let accumulates = self.layer.options.accumulate && of.is_of_experts();
-            check(&format!("the gradient of {of:?}"), arrays.as_slice(), sums, accumulates)
+            check(&format!("the gradient of {of:?}"), arrays.as_slice(), sums, Some(*of))
         })
     }
 }

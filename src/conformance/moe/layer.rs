@@ -44,6 +44,22 @@ impl Gradient {
         [Self::X, Self::ExpertWeights, Self::WIn, Self::WOut, Self::BiasIn, Self::BiasOut];
 }
 
+/// What gives each token its experts.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(super) enum Form {
+    Ids,
+    /// Ids under an expert map.
+    Mapped,
+    Sorted {
+        on_host: bool,
+        are_sizes: bool,
+    },
+    Batched {
+        on_host: bool,
+        capacity: usize,
+    },
+}
+
 /// Unless `is_real`, its values are small integers and fractions, so that only a smooth activation
 /// makes a result inexact.
 #[derive(Debug, Clone)]
@@ -55,6 +71,11 @@ pub(super) struct Layer {
     /// Only so many of the first tokens are kept, with the values and the ids that they had.
     pub kept: Option<usize>,
     pub top_k: usize,
+    pub form: Form,
+    pub is_weighted: bool,
+    pub is_unsummed: bool,
+    /// The forward pass gets a workspace for about so many chunks, if it can have chunks.
+    pub chunks: usize,
     /// H and I.
     pub hidden: usize,
     pub inner: usize,
@@ -97,6 +118,10 @@ impl Layer {
             tokens: (sizes.iter().sum::<usize>() + 6).div_ceil(top_k.max(1)),
             kept: None,
             top_k,
+            form: Form::Ids,
+            is_weighted: true,
+            is_unsummed: false,
+            chunks: 1,
             hidden,
             inner,
             activation: Activation::SwiGlu,
@@ -135,7 +160,7 @@ impl Layer {
             false => pick(rng, &[BY_ROWS, BY_COLUMNS]),
         };
         let wanted = Gradient::ALL.into_iter().filter(|_| rng.usize(..3) > 0).collect();
-        Self {
+        let layer = Self {
             activation: pick(rng, &ACTIVATIONS),
             input: pick(rng, &DType::FLOATS),
             ids: pick(rng, &[DType::I32, DType::I64]),
@@ -157,7 +182,59 @@ impl Layer {
             },
             seed,
             ..Self::new(&sizes, rng.usize(1..10), widths)
+        };
+        let layer = if rng.usize(..4) == 0 { layer.unweighted() } else { layer };
+        let (on_host, are_sizes) = (rng.usize(..3) == 0, rng.bool());
+        match rng.usize(..8) {
+            0 => layer.sorted(on_host, are_sizes),
+            1 => layer.batched(on_host),
+            kind => Self {
+                form: if kind < 4 { Form::Mapped } else { Form::Ids },
+                is_unsummed: rng.usize(..4) == 0,
+                chunks: rng.usize(1..4),
+                ..layer
+            },
         }
+    }
+
+    pub fn unweighted(mut self) -> Self {
+        self.gradients.iter_mut().for_each(|all| all.retain(|&of| of != Gradient::ExpertWeights));
+        Self { is_weighted: false, ..self }
+    }
+
+    /// Its slots become sorted rows, with a tail.
+    pub fn sorted(self, on_host: bool, are_sizes: bool) -> Self {
+        let tokens = self.tokens * self.top_k;
+        Self { form: Form::Sorted { on_host, are_sizes }, tokens, top_k: 1, ..self }
+    }
+
+    /// Its slots become batches, of which the longest is full.
+    pub fn batched(self, on_host: bool) -> Self {
+        let capacity = self.sizes.iter().copied().max().unwrap_or(3);
+        let tokens = self.sizes.len() * capacity;
+        Self { form: Form::Batched { on_host, capacity }, tokens, top_k: 1, ..self }
+    }
+
+    pub fn has_ids(&self) -> bool {
+        matches!(self.form, Form::Ids | Form::Mapped)
+    }
+
+    /// That of `x`, without H.
+    pub fn token_shape(&self) -> Vec<usize> {
+        match self.form {
+            Form::Batched { capacity, .. } => vec![self.sizes.len(), capacity],
+            _ => vec![self.kept_tokens()],
+        }
+    }
+
+    /// That of the routing weights.
+    pub fn slot_shape(&self) -> Vec<usize> {
+        if self.has_ids() { vec![self.kept_tokens(), self.top_k] } else { self.token_shape() }
+    }
+
+    /// How many slots a row of the result stands for.
+    pub fn slots_per_result(&self) -> usize {
+        if self.is_unsummed { 1 } else { self.top_k }
     }
 
     pub fn on_sms(mut self, sms: usize) -> Self {
@@ -169,16 +246,22 @@ impl Layer {
         self.kept.unwrap_or(self.tokens)
     }
 
-    /// Each slot's id, token after token.
+    /// Each slot's expert, token after token. It is out of range if that is elsewhere.
     pub fn slot_ids(&self) -> Vec<i64> {
         let experts = self.sizes.len() as i64;
         // The last two name expert 0 to a kernel that reads only half of an id.
         let foreign = [-1, experts, i32::MIN.into(), i32::MAX.into(), 1 << 32, i64::MIN];
         let foreign = &foreign[..if self.ids == DType::I64 { 6 } else { 4 }];
-        let local = self.sizes.iter().zip(0..).flat_map(|(&size, id)| vec![id; size]);
+        let room =
+            |size| if let Form::Batched { capacity, .. } = self.form { capacity } else { size };
+        let local = self.sizes.iter().zip(0..).flat_map(|(&size, id)| {
+            (0..room(size)).map(move |row| if row < size { id } else { -1 })
+        });
         let ids = local.chain(foreign.iter().copied().cycle());
         let mut ids = Vec::from_iter(ids.take(self.tokens * self.top_k));
-        Rng::with_seed(self.seed).shuffle(&mut ids);
+        if self.has_ids() {
+            Rng::with_seed(self.seed).shuffle(&mut ids);
+        }
         ids.truncate(self.kept_tokens() * self.top_k);
         ids
     }

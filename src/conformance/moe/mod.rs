@@ -2,14 +2,19 @@
 
 mod activation;
 mod fixture;
+mod forms;
 mod layer;
 mod oracle;
+mod routing;
 mod scales;
+mod tables;
 
 use std::sync::atomic::Ordering;
 
 use self::fixture::Fixture;
-use self::layer::{ACTIVATIONS, GPT_OSS, Gradient, Layer};
+pub use self::forms::*;
+use self::layer::{ACTIVATIONS, Form, GPT_OSS, Gradient, Layer};
+pub use self::routing::*;
 use self::scales::Blocks;
 use super::spec::{Arrangement, BY_COLUMNS, BY_ROWS, Order, Padding};
 use super::subject::Subject;
@@ -320,7 +325,7 @@ pub(super) fn random_subject(
 }
 
 pub fn moe_random(context: &Context) -> Verdict {
-    each(context, (0..context.scaled(60, 6)).map(|seed| random_layer(context, seed)), verify)
+    each(context, (0..context.scaled(90, 12)).map(|seed| random_layer(context, seed)), verify)
 }
 
 /// The sums of these values depend on their order.
@@ -373,7 +378,10 @@ pub fn moe_replay(context: &Context) -> Verdict {
     let layer = Layer::new(&[context.scaled(700, 20), 0, 9], 2, [32, 16]);
     let listed = Layer { as_lists: true, ..layer.clone() };
     let quantised = Layer { fp8: Some(DType::E4m3), gradients: None, ..layer.clone() };
-    let layers = [layer, quantised, listed].into_iter().take(context.scaled(3, 2));
+    let chunked = Layer { form: Form::Mapped, chunks: 3, gradients: None, ..layer.clone() };
+    let [sorted, batched] = [layer.clone().sorted(false, true), layer.clone().batched(false)];
+    let layers = [layer, quantised, batched, chunked, sorted, listed];
+    let layers = layers.into_iter().take(context.scaled(6, 3));
     each(context, layers, |fixture, stream| {
         let graph = stream.capture(|| fixture.launch(stream))?;
         for _ in 0..context.scaled(3, 1) {

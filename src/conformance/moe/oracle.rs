@@ -2,6 +2,7 @@
 
 use super::activation::activate;
 use super::fixture::Fixture;
+use super::layer::Layer;
 use crate::DType;
 use crate::conformance::bounds::{Bounds, RightOperand, Sum};
 use crate::conformance::fp8::scaled_sums;
@@ -100,14 +101,16 @@ fn add_row(sums: &mut [Sum], row: impl IntoIterator<Item = Bounds>) {
 impl Reference {
     pub fn new(fixture: &Fixture) -> Self {
         let layer = &fixture.layer;
-        let per_token = |cols: usize| vec![Sum::EMPTY; layer.kept_tokens() * cols];
-        let [y, dx, d_expert_weights] = [layer.hidden, layer.hidden, layer.top_k].map(per_token);
+        let [y, dx, d_expert_weights] = [&fixture.y, &fixture.x, &fixture.expert_weights]
+            .map(|like| vec![Sum::EMPTY; like.places(None).each().count()]);
+        let inputs = [&fixture.x, &fixture.dy, &fixture.expert_weights]
+            .map(|array| array.exact_values(&array.places(None)));
         let mut reference = Self { y, dx, d_expert_weights, ..Self::default() };
         for (expert, slots) in layer.slots_by_expert().into_iter().enumerate() {
             let projections = [0, 1].map(|gemm| Projection::new(fixture, expert, gemm));
             let mut trace = Trace::default();
             for slot in slots {
-                reference.add_slot(fixture, &projections, slot, &mut trace);
+                reference.add_slot((layer, &inputs), &projections, slot, &mut trace);
             }
             reference.add_expert(layer.extents(), trace);
         }
@@ -116,17 +119,15 @@ impl Reference {
 
     fn add_slot(
         &mut self,
-        fixture: &Fixture,
+        (layer, [x, dy, weights]): (&Layer, &[Vec<Bounds>; 3]),
         [first, second]: &[Projection; 2],
         slot: usize,
         trace: &mut Trace,
     ) {
-        let Fixture { layer, expert_weights, .. } = fixture;
         let (dtype, token, width) = (layer.input, slot / layer.top_k, layer.hidden);
-        let weight = expert_weights.exact_value(expert_weights.place(&[token, slot % layer.top_k]));
-        let [x, dy] = [&fixture.x, &fixture.dy].map(|rows| {
-            Vec::from_iter((0..width).map(|col| rows.exact_value(rows.place(&[token, col]))))
-        });
+        let (weight, result) = (weights[slot], slot / layer.slots_per_result());
+        let [x, dy] =
+            [(x, token), (dy, result)].map(|(all, row)| all[row * width..][..width].to_vec());
 
         // What has yet to be weighted is never rounded to f16.
         let unweighted = if dtype == DType::F16 { DType::F32 } else { dtype };
@@ -136,7 +137,7 @@ impl Reference {
         let activations = Vec::from_iter(activated.iter().map(|one| one.value.stored(dtype)));
         let weighted =
             second.project(&activations, unweighted).into_iter().map(|value| value.times(weight));
-        add_row(&mut self.y[token * width..], weighted);
+        add_row(&mut self.y[result * width..], weighted);
         if layer.gradients.is_none() {
             return;
         }
