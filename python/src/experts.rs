@@ -120,7 +120,9 @@ fn with_layer<'py, R>(
         }
         (None, None, None, Some(counts)) => Moe::batched(rows, &experts, counts.tensor()?),
         _ => {
-            return Err(bad_value("pass exactly one of `expert_ids`, `offs`, `sizes` and `counts`"));
+            return Err(bad_value(
+                "pass exactly one of `expert_ids`, `offs`, `sizes` and `counts`",
+            ));
         }
     }
     .map_err(raise)?;

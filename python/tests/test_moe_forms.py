@@ -180,10 +180,12 @@ def test_the_backward_pass_has_the_sizes_of_the_forward_one():
 @pytest.mark.parametrize("is_fp8", [False, True])
 def test_a_small_workspace_makes_chunks_with_the_same_bits(device, is_fp8):
     given = (fp8_layer(device) if is_fp8 else layer(device)) | {"batch_invariant": True}
+    given |= {name: given[name].repeat(8, 1) for name in ("x", "expert_ids", "expert_weights")}
     size, expected = moe_workspace_bytes(**given) * 2 // 3, moe(**given)
+    steps = explain_moe(**given).report.count(", on ")
     memory = torch.full((size + 512,), 255, dtype=torch.uint8, device=device)
     given["workspace"] = memory[1 : size + 1]
-    assert explain_moe(**given).report.count("combining") > 1
+    assert explain_moe(**given).report.count(", on ") > steps
     assert_equal(moe(**given), expected)
     assert (memory[size + 1 :] == 255).all()
 

@@ -64,7 +64,7 @@ def _plain(call: Layer) -> Layer:
         ids = ids.reshape(-1, 1)
     given = call.expert_weights
     weights = dy.new_ones(ids.shape) if given is None else given.reshape(ids.shape)
-    tables = dict.fromkeys(["expert_map", "offs", "sizes", "counts"])
+    tables: dict[str, Any] = dict.fromkeys(["expert_map", "offs", "sizes", "counts"])
     return call._replace(x=x, dy=dy, expert_ids=ids, expert_weights=weights, combine=True, **tables)
 
 

@@ -172,8 +172,8 @@ def run(call: Layer) -> Tensor:
     """A call of the user's. Eager inference skips the dispatch of `Op`, to spare the host."""
     if is_plain_eager() and type(call.x) in PLAIN and not call.x.is_meta:
         is_recorded = torch.is_grad_enabled()
-        tensor: Any
-        for tensor in call[_TENSORS]:
+        tensors: Any = call[_TENSORS]
+        for tensor in tensors:
             if tensor is not None and (
                 type(tensor) not in PLAIN or (is_recorded and tensor.requires_grad)
             ):

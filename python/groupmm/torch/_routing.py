@@ -53,7 +53,8 @@ def _result(call: Permute) -> Tensor:
 def _save(ctx: Any, call: Permute, _: Tensor) -> None:
     """An input is needed only for the gradient of another."""
     trained = {name for name in _INPUTS if getattr(getattr(call, name), "requires_grad", False)}
-    _PERMUTE.save_call(ctx, call._replace(**{n: None for n in _INPUTS if not trained - {n}}))
+    unused: dict[str, Any] = {name: None for name in _INPUTS if not trained - {name}}
+    _PERMUTE.save_call(ctx, call._replace(**unused))
 
 
 def _gradients(ctx: Any, wanted: list[str], grad: Tensor) -> Gradients:
