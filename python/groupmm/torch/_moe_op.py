@@ -168,21 +168,30 @@ _BACKWARD: Op = Op(
 )
 
 
+def _plainly_trains(call: Layer) -> bool | None:
+    """Whether an eager call of plain tensors needs a gradient. It is None for any other call."""
+    if not is_plain_eager() or type(call.x) not in PLAIN or call.x.is_meta:
+        return None
+    tensors: Any = call[_TENSORS]
+    trains, may_train = False, torch.is_grad_enabled()
+    for tensor in tensors:
+        if tensor is not None:
+            if type(tensor) not in PLAIN:
+                return None
+            trains = trains or (may_train and tensor.requires_grad)
+    return trains
+
+
 def run(call: Layer) -> Tensor:
-    """A call of the user's. Eager inference skips the dispatch of `Op`, to spare the host."""
-    if is_plain_eager() and type(call.x) in PLAIN and not call.x.is_meta:
-        is_recorded = torch.is_grad_enabled()
-        tensors: Any = call[_TENSORS]
-        for tensor in tensors:
-            if tensor is not None and (
-                type(tensor) not in PLAIN or (is_recorded and tensor.requires_grad)
-            ):
-                break
-        else:
-            result = _native.moe(call)[0]
-            if call.out is not None:
-                torch.autograd.graph.increment_version(result)
-            return result
+    """A call of the user's. The usual eager one skips the dispatch of `Op`, to spare the host."""
+    if (trains := _plainly_trains(call)) is False:
+        result = _native.moe(call)[0]
+        if call.out is not None:
+            torch.autograd.graph.increment_version(result)
+        return result
+    if trains and call.out is None:
+        result, _ = _FORWARD.with_node(_for_training(call))
+        return result
     found: Any = _FORWARD(call)
     return found if call.out is not None else found[0]  # type: ignore[no-any-return]
 

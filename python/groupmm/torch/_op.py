@@ -120,7 +120,7 @@ class Op:
                 return self.differentiated(call)
             call = call if self.for_training is None else self.for_training(call)
             if is_eager and self.inputs:
-                return self._with_node(call)
+                return self.with_node(call)
         if out is not None:
             if is_eager:
                 self._write(call)
@@ -215,7 +215,7 @@ class Op:
             _library.keep_host_tables_out_of_graphs(operator, other, schema)
         return operator
 
-    def _with_node(self, call: Any) -> Any:
+    def with_node(self, call: Any) -> Any:
         counts, tensors = [], []
         for name in self.inputs:
             tensors += (entries := tensors_of(getattr(call, name)))
