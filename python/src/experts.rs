@@ -9,6 +9,7 @@ use pyo3::prelude::*;
 use pyo3::types::PyDict;
 
 use crate::call::{is_fp8, launch, launch_in, options, output, output_dtype};
+use crate::dry_run;
 use crate::errors::{bad_type, bad_value, raise, raise_as};
 use crate::field::{Field, field};
 use crate::gemm::{Explanation, SCALINGS, Table, describe};
@@ -140,7 +141,9 @@ fn with_layer<'py, R>(
         }
         moe = moe.unsummed().map_err(raise)?;
     }
-    if let Some(limit) = field!(call, "workspace_limit").convert("a number of bytes")? {
+    let limit: Option<usize> = field!(call, "workspace_limit").convert("a number of bytes")?;
+    // A dry run plans for the CPU, which may need more than the real call's device.
+    if let Some(limit) = limit.filter(|_| !dry_run::is_active()) {
         moe = moe.with_workspace_limit(limit);
     }
     finish(Layer { moe, options, x: &x, workspace })

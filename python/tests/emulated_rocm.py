@@ -48,7 +48,8 @@ class Presenter:
     def __init__(self, monkeypatch):
         self.ordinal, self.stream, self.storages = 0, 0, {}
         dense = "multiply", "explain", "segments", "moe", "moe_backward", "quantize"
-        for name in *dense, "index_blocks", "sparse_multiply":
+        of_layers = "explain_moe", "moe_workspace_bytes", "sort_slots", "permute"
+        for name in *dense, *of_layers, "index_blocks", "sparse_multiply":
             monkeypatch.setattr(_native, name, self.presenting(getattr(_native, name)))
         self.is_dry, dry_run = False, _native.dry_run
 

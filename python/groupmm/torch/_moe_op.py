@@ -189,11 +189,13 @@ def run(call: Layer) -> Tensor:
         if call.out is not None:
             torch.autograd.graph.increment_version(result)
         return result
-    if trains and call.out is None:
-        result, _ = _FORWARD.with_node(_for_training(call))
-        return result
-    found: Any = _FORWARD(call)
-    return found if call.out is not None else found[0]  # type: ignore[no-any-return]
+    found: Any
+    if call.out is not None:
+        found = [_FORWARD(call)]
+    else:
+        found = _FORWARD.with_node(_for_training(call)) if trains else _FORWARD(call)
+    y: Tensor = found[0]
+    return y
 
 
 def as_it_would_run(call: Layer) -> Layer:
