@@ -4,7 +4,7 @@
 
 use groupmm::DType::{self, Bf16, E4m3, E4m3Fnuz, F16, F32, I32, U8};
 use groupmm::{Activation, Device, Experts, Groups, Moe, MoeGradients, Options, Product, Result};
-use groupmm::{Scaling, Tensor, TensorMut, quantize_fp8, raw};
+use groupmm::{Routing, Scaling, Tensor, TensorMut, quantize_fp8, raw};
 use rstest::rstest;
 
 /// A tensor's name, its type and its shape.
@@ -228,6 +228,47 @@ fn fp8_gradients_are_named() {
     let tensors = Tensors::new(FP8_WEIGHTS, LAYER);
     assert_refused(tensors.plan_forward(true, &Options::default()), "FP8 gradients");
     assert_refused(tensors.plan_backward(), "FP8 gradients");
+}
+
+#[test]
+fn a_form_of_layer_refuses_what_it_lacks() -> Result<()> {
+    let (tensors, options) = (Tensors::new(&[("map", I32, &[9])], LAYER), &Options::default());
+    let experts = Experts::new(tensors.input("w_in"), tensors.input("w_out"), Activation::SwiGlu);
+    let sorted = Moe::sorted(tensors.input("x"), &experts, Groups::sizes(&[1, 0, 2, 0]))?;
+    assert_refused(sorted.clone().unsummed(), "an unsummed result needs `expert_ids`");
+    assert_refused(sorted.with_expert_map(tensors.input("map")), "`expert_map` needs `expert_ids`");
+
+    let unweighted = Moe::unweighted(tensors.input("x"), &experts, tensors.input("expert_ids"))?;
+    let y = unweighted.clone().unsummed()?.forward(tensors.output("y"), None, options);
+    assert_refused(y, "`y` has shape [3, 8], but must be [3, 2, 8]");
+    let mut gradients = MoeGradients::default();
+    gradients.expert_weights = Some(tensors.output("d_expert_weights"));
+    let plan = unweighted.backward(tensors.input("dy"), tensors.input("saved"), gradients, options);
+    assert_refused(plan, "the layer has no `expert_weights`");
+    Ok(())
+}
+
+/// The tables and the rows of `LAYER`.
+const ROUTING: &[Entry] =
+    &[("offs", I32, &[4]), ("row_of_slot", I32, &[3, 2]), ("rows", Bf16, &[6, 8])];
+
+#[rstest]
+#[case(("offs", DType::I64, &[4][..]), "`offs` is i64, but it must be i32")]
+#[case(("offs", I32, &[2, 2][..]), "`offs` has shape [2, 2], but must be 1-D")]
+#[case(("row_of_slot", I32, &[6][..]), "`row_of_slot` has shape [6], but must be [3, 2]")]
+#[case(("x", Bf16, &[2, 8][..]), "`tokens` has shape [2, 8], but must be [3, 8]")]
+#[case(("rows", F16, &[6, 8][..]), "`rows` is f16, but it must be bf16 or f32")]
+#[case(("y", Bf16, &[3, 7][..]), "`tokens` has shape [3, 7], but must be [3, 8]")]
+fn a_routing_names_a_wrong_tensor(#[case] change: Entry, #[case] cause: &str) {
+    let (it, options) = (Tensors::new(&[&[change], ROUTING].concat(), LAYER), &Options::default());
+    let steps = || {
+        let tables = (it.output("offs"), it.output("row_of_slot"));
+        Routing::sort(it.input("expert_ids"), None, tables, None, options)?;
+        let routing = Routing::new(it.input("offs"), it.input("row_of_slot"))?;
+        routing.clone().gather(it.input("x"), it.output("rows"), options)?;
+        routing.combine(it.input("rows"), it.output("y"), options)
+    };
+    assert_refused(steps(), cause);
 }
 
 #[test]
