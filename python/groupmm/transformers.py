@@ -3,7 +3,8 @@
 Call `register()`, and then load a model with `experts_implementation="groupmm"`.
 """
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeAlias
 
 import torch
 from torch import Tensor, nn
@@ -16,9 +17,6 @@ from .torch import Routing, compute_dtype, fp8_grouped_mm, grouped_mm, moe, quan
 __all__ = ["register"]
 
 # These are known by name, so that no model has to be imported. A subclass has a name of its own.
-_DEFAULT_GATE = "transformers.integrations.moe._default_apply_gate"
-_FP8_GATE = "transformers.integrations.finegrained_fp8.FP8Experts._apply_gate"
-_GPT_OSS_GATE = "transformers.models.gpt_oss.modeling_gpt_oss.GptOssExperts._apply_gate"
 _FUNCTIONS = {
     "transformers.activations.SiLUActivation": "silu",
     "transformers.activations.GELUActivation": "gelu",
@@ -28,7 +26,16 @@ _FUNCTIONS = {
     "torch.nn.modules.activation.SiLU": "silu",
     "torch.nn.modules.activation.ReLU": "relu",
 }
-_GATED = {"silu": "swiglu", "gelu": "geglu", "gelu_tanh": "geglu_tanh"}
+_GATED = {
+    "silu": "swiglu",
+    "gelu": "geglu",
+    "gelu_tanh": "geglu_tanh",
+    "relu": "reglu",
+    "relu2": "reglu2",
+}
+_BLOCKS = (), (128, 128), (64, 64), (32, 32), (1, 32)
+# Those of `moe` for an activation, or None if it has no such one.
+_Arguments: TypeAlias = dict[str, Any] | None
 
 
 def register() -> None:
@@ -56,20 +63,82 @@ def _function(act_fn: Any) -> str | None:
     return "silu" if act_fn is functional.silu else _FUNCTIONS.get(_name(type(act_fn)))
 
 
-def _activation(module: Any) -> dict[str, Any] | None:
-    """The arguments of `moe` for the module's activation, if it is one that `moe` has."""
+def _gated(module: Any, limit: float | None = None, activation: str = "swiglu") -> _Arguments:
+    """`act_fn(gate) * up`. With a limit, it is that activation if `act_fn` is SiLU."""
+    found = _GATED.get(_function(module.act_fn) or "")
+    if limit is None:
+        return None if found is None else {"activation": found}
+    return {"activation": activation, "gate_limit": limit} if found == "swiglu" else None
+
+
+def _clamped_before(module: Any) -> _Arguments:
+    return _gated(module, module.limit)
+
+
+def _clamped_after(module: Any) -> _Arguments:
+    return _gated(module, module.limit, "swiglu_step")
+
+
+def _clamped_swiglu(module: Any) -> _Arguments:
+    return {"activation": "swiglu", "gate_limit": module.swiglu_limit}
+
+
+def _gpt_oss(alpha: float, limit: float, activation: str = "gpt_oss_halves") -> _Arguments:
+    return {"activation": activation, "gate_alpha": alpha, "gate_limit": limit}
+
+
+def _soft_capped(gate: float, up: float) -> _Arguments:
+    return {"activation": "swiglu_softcap", "gate_softcap": gate, "up_softcap": up}
+
+
+def _inkling(module: Any) -> _Arguments:
+    function = module.act_fn
+    if _name(type(function)) != _name(type(module)).replace("Experts", "SoftcappedSwiGLU"):
+        return None
+    return _soft_capped(function.gate_softcap.softcap, function.up_softcap.softcap)
+
+
+def _fp8(module: Any) -> _Arguments:
+    """One class stands in for every model's experts. Earlier releases lack some attributes."""
+    if getattr(module, "gate_softcap", None) is not None:
+        return _soft_capped(module.gate_softcap, module.up_softcap)
+    if getattr(module, "swiglu_alpha", None) is not None:
+        return _gpt_oss(module.swiglu_alpha, module.limit)
+    activation = "swiglu_step" if getattr(module, "limit_after_act", False) else "swiglu"
+    return _gated(module, getattr(module, "limit", None), activation)
+
+
+# The classes that have their own `_apply_gate`, by their models' folders.
+_MODEL_GATES: dict[tuple[str, str], Callable[[Any], _Arguments]] = {
+    ("bailing_hybrid", "BailingHybridExperts"): _clamped_after,
+    ("beam", "BeamExperts"): _gated,
+    ("deepseek_v4", "DeepseekV4Experts"): _clamped_before,
+    ("glm5_next", "Glm5NextTextExperts"): _clamped_swiglu,
+    ("gpt_oss", "GptOssExperts"): lambda m: _gpt_oss(m.alpha, m.limit, "gpt_oss"),
+    ("hy_v4", "HYV4Experts"): _clamped_swiglu,
+    ("hy_v4_vl", "HYV4VLExperts"): _clamped_swiglu,
+    ("inkling2", "Inkling2Experts"): _inkling,
+    ("inkling2_loop", "Inkling2LoopExperts"): _inkling,
+    ("minimax_m3_vl", "MiniMaxM3VLExperts"): lambda m: _gpt_oss(m.swiglu_alpha, m.swiglu_limit),
+    ("openai_privacy_filter", "OpenAIPrivacyFilterExperts"): lambda m: _gpt_oss(m.alpha, m.limit),
+    ("step3p7", "Step3p7Experts"): _clamped_after,
+}
+_GATES: dict[str, Callable[[Any], _Arguments]] = {
+    "transformers.integrations.moe._default_apply_gate": _gated,
+    "transformers.integrations.finegrained_fp8.FP8Experts._apply_gate": _fp8,
+    **{
+        f"transformers.models.{model}.modeling_{model}.{kind}._apply_gate": read
+        for (model, kind), read in _MODEL_GATES.items()
+    },
+}
+
+
+def _activation(module: Any) -> _Arguments:
     if not module.has_gate:
         found = _function(module.act_fn)
-    elif "_apply_gate" in vars(module):
-        return None
-    elif (gate := _name(type(module)._apply_gate)) == _GPT_OSS_GATE:
-        return {"activation": "gpt_oss", "gate_alpha": module.alpha, "gate_limit": module.limit}
-    else:
-        extras = "gate_softcap", "swiglu_alpha", "limit"
-        is_plain = gate == _FP8_GATE and all(getattr(module, x, None) is None for x in extras)
-        is_known = gate == _DEFAULT_GATE or is_plain
-        found = _GATED.get(_function(module.act_fn) or "") if is_known else None
-    return None if found is None else {"activation": found}
+        return None if found is None else {"activation": found}
+    read = None if "_apply_gate" in vars(module) else _GATES.get(_name(type(module)._apply_gate))
+    return None if read is None else read(module)
 
 
 class _Projection(NamedTuple):
@@ -83,7 +152,7 @@ class _Projection(NamedTuple):
             return grouped_mm(rows.to(compute_dtype(self.weight)), self.weight, offs, **options)
         small, scales = quantize_fp8(rows, scaling="block", dtype=self.weight.dtype)
         return fp8_grouped_mm(
-            small, self.weight, scales, self.scale, offs, scaling="block", **options
+            small, self.weight, scales, self.scale.float(), offs, scaling="block", **options
         )
 
 
@@ -92,18 +161,15 @@ def _projection(module: Any, name: str) -> _Projection:
     if scale is not None:
         if weight.dtype == torch.int8:
             raise NotImplementedError("MXFP4 weights are not supported")
-        if tuple(module.block_size or ()) != (128, 128) or module.activation_scheme != "dynamic":
+        # `moe` reads the blocks from the scales' shape, which could stand for others than these.
+        if tuple(module.block_size or ()) not in _BLOCKS or module.activation_scheme != "dynamic":
             raise NotImplementedError(
                 f"FP8 experts have blocks of {module.block_size} and {module.activation_scheme} "
-                "activation scales, but only 128 x 128 and dynamic ones are supported"
-            )
-        if list(scale.shape[1:]) != [-(-length // 128) for length in weight.shape[1:]]:
-            raise NotImplementedError(
-                f"`{name}` of {list(weight.shape)} has scales of {list(scale.shape)}, but only one "
-                "for each 128 x 128 is supported; are the experts narrower than that?"
+                "activation scales, but the scales must be dynamic, and any blocks 128 x 128, "
+                "64 x 64, 32 x 32 or 1 x 32"
             )
         # They are parameters that require grad, though nothing trains them.
-        weight, scale = weight.detach(), scale.detach().float().mT
+        weight, scale = weight.detach(), scale.detach().mT
     bias = getattr(module, f"{name}_bias") if module.has_bias else None
     return _Projection(weight if module.is_transposed else weight.mT, bias, scale)
 

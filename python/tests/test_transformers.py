@@ -2,6 +2,10 @@
 
 import copy
 import functools
+import importlib
+import inspect
+import re
+from pathlib import Path
 
 import pytest
 import torch
@@ -201,7 +205,9 @@ def test_flags_and_unknown_gates(device, flags, is_expert_parallel):
         (nn.GELU("tanh"), False, "gelu_tanh"),
         (ACT2FN["relu"], False, "relu"),
         (ACT2FN["relu2"], False, "relu2"),
-        (ACT2FN["relu"], True, None),
+        (ACT2FN["relu"], True, "reglu"),
+        (ACT2FN["relu2"], True, "reglu2"),
+        (ACT2FN["relu6"], True, None),
         (ACT2FN["relu6"], False, None),
     ],
     ids=str,
@@ -228,20 +234,97 @@ def test_a_replaced_gate_is_called(fused_calls, is_on_the_class):
     assert not fused_calls
 
 
-@pytest.mark.parametrize("limit", [None, pytest.param(0.5, marks=RECENT)])
-def test_fp8_experts_are_close_to_their_upcast_weights(device, limit, fused_calls):
-    config = transformers.Qwen3MoeConfig(hidden_size=256, moe_intermediate_size=128, num_experts=E)
+def experts_classes():
+    """Every class that calls an implementation, found with no model imported."""
+    pattern = re.compile(r"^@use_experts_implementation.*\n(?:@.*\n)*class (\w+)", re.MULTILINE)
+    files = sorted(Path(transformers.__file__).parent.glob("models/*/modeling_*.py"))
+    return [
+        pytest.param(f"transformers.models.{file.parent.name}.{file.stem}", name, id=name)
+        for file in files
+        for name in pattern.findall(file.read_text())
+    ]
+
+
+class AnyConfig(transformers.PretrainedConfig):
+    """It answers to every model's words for the sizes. Its limits and caps all count."""
+
+    hidden_act = hidden_activation = "silu"
+    mlp_hidden_act = "relu2"
+    swiglu_limit, swiglu_limits, swiglu_alpha, limit_after_act = 0.75, (0.5, 0), 1.5, True
+    mlp_gate_softcap, mlp_up_softcap = 0.75, 1.25
+
+    def __getattr__(self, name):
+        for words, value in ("experts$", E), ("intermediate|ffn", INNER), ("_size$|_dim$", H):
+            if re.search(words, name) and not name.startswith("_"):
+                return value
+        raise AttributeError(name)
+
+
+def every_layer_of(kind):
+    """One for each of the limits that a layer may have."""
+    known = {"layer_idx": (0, 1), "intermediate_size": (INNER,)}
+    others = [x for x in inspect.signature(kind.__init__).parameters if x in known]
+    for options in [{name: value} for name in others for value in known[name]] or [{}]:
+        yield kind(AnyConfig(experts_implementation="groupmm"), **options)
+
+
+@RECENT
+@pytest.mark.parametrize(("module_name", "name"), experts_classes())
+def test_every_class_without_a_norm_is_fused_and_matches_eager(
+    device, module_name, name, fused_calls
+):
+    for module in every_layer_of(getattr(importlib.import_module(module_name), name)):
+        for parameter in module.to(device).parameters():
+            nn.init.normal_(parameter, std=0.3)
+        fused_calls.clear()
+        inputs, twin = routed(20, device), copy.deepcopy(module)
+        twin.config._experts_implementation = "eager"  # in f32, to which some cast
+        assert_close(result_and_gradients(module, *inputs), result_and_gradients(twin, *inputs), 16)
+        assert len(fused_calls) == (not module.has_post_expert_norm)
+
+
+def fp8_experts(device, block, inner, scale_fmt="float", **settings):
+    """A module with random weights, and what those stand for."""
+    config = transformers.Qwen3MoeConfig(
+        hidden_size=256, moe_intermediate_size=inner, num_experts=E, **settings
+    )
     kind = use_experts_implementation(
         type("Experts", (FP8Experts,), {}), experts_interface=ALL_FP8_EXPERTS_FUNCTIONS
     )
-    options = {"swiglu_limit": limit} if limit else {}
-    module, wide = kind(config, (128, 128), **options).to(device), {}
+    module, wide = kind(config, block, scale_fmt=scale_fmt).to(device), {}
     config._experts_implementation = "groupmm"
     for name in "gate_up_proj", "down_proj":
         weight, scale = getattr(module, name), getattr(module, f"{name}_scale_inv")
         weight.data = torch.randn(weight.shape, device=device).to(weight.dtype)
-        scale.data.uniform_(0.02, 0.1)
-        wide[name] = weight.float() * scale.repeat_interleave(128, 1).repeat_interleave(128, 2)
+        scale.data = torch.randint(-6, -2, scale.shape, device=device).exp2().to(scale.dtype)
+        spread = scale.float()
+        for axis in 1, 2:
+            spread = spread.repeat_interleave(weight.shape[axis] // scale.shape[axis], axis)
+        wide[name] = weight.float() * spread
+    return module, wide
+
+
+@RECENT
+@pytest.mark.parametrize(
+    ("block", "inner", "settings", "fused"),
+    [
+        ((128, 128), 128, {}, "swiglu"),
+        ((128, 128), 64, {}, "swiglu"),
+        ((64, 64), 128, {}, "swiglu"),
+        (None, 96, {}, "swiglu"),
+        ((1, 32), 64, {"scale_fmt": "ue8m0"}, "swiglu"),
+        ((128, 128), 128, {"swiglu_limit": 0.5, "scale_fmt": "ue8m0"}, "swiglu"),
+        ((128, 128), 128, {"swiglu_limit": 0.5, "limit_after_act": True}, "swiglu_step"),
+        ((128, 128), 128, {"swiglu_limit": 0.5, "swiglu_alpha": 1.5}, "gpt_oss_halves"),
+        ((128, 128), 128, {"mlp_gate_softcap": 0.5, "mlp_up_softcap": 2.0}, "swiglu_softcap"),
+        ((128, 128), 128, {"hidden_act": "mish", "scale_fmt": "ue8m0"}, None),
+    ],
+    ids=str,
+)
+def test_fp8_experts_are_close_to_their_upcast_weights(
+    device, block, inner, settings, fused, fused_calls
+):
+    module, wide = fp8_experts(device, block, inner, **settings)
     states, (_, ids, weights) = torch.randn(6, 256, device=device).bfloat16(), routed(6, device)
     with torch.no_grad():
         found = module(states, ids, weights)
@@ -251,7 +334,14 @@ def test_fp8_experts_are_close_to_their_upcast_weights(device, limit, fused_call
     )
     # Two GEMMs' rows are rounded to three bits.
     assert (found - expected).norm() <= 2**-4 * expected.norm()
-    assert fused_calls == ([] if limit else ["swiglu"])
+    assert fused_calls == ([fused] if fused else [])
+
+
+@RECENT
+def test_fp8_blocks_that_a_shape_would_misname_are_refused():
+    module, _ = fp8_experts("cpu", (128, 64), 128)
+    with pytest.raises(NotImplementedError, match=r"blocks of \(128, 64\)"):
+        module(torch.randn(6, 256).bfloat16(), *routed(6, "cpu")[1:])
 
 
 @pytest.mark.parametrize("tokens", [0, 5])
