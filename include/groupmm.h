@@ -52,8 +52,9 @@ typedef enum groupmm_dtype {
   GROUPMM_F32 = 3,
   GROUPMM_I32 = 4,
   GROUPMM_I64 = 5,
-  GROUPMM_E4M3 = 6,     /* OCP's FP8, up to 448 */
-  GROUPMM_E4M3_FNUZ = 7 /* that of AMD's gfx942, up to 240 */
+  GROUPMM_E4M3 = 6,      /* OCP's FP8, up to 448 */
+  GROUPMM_E4M3_FNUZ = 7, /* that of AMD's gfx942, up to 240 */
+  GROUPMM_E8M0 = 8       /* a power of two, for a layer's scales */
 } groupmm_dtype;
 
 #define GROUPMM_MAX_RANK 4
@@ -174,19 +175,31 @@ typedef struct groupmm_quantization {
   groupmm_tensor scales;
 } groupmm_quantization;
 
-/* The first four have a gate. Each row of the first GEMM's output is gates and then ups. */
+/* With a gate, each row of the first GEMM's output is gates and then ups. */
 typedef enum groupmm_activation {
-  GROUPMM_SWIGLU = 1,     /* silu(gate) * up */
+  /* silu(gate) * up. With `gate_limit`, gates are first clamped to at most it, and ups to within.
+   */
+  GROUPMM_SWIGLU = 1,
   GROUPMM_GEGLU = 2,      /* gelu(gate) * up */
   GROUPMM_GEGLU_TANH = 3, /* the same, with GELU's approximation by tanh */
   /* gate * sigmoid(gate_alpha * gate) * (up + 1), where gates and ups alternate instead. Gates are
-   * first clamped to at most `gate_limit`, and ups to within it. */
+   * first clamped to at most `gate_limit`, and ups to within it. The model has 1.702 and 7. */
   GROUPMM_GPT_OSS = 4,
+  /* These five have no gate. */
   GROUPMM_SILU = 5,
   GROUPMM_GELU = 6,
   GROUPMM_GELU_TANH = 7,
   GROUPMM_RELU = 8,
-  GROUPMM_RELU2 = 9 /* its square */
+  GROUPMM_RELU2 = 9, /* its square */
+
+  GROUPMM_GPT_OSS_HALVES = 10, /* as GROUPMM_GPT_OSS, with the gates first */
+  /* min(silu(gate), gate_limit) * up, with ups clamped to within `gate_limit`. */
+  GROUPMM_SWIGLU_STEP = 11,
+  /* gate_softcap * tanh(gate / gate_softcap) * sigmoid(gate) * up. With `up_softcap`, each up is
+   * first replaced by up_softcap * tanh(up / up_softcap). */
+  GROUPMM_SWIGLU_SOFTCAP = 12,
+  GROUPMM_REGLU = 13, /* relu(gate) * up */
+  GROUPMM_REGLU2 = 14 /* relu(gate)^2 * up */
 } groupmm_activation;
 
 typedef enum groupmm_pass { GROUPMM_FORWARD = 1, GROUPMM_BACKWARD = 2 } groupmm_pass;
@@ -208,14 +221,17 @@ typedef struct groupmm_moe {
   groupmm_pass pass;
   groupmm_device device;
   groupmm_activation activation;
-  float gate_alpha, gate_limit; /* 0, or for GROUPMM_GPT_OSS such as 1.702 and 7 */
+  float gate_alpha, gate_limit; /* 0 unless the activation takes them */
   groupmm_tensor x;             /* [T, H], or with `counts` [E, capacity, H] */
   /* [T, top_k]: I32 or I64, and BF16, F16 or F32. Without ids, the weights have the shape of `x`
    * less H. If they are left as zeros, each is 1. */
   groupmm_tensor expert_ids, expert_weights;
   groupmm_operand w_in, w_out;      /* [E, H, W] and [E, I, H] */
   groupmm_tensor bias_in, bias_out; /* [E, W] and [E, H]; each may be left as zeros */
-  /* The block scales of FP8 weights, or left as zeros. Those are for inference only. */
+  /* The scales of FP8 weights of [E, K, N], or left as zeros. Those are for inference only. They
+   * are F32, BF16, F16 or E8M0, and their shape says what one covers, with quotients rounded up:
+   * [E, K / b, N / b] for blocks of 128, 64 or 32; [E, K / b, 2, I / b] where gates and ups have
+   * blocks apart; [E, K / 32, N]; [E, N] for each channel; [E, 2] for gates and ups; or [E]. */
   groupmm_tensor scale_in, scale_out;
   /* [T * top_k, W], in the type of `x`. The forward pass writes it for the backward one, unless it
    * is left as zeros. */
@@ -238,6 +254,11 @@ typedef struct groupmm_moe {
   /* If not 0, it replaces the usual bound on the workspace. A forward pass with ids that saves
    * nothing works in as few chunks of tokens as fit. Any other is refused if it needs more. */
   size_t workspace_limit;
+  float gate_softcap, up_softcap; /* 0 unless the activation takes them */
+  /* If set, `x` has the FP8 type of the weights, and these are its scales: [1], [T], or [T, H / b]
+   * for blocks that are no finer than those of `w_in`. `y` is BF16, F16 or F32, and the layer
+   * rounds to F16 for the second, and else to BF16. */
+  groupmm_tensor x_scale;
 } groupmm_moe;
 
 typedef enum groupmm_routing_step {
@@ -321,7 +342,7 @@ typedef struct groupmm_sparse {
 /* clang-format off */
 #define GROUPMM_MOE_INIT \
   {sizeof(groupmm_moe), {}, {}, {}, 0, 0, {}, {}, {}, {}, {}, {}, {}, {}, {}, \
-   {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, 0, 0, 0}
+   {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, 0, 0, 0, 0, 0, {}}
 #define GROUPMM_ROUTING_INIT {sizeof(groupmm_routing), {}, {}, 0, {}, {}, {}, {}, {}, {}, {}, {}, {}}
 #define GROUPMM_INDEXING_INIT {sizeof(groupmm_indexing), {}, {}, {}, {}}
 #define GROUPMM_SPARSE_INIT {sizeof(groupmm_sparse), {}, {}, {}, {}, {}, {}, 0, 0}

@@ -74,6 +74,7 @@ pub unsafe fn tensor<T>(
         GROUPMM_I64 => DType::I64,
         GROUPMM_E4M3 => DType::E4m3,
         GROUPMM_E4M3_FNUZ => DType::E4m3Fnuz,
+        GROUPMM_E8M0 => DType::E8m0,
         other => {
             let message = format!("`{name}.dtype` is {other}, which is no groupmm_dtype");
             return Err(Error::InvalidType(message));

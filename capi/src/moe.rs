@@ -9,26 +9,26 @@ use crate::sizes::sized;
 use crate::types::*;
 
 fn activation(given: &groupmm_moe) -> Result<Activation> {
-    let mut gate = [("gate_alpha", given.gate_alpha), ("gate_limit", given.gate_limit)].into_iter();
-    if given.activation != GROUPMM_GPT_OSS
-        && let Some((name, value)) = gate.find(|&(_, value)| value != 0.0)
-    {
-        return invalid(format!("`{name}` is {value}, but must be 0 except with GROUPMM_GPT_OSS"));
+    let code = given.activation;
+    let Some((name, _)) = Activation::names().zip(1..).find(|&(_, number)| number == code) else {
+        return invalid(format!("`activation` is {code}, which is no groupmm_activation"));
+    };
+    // A zero stands for no value, except in the two that gpt-oss's gate always has.
+    let has_both = matches!(code, GROUPMM_GPT_OSS | GROUPMM_GPT_OSS_HALVES);
+    let mut activation = Activation::named(name);
+    if has_both || given.gate_alpha != 0.0 {
+        activation = activation.gate_alpha(given.gate_alpha);
     }
-    Ok(match given.activation {
-        GROUPMM_SWIGLU => Activation::SwiGlu,
-        GROUPMM_GEGLU => Activation::GeGlu,
-        GROUPMM_GEGLU_TANH => Activation::GeGluTanh,
-        GROUPMM_GPT_OSS => Activation::GptOss { alpha: given.gate_alpha, limit: given.gate_limit },
-        GROUPMM_SILU => Activation::Silu,
-        GROUPMM_GELU => Activation::Gelu,
-        GROUPMM_GELU_TANH => Activation::GeluTanh,
-        GROUPMM_RELU => Activation::Relu,
-        GROUPMM_RELU2 => Activation::Relu2,
-        other => {
-            return invalid(format!("`activation` is {other}, which is no groupmm_activation"));
-        }
-    })
+    if has_both || given.gate_limit != 0.0 {
+        activation = activation.gate_limit(given.gate_limit);
+    }
+    if given.gate_softcap != 0.0 {
+        activation = activation.gate_softcap(given.gate_softcap);
+    }
+    if given.up_softcap != 0.0 {
+        activation = activation.up_softcap(given.up_softcap);
+    }
+    Ok(activation)
 }
 
 /// # Safety
@@ -81,6 +81,9 @@ unsafe fn layer<'a>(given: &groupmm_moe, device: Device) -> Result<Moe<'a>> {
     }?;
     if is_set(&given.expert_weights) {
         moe = moe.with_expert_weights(input("expert_weights", &given.expert_weights, device)?)?;
+    }
+    if is_set(&given.x_scale) {
+        moe = moe.with_x_scale(input("x_scale", &given.x_scale, device)?)?;
     }
     if is_set(&given.expert_map) {
         moe = moe.with_expert_map(input("expert_map", &given.expert_map, device)?)?;

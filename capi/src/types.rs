@@ -39,6 +39,7 @@ pub const GROUPMM_I32: groupmm_dtype = 4;
 pub const GROUPMM_I64: groupmm_dtype = 5;
 pub const GROUPMM_E4M3: groupmm_dtype = 6;
 pub const GROUPMM_E4M3_FNUZ: groupmm_dtype = 7;
+pub const GROUPMM_E8M0: groupmm_dtype = 8;
 pub type groupmm_dtype = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -215,6 +216,11 @@ pub const GROUPMM_GELU: groupmm_activation = 6;
 pub const GROUPMM_GELU_TANH: groupmm_activation = 7;
 pub const GROUPMM_RELU: groupmm_activation = 8;
 pub const GROUPMM_RELU2: groupmm_activation = 9;
+pub const GROUPMM_GPT_OSS_HALVES: groupmm_activation = 10;
+pub const GROUPMM_SWIGLU_STEP: groupmm_activation = 11;
+pub const GROUPMM_SWIGLU_SOFTCAP: groupmm_activation = 12;
+pub const GROUPMM_REGLU: groupmm_activation = 13;
+pub const GROUPMM_REGLU2: groupmm_activation = 14;
 pub type groupmm_activation = ::std::os::raw::c_uint;
 pub const GROUPMM_FORWARD: groupmm_pass = 1;
 pub const GROUPMM_BACKWARD: groupmm_pass = 2;
@@ -253,6 +259,9 @@ pub struct groupmm_moe {
     pub groups_on_host: i32,
     pub is_unsummed: i32,
     pub workspace_limit: usize,
+    pub gate_softcap: f32,
+    pub up_softcap: f32,
+    pub x_scale: groupmm_tensor,
 }
 impl Default for groupmm_moe {
     fn default() -> Self {

@@ -93,25 +93,44 @@ static void test_activations(void) {
       [GROUPMM_SWIGLU] = 3 * silu,
       [GROUPMM_GEGLU] = 3 * gelu,
       [GROUPMM_GEGLU_TANH] = 3 * gelu_tanh,
-      [GROUPMM_GPT_OSS] = 2 / (1 + exp(-0.5 * 2)) * (2.5 + 1),
+      [GROUPMM_GPT_OSS] = 1.5 / (1 + exp(-0.5 * 1.5)) * (1.5 + 1),
       [GROUPMM_SILU] = silu,
       [GROUPMM_GELU] = gelu,
       [GROUPMM_GELU_TANH] = gelu_tanh,
       [GROUPMM_RELU] = 2,
       [GROUPMM_RELU2] = 4,
+      [GROUPMM_GPT_OSS_HALVES] = 1.5 / (1 + exp(-0.5 * 1.5)) * (1.5 + 1),
+      [GROUPMM_SWIGLU_STEP] = 1.5 * 1.5,
+      [GROUPMM_SWIGLU_SOFTCAP] = 4 * tanh(2.0 / 4) * silu / 2 * 5 * tanh(3.0 / 5),
+      [GROUPMM_REGLU] = 6,
+      [GROUPMM_REGLU2] = 12,
   };
   groupmm_moe moe = layer();
   moe.x = moe.expert_weights = dense(&one, 2, 1, 1, 1);
   moe.expert_ids = typed(GROUPMM_I32, dense(ids, 2, 1, 1, 1));
   moe.w_out.tensor = dense(&one, 3, 1, 1, 1), moe.y = dense(y, 2, 1, 1, 1);
-  for (int activation = GROUPMM_SWIGLU; activation <= GROUPMM_RELU2; ++activation) {
+  for (int activation = GROUPMM_SWIGLU; activation <= GROUPMM_REGLU2; ++activation) {
+    const int has_gate = activation < GROUPMM_SILU || activation > GROUPMM_RELU2;
     moe.activation = (groupmm_activation)activation;
-    moe.w_in.tensor = dense(gate_and_up, 3, 1, 1, activation <= GROUPMM_GPT_OSS ? 2 : 1);
-    moe.gate_alpha = 0.5, moe.gate_limit = 2.5;
-    if (activation != GROUPMM_GPT_OSS) {
+    moe.w_in.tensor = dense(gate_and_up, 3, 1, 1, 1 + has_gate);
+    moe.gate_alpha = 0.5, moe.gate_limit = 1.5, moe.gate_softcap = 4, moe.up_softcap = 5;
+    if (activation != GROUPMM_GPT_OSS && activation != GROUPMM_GPT_OSS_HALVES) {
       FAILS(run_layer(&moe, NULL), INVALID_ARGUMENT, "`gate_alpha` is 0.5");
       moe.gate_alpha = 0;
-      FAILS(run_layer(&moe, NULL), INVALID_ARGUMENT, "`gate_limit` is 2.5");
+      if (activation != GROUPMM_SWIGLU && activation != GROUPMM_SWIGLU_STEP) {
+        FAILS(run_layer(&moe, NULL), INVALID_ARGUMENT, "`gate_limit` is 1.5");
+        moe.gate_limit = 0;
+      }
+    }
+    if (activation != GROUPMM_SWIGLU_SOFTCAP) {
+      FAILS(run_layer(&moe, NULL), INVALID_ARGUMENT, "`gate_softcap` is 4");
+      moe.gate_softcap = 0;
+      FAILS(run_layer(&moe, NULL), INVALID_ARGUMENT, "`up_softcap` is 5");
+      moe.up_softcap = 0;
+    }
+    if (activation == GROUPMM_SWIGLU) {
+      EXPECT(run_layer(&moe, NULL) == GROUPMM_OK);
+      EXPECT(fabs(y[0] - 1.5 / (1 + exp(-1.5)) * 1.5) < 1e-5);
       moe.gate_limit = 0;
     }
     EXPECT(run_layer(&moe, NULL) == GROUPMM_OK && fabs(y[0] - expected[activation]) < 1e-5);
@@ -236,6 +255,27 @@ static void test_fp8_weights(void) {
   FAILS(run_layer(&moe, NULL), INVALID_TYPE, "FP8 gradients");
 }
 
+/* One token and all weights are FP8 ones, so the result is the product of the scales. */
+static void test_fp8_scales_and_tokens(void) {
+  uint8_t ones[] = {0x38, 0x38}, two_and_eight[] = {128, 130};
+  uint16_t bf16_half = 0x3f00;
+  float one = 1, seven = 7;
+  groupmm_moe moe = layer();
+  moe.activation = GROUPMM_REGLU;
+  moe.x = typed(GROUPMM_E4M3, dense(ones, 2, 1, 1, 1));
+  moe.expert_ids = typed(GROUPMM_I32, dense(ids, 2, 1, 1, 1));
+  moe.expert_weights = dense(&one, 2, 1, 1, 1), moe.y = dense(y, 2, 1, 1, 1);
+  moe.w_in.tensor = typed(GROUPMM_E4M3, dense(ones, 3, 1, 1, 2));
+  moe.w_out.tensor = typed(GROUPMM_E4M3, dense(ones, 3, 1, 1, 1));
+  moe.scale_in = typed(GROUPMM_E8M0, dense(two_and_eight, 2, 1, 2, 1));
+  moe.scale_out = typed(GROUPMM_BF16, dense(&bf16_half, 1, 1, 1, 1));
+  FAILS(run_layer(&moe, NULL), INVALID_ARGUMENT, "needs `x_scale`");
+  moe.x_scale = dense(&seven, 1, 1, 1, 1);
+  EXPECT(run_layer(&moe, NULL) == GROUPMM_OK && y[0] == (7 * 2) * (7 * 8) * 0.5);
+  moe.scale_out = dense(x, 1, 2, 1, 1);
+  FAILS(run_layer(&moe, NULL), INVALID_ARGUMENT, "one for each expert [1]");
+}
+
 /* Applies `change` to a good layer `moe`. */
 #define REFUSED(change, words)                             \
   do {                                                     \
@@ -307,6 +347,7 @@ int main(void) {
   test_a_workspace_limit_and_the_report();
   test_the_steps_of_a_routing();
   test_fp8_weights();
+  test_fp8_scales_and_tokens();
   test_refused_layers();
   test_fp8_gemms(GROUPMM_E4M3, 448, 0x38);
   test_fp8_gemms(GROUPMM_E4M3_FNUZ, 240, 0x40);

@@ -198,8 +198,8 @@ impl Maker<'_> {
 
     fn layer(&mut self, dtype: DType) {
         let ([t, h, inner], [e, top_k]) = (self.lengths(), [4, 3].map(|n| self.0.choices.below(n)));
-        let (pass, activation) = (self.variant(2), self.variant(9));
-        let w = if activation <= GROUPMM_GPT_OSS { 2 * inner } else { inner };
+        let (pass, activation) = (self.variant(2), self.variant(14));
+        let w = if (GROUPMM_SILU..=GROUPMM_RELU2).contains(&activation) { inner } else { 2 * inner };
         let is_fp8 = self.0.choices.flag();
         let weights = if is_fp8 { DType::E4m3 } else { dtype };
         let mut call = groupmm_moe {
@@ -208,6 +208,7 @@ impl Maker<'_> {
             device: CPU,
             activation,
             gate_limit: self.0.choices.one_of(&[0.0, 7.0, -1.0, f32::NAN]),
+            gate_softcap: self.0.choices.one_of(&[0.0, 0.0, 4.0]),
             x: self.input(dtype, &[t, h]),
             expert_ids: self.ids(&[t, top_k], e + 1),
             expert_weights: self.input(DType::F32, &[t, top_k]),
@@ -218,8 +219,18 @@ impl Maker<'_> {
             ..Default::default()
         };
         if is_fp8 {
-            [call.scale_in, call.scale_out] = [[h, w], [inner, h]]
-                .map(|[k, n]| self.input(DType::F32, &[e, k.div_ceil(128), n.div_ceil(128)]));
+            [call.scale_in, call.scale_out] = [[h, w], [inner, h]].map(|[k, n]| {
+                let side = self.0.choices.one_of(&[128, 64, 32]);
+                let (down, across, half) = (k.div_ceil(side), n.div_ceil(side), inner.div_ceil(side));
+                let shapes = [&[e, down, across][..], &[e, down, 2, half], &[e, n], &[e, 2], &[e]];
+                let shape = self.0.choices.one_of(&shapes);
+                let dtype = self.0.choices.one_of(&[DType::F32, DType::Bf16]);
+                self.input(dtype, shape)
+            });
+            if self.0.choices.flag() {
+                call.x = self.input(weights, &[t, h]);
+                call.x_scale = self.input(DType::F32, &[t, h.div_ceil(128)]);
+            }
         }
         if pass == GROUPMM_BACKWARD {
             (call.saved, call.dy) =

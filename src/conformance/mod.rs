@@ -205,6 +205,7 @@ pub const CASES: &[Case] = cases! {
         moe::moe_many_experts,
         moe::moe_fp8_weights,
         moe::moe_fp8_scales,
+        moe::moe_fp8_tokens,
         moe::moe_random,
         moe::moe_identical_bits,
         moe::moe_batch_invariance,

@@ -4,6 +4,7 @@ use fastrand::Rng;
 
 use super::layer::{Gradient, Layer};
 use super::oracle::Reference;
+use super::scales::Blocks;
 use super::tables::Tables;
 use crate::conformance::array::{Array, Places};
 use crate::conformance::bounds::{Bounds, Sum};
@@ -16,6 +17,7 @@ use crate::{Stream, Tensor, TensorMut};
 pub(super) struct Fixture {
     pub layer: Layer,
     pub x: Array,
+    pub x_scale: Option<Array>,
     pub dy: Array,
     pub tables: Tables,
     pub expert_weights: Array,
@@ -91,8 +93,14 @@ impl Fixture {
         };
         let saved =
             |_| Array::new(stream, layer.input, &[tokens * layer.top_k, extents[0][1]], layer.rows);
+        let x_scale = |blocks: Blocks| {
+            let [_, across] = blocks.shape([tokens, layer.hidden]);
+            let outer = if blocks.depth == 1 { layer.token_shape() } else { vec![] };
+            table(blocks.dtype, &[outer, vec![across]].concat())
+        };
         let mut fixture = Self {
-            x: rows(layer.input)?,
+            x: rows(layer.x_blocks.and(layer.fp8).unwrap_or(layer.input))?,
+            x_scale: layer.x_blocks.map(x_scale).transpose()?,
             dy: results(layer.input)?,
             tables: Tables::new(stream, &layer)?,
             expert_weights: per_slot(layer.expert_weights)?,
@@ -157,6 +165,7 @@ impl Fixture {
         let rng = &mut seeds.fork();
         self.x.fill(None, |token, col| {
             let value = match layer.fp8 {
+                Some(_) if layer.x_blocks.is_some() => number(rng, 7, 1.0),
                 Some(format) => quantisable(rng, format, layer.blocks[0].depth, [token, col]),
                 None => number(rng, 1, 1.0),
             };
@@ -203,6 +212,11 @@ impl Fixture {
             }
         }
 
+        if let Some((scales, blocks)) = self.x_scale.as_mut().zip(layer.x_blocks) {
+            let is_used = |token: usize| blocks.depth > 1 || has_slots[token];
+            scales.fill(None, |token, _| or_nan(is_used(token), 2f32.powi(rng.i32(-3..1))));
+        }
+
         self.tables.refill(stream, layer)?;
         let gradients = self.gradients.iter_mut().map(|(_, gradient)| gradient);
         [&mut self.x, &mut self.dy, &mut self.expert_weights, &mut self.y]
@@ -210,6 +224,7 @@ impl Fixture {
             .chain(self.weights.iter_mut().chain(gradients).flat_map(Operand::as_mut_slice))
             .chain(self.biases.iter_mut().flatten())
             .chain(self.scales.iter_mut().flatten())
+            .chain(&mut self.x_scale)
             .chain(&mut self.saved)
             .try_for_each(|array| array.upload(stream))
     }
@@ -230,6 +245,9 @@ impl Fixture {
         let mut moe = self.tables.moe(&self.layer, input(&self.x), &experts)?;
         if self.layer.is_weighted {
             moe = moe.with_expert_weights(input(&self.expert_weights))?;
+        }
+        if let Some(scales) = &self.x_scale {
+            moe = moe.with_x_scale(input(scales))?;
         }
         if let Some(bytes) = self.workspace_limit {
             moe = moe.with_workspace_limit(bytes);

@@ -84,6 +84,8 @@ pub(super) struct Layer {
     /// The format of scaled weights, and for each GEMM their scales.
     pub fp8: Option<DType>,
     pub blocks: [Blocks; 2],
+    /// Those of tokens that are FP8 already, with a `depth` of one token or all.
+    pub x_blocks: Option<Blocks>,
     pub ids: DType,
     /// Of the slots' weights, and of their gradient.
     pub expert_weights: DType,
@@ -128,6 +130,7 @@ impl Layer {
             input: DType::Bf16,
             fp8: None,
             blocks: [Blocks::USUAL; 2],
+            x_blocks: None,
             ids: DType::I64,
             expert_weights: DType::F32,
             f32_outputs: false,

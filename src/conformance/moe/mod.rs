@@ -15,7 +15,7 @@ use self::fixture::Fixture;
 pub use self::forms::*;
 use self::layer::{ACTIVATIONS, Form, GPT_OSS, Gradient, Layer};
 pub use self::routing::*;
-use self::scales::Blocks;
+pub use self::scales::{moe_fp8_scales, moe_fp8_tokens};
 use super::spec::{Arrangement, BY_COLUMNS, BY_ROWS, Order, Padding};
 use super::subject::Subject;
 use super::{Context, Shortfall, Verdict, each_accepted, ensure};
@@ -25,6 +25,8 @@ use crate::{Activation, DType, Kernel, Stream};
 /// Adapts `layer` to `kernel`, if that kernel has code of its own for layers.
 fn adapt(context: &Context, kernel: &Kernel, mut layer: Layer) -> Verdict<Layer> {
     let serves = match kernel.operation {
+        // FP8 tokens leave no choice of type.
+        Operation::Aux if layer.x_blocks.is_some() => layer.input == kernel.input,
         // Scaled down, each layer runs in its own type alone.
         Operation::Aux => context.is_full || layer.input == kernel.input,
         Operation::ActivatedGemm => layer.fp8.is_none(),
@@ -256,57 +258,6 @@ pub fn moe_fp8_weights(context: &Context) -> Verdict {
     let layers = varied(layers, &GATINGS).map(|layer| match layer.hidden % 16 {
         0 => Layer { weights: [BY_COLUMNS; 2], ..layer },
         _ => layer,
-    });
-    each(context, layers, verify)
-}
-
-/// Each kind of scales in each type. Some widths end within a block, for gates and ups alike.
-pub fn moe_fp8_scales(context: &Context) -> Verdict {
-    use DType::{Bf16, E8m0, F16};
-    let [usual, channel, tensor] = [Blocks::USUAL, Blocks::CHANNEL, Blocks::TENSOR];
-    let [finer, finest, microscaled] = [(64, 64), (32, 32), (32, 1)].map(|(k, n)| Blocks::of(k, n));
-    let cases = [
-        ([tensor.apart().in_type(F16), channel.in_type(Bf16)], [144, 144]),
-        ([usual.in_type(E8m0), usual.in_type(Bf16)], [144, 144]),
-        ([finer.apart(), finest.in_type(E8m0)], [80, 80]),
-        ([usual.apart(), usual], [256, 64]),
-        ([tensor, tensor], [272, 144]),
-        ([channel, channel], [1168, 272]),
-        ([channel.in_type(E8m0), tensor.in_type(Bf16)], [131, 13]),
-        ([usual.in_type(Bf16), usual.in_type(E8m0)], [1168, 656]),
-        ([usual.in_type(F16), usual.in_type(F16)], [656, 128]),
-        ([usual.apart().in_type(Bf16), finer], [400, 192]),
-        ([finer, finer], [256, 192]),
-        ([finest.in_type(Bf16), finest], [256, 96]),
-        ([finest.apart(), finer], [67, 41]),
-        ([microscaled.in_type(E8m0); 2], [160, 96]),
-        ([usual, finer], [256, 64]),
-        ([channel, tensor], [0, 8]),
-        ([tensor, channel], [16, 0]),
-    ];
-    let cases = cases.into_iter().filter(|(_, [hidden, inner])| {
-        context.is_full || context.device.is_cpu() || hidden * inner <= 144 * 144
-    });
-    let layers = cases.enumerate().flat_map(|(index, (blocks, widths))| {
-        let layer = Layer {
-            fp8: Some(DType::E4m3),
-            blocks,
-            gradients: None,
-            input: DType::FLOATS[index % 3],
-            seed: index as u64,
-            ..Layer::new(&[context.scaled(133, 3), 0, 2], 2, widths)
-        };
-        let other = Layer {
-            fp8: Some(DType::FP8[index % 2]),
-            // It is exact, so that the second GEMM has no tolerance either.
-            activation: Activation::named("reglu"),
-            biases: [Some(false), Some(true)],
-            tables: BY_COLUMNS,
-            poisoned: Some(1),
-            ..layer.clone()
-        };
-        let few = Layer { sizes: vec![1, 0, 2], tokens: 2, ..layer.clone() };
-        [other, layer, few].into_iter().take(context.scaled(3, 1))
     });
     each(context, layers, verify)
 }

@@ -39,14 +39,21 @@ impl<'a> Projection<'a> {
         Self { fixture, expert, gemm, forward, backward }
     }
 
-    /// Quantises the row by blocks first.
-    fn sums_in_fp8(&self, row: &[Bounds]) -> Option<Vec<Sum>> {
-        let layer = &self.fixture.layer;
-        let (format, scales) = (layer.fp8?, &self.fixture.scales.as_ref()?[self.gemm]);
+    /// A token's row in FP8, and the scale of each part of it that the weights' scales cover.
+    fn quantized(&self, row: &[Bounds], token: usize, format: DType) -> [Vec<Bounds>; 2] {
+        let (layer, depth) = (&self.fixture.layer, self.fixture.layer.blocks[self.gemm].depth);
+        let given = self.fixture.x_scale.as_ref().zip(layer.x_blocks);
+        if let Some((scales, blocks)) = given.filter(|_| self.gemm == 0) {
+            let places = scales.places(None);
+            let covering = (0..row.len()).step_by(depth).map(|col| {
+                let [down, across] = blocks.place([token, col], row.len());
+                scales.exact_value(places.rows[down] + places.cols[across])
+            });
+            return [row.into(), covering.collect()];
+        }
         let (mut codes, mut own_scales) = (Vec::new(), Vec::new());
         let divide = |a: f64, b: f64| f64::from(a as f32 / b as f32);
-        let blocks = layer.blocks[self.gemm];
-        for block in row.chunks(blocks.depth) {
+        for block in row.chunks(depth) {
             let least = Bounds::around(block.iter().map(|v| v.low.max(-v.high))).high;
             let most = Bounds::around(block.iter().flat_map(|v| v.ends().map(f64::abs))).high;
             let scale = [least, most].map(|size| {
@@ -59,6 +66,13 @@ impl<'a> Projection<'a> {
             }));
             own_scales.push(Bounds::around(scale));
         }
+        [codes, own_scales]
+    }
+
+    fn sums_in_fp8(&self, row: &[Bounds], token: usize) -> Option<Vec<Sum>> {
+        let layer = &self.fixture.layer;
+        let (scales, blocks) = (&self.fixture.scales.as_ref()?[self.gemm], layer.blocks[self.gemm]);
+        let [codes, own_scales] = self.quantized(row, token, layer.fp8?);
         let (n, depth) = (layer.extents()[self.gemm][1], blocks.depth.min(BLOCK));
         Some(scaled_sums(&codes, (&self.forward, n), depth, |part, col| {
             let [down, across] = blocks.place([part * depth, col], n);
@@ -71,8 +85,8 @@ impl<'a> Projection<'a> {
         Some(bias.exact_value(bias.place(&[self.expert, col])))
     }
 
-    fn project(&self, row: &[Bounds], dtype: DType) -> Vec<Bounds> {
-        let sums = self.sums_in_fp8(row).unwrap_or_else(|| self.forward.sums(row, 0));
+    fn project(&self, row: &[Bounds], token: usize, dtype: DType) -> Vec<Bounds> {
+        let sums = self.sums_in_fp8(row, token).unwrap_or_else(|| self.forward.sums(row, 0));
         let finish = |(col, sum): (usize, Sum)| {
             self.bias(col).into_iter().fold(sum, Sum::plus).bounds().stored(dtype)
         };
@@ -131,12 +145,14 @@ impl Reference {
 
         // What has yet to be weighted is never rounded to f16.
         let unweighted = if dtype == DType::F16 { DType::F32 } else { dtype };
-        let hidden = first.project(&x, dtype);
+        let hidden = first.project(&x, token, dtype);
         let activate = |col| activate(layer.activation, &hidden, col, layer.inner);
         let activated = Vec::from_iter((0..layer.inner).map(activate));
         let activations = Vec::from_iter(activated.iter().map(|one| one.value.stored(dtype)));
-        let weighted =
-            second.project(&activations, unweighted).into_iter().map(|value| value.times(weight));
+        let weighted = second
+            .project(&activations, token, unweighted)
+            .into_iter()
+            .map(|value| value.times(weight));
         add_row(&mut self.y[result * width..], weighted);
         if layer.gradients.is_none() {
             return;

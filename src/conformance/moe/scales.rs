@@ -1,7 +1,11 @@
-//! The scales of a layer's FP8 weights, as plain data.
+//! The scales of a layer's FP8 weights and tokens, and the cases about those.
 
-use crate::DType;
+use super::layer::{Form, Layer};
+use super::{each, verify};
+use crate::conformance::spec::{Arrangement, BY_COLUMNS, Order, Padding};
+use crate::conformance::{Context, Verdict};
 use crate::ir::{BLOCK, WHOLE};
+use crate::{Activation, DType};
 
 /// Which weights of one GEMM share a scale.
 #[derive(Debug, Clone, Copy)]
@@ -46,4 +50,100 @@ impl Blocks {
         let (part, within) = (col / (n / self.parts), col % (n / self.parts));
         [row / self.depth, part * self.across_part(n) + within / self.width]
     }
+}
+
+/// Each kind of scales in each type. Some widths end within a block, for gates and ups alike.
+pub fn moe_fp8_scales(context: &Context) -> Verdict {
+    use DType::{Bf16, E8m0, F16};
+    let [usual, channel, tensor] = [Blocks::USUAL, Blocks::CHANNEL, Blocks::TENSOR];
+    let [finer, finest, microscaled] = [(64, 64), (32, 32), (32, 1)].map(|(k, n)| Blocks::of(k, n));
+    let cases = [
+        ([tensor.apart().in_type(F16), channel.in_type(Bf16)], [144, 144]),
+        ([usual.in_type(E8m0), usual.in_type(Bf16)], [144, 144]),
+        ([finer.apart(), finest.in_type(E8m0)], [80, 80]),
+        ([usual.apart(), usual], [256, 64]),
+        ([tensor, tensor], [272, 144]),
+        ([channel, channel], [1168, 272]),
+        ([channel.in_type(E8m0), tensor.in_type(Bf16)], [131, 13]),
+        ([usual.in_type(Bf16), usual.in_type(E8m0)], [1168, 656]),
+        ([usual.in_type(F16), usual.in_type(F16)], [656, 128]),
+        ([usual.apart().in_type(Bf16), finer], [400, 192]),
+        ([finer, finer], [256, 192]),
+        ([finest.in_type(Bf16), finest], [256, 96]),
+        ([finest.apart(), finer], [67, 41]),
+        ([microscaled.in_type(E8m0); 2], [160, 96]),
+        ([usual, finer], [256, 64]),
+        ([channel, tensor], [0, 8]),
+        ([tensor, channel], [16, 0]),
+    ];
+    let cases = cases.into_iter().filter(|(_, [hidden, inner])| {
+        context.is_full || context.device.is_cpu() || hidden * inner <= 144 * 144
+    });
+    let layers = cases.enumerate().flat_map(|(index, (blocks, widths))| {
+        let layer = Layer {
+            fp8: Some(DType::E4m3),
+            blocks,
+            gradients: None,
+            input: DType::FLOATS[index % 3],
+            seed: index as u64,
+            ..Layer::new(&[context.scaled(133, 3), 0, 2], 2, widths)
+        };
+        let other = Layer {
+            fp8: Some(DType::FP8[index % 2]),
+            // It is exact, so that the second GEMM has no tolerance either.
+            activation: Activation::named("reglu"),
+            biases: [Some(false), Some(true)],
+            tables: BY_COLUMNS,
+            poisoned: Some(1),
+            ..layer.clone()
+        };
+        let few = Layer { sizes: vec![1, 0, 2], tokens: 2, ..layer.clone() };
+        [other, layer, few].into_iter().take(context.scaled(3, 1))
+    });
+    each(context, layers, verify)
+}
+
+/// Their scales are as fine as the weights' or coarser, in every form and with few tokens too.
+pub fn moe_fp8_tokens(context: &Context) -> Verdict {
+    use DType::{Bf16, E8m0, F16};
+    let cases = [
+        (Blocks::USUAL, Blocks::of(1, BLOCK)),
+        (Blocks::of(64, 64), Blocks::of(1, BLOCK).in_type(E8m0)),
+        (Blocks::CHANNEL, Blocks::of(1, WHOLE).in_type(Bf16)),
+        (Blocks::TENSOR, Blocks::TENSOR),
+        (Blocks::USUAL, Blocks::of(1, WHOLE).in_type(F16)),
+        (Blocks::of(32, 1).in_type(E8m0), Blocks::of(1, 32).in_type(E8m0)),
+        (Blocks::CHANNEL, Blocks::of(1, WHOLE)),
+    ];
+    let layers = cases.into_iter().enumerate().flat_map(|(index, (blocks, x_blocks))| {
+        let with = |top_k| Layer {
+            fp8: Some(DType::FP8[usize::from(index == 4)]),
+            blocks: [blocks; 2],
+            x_blocks: Some(x_blocks),
+            activation: Activation::named("reglu"),
+            input: [Bf16, F16][index % 2],
+            f32_outputs: index == 2,
+            biases: [Some(false), Some(true)],
+            gradients: None,
+            seed: index as u64,
+            ..Layer::new(
+                &[context.scaled(133, 5), 0, 2],
+                top_k,
+                context.scaled([384, 128], [144, 48]),
+            )
+        };
+        let rows = Arrangement(Order::RowMajor, Padding::Odd);
+        let forms = [
+            with(2),
+            Layer { kept: Some(2), ..with(3) },
+            Layer { form: Form::Mapped, chunks: 2, poisoned: Some(1), ..with(2) },
+            with(1).unweighted().sorted(false, false),
+            Layer { tables: BY_COLUMNS, ..with(1).batched(false) },
+            Layer { rows, hidden: 131, ..with(2) },
+        ];
+        let count =
+            if context.device.is_cpu() { forms.len() } else { context.scaled(forms.len(), 1) };
+        forms.into_iter().cycle().skip(index).take(count)
+    });
+    each(context, layers, verify)
 }
