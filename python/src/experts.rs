@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 use std::slice;
+use std::sync::LazyLock;
 
 use groupmm::{Activation, DType, Experts, Groups, Moe, MoeGradients, Operand, Options, Plan};
 use pyo3::intern;
@@ -16,20 +17,27 @@ use crate::gemm::{Explanation, SCALINGS, Table, describe};
 use crate::tensors::{Held, Object, Torch, map_each};
 
 fn activation(call: &Object<'_>) -> PyResult<Activation> {
-    let alpha = field!(call, "gate_alpha").given().map_or(Ok(1.702), Field::number)?;
-    let limit = field!(call, "gate_limit").given().map_or(Ok(7.0), Field::number)?;
-    let known = [
-        ("swiglu", Activation::SwiGlu),
-        ("geglu", Activation::GeGlu),
-        ("geglu_tanh", Activation::GeGluTanh),
-        ("gpt_oss", Activation::GptOss { alpha, limit }),
-        ("silu", Activation::Silu),
-        ("gelu", Activation::Gelu),
-        ("gelu_tanh", Activation::GeluTanh),
-        ("relu", Activation::Relu),
-        ("relu2", Activation::Relu2),
+    static NAMES: LazyLock<Vec<(&str, &str)>> =
+        LazyLock::new(|| Activation::names().map(|name| (name, name)).collect());
+    let (name, alpha) = (field!(call, "activation").pick(&NAMES)?, field!(call, "gate_alpha"));
+    let mut activation = Activation::named(name);
+    // `moe` refuses such an alpha, so it is an exported program's. Those recorded gpt-oss's defaults
+    // for any activation, and their limit must not clamp.
+    if alpha.given().is_some() && !name.starts_with("gpt_oss") {
+        return Ok(activation);
+    }
+    let parameters: [(_, fn(Activation, f32) -> Activation); 4] = [
+        (alpha, Activation::gate_alpha),
+        (field!(call, "gate_limit"), Activation::gate_limit),
+        (field!(call, "gate_softcap"), Activation::gate_softcap),
+        (field!(call, "up_softcap"), Activation::up_softcap),
     ];
-    field!(call, "activation").pick(&known)
+    for (field, set) in &parameters {
+        if let Some(field) = field.given() {
+            activation = set(activation, field.number()?);
+        }
+    }
+    Ok(activation)
 }
 
 /// The addresses of the call's own workspace, if it has one. Python has checked that tensor.
@@ -89,6 +97,7 @@ fn with_layer<'py, R>(
     let bias_out = optional(field!(call, "bias_out"))?;
     let scale_in = optional(field!(call, "scale_in"))?;
     let scale_out = optional(field!(call, "scale_out"))?;
+    let x_scale = optional(field!(call, "x_scale"))?;
     let expert_map = optional(field!(call, "expert_map"))?;
     let (offs, sizes) = (table(field!(call, "offs"))?, table(field!(call, "sizes"))?);
     let counts = table(field!(call, "counts"))?;
@@ -129,6 +138,9 @@ fn with_layer<'py, R>(
     .map_err(raise)?;
     if let Some(weights) = &weights {
         moe = moe.with_expert_weights(weights.input()?).map_err(raise)?;
+    }
+    if let Some(scales) = &x_scale {
+        moe = moe.with_x_scale(scales.input()?).map_err(raise)?;
     }
     if let Some(map) = &expert_map {
         moe = moe.with_expert_map(map.input()?).map_err(raise)?;
@@ -189,7 +201,8 @@ fn inspect<R>(call: &Object<'_>, read: fn(&Plan<'_>) -> R) -> PyResult<R> {
         let y = match field!(call, "out").given() {
             Some(_) => result(call, &layer)?,
             None => {
-                let dtype = output_dtype(call, Some(x))?.unwrap_or(x.dtype);
+                let usual = if is_fp8(x.dtype) { DType::Bf16 } else { x.dtype };
+                let dtype = output_dtype(call, Some(x))?.unwrap_or(usual);
                 Torch::placeholder(x, 0, &layer.moe.result_shape(), dtype)
             }
         };

@@ -19,12 +19,13 @@ use crate::errors::{bad_value, raise, raise_quoting};
 
 pub type Object<'py> = Bound<'py, PyAny>;
 
-const DTYPES: [(&str, DType); 7] = [
+const DTYPES: [(&str, DType); 8] = [
     ("bfloat16", DType::Bf16),
     ("float16", DType::F16),
     ("float32", DType::F32),
     ("float8_e4m3fn", DType::E4m3),
     ("float8_e4m3fnuz", DType::E4m3Fnuz),
+    ("float8_e8m0fnu", DType::E8m0),
     ("int32", DType::I32),
     ("int64", DType::I64),
 ];
@@ -114,6 +115,9 @@ fn type_rule(Name(name, _): Name, dtype: &Object<'_>) -> &'static str {
         }
         "offs" | "sizes" | "ids" | "ranks" | "counts" | "expert_ids" | "expert_map"
         | "row_starts" | "columns" => "must be int32 or int64",
+        "scale_in" | "scale_out" | "x_scale" => {
+            "must be float32, bfloat16, float16 or float8_e8m0fnu"
+        }
         _ if name.starts_with("scale") => "must be float32",
         _ => "matrices must be bfloat16, float16 or float32, or with scales FP8 E4M3",
     }

@@ -235,7 +235,7 @@ def packed(dtype):
         ({"activation": "swish"}, ValueError, '"swish", but must be one of "swiglu", '),
         ({"activation": "relu"}, ValueError, "is 24 x 40, but must be 48 x 40"),
         ({"activation": "gpt_oss", "gate_limit": -1}, ValueError, "`limit` is -1"),
-        ({"gate_limit": 0.5}, ValueError, '`gate_limit` is 0.5, but only "gpt_oss" takes it'),
+        ({"activation": "geglu", "gate_limit": 0.5}, ValueError, '0.5, but "geglu" does not take'),
         ({"activation": "geglu", "gate_alpha": 1.702}, ValueError, "`gate_alpha` is 1.702, but"),
         ({"activation": "gpt_oss", "gate_alpha": torch.ones(())}, TypeError, "not a tensor"),
         ({"w_in": torch.zeros(E, 2 * INNER, H).bfloat16()}, ValueError, "transpose `w_in`"),

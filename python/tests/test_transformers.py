@@ -215,6 +215,7 @@ def test_flags_and_unknown_gates(device, flags, is_expert_parallel):
 def test_only_known_activations_are_fused(device, act_fn, has_gate, fused, fused_calls):
     module = make_experts(device, act_fn=act_fn, has_gate=has_gate, has_bias=True)
     states, ids, weights = routed(20, device, E + 1)
+    weights /= 4  # The loss's sine would magnify the rounding of a squared gate's large results.
     found = result_and_gradients(module, states, ids, weights)
     expected = result_and_gradients(eager_twin(module), states.double(), ids, weights.double())
     assert_close(found, expected, roundings=16)
@@ -249,7 +250,7 @@ class AnyConfig(transformers.PretrainedConfig):
     """It answers to every model's words for the sizes. Its limits and caps all count."""
 
     hidden_act = hidden_activation = "silu"
-    mlp_hidden_act = "relu2"
+    mlp_hidden_act, rms_norm_eps, post_norm_eps = "relu2", 1e-6, 1e-6
     swiglu_limit, swiglu_limits, swiglu_alpha, limit_after_act = 0.75, (0.5, 0), 1.5, True
     mlp_gate_softcap, mlp_up_softcap = 0.75, 1.25
 
@@ -325,14 +326,16 @@ def test_fp8_experts_are_close_to_their_upcast_weights(
     device, block, inner, settings, fused, fused_calls
 ):
     module, wide = fp8_experts(device, block, inner, **settings)
-    states, (_, ids, weights) = torch.randn(6, 256, device=device).bfloat16(), routed(6, device)
+    # FP8 holds these exactly. A clamp would magnify their rounding beside the result.
+    states, (_, ids, weights) = torch.randint(-7, 8, (6, 256), device=device) / 4, routed(6, device)
+    states[:, ::32] = 7 / 4
     with torch.no_grad():
-        found = module(states, ids, weights)
-    h = torch.einsum("th,tknh->tkn", states.float(), wide["gate_up_proj"][ids])
+        found = module(states.bfloat16(), ids, weights)
+    h = torch.einsum("th,tknh->tkn", states, wide["gate_up_proj"][ids])
     expected = torch.einsum(
         "tki,tkhi,tk->th", module._apply_gate(h), wide["down_proj"][ids], weights
     )
-    # Two GEMMs' rows are rounded to three bits.
+    # The second GEMM's rows are rounded to three bits.
     assert (found - expected).norm() <= 2**-4 * expected.norm()
     assert fused_calls == ([fused] if fused else [])
 

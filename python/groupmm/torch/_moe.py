@@ -25,12 +25,13 @@ def _bytes_of(workspace: Tensor, x: Tensor) -> int:
 
 def _checked(call: Layer) -> Layer:
     """What only a user's call needs. The operators hold the outcome."""
-    alpha, limit, activation = call.gate_alpha, call.gate_limit, call.activation
-    # The operator takes them with any activation, since exported programs hold the defaults.
-    if activation != "gpt_oss" and (alpha is not None or limit is not None):
-        name = "gate_limit" if alpha is None else "gate_alpha"
-        rule = f'`{name}` is {{}}, but only "gpt_oss" takes it, and `activation` is "{{}}"'
-        raise ArgumentValueError(rule, limit if alpha is None else alpha, activation)
+    alpha, activation = call.gate_alpha, call.activation
+    # The operator takes it with any activation, since exported programs hold its default.
+    if alpha is not None and activation not in ("gpt_oss", "gpt_oss_halves"):
+        rule = (
+            '`gate_alpha` is {}, but "{}" does not take it; it is for "gpt_oss", "gpt_oss_halves"'
+        )
+        raise ArgumentValueError(rule, alpha, activation)
     if not (isinstance(call.w_in, Tensor) and isinstance(call.w_out, Tensor)):
         call = call._replace(w_in=as_list("w_in", call.w_in), w_out=as_list("w_out", call.w_out))
     if call.workspace is None:
@@ -55,8 +56,11 @@ def moe(
     bias_out: Tensor | None = None,
     scale_in: Tensor | None = None,
     scale_out: Tensor | None = None,
+    x_scale: Tensor | None = None,
     gate_alpha: float | None = None,
     gate_limit: float | None = None,
+    gate_softcap: float | None = None,
+    up_softcap: float | None = None,
     out: Tensor | None = None,
     out_dtype: torch.dtype | None = None,
     workspace: Tensor | None = None,
@@ -88,16 +92,30 @@ def moe(
     `workspace` is a contiguous tensor of any type that the forward pass uses for its scratch.
     `moe_workspace_bytes` gives a size for it. With less, the tokens go through in more chunks.
 
-    `activation` is one of these:
+    `activation` is one of these, and refuses a parameter that it does not take:
 
-    - With a gate: "swiglu", "geglu" or "geglu_tanh".
-    - Without: "silu", "gelu", "gelu_tanh", "relu" or "relu2".
+    - With a gate: "swiglu", "geglu", "geglu_tanh", "reglu" or "reglu2". With `gate_limit`, "swiglu"
+      first clamps its gates to at most that, and its ups to within it.
+    - "swiglu_step", which needs `gate_limit` and clamps its gates after SiLU.
+    - "swiglu_softcap": `c * tanh(gate / c) * sigmoid(gate) * up`, where c is `gate_softcap`. With
+      `up_softcap`, the ups are capped likewise.
     - "gpt_oss", whose even columns are gates and whose odd ones are ups. Both are clamped by
       `gate_limit`, and give `gate * sigmoid(gate_alpha * gate) * (up + 1)`. They are 7 and 1.702
-      by default, and no other activation takes them.
+      by default. "gpt_oss_halves" is the same with the gates first.
+    - Without a gate: "silu", "gelu", "gelu_tanh", "relu" or "relu2".
 
-    For inference, the weights may be FP8, with block scales in `scale_in` and `scale_out` as
-    `fp8_grouped_mm` takes them. Each GEMM's rows are then quantised as by `quantize_fp8`.
+    For inference, weights of [E, K, N] may be FP8, with `scale_in` and `scale_out` in f32, bf16,
+    f16 or E8M0. The shape of each says what one scale covers, with quotients rounded up:
+
+        [E, K/b, N/b]       b x b weights, where b is 128, 64 or 32
+        [E, K/b, 2, I/b]    the same, where gates and ups have blocks apart
+        [E, K/32, N]        32 weights of a column
+        [E, N]              a column
+        [E, 2]              an expert's gates, or its ups
+        [E]                 an expert's matrix
+
+    Each GEMM's rows are then quantised as by `quantize_fp8`. `x` may be FP8 already, with an
+    `x_scale` of [], [T] or [T, H/b]. The result is then bf16, unless `out_dtype` is f16 or f32.
     """
     call = Layer(
         x,
@@ -109,6 +127,7 @@ def moe(
         bias_out,
         scale_in,
         scale_out,
+        x_scale,
         expert_map,
         offs,
         sizes,
@@ -117,6 +136,8 @@ def moe(
         activation,
         gate_alpha,
         gate_limit,
+        gate_softcap,
+        up_softcap,
         out_dtype,
         Options(1.0, False, keep_tail, batch_invariant, allow_tf32, max_sms, rows_hint),
         combine,

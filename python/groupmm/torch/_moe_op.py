@@ -28,6 +28,7 @@ class Layer(NamedTuple):
     bias_out: Tensor | None
     scale_in: Tensor | None
     scale_out: Tensor | None
+    x_scale: Tensor | None = None
     expert_map: Tensor | None = None
     offs: Integers = None
     sizes: Integers = None
@@ -36,6 +37,8 @@ class Layer(NamedTuple):
     activation: str = "swiglu"
     gate_alpha: float | None = None
     gate_limit: float | None = None
+    gate_softcap: float | None = None
+    up_softcap: float | None = None
     out_dtype: torch.dtype | None = None
     options: Options = Options()
     combine: bool = True
@@ -56,7 +59,8 @@ _ARGUMENTS = (
     "str activation, float? gate_alpha, float? gate_limit, ScalarType? out_dtype, "
     f"{OPTIONS_SCHEMA}, Tensor? expert_map=None, bool combine=True, Tensor? offs=None, "
     "Tensor? sizes=None, Tensor? counts=None, SymInt[]? host_offs=None, SymInt[]? host_sizes=None, "
-    "SymInt[]? host_counts=None, SymInt? workspace_limit=None"
+    "SymInt[]? host_counts=None, SymInt? workspace_limit=None, Tensor? x_scale=None, "
+    "float? gate_softcap=None, float? up_softcap=None"
 )
 _INPUTS = "x", "expert_weights", "w_in", "w_out", "bias_in", "bias_out"
 _TABLES = "offs", "sizes", "counts"
@@ -67,7 +71,8 @@ def _results(call: Layer) -> tuple[Tensor, Tensor]:
     x, slots = call.x, call.x.shape[:-1] if call.expert_ids is None else call.expert_ids.shape
     shape = x.shape if call.combine else (*slots, x.shape[-1])
     saved_shape = (math.prod(slots), stack_shape(call.w_in)[-1]) if call.saves else (0,)
-    return x.new_empty(shape, dtype=call.out_dtype), x.new_empty(saved_shape)
+    usual = x.dtype if call.x_scale is None else torch.bfloat16
+    return x.new_empty(shape, dtype=call.out_dtype or usual), x.new_empty(saved_shape)
 
 
 def _autocast(call: Layer) -> Layer:
