@@ -1,4 +1,4 @@
-//! The C API's structs for GEMMs, FP8, segments, layers, quantising and block-sparse GEMMs.
+//! The C API's structs for GEMMs, FP8, segments, layers, routings, quantising and block-sparse GEMMs.
 #![no_main]
 
 use std::ffi::c_void;
@@ -199,7 +199,18 @@ impl Maker<'_> {
     fn layer(&mut self, dtype: DType) {
         let ([t, h, inner], [e, top_k]) = (self.lengths(), [4, 3].map(|n| self.0.choices.below(n)));
         let (pass, activation) = (self.variant(2), self.variant(14));
-        let w = if (GROUPMM_SILU..=GROUPMM_RELU2).contains(&activation) { inner } else { 2 * inner };
+        let w =
+            if (GROUPMM_SILU..=GROUPMM_RELU2).contains(&activation) { inner } else { 2 * inner };
+        // Ids, offsets or counts. With counts, `t` is the capacity.
+        let (form, is_unsummed) = (self.0.choices.below(3), self.0.choices.flag());
+        let (tokens, slots) = match form {
+            0 => (vec![t], vec![t, top_k]),
+            1 => (vec![t], vec![t]),
+            _ => (vec![e, t], vec![e, t]),
+        };
+        let [of_x, of_y] = [&tokens, if is_unsummed { &slots } else { &tokens }]
+            .map(|outer| [outer, &[h][..]].concat());
+        let rows = slots.iter().product();
         let is_fp8 = self.0.choices.flag();
         let weights = if is_fp8 { DType::E4m3 } else { dtype };
         let mut call = groupmm_moe {
@@ -209,41 +220,71 @@ impl Maker<'_> {
             activation,
             gate_limit: self.0.choices.one_of(&[0.0, 7.0, -1.0, f32::NAN]),
             gate_softcap: self.0.choices.one_of(&[0.0, 0.0, 4.0]),
-            x: self.input(dtype, &[t, h]),
-            expert_ids: self.ids(&[t, top_k], e + 1),
-            expert_weights: self.input(DType::F32, &[t, top_k]),
+            x: self.input(dtype, &of_x),
+            expert_weights: self.maybe(|maker| maker.input(DType::F32, &slots)),
+            expert_map: self.maybe(|maker| maker.ids(&[e], e + 1)),
+            is_unsummed: is_unsummed.into(),
+            workspace_limit: self.0.choices.one_of(&[0, 0, 1, 4096, 1 << 16]),
             w_in: one(self.input(weights, &[e, h, w])),
             w_out: one(self.input(weights, &[e, inner, h])),
             bias_in: self.maybe(|maker| maker.input(dtype, &[e, w])),
             bias_out: self.maybe(|maker| maker.input(dtype, &[e, h])),
             ..Default::default()
         };
+        match form {
+            0 => call.expert_ids = self.ids(&slots, e + 1),
+            1 => call.offs = self.ends(e, t),
+            _ => call.counts = self.ids(&[e], t + 1),
+        }
         if is_fp8 {
             [call.scale_in, call.scale_out] = [[h, w], [inner, h]].map(|[k, n]| {
                 let side = self.0.choices.one_of(&[128, 64, 32]);
-                let (down, across, half) = (k.div_ceil(side), n.div_ceil(side), inner.div_ceil(side));
+                let (down, across, half) =
+                    (k.div_ceil(side), n.div_ceil(side), inner.div_ceil(side));
                 let shapes = [&[e, down, across][..], &[e, down, 2, half], &[e, n], &[e, 2], &[e]];
                 let shape = self.0.choices.one_of(&shapes);
                 let dtype = self.0.choices.one_of(&[DType::F32, DType::Bf16]);
                 self.input(dtype, shape)
             });
             if self.0.choices.flag() {
-                call.x = self.input(weights, &[t, h]);
-                call.x_scale = self.input(DType::F32, &[t, h.div_ceil(128)]);
+                call.x = self.input(weights, &of_x);
+                call.x_scale = self.input(DType::F32, &[&tokens[..], &[h.div_ceil(128)]].concat());
             }
         }
         if pass == GROUPMM_BACKWARD {
-            (call.saved, call.dy) =
-                (self.input(dtype, &[t * top_k, w]), self.input(dtype, &[t, h]));
+            (call.saved, call.dy) = (self.input(dtype, &[rows, w]), self.input(dtype, &of_y));
             let mut gradient = |shape: &[usize]| self.maybe(|maker| maker.output(dtype, shape));
-            (call.dx, call.d_expert_weights) = (gradient(&[t, h]), gradient(&[t, top_k]));
+            (call.dx, call.d_expert_weights) = (gradient(&of_x), gradient(&slots));
             (call.dw_in, call.dw_out) = (one(gradient(&[e, h, w])), one(gradient(&[e, inner, h])));
             (call.d_bias_in, call.d_bias_out) = (gradient(&[e, w]), gradient(&[e, h]));
         } else {
-            call.saved = self.maybe(|maker| maker.output(dtype, &[t * top_k, w]));
-            call.y = self.output(dtype, &[t, h]);
+            call.saved = self.maybe(|maker| maker.output(dtype, &[rows, w]));
+            call.y = self.output(dtype, &of_y);
         }
         self.call(&call, groupmm_moe_workspace_bytes, groupmm_moe_run);
+    }
+
+    /// The tables of the later steps hold anything.
+    fn routing(&mut self, dtype: DType) {
+        let ([t, h], [e, top_k]) = (self.lengths(), [4, 3].map(|n| self.0.choices.below(n)));
+        let (struct_size, step) = (size_of::<groupmm_routing>(), self.variant(4));
+        let mut call = groupmm_routing { struct_size, step, device: CPU, ..Default::default() };
+        if step == GROUPMM_SORT {
+            call.expert_ids = self.ids(&[t, top_k], e + 1);
+            call.expert_map = self.maybe(|maker| maker.ids(&[e], e + 1));
+            call.offs = self.output(DType::I32, &[e]);
+            call.row_of_slot = self.output(DType::I32, &[t, top_k]);
+            call.row_experts = self.maybe(|maker| maker.output(DType::I32, &[t * top_k]));
+        } else {
+            call.offs = self.ids(&[e], t * top_k + 2);
+            call.row_of_slot = self.ids(&[t, top_k], t * top_k + 1);
+            call.expert_weights = self.maybe(|maker| maker.input(DType::F32, &[t, top_k]));
+            let take = |writer| if step == writer { Self::output } else { Self::input };
+            call.tokens = take(GROUPMM_COMBINE)(self, dtype, &[t, h]);
+            call.rows = take(GROUPMM_GATHER)(self, dtype, &[t * top_k, h]);
+            call.d_expert_weights = take(GROUPMM_WEIGHTS_GRADIENT)(self, dtype, &[t, top_k]);
+        }
+        self.call(&call, groupmm_routing_workspace_bytes, groupmm_routing_run);
     }
 
     fn quantization(&mut self, dtype: DType) {
@@ -323,7 +364,14 @@ impl Maker<'_> {
 
 libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
     let mut maker = Maker(Arena::new(bytes));
-    let kinds = [Maker::gemm, Maker::segments, Maker::layer, Maker::quantization, Maker::sparse];
+    let kinds = [
+        Maker::gemm,
+        Maker::segments,
+        Maker::layer,
+        Maker::routing,
+        Maker::quantization,
+        Maker::sparse,
+    ];
     let (make, dtype) = (maker.0.choices.one_of(&kinds), maker.0.choices.one_of(&FLOATS));
     make(&mut maker, dtype);
 });
