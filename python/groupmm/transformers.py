@@ -170,6 +170,8 @@ def _projection(module: Any, name: str) -> _Projection:
             )
         # They are parameters that require grad, though nothing trains them.
         weight, scale = weight.detach(), scale.detach().mT
+        if module.block_size is None:  # In a small model, its shape would be that of blocks.
+            scale = scale[:, 0]
     bias = getattr(module, f"{name}_bias") if module.has_bias else None
     return _Projection(weight if module.is_transposed else weight.mT, bias, scale)
 

@@ -284,10 +284,10 @@ def test_every_class_without_a_norm_is_fused_and_matches_eager(
         assert len(fused_calls) == (not module.has_post_expert_norm)
 
 
-def fp8_experts(device, block, inner, scale_fmt="float", **settings):
+def fp8_experts(device, block, inner, scale_fmt="float", hidden_size=256, **settings):
     """A module with random weights, and what those stand for."""
     config = transformers.Qwen3MoeConfig(
-        hidden_size=256, moe_intermediate_size=inner, num_experts=E, **settings
+        hidden_size=hidden_size, moe_intermediate_size=inner, num_experts=E, **settings
     )
     kind = use_experts_implementation(
         type("Experts", (FP8Experts,), {}), experts_interface=ALL_FP8_EXPERTS_FUNCTIONS
@@ -313,6 +313,7 @@ def fp8_experts(device, block, inner, scale_fmt="float", **settings):
         ((128, 128), 64, {}, "swiglu"),
         ((64, 64), 128, {}, "swiglu"),
         (None, 96, {}, "swiglu"),
+        (None, 96, {"hidden_size": 128}, "swiglu"),
         ((1, 32), 64, {"scale_fmt": "ue8m0"}, "swiglu"),
         ((128, 128), 128, {"swiglu_limit": 0.5, "scale_fmt": "ue8m0"}, "swiglu"),
         ((128, 128), 128, {"swiglu_limit": 0.5, "limit_after_act": True}, "swiglu_step"),
@@ -327,7 +328,8 @@ def test_fp8_experts_are_close_to_their_upcast_weights(
 ):
     module, wide = fp8_experts(device, block, inner, **settings)
     # FP8 holds these exactly. A clamp would magnify their rounding beside the result.
-    states, (_, ids, weights) = torch.randint(-7, 8, (6, 256), device=device) / 4, routed(6, device)
+    states = torch.randint(-7, 8, (6, module.hidden_dim), device=device) / 4
+    _, ids, weights = routed(6, device)
     states[:, ::32] = 7 / 4
     with torch.no_grad():
         found = module(states.bfloat16(), ids, weights)

@@ -17,6 +17,7 @@ const COLS: usize = BLOCK + 11;
 
 /// On small integers it is exact, and some of them pass its limit.
 const CLAMPED_RELU: Formula = Function::Relu.clamped(1.5);
+const CLAMPED_AFTER: Formula = Formula { limit: 1.5, clamps_after: true, ..Function::SILU.gated() };
 const SOFT_CAPPED: Formula =
     Formula { up_softcap: Some(1.5), ..Function::SoftCappedSilu { cap: 2.5 }.gated() };
 
@@ -42,7 +43,7 @@ pub(super) fn trial(dtype: DType) -> Trial {
 
     let hidden = Some(builder.input([SLOTS, 2 * COLS], dtype, 3).matrix);
     let with = |formula| ActivationArgs { formula, width: COLS, hidden, backward: None };
-    for smooth in [Function::SILU.gated(), Function::Gelu.ungated(), SOFT_CAPPED] {
+    for smooth in [Function::SILU.gated(), Function::Gelu.ungated(), SOFT_CAPPED, CLAMPED_AFTER] {
         builder.activate(routing, with(smooth));
     }
     let work = RoutingGradient {
