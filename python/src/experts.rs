@@ -26,7 +26,8 @@ fn activation(call: &Object<'_>) -> PyResult<Activation> {
     if alpha.given().is_some() && !name.starts_with("gpt_oss") {
         return Ok(activation);
     }
-    let parameters: [(_, fn(Activation, f32) -> Activation); 4] = [
+    type Setter = fn(Activation, f32) -> Activation;
+    let parameters: [(_, Setter); 4] = [
         (alpha, Activation::gate_alpha),
         (field!(call, "gate_limit"), Activation::gate_limit),
         (field!(call, "gate_softcap"), Activation::gate_softcap),
