@@ -9,30 +9,28 @@ use crate::ir::{Extent, Matrix, ScaleFormat, Shape, Stack, Typed, WHOLE};
 use crate::view::View;
 use crate::{DType, Operand, Result, Scaling, Tensor};
 
-/// The formats that FP8 weights may have, each with the shape of one expert's scales. Where two have
-/// one shape, the earlier is meant. `half` is the first column of the ups, if they follow the gates.
-fn weight_formats(extent: Extent, half: Option<usize>) -> Vec<(ScaleFormat, Vec<usize>)> {
-    let mut formats = Vec::new();
-    for side in ScaleFormat::SIDES {
+/// The format of FP8 weights whose scales have this shape for one expert. Where two have one shape,
+/// the earlier is meant. `half` is the first column of the ups, if they follow the gates.
+fn weight_format(shape: &[usize], extent: Extent, half: Option<usize>) -> Option<ScaleFormat> {
+    let fits = |format: &ScaleFormat| shape == format.blocks(extent);
+    let square = ScaleFormat::SIDES.into_iter().find_map(|side| {
         let joined = ScaleFormat::new([side; 2]);
-        formats.push((joined, joined.blocks(extent).into()));
-        if let Some(half) = half {
-            let apart =
-                ScaleFormat { split_col: if half % side == 0 { 0 } else { half }, ..joined };
-            let [down, across] = apart.blocks(extent);
-            formats.extend([(apart, vec![down, across]), (apart, vec![down, 2, across / 2])]);
+        let apart = half.map(|half| ScaleFormat {
+            split_col: if half % side == 0 { 0 } else { half },
+            ..joined
+        });
+        match *shape {
+            [down, 2, across] => apart.filter(|it| it.blocks(extent) == [down, 2 * across]),
+            _ => [joined].into_iter().chain(apart).find(fits),
         }
+    });
+    let widths = [1, WHOLE].into_iter().chain(half.filter(|&half| half > 0));
+    let mut columns = widths.map(|width| ScaleFormat::new([WHOLE, width]));
+    match *shape {
+        [] => Some(ScaleFormat::new([WHOLE; 2])),
+        [across] => columns.find(|it| it.blocks(extent) == [1, across]),
+        _ => square.or_else(|| columns.chain([ScaleFormat::new([32, 1])]).find(fits)),
     }
-    let whole = ScaleFormat::new([WHOLE; 2]);
-    formats.push((whole, vec![]));
-    for width in [1, WHOLE].into_iter().chain(half.filter(|&half| half > 0)) {
-        let format = ScaleFormat::new([WHOLE, width]);
-        let [down, across] = format.blocks(extent);
-        formats.extend([(format, vec![across]), (format, vec![down, across])]);
-    }
-    let microscaled = ScaleFormat::new([32, 1]);
-    formats.push((microscaled, microscaled.blocks(extent).into()));
-    formats
 }
 
 impl Validator {
@@ -46,10 +44,8 @@ impl Validator {
     ) -> Result<(ScaleFormat, Stack)> {
         self.take_among(name.into(), view, &DType::SCALES)?;
         let given = view.shape();
-        let mut formats = weight_formats(extent, half).into_iter();
-        let Some((format, _)) =
-            formats.find(|(_, shape)| given.split_first() == Some((&experts, shape)))
-        else {
+        let of_one = given.split_first().filter(|&(&count, _)| count == experts);
+        let Some(format) = of_one.and_then(|(_, shape)| weight_format(shape, extent, half)) else {
             let [usual, finer, finest] = ScaleFormat::SIDES.map(|side| {
                 let [down, across] = ScaleFormat::new([side; 2]).blocks(extent);
                 let apart = half.map(|half| 2 * half.div_ceil(side)).filter(|&it| it != across);
