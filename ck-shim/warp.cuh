@@ -14,8 +14,15 @@ __device__ T of_lane(int source, T value) {
   return __shfl(value, source, kWarpSize);
 }
 
+// A bit for each lane.
+using Lanes = uint64_t;
+
+__device__ inline Lanes lanes_with(bool holds) { return __ballot(holds); }
+
+__device__ inline int count_of(Lanes lanes) { return __builtin_popcountll(lanes); }
+
 // Negative if there is none.
-__device__ inline int first_lane_with(bool holds) { return __builtin_ffsll(__ballot(holds)) - 1; }
+__device__ inline int first_lane_with(bool holds) { return __builtin_ffsll(lanes_with(holds)) - 1; }
 
 // The first `distance` lanes keep their own value.
 template <class T>

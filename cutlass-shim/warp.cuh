@@ -16,10 +16,15 @@ __device__ T of_lane(int source, T value) {
   return __shfl_sync(kAllLanes, value, source);
 }
 
+// A bit for each lane.
+using Lanes = uint32_t;
+
+__device__ inline Lanes lanes_with(bool holds) { return __ballot_sync(kAllLanes, holds); }
+
+__device__ inline int count_of(Lanes lanes) { return __popc(lanes); }
+
 // Negative if there is none.
-__device__ inline int first_lane_with(bool holds) {
-  return __ffs(__ballot_sync(kAllLanes, holds)) - 1;
-}
+__device__ inline int first_lane_with(bool holds) { return __ffs(lanes_with(holds)) - 1; }
 
 // The first `distance` lanes keep their own.
 template <class T>

@@ -19,6 +19,9 @@ extern "C" {
 /* A CTA of a GMM_N_LOOP kernel takes enough N-tiles to have this many k-blocks, up to the most. */
 #define GMM_N_LOOP_K_BLOCKS 6
 #define GMM_N_LOOP_MOST_TILES 4
+/* A GMM_STREAM_K kernel keeps a table of its groups, or of its slots, in shared memory. */
+#define GMM_STREAM_K_MOST_GROUPS 1024
+#define GMM_STREAM_K_MOST_SLOTS 128
 
 typedef enum gmm_status { GMM_OK, GMM_OUT_OF_MEMORY, GMM_FAILED } gmm_status;
 
@@ -41,6 +44,7 @@ typedef enum gmm_operation {
   GMM_BIAS_GRADIENT,  /* a GEMM whose `a` is absent and stands for one row of ones */
   GMM_ACTIVATED_GEMM, /* a GEMM with `gmm_epilogue.activation` */
   GMM_SPARSE_GEMM,    /* a GEMM with `gmm_gemm.sparsity` */
+  GMM_SLOT_GEMM,      /* a GEMM with `gmm_gemm.slots` */
   GMM_AUX             /* every kind of launch but GMM_LAUNCH_GEMM */
 } gmm_operation;
 
@@ -61,7 +65,10 @@ typedef enum gmm_feature {
   /* These let the scales of `b` differ from those of a pair that the kernel lists. */
   GMM_TAKES_NARROW_SCALES = 1 << 12,      /* bf16, f16 or E8M0 for f32 */
   GMM_TAKES_WIDE_COLUMN_SCALES = 1 << 13, /* any `block_cols` and `split_col` for GMM_WHOLE x 1 */
-  GMM_TAKES_ANY_BLOCK_COLS = 1 << 14      /* the same for square blocks */
+  GMM_TAKES_ANY_BLOCK_COLS = 1 << 14,     /* the same for square blocks */
+
+  GMM_TAKES_HIDDEN = 1 << 15,       /* an activation's `hidden`, in either pass */
+  GMM_TAKES_UNQUANTIZED_A = 1 << 16 /* `gmm_slot_rows.quantizes` */
 } gmm_feature;
 
 typedef enum gmm_support { GMM_ONLY_COMPILED, GMM_INTERPRETED, GMM_RUN_ON_HARDWARE } gmm_support;
@@ -70,7 +77,8 @@ typedef enum gmm_support { GMM_ONLY_COMPILED, GMM_INTERPRETED, GMM_RUN_ON_HARDWA
 typedef enum gmm_schedule {
   GMM_PERSISTENT,   /* resident CTAs take tile after tile */
   GMM_CTA_PER_TILE, /* a decode kernel; each of a tile's `sms_per_tile` CTAs has a part of K */
-  GMM_N_LOOP        /* the same, but a CTA goes on through neighbouring N-tiles */
+  GMM_N_LOOP,       /* the same, but a CTA goes on through neighbouring N-tiles */
+  GMM_STREAM_K      /* each SM has an equal share of the tiles, and each warp of their k-blocks */
 } gmm_schedule;
 
 /* What a kernel needs of an operand. Zeros take anything. */

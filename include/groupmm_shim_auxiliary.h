@@ -87,7 +87,7 @@ typedef struct gmm_routing_gradient {
 
 /* Makes `to` and `scales` stand for `from`, or for the activations. The format is E4M3 of either
  * kind, with f32 scales for the whole, for each row, or for each 32, 64 or 128 columns of a row.
- * The first has no `live_rows`, `row_index`, activation or `from_scales`. */
+ * The first has no `live_rows`, `row_of_slot`, activation or `from_scales`. */
 typedef struct gmm_quantize {
   int32_t rows, cols;
   const int32_t* live_rows; /* if set, the device's count of the rows that are quantised */
@@ -96,7 +96,9 @@ typedef struct gmm_quantize {
    * narrower. Those are copied, and each block gets the scale that covers it. */
   gmm_format from_format;
   gmm_matrix from_scales;
-  const int32_t* row_index; /* of `from`, as in gmm_operand */
+  /* If set, `from` has tokens, and each is written to all of its rows, as in gmm_routing. */
+  const int32_t* row_of_slot;
+  int32_t top_k;
   uint32_t has_activation;
   gmm_activation activation;
   gmm_format format;

@@ -119,6 +119,16 @@ typedef struct gmm_slots {
   gmm_typed weights;    /* tokens x top_k; all are 1 if its `data` is null */
 } gmm_slots;
 
+/* Ragged rows that are a layer's slots, unsorted and with no offsets. With an activation, `a` has a
+ * row for each token and `d` for each slot. Without one it is the reverse, and each token gets the
+ * weighted sum of its slots in order. A slot whose expert is elsewhere writes and adds nothing. */
+typedef struct gmm_slot_rows {
+  gmm_slots slots;
+  gmm_dtype token_dtype; /* it decides how each GEMM's result is rounded */
+  /* Whether `a` lies in memory in that type, to be quantised to its format as gmm_quantize does. */
+  uint32_t quantizes;
+} gmm_slot_rows;
+
 typedef enum gmm_function {
   GMM_SIGMOID_WEIGHTED, /* x * sigmoid(linear * x + cubic * x^3) */
   GMM_GELU,
@@ -211,6 +221,7 @@ typedef struct gmm_gemm {
   gmm_epilogue epilogue;
   const gmm_segments* segments;
   const gmm_sparsity* sparsity;
+  const gmm_slot_rows* slots;
   /* Further work on the same segments, which differs only in its operands and their n and k. */
   const struct gmm_gemm* next_output;
   /* If not 0, ragged K is summed in splits of at most this length. There is then a group. */

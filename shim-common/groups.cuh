@@ -38,6 +38,16 @@ __device__ int64_t integer_at(const Table& table, int index) {
                          : static_cast<const int32_t*>(table.data)[at];
 }
 
+__device__ inline int64_t clamp(int64_t value, int64_t low, int64_t high) {
+  return value < low ? low : value > high ? high : value;
+}
+
+// The bound is far outside any tensor, yet 2^20 such sizes cannot overflow their sum.
+__device__ inline int64_t bounded_offset(int64_t offset) {
+  constexpr int64_t kBound = int64_t(1) << 42;
+  return clamp(offset, -kBound, kBound);
+}
+
 template <class T>
 __device__ T of_last_lane(T value) {
   return of_lane(kWarpSize - 1, value);
@@ -145,19 +155,13 @@ class GroupChunk {
     return of_last_lane(earlier) + scan_warp(term, [](int64_t a, int64_t b) { return a + b; });
   }
 
-  __device__ static int64_t clamp(int64_t value, int64_t low, int64_t high) {
-    return value < low ? low : value > high ? high : value;
-  }
-
   __device__ static int64_t read_offset(const GroupSource& source, int group) {
     return source.offsets.data && group < source.groups ? integer_at(source.offsets, group) : 0;
   }
 
   // Places this lane's group and returns its length. Ends are a running maximum up to `total`.
   __device__ int clamp_ragged(const GroupSource& source, const Tiling& tiling, int total) {
-    // Far outside any tensor, yet so that 2^20 of them cannot overflow a sum.
-    constexpr int64_t kBound = int64_t(1) << 42;
-    int64_t unclamped = clamp(ahead_, -kBound, kBound);
+    int64_t unclamped = bounded_offset(ahead_);
     ahead_ = read_offset(source, index + kWarpSize);
     if (source.offsets.are_sizes) unclamped = running_sum(claimed_end_, unclamped);
     claimed_end_ = unclamped;

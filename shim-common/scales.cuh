@@ -26,6 +26,20 @@ __host__ __device__ constexpr int scale_bytes(gmm_dtype dtype) {
   return dtype == GMM_F32 ? 4 : dtype == GMM_E8M0 ? 1 : 2;
 }
 
+// A kernel that loads scales ahead loads the aligned word around each, whatever its type. Loads of
+// several sizes into one register would wait for each other. The word cannot cross into another
+// page.
+__device__ inline const float* word_of(const char* scale) {
+  return reinterpret_cast<const float*>(uintptr_t(scale) & ~uintptr_t(3));
+}
+
+// Only the lowest bits of the scale's `address` count.
+__device__ __forceinline__ float scale_in_word(gmm_dtype dtype, float word, unsigned address) {
+  if (dtype == GMM_F32) return word;
+  const uint32_t bits = __float_as_uint(word) >> address % 4 * 8;
+  return scale_value(dtype, bits & (dtype == GMM_E8M0 ? 0xff : 0xffff));
+}
+
 __device__ __forceinline__ float read_scale(gmm_dtype dtype, const void* scales, int64_t index) {
   return scale_value(dtype, dtype == GMM_F32    ? static_cast<const uint32_t*>(scales)[index]
                             : dtype == GMM_E8M0 ? static_cast<const uint8_t*>(scales)[index]
@@ -88,7 +102,7 @@ inline Scaling scaling_of(const gmm_format& a) {
 struct Scales {
   Scaling scaling;
   gmm_matrix a, b;
-  int64_t b_group_stride;
+  int64_t b_group_stride, b_row_bytes;
   gmm_dtype b_dtype;
   int block_k;  // how much of K is summed before it is scaled: a power of two
   // The width of the blocks of `b`, where they begin anew, and how many lie before that.
@@ -106,6 +120,7 @@ struct Scales {
             gemm.a.scales.first,
             gemm.b.scales.first,
             gemm.b.scales.group_stride,
+            gemm.b.scales.first.row_stride * scale_bytes(b.scale),
             b.scale,
             b.block_rows == GMM_WHOLE ? GMM_BLOCK : int(b.block_rows),
             block_cols,

@@ -184,9 +184,9 @@ impl Device {
         for (index, kernel) in self.fitting_kernels() {
             if self.may_use(index)? { &mut passed } else { &mut failed }.push(kernel);
         }
-        // A layer does without a fused activation.
+        // A layer does without a fused activation, and without a slot GEMM.
         failed.retain(|kernel| {
-            kernel.operation != Operation::ActivatedGemm
+            !matches!(kernel.operation, Operation::ActivatedGemm | Operation::SlotGemm)
                 && !passed.iter().any(|other| other.stands_in_for(kernel))
         });
         if failed.is_empty() {

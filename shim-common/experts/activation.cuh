@@ -194,4 +194,14 @@ __device__ __forceinline__ Hidden<T> load_hidden(const gmm_activation& activatio
           load<T>(activation.hidden, row, place.cols[1], place.counts[1])};
 }
 
+// So many activations of a row of `hidden`. `formula` is the activation's own, or its
+// specialisation.
+template <class T>
+__device__ __forceinline__ Vector<T> activations_at(const gmm_activation& activation,
+                                                    const gmm_formula& formula, int row, int col,
+                                                    int count) {
+  const HiddenPlace place(formula.gating, activation.width, col, count);
+  return Vector<T>::rounded(activate(formula, load_hidden<T>(activation, row, place)).values);
+}
+
 }  // namespace groupmm::experts

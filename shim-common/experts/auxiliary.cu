@@ -18,10 +18,11 @@ __global__ void __launch_bounds__(kThreads)
     activate_kernel(GROUPMM_GRID_CONSTANT gmm_activate work) {
   const gmm_activation& activation = work.activation;
   pdl_sync();
-  for_each_activation(work, [&](const Place& at) {
-    const Hidden<T> hidden = load_hidden<T>(activation, at.row, {activation, at.col, at.count});
-    const Vector<T> values = Vector<T>::rounded(activate(activation.formula, hidden).values);
-    store(work.activations, at.row, at.col, at.count, values);
+  specialize(activation.formula, [&](const gmm_formula& formula) {
+    for_each_activation(work, [&](const Place& at) {
+      store(work.activations, at.row, at.col, at.count,
+            activations_at<T>(activation, formula, at.row, at.col, at.count));
+    });
   });
 }
 
@@ -100,6 +101,7 @@ std::vector<Kernel> kernels(unsigned) {
 }
 
 const Registration registration({.order = 70,
+                                 .run_on_hardware = {90},
                                  .interpreted = {0x90a, 0x942, 0x950},
                                  .kernels = kernels});
 

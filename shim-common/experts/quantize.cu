@@ -1,5 +1,5 @@
-// Quantises rows to FP8. A scale is the largest magnitude over the format's largest value.
-#include <cfloat>
+// The auxiliary kernels that quantise rows to FP8.
+#include "quantize.cuh"
 
 #include "activation.cuh"
 #include "auxiliary.cuh"
@@ -18,34 +18,22 @@ struct Params {
   // How many of a team's columns share a scale: a power of two.
   __device__ int shared_cols() const { return has_blocks ? work.format.block_cols : GMM_BLOCK; }
 
-  // Null unless this lane is the one that writes its scale.
-  __device__ float* scale_of(const Place& at) const {
+  // Which of its row's scales this lane writes. It is negative for none.
+  __device__ int scale_of(const Place& at) const {
     const bool is_first = has_blocks ? at.count > 0 && (at.col & (shared_cols() - 1)) == 0
                                      : at.is_first && at.block == 0;
-    return is_first ? element_at<float>(work.scales, at.row, at.col >> (__ffs(shared_cols()) - 1))
-                    : nullptr;
+    return is_first ? at.col >> (__ffs(shared_cols()) - 1) : -1;
   }
 };
 
-__device__ inline int source_row(const gmm_quantize& work, int row) {
-  return work.row_index ? work.row_index[row] : row;
-}
-
 template <class T>
-__device__ __forceinline__ Floats read(const gmm_quantize& work, int row, int col, int count) {
-  const gmm_activation& activation = work.activation;
-  if (!work.has_activation) {
-    return load<T>(work.from, source_row(work, row), col, count).to_floats();
-  }
-  const Hidden<T> hidden = load_hidden<T>(activation, row, {activation, col, count});
-  return Vector<T>::rounded(activate(activation.formula, hidden).values).to_floats();
-}
-
-// As bits, magnitudes keep their order, and NaN is the largest.
-__device__ inline unsigned largest_of(const Floats& values, unsigned largest) {
-#pragma unroll
-  for (const float value : values.values) largest = max(largest, __float_as_uint(fabsf(value)));
-  return largest;
+__device__ __forceinline__ Floats read(const gmm_quantize& work, const Place& at) {
+  if (!work.has_activation) return load<T>(work.from, at.row, at.col, at.count).to_floats();
+  Floats values;
+  specialize(work.activation.formula, [&](const gmm_formula& formula) {
+    values = activations_at<T>(work.activation, formula, at.row, at.col, at.count).to_floats();
+  });
+  return values;
 }
 
 // Over each run of lanes that have so many columns together. The whole warp calls it.
@@ -59,20 +47,38 @@ __device__ inline unsigned team_largest(unsigned own, int cols = GMM_BLOCK) {
 }
 
 // `scaling_of` has refused any type but the two E4M3.
-__device__ inline float scale_for(const gmm_quantize& work, unsigned largest) {
-  const float most = work.format.element == GMM_E4M3 ? e4m3::kLargest : e4m3_fnuz::kLargest;
-  const float scale = __uint_as_float(largest) / most;
-  return scale < FLT_MIN ? FLT_MIN : scale;
+__device__ inline Divisor scale_for(const gmm_quantize& work, unsigned largest) {
+  const bool is_ocp = work.format.element == GMM_E4M3;
+  return Divisor(experts::scale_for(largest, is_ocp ? e4m3::kLargest : e4m3_fnuz::kLargest));
 }
 
-__device__ __forceinline__ void write(const gmm_quantize& work, int row, int col, int count,
-                                      Floats values, float scale) {
+__device__ __forceinline__ Vector<uint8_t> quantized(const gmm_quantize& work, const Floats& values,
+                                                     const Divisor& scale) {
+  return work.format.element == GMM_E4M3 ? experts::quantized<e4m3>(values, scale)
+                                         : experts::quantized<e4m3_fnuz>(values, scale);
+}
+
+// Writes a vector, and a scale unless `which` is negative, to each row that a row of `from` has.
+__device__ __forceinline__ void write(const gmm_quantize& work, int from_row, int col, int count,
+                                      const Vector<uint8_t>& vector, int which = -1,
+                                      float scale = 0) {
+  constexpr int kAtOnce = 4;
+  const auto put = [&](int row) {
+    store(work.to, row, col, count, vector);
+    if (which >= 0) *element_at<float>(work.scales, row, which) = scale;
+  };
+  if (!work.row_of_slot) return put(from_row);
+#pragma unroll 1
+  for (int first = 0; first < work.top_k; first += kAtOnce) {
+    int rows[kAtOnce];
 #pragma unroll
-  for (float& value : values.values) value /= scale;
-  if (work.format.element == GMM_E4M3) {
-    store(work.to, row, col, count, Vector<e4m3>::rounded(values));
-  } else {
-    store(work.to, row, col, count, Vector<e4m3_fnuz>::rounded(values));
+    for (int i = 0; i < kAtOnce; ++i) {
+      rows[i] = first + i < work.top_k ? work.row_of_slot[from_row * work.top_k + first + i] : -1;
+    }
+#pragma unroll
+    for (const int row : rows) {
+      if (row >= 0) put(row);
+    }
   }
 }
 
@@ -103,11 +109,11 @@ __global__ void __launch_bounds__(kThreads)
   for (int i = threadIdx.x % kTeamLanes; i < params.maxima; i += kTeamLanes) {
     largest = max(largest, work.maxima[i]);
   }
-  const float scale = scale_for(work, team_largest(largest));
-  if (blockIdx.x == 0 && threadIdx.x == 0) *static_cast<float*>(work.scales.data) = scale;
+  const Divisor scale = scale_for(work, team_largest(largest));
+  if (blockIdx.x == 0 && threadIdx.x == 0) *static_cast<float*>(work.scales.data) = scale.value;
   for_each_block(work.rows, blocks_across(work.cols), work.cols, [&](const Place& at) {
     const Floats values = load<T>(work.from, at.row, at.col, at.count).to_floats();
-    write(work, at.row, at.col, at.count, values, scale);
+    store(work.to, at.row, at.col, at.count, quantized(work, values, scale));
   });
 }
 
@@ -123,24 +129,25 @@ __global__ void __launch_bounds__(kThreads) quantize_kernel(GROUPMM_GRID_CONSTAN
       if (work.has_activation) {
 #pragma unroll 1
         for (int col = at.col + GMM_BLOCK; col < work.cols; col += GMM_BLOCK) {
-          use(col, read<T>(work, at.row, col, min(work.cols - col, kVectorCols)));
+          use(col, activations_at<T>(work.activation, work.activation.formula, at.row, col,
+                                     min(work.cols - col, kVectorCols))
+                       .to_floats());
         }
         return;
       }
-      const int row = source_row(work, at.row);
 #pragma unroll 2
       for (int col = at.col + GMM_BLOCK; col < work.cols; col += GMM_BLOCK) {
-        use(col, load<T>(work.from, row, col, work.cols - col).to_floats());
+        use(col, load<T>(work.from, at.row, col, work.cols - col).to_floats());
       }
     };
-    const Floats first = read<T>(work, at.row, at.col, at.count);
+    const Floats first = read<T>(work, at);
     unsigned largest = largest_of(first, 0);
     for_the_rest([&](int, const Floats& values) { largest = largest_of(values, largest); });
-    const float scale = scale_for(work, team_largest(largest, params.shared_cols()));
-    if (float* const place = params.scale_of(at)) *place = scale;
-    write(work, at.row, at.col, at.count, first, scale);
+    const Divisor scale = scale_for(work, team_largest(largest, params.shared_cols()));
+    write(work, at.row, at.col, at.count, quantized(work, first, scale), params.scale_of(at),
+          scale.value);
     for_the_rest([&](int col, const Floats& values) {
-      write(work, at.row, col, work.cols - col, values, scale);
+      write(work, at.row, col, work.cols - col, quantized(work, values, scale));
     });
   });
 }
@@ -151,15 +158,14 @@ __global__ void __launch_bounds__(kThreads) copy_kernel(GROUPMM_GRID_CONSTANT Pa
   pdl_sync();
   const int rows = work.live_rows ? *work.live_rows : work.rows;
   for_each_block(rows, blocks_across(work.cols), work.cols, [&](const Place& at) {
-    const int row = source_row(work, at.row);
-    store(work.to, at.row, at.col, at.count, load<e4m3>(work.from, row, at.col, at.count));
-    if (float* const place = params.scale_of(at)) {
-      const gmm_matrix& from = work.from_scales;
-      const unsigned cols = work.from_format.block_cols;
-      const int block = cols == GMM_WHOLE ? 0 : at.col / cols;
-      *place = read_scale(work.from_format.scale, from.data,
-                          row * from.row_stride + block * from.col_stride);
-    }
+    const gmm_matrix& from = work.from_scales;
+    const unsigned cols = work.from_format.block_cols;
+    const int which = params.scale_of(at), block = cols == GMM_WHOLE ? 0 : at.col / cols;
+    const float scale = which < 0 ? 0
+                                  : read_scale(work.from_format.scale, from.data,
+                                               at.row * from.row_stride + block * from.col_stride);
+    write(work, at.row, at.col, at.count, load<uint8_t>(work.from, at.row, at.col, at.count), which,
+          scale);
   });
 }
 

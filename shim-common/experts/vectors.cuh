@@ -24,10 +24,10 @@ struct Vector : Packed<T, kVectorCols> {
   static_assert(kBits == 8 || kBits == 16 || kBits == 32);
 
   __device__ __forceinline__ static Vector rounded(const Floats& floats) {
+    static_assert(kBits != 8);
     Vector vector{};
 #pragma unroll
     for (int i = 0; i < kVectorCols; ++i) {
-      if constexpr (kBits == 8) vector.set(i, T(floats[i]).bits);
       if constexpr (kBits == 16) {
         if (i % 2) vector.words[i / 2] = downcast_pair<T>(floats[i - 1], floats[i]);
       }

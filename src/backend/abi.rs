@@ -11,6 +11,8 @@ pub const GMM_MAX_RANK: u32 = 32;
 pub const GMM_WORKSPACE_ALIGNMENT: u32 = 256;
 pub const GMM_N_LOOP_K_BLOCKS: u32 = 6;
 pub const GMM_N_LOOP_MOST_TILES: u32 = 4;
+pub const GMM_STREAM_K_MOST_GROUPS: u32 = 1024;
+pub const GMM_STREAM_K_MOST_SLOTS: u32 = 128;
 pub const GMM_BF16: gmm_dtype = 0;
 pub const GMM_F16: gmm_dtype = 1;
 pub const GMM_F32: gmm_dtype = 2;
@@ -202,6 +204,22 @@ impl Default for gmm_slots {
         }
     }
 }
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct gmm_slot_rows {
+    pub slots: gmm_slots,
+    pub token_dtype: gmm_dtype,
+    pub quantizes: u32,
+}
+impl Default for gmm_slot_rows {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
 pub const GMM_SIGMOID_WEIGHTED: gmm_function = 0;
 pub const GMM_GELU: gmm_function = 1;
 pub const GMM_RELU: gmm_function = 2;
@@ -345,6 +363,7 @@ pub struct gmm_gemm {
     pub epilogue: gmm_epilogue,
     pub segments: *const gmm_segments,
     pub sparsity: *const gmm_sparsity,
+    pub slots: *const gmm_slot_rows,
     pub next_output: *const gmm_gemm,
     pub split_k: u32,
 }
@@ -500,7 +519,8 @@ pub struct gmm_quantize {
     pub from: gmm_matrix,
     pub from_format: gmm_format,
     pub from_scales: gmm_matrix,
-    pub row_index: *const i32,
+    pub row_of_slot: *const i32,
+    pub top_k: i32,
     pub has_activation: u32,
     pub activation: gmm_activation,
     pub format: gmm_format,
@@ -579,7 +599,8 @@ pub const GMM_GEMM: gmm_operation = 0;
 pub const GMM_BIAS_GRADIENT: gmm_operation = 1;
 pub const GMM_ACTIVATED_GEMM: gmm_operation = 2;
 pub const GMM_SPARSE_GEMM: gmm_operation = 3;
-pub const GMM_AUX: gmm_operation = 4;
+pub const GMM_SLOT_GEMM: gmm_operation = 4;
+pub const GMM_AUX: gmm_operation = 5;
 pub type gmm_operation = ::std::os::raw::c_uint;
 pub const GMM_TAKES_RAGGED_ROWS: gmm_feature = 1;
 pub const GMM_TAKES_RAGGED_K: gmm_feature = 2;
@@ -596,6 +617,8 @@ pub const GMM_TAKES_SCATTER: gmm_feature = 2048;
 pub const GMM_TAKES_NARROW_SCALES: gmm_feature = 4096;
 pub const GMM_TAKES_WIDE_COLUMN_SCALES: gmm_feature = 8192;
 pub const GMM_TAKES_ANY_BLOCK_COLS: gmm_feature = 16384;
+pub const GMM_TAKES_HIDDEN: gmm_feature = 32768;
+pub const GMM_TAKES_UNQUANTIZED_A: gmm_feature = 65536;
 pub type gmm_feature = ::std::os::raw::c_uint;
 pub const GMM_ONLY_COMPILED: gmm_support = 0;
 pub const GMM_INTERPRETED: gmm_support = 1;
@@ -604,6 +627,7 @@ pub type gmm_support = ::std::os::raw::c_uint;
 pub const GMM_PERSISTENT: gmm_schedule = 0;
 pub const GMM_CTA_PER_TILE: gmm_schedule = 1;
 pub const GMM_N_LOOP: gmm_schedule = 2;
+pub const GMM_STREAM_K: gmm_schedule = 3;
 pub type gmm_schedule = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]

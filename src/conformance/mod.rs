@@ -206,6 +206,8 @@ pub const CASES: &[Case] = cases! {
         moe::moe_fp8_weights,
         moe::moe_fp8_scales,
         moe::moe_fp8_tokens,
+        moe::moe_decode,
+        moe::moe_decode_fp8,
         moe::moe_random,
         moe::moe_identical_bits,
         moe::moe_batch_invariance,

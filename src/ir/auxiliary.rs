@@ -14,6 +14,8 @@ use super::{ActivationArgs, DType, Format, Indexing, Matrix, Offsets, Quantized,
 const SLOTS_PER_PART: usize = 512;
 const MOST_PARTS: usize = 128;
 const CHEAP_COUNTS: usize = 1 << 15;
+/// One CTA sorts up to so many slots, of so many experts, sooner than several would in three launches.
+const SMALL_SORT: (usize, usize) = (2048, 512);
 
 /// The caller's routing, which may hold anything. Slot `token * top_k + place` is one of a token's
 /// choices of expert.
@@ -120,7 +122,11 @@ impl Route {
         let routing = Routing::new(scratch, [slots.tokens, slots.top_k, experts]);
         let count = routing.slots();
         let most_parts = (count.max(CHEAP_COUNTS) / experts.max(1)).clamp(1, MOST_PARTS);
-        let parts = count.div_ceil(SLOTS_PER_PART).clamp(1, most_parts);
+        let parts = if count <= SMALL_SORT.0 && experts <= SMALL_SORT.1 {
+            1
+        } else {
+            count.div_ceil(SLOTS_PER_PART).clamp(1, most_parts)
+        };
         Self { routing, slots, parts, counts: scratch.words(experts * parts + count), tables }
     }
 }

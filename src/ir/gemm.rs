@@ -4,6 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::{ActivationArgs, Adapters, Features, Format, Layout, Operand, Placement, Sparsity};
+use super::{DType, Slots};
 
 /// The kind of work that a kernel is for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -15,6 +16,8 @@ pub(crate) enum Operation {
     ActivatedGemm,
     /// A batched GEMM with [`Gemm::sparsity`].
     SparseGemm,
+    /// A GEMM of ragged rows with [`Gemm::slots`].
+    SlotGemm,
     /// Every [`Aux`](super::Aux).
     Aux,
 }
@@ -102,6 +105,18 @@ impl Default for Epilogue {
     }
 }
 
+/// Ragged rows that are a layer's slots, unsorted and with no offsets. With an activation, `a` has a
+/// row for each token and `d` for each slot. Without one it is the reverse, and each token gets the
+/// weighted sum of its slots.
+#[derive(Debug, Clone, Copy)]
+pub(crate) struct SlotRows {
+    pub slots: Slots,
+    /// It decides how the result is rounded.
+    pub token_dtype: DType,
+    /// Whether `a` lies in memory in that type, and the kernel quantises it to its format.
+    pub quantizes: bool,
+}
+
 /// The caller's options that bear on which kernel runs, and on how many SMs.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Hints {
@@ -124,6 +139,7 @@ pub(crate) struct Gemm {
     /// Further work on those segments, which differs only in its operands and their n and k.
     pub other_outputs: Vec<Gemm>,
     pub sparsity: Option<Sparsity>,
+    pub slots: Option<SlotRows>,
     /// Chosen with the kernel: ragged K is then summed in splits of at most this length.
     pub split_k: Option<usize>,
     /// Whether there is neither an element to write nor a device offset to check.
@@ -143,8 +159,6 @@ impl Gemm {
         a.classify(0, |g| if geometry.a_is_ones { (0, 0) } else { (shape(g).m, shape(g).k) });
         b.classify(0, |g| (shape(g).k, shape(g).n));
         d.classify(0, |g| (shape(g).m, width.unwrap_or(shape(g).n)));
-        let (adapters, other_outputs, sparsity, split_k) = (None, Vec::new(), None, None);
-        let is_noop = false;
         Self {
             geometry,
             a,
@@ -152,11 +166,12 @@ impl Gemm {
             d,
             epilogue,
             hints,
-            adapters,
-            other_outputs,
-            sparsity,
-            split_k,
-            is_noop,
+            adapters: None,
+            other_outputs: Vec::new(),
+            sparsity: None,
+            slots: None,
+            split_k: None,
+            is_noop: false,
         }
     }
 
@@ -198,10 +213,16 @@ impl Gemm {
     pub fn operation(&self) -> Operation {
         match self {
             Self { sparsity: Some(_), .. } => Operation::SparseGemm,
+            Self { slots: Some(_), .. } => Operation::SlotGemm,
             _ if self.epilogue.activation.is_some() => Operation::ActivatedGemm,
             _ if self.geometry.a_is_ones => Operation::BiasGradient,
             _ => Operation::Gemm,
         }
+    }
+
+    /// Whether it does the work of an auxiliary kernel too, so that a layer can do without it.
+    pub fn is_fused(&self) -> bool {
+        self.epilogue.activation.is_some() || self.slots.is_some() || self.a.row_index.is_some()
     }
 
     /// What a kernel must have declared to get it.
@@ -222,6 +243,8 @@ impl Gemm {
         features.set(Features::ACCUMULATE, epilogue.accumulate);
         features.set(Features::GATHER, a.row_index.is_some());
         features.set(Features::SCATTER, d.row_index.is_some());
+        features.set(Features::HIDDEN, epilogue.activation.is_some_and(|it| it.hidden.is_some()));
+        features.set(Features::UNQUANTIZED_A, self.slots.is_some_and(|it| it.quantizes));
         features | Format::listed([a.format, b.format]).1
     }
 }
@@ -238,6 +261,9 @@ impl fmt::Display for Gemm {
         match form {
             _ if self.sparsity.is_some() => write!(f, "m = {m}, n = {n}, k = {k}"),
             _ if self.adapters.is_some() => write!(f, "segments of {m} rows, n = {n}, k = {k}"),
+            _ if self.slots.is_some() => {
+                write!(f, "{m} unsorted slots of {groups} experts, n = {n}, k = {k}")
+            }
             Form::RaggedRows => write!(f, "{m} ragged rows in {groups} groups, n = {n}, k = {k}"),
             Form::RaggedK => write!(f, "ragged K of {k} in {groups} groups, m = {m}, n = {n}"),
             Form::Batched => write!(f, "a batch of {groups}, m = {m}, n = {n}, k = {k}"),

@@ -108,6 +108,10 @@ bitflags::bitflags! {
         const WIDE_COLUMN_SCALES = 1 << 13;
         /// Blocks of `b` of any width and with any `split_col`, where it lists square ones.
         const ANY_BLOCK_COLS = 1 << 14;
+        /// An activation's `hidden`, in either pass.
+        const HIDDEN = 1 << 15;
+        /// It quantises the `a` of a slot GEMM itself.
+        const UNQUANTIZED_A = 1 << 16;
     }
 }
 
@@ -154,6 +158,8 @@ pub(crate) enum Schedule {
         /// Whether a CTA goes on through neighbouring N-tiles.
         has_n_loop: bool,
     },
+    /// Each SM has an equal share of the tiles, and each of its warps of their k-blocks.
+    StreamK,
 }
 
 /// One kernel, as built for one architecture.
@@ -212,7 +218,7 @@ impl Kernel {
     }
 
     pub(crate) fn is_for_decode(&self) -> bool {
-        matches!(self.schedule, Schedule::Decode { .. })
+        matches!(self.schedule, Schedule::Decode { .. } | Schedule::StreamK)
     }
 
     /// Whether it takes the kinds of call that `other` does, if only in some layouts.

@@ -22,7 +22,7 @@ pub(crate) use dtype::{Number, with_element};
 pub use format::Scaling;
 pub(crate) use format::{Format, Quantized, ScaleFormat, WHOLE};
 pub use fp8::{E4m3, E4m3Fnuz, E8m0};
-pub(crate) use gemm::{Epilogue, Form, Gemm, Geometry, Hints, Offsets, Operation, Shape};
+pub(crate) use gemm::{Epilogue, Form, Gemm, Geometry, Hints, Offsets, Operation, Shape, SlotRows};
 pub use kernel::{BackendKind, Kernel, Support};
 pub(crate) use kernel::{DeviceInfo, Features, OperandRule, Schedule};
 pub(crate) use operand::{Extent, Layout, Matrix, Operand, Placement, Stack, Typed};
@@ -49,6 +49,9 @@ pub(crate) const SPAN_COLS: usize = 256;
 /// A CTA of an N-loop kernel takes enough N-tiles to have this many k-blocks, up to the most.
 pub(crate) const N_LOOP_K_BLOCKS: usize = 6;
 pub(crate) const N_LOOP_MOST_TILES: usize = 4;
+/// A stream-K kernel keeps a table of its groups, or of its slots, in shared memory.
+pub(crate) const STREAM_K_MOST_GROUPS: usize = 1024;
+pub(crate) const STREAM_K_MOST_SLOTS: usize = 128;
 
 /// What one launch does.
 #[derive(Debug, Clone)]

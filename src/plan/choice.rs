@@ -81,18 +81,17 @@ impl Chooser {
     }
 
     /// The cycles of the kernel that the GEMM would get, if any serves it. Where a layer may fuse its
-    /// activation or not, a forced kernel of either kind rules out the other.
+    /// steps or not, a forced kernel of either kind rules out the other.
     pub fn estimate(&self, gemm: &Gemm) -> Result<Option<f64>> {
         let device = self.device;
         let cycles = |kernel| select::estimate(kernel, gemm, device.info()).ok();
-        Ok(match self.named_kernel()? {
-            Some((_, kernel, _))
-                if matches!(kernel.operation, Operation::Gemm | Operation::ActivatedGemm) =>
-            {
+        Ok(match self.named_kernel()?.map(|(_, kernel, _)| (kernel.operation, kernel)) {
+            Some((Operation::Gemm | Operation::ActivatedGemm | Operation::SlotGemm, kernel)) => {
                 cycles(kernel)
             }
+            Some((Operation::Aux, _)) if gemm.slots.is_some() => None,
             // A layer does without a fused kernel that fails its self-test.
-            _ if gemm.epilogue.activation.is_some() => trusted_kernel(device, gemm, |_| true)?
+            _ if gemm.is_fused() => trusted_kernel(device, gemm, |_| true)?
                 .and_then(|index| cycles(&device.backend().kernels()[index])),
             _ => device.kernels().filter_map(cycles).min_by(f64::total_cmp),
         })

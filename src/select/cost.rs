@@ -34,7 +34,7 @@ mod persistent {
 }
 
 /// What an auxiliary kernel adds to a chain of launches, beside its traffic.
-const AUX_START: f64 = 4000.0;
+pub(crate) const AUX_START: f64 = 4000.0;
 
 mod decode {
     /// Until a CTA's first MMA, and what a cluster adds to that.
@@ -55,6 +55,18 @@ mod decode {
     pub const READ_OVERHEAD_BYTES: f64 = 27.0;
 }
 
+mod stream_k {
+    /// Until its loads are under way, and after the last. With ids it starts by prefetching.
+    pub const START_ON_SLOTS: f64 = 4500.0;
+    pub const START_ON_OFFSETS: f64 = 7000.0;
+    /// This puts its traffic on the other decode kernels' scale.
+    pub const TRAFFIC: f64 = 1.05;
+    /// One SM can load at so many times its share of the memory's speed.
+    pub const LONE_SM: f64 = 1.3;
+    /// Its MMAs take rows in multiples of this.
+    pub const ROWS: f64 = 8.0;
+}
+
 /// What `batch_invariant` assumes of each group, so that the row count cannot change the kernel.
 const INVARIANT_ROWS: usize = 256;
 
@@ -69,8 +81,8 @@ pub(super) fn typical_group(gemm: &Gemm) -> (Shape, usize) {
             (Shape { m: INVARIANT_ROWS, ..shape }, groups)
         }
         Form::RaggedRows => {
-            let m = hints.rows_hint.unwrap_or(0).max(shape.m.div_ceil(groups)).min(shape.m).max(1);
-            (Shape { m, ..shape }, shape.m.div_ceil(m))
+            let m = hints.rows_hint.unwrap_or(shape.m.div_ceil(groups)).min(shape.m).max(1);
+            (Shape { m, ..shape }, shape.m.div_ceil(m).min(groups))
         }
         Form::RaggedK => (Shape { k: shape.k.div_ceil(groups), ..shape }, groups),
         Form::Batched => (shape, groups),
@@ -92,6 +104,7 @@ pub(super) fn cycles(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> f64 {
         (None, Schedule::Decode { ctas_per_sm, has_n_loop }) => {
             decode_cycles(kernel, (ctas_per_sm, has_n_loop), gemm, device)
         }
+        (None, Schedule::StreamK) => stream_k_cycles(kernel, gemm, device),
         (None, Schedule::Persistent { .. }) => best_splits(kernel, gemm, device).1,
     }
 }
@@ -160,6 +173,13 @@ pub(crate) fn activate_cycles(
     let directions = if activation.backward.is_some() { 2 } else { 1 };
     let bytes = gemm.a.dtype().bytes_of(directions * (1 + activation.formula.gating.parts()));
     let bytes = bytes as f64 * activations(gemm, activation);
+    AUX_START + persistent::TRAFFIC * memory_cycles(bytes, device)
+}
+
+/// Of an auxiliary kernel that gathers the `a` of a GEMM, which then reads it from memory once more.
+pub(crate) fn gather_cycles(gemm: &Gemm, device: &DeviceInfo) -> f64 {
+    let (group, groups) = typical_group(gemm);
+    let bytes = gemm.a.dtype().bytes_of(groups * group.m * group.k) as f64;
     AUX_START + persistent::TRAFFIC * memory_cycles(bytes, device)
 }
 
@@ -257,4 +277,34 @@ fn decode_cycles(
     let busy = per_sm * (main_loop + reducing + CTA / n_tiles);
     let waiting = (waves - 1.0) * restarting + waves * (ALONE * main_loop + reducing + stalling);
     start + DRAIN * main_loop + overlapped([busy, waiting, traffic(gemm, device) * (1.0 + waste)])
+}
+
+/// The longest of three limits: memory, what the busy SMs can load, and their MMAs.
+fn stream_k_cycles(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> f64 {
+    use stream_k::*;
+    let (group, groups) = typical_group(gemm);
+    let sms = device.sms_within(gemm.hints.max_sms) as f64;
+    let [m, n, k, groups] = [group.m, group.n, group.k, groups].map(|count| count as f64);
+    let [tile_m, tile_n] = [kernel.tile.m, kernel.tile.n].map(|length| length as f64);
+    // Each M-tile reads its weights, and the hottest groups have several times the mean of rows.
+    let m_tiles = match m / tile_m {
+        _ if gemm.slots.is_some_and(|rows| rows.slots.tokens <= kernel.tile.m) => 1.0,
+        full @ ..1.0 => 1.0 + full * full * 0.8,
+        full => full + 0.8,
+    };
+    // To sum the slots, each SM has its own columns of every expert.
+    let (n_tiles, busy) = if gemm.slots.is_some() && gemm.epilogue.activation.is_none() {
+        let busy = sms.min(n / 2.0).max(1.0);
+        (busy * (n / busy / tile_n).ceil(), busy)
+    } else {
+        let n_tiles = (n / tile_n).ceil();
+        let tiles = (groups * m_tiles * n_tiles).max(1.0);
+        (n_tiles, tiles / (tiles / sms).ceil())
+    };
+    let bytes = |lines: f64| groups * lines * k * gemm.b.dtype().bytes() as f64;
+    let memory = TRAFFIC * memory_cycles(bytes(m_tiles * n), device);
+    let loads = bytes(m_tiles * n + n_tiles * m) / (busy * LONE_SM * bytes_per_cycle(device));
+    let macs = groups * (m + m_tiles * ROWS / 2.0).max(ROWS) * n_tiles * tile_n * k;
+    let start = if gemm.slots.is_some() { START_ON_SLOTS } else { START_ON_OFFSETS };
+    start + memory.max(loads).max(macs / (busy * kernel.macs_per_cycle as f64))
 }

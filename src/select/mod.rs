@@ -5,7 +5,7 @@ mod cost;
 mod split_k;
 mod support;
 
-pub(crate) use self::cost::activate_cycles;
+pub(crate) use self::cost::{AUX_START, activate_cycles, gather_cycles};
 pub(crate) use self::support::Refusal;
 use crate::ir::{DeviceInfo, Gemm, Kernel, Shape};
 

@@ -3,7 +3,8 @@
 use std::fmt;
 
 use crate::ir::{Adapters, DType, DeviceInfo, Features, Form, Gemm, Kernel, Layout, Operand};
-use crate::ir::{Format, OperandRule, RankDim, ScaleFormat, Table};
+use crate::ir::{BLOCK, STREAM_K_MOST_GROUPS, STREAM_K_MOST_SLOTS};
+use crate::ir::{Format, OperandRule, RankDim, ScaleFormat, Schedule, Shape, Table};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Refusal {
@@ -23,6 +24,8 @@ pub(crate) enum Refusal {
     RaggedContiguous(&'static str),
     Multiple { side: &'static str, needs: usize },
     LeadingDimension { side: &'static str, has: usize, most: usize },
+    BatchInvariance,
+    TooMany { what: &'static str, most: usize },
     FailedSelfTest,
 }
 
@@ -77,6 +80,8 @@ impl fmt::Display for Refusal {
             Self::LeadingDimension { side, has, most } => {
                 write!(f, "the {side} has a stride of {has} bytes, and the most is {most}")
             }
+            Self::BatchInvariance => write!(f, "the order of its sums depends on the other rows"),
+            Self::TooMany { what, most } => write!(f, "it takes at most {most} {what}"),
             Self::FailedSelfTest => write!(f, "it failed its self-test on this device"),
         }
     }
@@ -150,17 +155,46 @@ pub(super) fn check(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> Result
     needs(kernel.runs_on(device.architecture_id), Refusal::Architecture)?;
     needs(kernel.operation == gemm.operation(), Refusal::Operation)?;
     gemm.outputs().try_for_each(|output| check_output(kernel, output, device))?;
+    if matches!(kernel.schedule, Schedule::StreamK) {
+        check_stream_k(kernel, gemm, device)?;
+    }
     // A decode kernel serves all outputs in one launch, of the code for one layout.
     let layout = kernel.is_for_decode().then(|| weights_layout(gemm));
     gemm.outputs().try_for_each(|output| Side::all(output)[1].has_layout(layout))
 }
 
+/// Its tables lie in shared memory, and it counts k-blocks in 32 bits.
+fn check_stream_k(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> Result<(), Refusal> {
+    let (Shape { m, n, k }, groups) = (gemm.geometry.shape, gemm.geometry.groups);
+    let at_most = |count: usize, most, what| needs(count <= most, Refusal::TooMany { what, most });
+    needs(!gemm.hints.batch_invariant, Refusal::BatchInvariance)?;
+    let m_tiles = if let Some(rows) = gemm.slots {
+        needs(rows.token_dtype != DType::F32, Refusal::Output(DType::F32))?;
+        at_most(m, STREAM_K_MOST_SLOTS, "slots")?;
+        if rows.quantizes {
+            // Each CTA keeps all of A, beside its stages. Its tiles then have half the rows.
+            let count = if gemm.epilogue.activation.is_some() { rows.slots.tokens } else { m };
+            let bytes = rows.token_dtype.bytes_of(count * k.next_multiple_of(kernel.tile.k));
+            at_most(bytes, device.shared_bytes / 3, "bytes to quantise")?;
+            at_most(rows.slots.tokens, kernel.tile.m / 2, "tokens to quantise")?;
+            let is_listed = gemm.a.format.scales.is_some_and(|it| it.block == [1, BLOCK]);
+            needs(is_listed, Refusal::Scales(gemm.a.format.scales))?;
+        }
+        m
+    } else {
+        at_most(groups, STREAM_K_MOST_GROUPS, "groups")?;
+        m / kernel.tile.m + groups
+    };
+    let k_blocks = n.div_ceil(kernel.tile.n) * k.div_ceil(kernel.tile.k).max(1);
+    at_most(m_tiles.saturating_mul(k_blocks), 1 << 29, "k-blocks in all")
+}
+
 fn check_output(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> Result<(), Refusal> {
-    let lacking = gemm.features() - kernel.features;
-    let (formats, _) = Format::listed([gemm.a.format, gemm.b.format]);
-    needs(!lacking.intersects(Features::FORMS), Refusal::Form)?;
     let mut elements = kernel.formats.iter().map(|pair| pair.map(|format| format.element));
-    needs(elements.any(|pair| pair == formats.map(|it| it.element)), Refusal::Input(kernel.input))?;
+    needs(elements.any(|it| it == [gemm.a.dtype(), gemm.b.dtype()]), Refusal::Input(kernel.input))?;
+    let lacking = gemm.features() - kernel.features;
+    needs(!lacking.intersects(Features::FORMS), Refusal::Form)?;
+    let (formats, _) = Format::listed([gemm.a.format, gemm.b.format]);
     needs(!kernel.uses_tf32 || gemm.hints.allow_tf32, Refusal::Tf32)?;
     let sms = device.sms_within(gemm.hints.max_sms);
     needs(sms >= kernel.sms_per_tile, Refusal::Sms(kernel.sms_per_tile))?;

@@ -19,7 +19,8 @@ pub(super) fn trials(kernel: &Kernel) -> impl Iterator<Item = Trial> {
         (Function::SquaredRelu.ungated(), Layout::ColumnMajor, kernel.features & Features::BIAS),
     ];
     // In f16 the activations' gradient stays in f32, so a layer does not fuse the derivative.
-    let passes = [false, true].into_iter().take(if kernel.input == DType::F16 { 1 } else { 2 });
+    let differentiates = kernel.takes(Features::HIDDEN) && kernel.input != DType::F16;
+    let passes = [false, true].into_iter().take(1 + usize::from(differentiates));
     passes.flat_map(move |is_backward| cases.map(|case| trial(kernel, case, is_backward)))
 }
 
@@ -42,13 +43,19 @@ fn trial(
         operand
     };
     // Results of about 1 are where activations bend.
-    let (a, b) = (
+    let layout = kernel.rules[1].layout.unwrap_or(layout);
+    let (mut a, b) = (
         operand([1, ROWS, K], Layout::RowMajor, 1, 1.0),
         operand([GROUPS, K, n], layout, 3, 0.0625),
     );
     let has_bias = features.contains(Features::BIAS) && !is_backward;
     let bias = has_bias.then(|| operand([GROUPS, 1, n], Layout::RowMajor, 4, 1.0));
 
+    let reversed = || trial.table((0..ROWS).rev()).matrix.address;
+    a.row_index = features.contains(Features::GATHER).then(reversed);
+
+    // One forward trial does not keep `hidden`.
+    let keeps_hidden = kernel.takes(Features::HIDDEN) && (is_backward || !is_exact);
     let mut output = |cols, dtype, slack| {
         let blank = trial.blank([ROWS, cols], dtype);
         trial.compare(blank, live, slack)
@@ -61,7 +68,8 @@ fn trial(
         let saved = trial.input([ROWS, hidden_cols], dtype, values(2));
         (saved, activations, Some(Backward { weight_of_row, hidden_gradient, partials }))
     } else {
-        let hidden = if is_exact { trial.blank([ROWS, n], dtype) } else { output(n, dtype, 0.0) };
+        let hidden =
+            if keeps_hidden { output(n, dtype, 0.0) } else { trial.blank([ROWS, n], dtype) };
         (hidden, hidden, None)
     };
     let activation =
@@ -80,8 +88,7 @@ fn trial(
             few_sms(kernel),
         ))
     };
-    // One forward trial does not keep `hidden`.
-    let kept = activation.hidden.filter(|_| is_backward || !is_exact);
+    let kept = activation.hidden.filter(|_| keeps_hidden);
     trial.steps.push(gemm(activations, Some(ActivationArgs { hidden: kept, ..activation })));
     let routing = Routing { tokens: ROWS, top_k: 1, experts: GROUPS, bounds, ..Routing::default() };
     let (gradient, activations) = (is_backward.then_some(result), activations.matrix);

@@ -120,6 +120,8 @@ impl Builder {
     fn route(&mut self, slots: Slots, tables: Option<SortTables>) -> Route {
         let routing = self.routing([TOKENS, TOP_K, EXPERTS + usize::from(tables.is_some())]);
         let route = self.in_parts(Route { routing, slots, parts: 0, counts: 0, tables });
+        // A small sort of one part has a kernel of its own.
+        let route = if tables.is_some() { Route { parts: 1, ..route } } else { route };
         self.push(AuxKind::Route(route));
         route
     }

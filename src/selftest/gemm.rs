@@ -15,7 +15,7 @@ pub(super) const ROWS: usize = 272;
 const N: usize = 264;
 /// A kernel gets three k-blocks or more. The last is partial, if the kernel allows it.
 pub(super) const SHORTEST_K: usize = 136;
-pub(super) const LONGEST_K: usize = 520;
+pub(super) const LONGEST_K: usize = 528;
 /// It splits the longest group in three.
 const SPLIT_K: usize = 128;
 
@@ -135,13 +135,18 @@ pub(super) fn make_list(operand: &mut Operand, ragged_stride: Option<usize>) {
 }
 
 /// What those features let a kernel take in place of the scales that it lists as this pair.
-fn other_scales(mut format: ScaleFormat, features: Features, pair: usize) -> ScaleFormat {
+pub(super) fn other_scales(
+    mut format: ScaleFormat,
+    features: Features,
+    pair: usize,
+    n: usize,
+) -> ScaleFormat {
     if features.contains(Features::NARROW_SCALES) {
         format.dtype = [DType::F16, DType::Bf16, DType::E8m0][pair % 3];
     }
     match format.block {
-        [WHOLE, 1] if features.contains(Features::WIDE_COLUMN_SCALES) => format.block[1] = N / 2,
-        [..WHOLE, _] if features.contains(Features::ANY_BLOCK_COLS) => format.split_col = N / 2,
+        [WHOLE, 1] if features.contains(Features::WIDE_COLUMN_SCALES) => format.block[1] = n / 2,
+        [..WHOLE, _] if features.contains(Features::ANY_BLOCK_COLS) => format.split_col = n / 2,
         _ => {}
     }
     format
@@ -157,7 +162,7 @@ fn trial(kernel: &Kernel, (case, layout): (Case, Layout), variant: Variant) -> T
     }
     let pair = if let Case::Rows(pair) = case { pair } else { 0 };
     let [of_a, mut of_b] = kernel.formats[pair];
-    of_b.scales = of_b.scales.map(|listed| other_scales(listed, features, pair));
+    of_b.scales = of_b.scales.map(|listed| other_scales(listed, features, pair, N));
     let x = trial.operand(of_a, ([1, ROWS, k], Layout::RowMajor), values(1));
     let mut other = |shape| trial.operand(of_b, (shape, layout), values(3));
     let (form, shape, mut a, mut b) = match case {

@@ -5,6 +5,7 @@
 mod activated;
 mod auxiliary;
 mod gemm;
+mod slots;
 mod sparse;
 mod trial;
 
@@ -36,6 +37,7 @@ fn trials(kernel: &Kernel) -> Box<dyn Iterator<Item = Result<Trial>> + '_> {
     match kernel.operation {
         Operation::Gemm | Operation::BiasGradient => Box::new(gemm::trials(kernel).map(Ok)),
         Operation::ActivatedGemm => Box::new(activated::trials(kernel).map(Ok)),
+        Operation::SlotGemm => Box::new(slots::trials(kernel).map(Ok)),
         Operation::SparseGemm => Box::new(sparse::trials(kernel)),
         Operation::Aux => Box::new([Ok(auxiliary::trial(kernel.input))].into_iter()),
     }

@@ -63,7 +63,7 @@ static const gmm_format_pair f32 = {{GMM_F32}, {GMM_F32}}, f16 = {{GMM_F16}, {GM
    .outputs = 1 << GMM_F32,                                                                    \
    .features = GMM_TAKES_RAGGED_ROWS | GMM_TAKES_RAGGED_K | GMM_TAKES_LIST | GMM_TAKES_ALPHA | \
                GMM_TAKES_OPERAND_LISTS | GMM_TAKES_BIAS | GMM_TAKES_ACCUMULATE |               \
-               GMM_TAKES_SPLIT_K,                                                              \
+               GMM_TAKES_SPLIT_K | GMM_TAKES_HIDDEN,                                           \
    .tile = {64, 64, 8},                                                                        \
    .sms_per_tile = 1,                                                                          \
    .macs_per_cycle = speed,                                                                    \

@@ -66,7 +66,8 @@ std::vector<Kernel> kernels(unsigned /*architecture*/) {
   Kernel kernel = describe_dense<Input>("_activated", 256);
   kernel.operation = GMM_ACTIVATED_GEMM;
   kernel.outputs = kDtypeSet<Input>;
-  kernel.features = GMM_TAKES_RAGGED_ROWS | GMM_TAKES_OPERAND_LISTS | GMM_TAKES_BIAS;
+  kernel.features =
+      GMM_TAKES_RAGGED_ROWS | GMM_TAKES_OPERAND_LISTS | GMM_TAKES_BIAS | GMM_TAKES_HIDDEN;
   kernel.a = {.layout = GMM_ROW_MAJOR};
   kernel.d = {.layout = GMM_ROW_MAJOR, .contiguous_multiple = kVectorCols};
   kernel.launch = launch<Input>;

@@ -38,7 +38,7 @@ class KBlockScales {
                                       float (&row_scales)[2]) {
     const bool renews = kHasBlockScales && subtile == 0 && k_block % kPrefetchKBlocks == 0;
     if (renews) {
-      const float of_b = scale_value(scales_.b_dtype, bits_of_b_);
+      const float of_b = scale_in_word(scales_.b_dtype, word_of_b_, uintptr_t(of_block_));
 #pragma unroll
       for (int i = 0; i < 2 * kSubtiles; ++i) combined_[i] = of_a_[i] * of_b;
     }
@@ -51,7 +51,7 @@ class KBlockScales {
     }
     if (renews) {
       of_rows_ += kPrefetchKBlocks * scales_.a.col_stride;
-      of_block_ += kPrefetchKBlocks * scales_.b.row_stride * scale_bytes(scales_.b_dtype);
+      of_block_ += kPrefetchKBlocks * scales_.b_row_bytes;
       read(k_left - kPrefetchKBlocks * kBlockK);
     }
   }
@@ -65,17 +65,6 @@ class KBlockScales {
                  : "l"(from), "r"(int(is_there)));
   }
 
-  // Reads 1, 2 or 4 bytes, or none.
-  __device__ __forceinline__ static void read_bits(int bytes, const char* from, uint32_t& to) {
-    asm volatile(
-        "{ .reg .pred p;"
-        "  setp.eq.b32 p, %2, 4; @p ld.global.u32 %0, [%1];"
-        "  setp.eq.b32 p, %2, 2; @p ld.global.u16 %0, [%1];"
-        "  setp.eq.b32 p, %2, 1; @p ld.global.u8 %0, [%1]; }"
-        : "+r"(to)
-        : "l"(from), "r"(bytes));
-  }
-
   // Past the tile's M or K a stale scale is kept, which affects nothing that is stored.
   __device__ __forceinline__ void read(int k_left) {
     const bool has_k_block =
@@ -85,8 +74,7 @@ class KBlockScales {
       const int row = i / 2 * second_row_ + i % 2 * 8;
       read_if(has_k_block && row < rows_left_, of_rows_ + row * scales_.a.row_stride, of_a_[i]);
     }
-    if (kHasBlockScales)
-      read_bits(has_k_block ? scale_bytes(scales_.b_dtype) : 0, of_block_, bits_of_b_);
+    if (kHasBlockScales) read_if(has_k_block, word_of(of_block_), word_of_b_);
   }
 
   const Scales& scales_;
@@ -94,8 +82,7 @@ class KBlockScales {
   int rows_left_;
   const float* of_rows_;
   const char* of_block_;
-  uint32_t bits_of_b_ = 0;
-  float of_a_[2 * kSubtiles] = {}, combined_[2 * kSubtiles] = {};
+  float of_a_[2 * kSubtiles] = {}, word_of_b_ = 0, combined_[2 * kSubtiles] = {};
 };
 
 // A whole warp calls it well ahead of the consumers, so that their first loads hit L2.

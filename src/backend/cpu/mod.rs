@@ -40,7 +40,9 @@ fn kernel(operation: Operation, formats: Vec<[Format; 2]>) -> Kernel {
             ("sparse_", Features::BATCHED | Features::ALPHA | Features::ACCUMULATE)
         }
         Operation::Aux => ("aux_", Features::empty()),
-        Operation::ActivatedGemm => unreachable!("it activates in an auxiliary kernel"),
+        Operation::ActivatedGemm | Operation::SlotGemm => {
+            unreachable!("it sorts and activates in auxiliary kernels")
+        }
     };
     Kernel {
         name: format!("cpu_{job}{input}"),

@@ -91,10 +91,11 @@ impl Base {
                 from: self.matrix(from),
                 ..Default::default()
             },
-            Source::Tokens(routing, from) => {
-                let (from, row_index) = (self.matrix(from), self.at(routing.token_of_row));
-                abi::gmm_quantize { from, row_index, ..routed(routing) }
-            }
+            Source::Tokens(routing, from) => abi::gmm_quantize {
+                row_of_slot: self.at(routing.row_of_slot),
+                top_k: routing.top_k as i32,
+                ..self.source(Source::Rows(from, routing.tokens))
+            },
             Source::QuantizedTokens(routing, Quantized { elements, format: of_scales, scales }) => {
                 abi::gmm_quantize {
                     from_format: format(Format {

@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-use super::types::{format, layout};
+use super::types::{dtype, format, layout};
 use super::{abi, pointer};
 use crate::error::Result;
 use crate::host::{self, TryGrow};
@@ -197,6 +197,11 @@ impl Base {
         let shapes: Vec<_> = host::collect(geometry.shapes.iter().map(shape))?;
         let activation = epilogue.activation.map(|given| self.activation(given));
         let sparsity = gemm.sparsity.map(|given| self.sparsity(given));
+        let slots = gemm.slots.map(|given| abi::gmm_slot_rows {
+            slots: self.slots(given.slots),
+            token_dtype: dtype(given.token_dtype),
+            quantizes: given.quantizes.into(),
+        });
         let segments = gemm.adapters.as_ref().map(|adapters| self.segments(adapters));
         let epilogue = abi::gmm_epilogue {
             alpha: epilogue.alpha,
@@ -227,6 +232,7 @@ impl Base {
                 epilogue,
                 segments: array(segments.as_slice()),
                 sparsity: array(sparsity.as_slice()),
+                slots: array(slots.as_slice()),
                 next_output: ptr::null(),
                 split_k: gemm.split_k.unwrap_or(0) as u32,
             })

@@ -36,7 +36,7 @@ codes!(support, read_support: Support {
 });
 codes!(operation, read_operation: Operation {
     Gemm GMM_GEMM, BiasGradient GMM_BIAS_GRADIENT, ActivatedGemm GMM_ACTIVATED_GEMM,
-    SparseGemm GMM_SPARSE_GEMM, Aux GMM_AUX
+    SparseGemm GMM_SPARSE_GEMM, SlotGemm GMM_SLOT_GEMM, Aux GMM_AUX
 });
 
 macro_rules! assert_agree {
@@ -47,6 +47,8 @@ assert_agree!(
     ir::SPLIT_K_MULTIPLE => GMM_SPLIT_K_MULTIPLE, ir::MOST_MAXIMA => GMM_MOST_MAXIMA,
     ir::SPAN_COLS => GMM_SPAN_COLS, ir::N_LOOP_K_BLOCKS => GMM_N_LOOP_K_BLOCKS,
     ir::N_LOOP_MOST_TILES => GMM_N_LOOP_MOST_TILES,
+    ir::STREAM_K_MOST_GROUPS => GMM_STREAM_K_MOST_GROUPS,
+    ir::STREAM_K_MOST_SLOTS => GMM_STREAM_K_MOST_SLOTS,
     Features::RAGGED_ROWS.bits() => GMM_TAKES_RAGGED_ROWS,
     Features::RAGGED_K.bits() => GMM_TAKES_RAGGED_K,
     Features::BATCHED.bits() => GMM_TAKES_BATCHED, Features::LIST.bits() => GMM_TAKES_LIST,
@@ -58,7 +60,9 @@ assert_agree!(
     Features::GATHER.bits() => GMM_TAKES_GATHER, Features::SCATTER.bits() => GMM_TAKES_SCATTER,
     Features::NARROW_SCALES.bits() => GMM_TAKES_NARROW_SCALES,
     Features::WIDE_COLUMN_SCALES.bits() => GMM_TAKES_WIDE_COLUMN_SCALES,
-    Features::ANY_BLOCK_COLS.bits() => GMM_TAKES_ANY_BLOCK_COLS
+    Features::ANY_BLOCK_COLS.bits() => GMM_TAKES_ANY_BLOCK_COLS,
+    Features::HIDDEN.bits() => GMM_TAKES_HIDDEN,
+    Features::UNQUANTIZED_A.bits() => GMM_TAKES_UNQUANTIZED_A
 );
 const _: () = assert!(size_of::<abi::gmm_entry>() == BlockRows::ENTRY_LEN * size_of::<i32>());
 const _: () = assert!(size_of::<abi::gmm_span>() == BlockRows::SPAN_LEN * size_of::<i32>());
@@ -142,6 +146,7 @@ pub(super) unsafe fn read_kernel(
             },
             abi::GMM_CTA_PER_TILE => decode(false),
             abi::GMM_N_LOOP => decode(true),
+            abi::GMM_STREAM_K => Schedule::StreamK,
             code => return Err(format!("{name} has the unknown schedule {code}")),
         },
         name,

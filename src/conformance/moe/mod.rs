@@ -1,6 +1,7 @@
 //! Cases about whole layers of experts, forward and backward.
 
 mod activation;
+mod decode;
 mod fixture;
 mod forms;
 mod layer;
@@ -11,6 +12,7 @@ mod tables;
 
 use std::sync::atomic::Ordering;
 
+pub use self::decode::{moe_decode, moe_decode_fp8};
 use self::fixture::Fixture;
 pub use self::forms::*;
 use self::layer::{ACTIVATIONS, Form, GPT_OSS, Gradient, Layer};
@@ -24,15 +26,23 @@ use crate::{Activation, DType, Kernel, Stream};
 
 /// Adapts `layer` to `kernel`, if that kernel has code of its own for layers.
 fn adapt(context: &Context, kernel: &Kernel, mut layer: Layer) -> Verdict<Layer> {
+    let has_its_weights = layer.fp8 == kernel.is_quantized().then_some(kernel.input);
     let serves = match kernel.operation {
         // FP8 tokens leave no choice of type.
         Operation::Aux if layer.x_blocks.is_some() => layer.input == kernel.input,
         // Scaled down, each layer runs in its own type alone.
         Operation::Aux => context.is_full || layer.input == kernel.input,
-        Operation::ActivatedGemm => layer.fp8.is_none(),
-        _ => false,
+        Operation::ActivatedGemm | Operation::SlotGemm => has_its_weights,
+        Operation::Gemm => has_its_weights && kernel.is_quantized() && kernel.is_for_decode(),
+        Operation::BiasGradient | Operation::SparseGemm => false,
     };
-    (layer.input, layer.options.kernel) = (kernel.input, Some(kernel.name.clone()));
+    if !kernel.is_quantized() {
+        layer.input = kernel.input;
+    }
+    if kernel.is_for_decode() {
+        (layer.gradients, layer.weights) = (None, [BY_COLUMNS; 2]);
+    }
+    layer.options.kernel = Some(kernel.name.clone());
     layer.options.max_sms = kernel.fit_sms(layer.options.max_sms);
     if serves { Ok(layer) } else { Err(Shortfall::Unsupported) }
 }
@@ -43,8 +53,8 @@ fn fixture(context: &Context, stream: &Stream, layer: Layer) -> Verdict<Fixture>
         None => layer,
     };
     let mut fixture = Fixture::new(stream, layer)?;
-    // A plan does without the fused activation where that kernel cannot serve.
-    if let Some(kernel) = context.kernel.filter(|k| k.operation == Operation::ActivatedGemm)
+    // A plan does without a fused kernel where that cannot serve.
+    if let Some(kernel) = context.kernel.filter(|k| k.operation != Operation::Aux)
         && fixture.plans()?.iter().all(|plan| plan.kernel().name != kernel.name)
     {
         return Err(Shortfall::Unsupported);
@@ -264,7 +274,9 @@ pub fn moe_fp8_weights(context: &Context) -> Verdict {
 
 fn random_layer(context: &Context, seed: u64) -> Layer {
     let (longest, widest) = context.scaled((200, 150), (20, 40));
-    Layer::random(longest, widest, seed)
+    let layer = Layer::random(longest, widest, seed);
+    let decodes = context.kernel.is_some_and(Kernel::is_for_decode) || seed % 7 == 5;
+    if decodes { decode::random(context, layer) } else { layer }
 }
 
 pub(super) fn random_subject(
@@ -289,7 +301,12 @@ pub fn moe_identical_bits(context: &Context) -> Verdict {
         true => Layer::new(&[700, 90, 0, 300], 4, [136, 136]),
         false => Layer::new(&[30, 9], 4, [16, 8]),
     };
-    each(context, [real(layer)], |fixture, stream| {
+    let few = Layer {
+        tokens: 4,
+        gradients: None,
+        ..Layer::new(&[4, 3, 1], 2, [context.scaled(2064, 16), 16])
+    };
+    each(context, [real(layer), real(few)], |fixture, stream| {
         verify(fixture, stream)?;
         let first = fixture.bits(stream)?;
         for repeat in 0..context.scaled(100, 1) {
@@ -331,8 +348,9 @@ pub fn moe_replay(context: &Context) -> Verdict {
     let quantised = Layer { fp8: Some(DType::E4m3), gradients: None, ..layer.clone() };
     let chunked = Layer { form: Form::Mapped, chunks: 3, gradients: None, ..layer.clone() };
     let [sorted, batched] = [layer.clone().sorted(false, true), layer.clone().batched(false)];
-    let layers = [layer, quantised, batched, chunked, sorted, listed];
-    let layers = layers.into_iter().take(context.scaled(6, 3));
+    let few = Layer { gradients: None, ..Layer::new(&[3, 0, 1], 2, [32, 16]) };
+    let layers = [layer, quantised, batched, chunked, sorted, listed, few];
+    let layers = layers.into_iter().take(context.scaled(7, 3));
     each(context, layers, |fixture, stream| {
         let graph = stream.capture(|| fixture.launch(stream))?;
         for _ in 0..context.scaled(3, 1) {

@@ -49,12 +49,14 @@ impl Kind {
 
     fn suits(self, kernel: &Kernel) -> bool {
         match kernel.operation {
-            Operation::Gemm if kernel.is_quantized() => self == Self::Fp8,
+            Operation::Gemm if kernel.is_quantized() => {
+                self == Self::Fp8 || self == Self::Layer && kernel.is_for_decode()
+            }
             Operation::Gemm if kernel.takes(Features::SEGMENTS) && self == Self::Segments => true,
             Operation::Gemm | Operation::BiasGradient => {
                 matches!(self, Self::Gemm | Self::LongK | Self::ManyGroups)
             }
-            Operation::ActivatedGemm | Operation::Aux => self == Self::Layer,
+            Operation::ActivatedGemm | Operation::SlotGemm | Operation::Aux => self == Self::Layer,
             Operation::SparseGemm => self == Self::Sparse,
         }
     }

@@ -1,9 +1,11 @@
 //! The forward pass: sort, project, activate, project and combine.
 
 use super::Moe;
-use super::planner::Planner;
+use super::planner::{Planner, Tokens};
 use crate::error::require;
-use crate::ir::{self, ActivationArgs, Matrix, Quantized, Source, Typed, unweighted};
+use crate::ir::{
+    self, ActivationArgs, Format, Matrix, Quantized, Source, Stack, Typed, WHOLE, unweighted,
+};
 use crate::{DType, Options, Plan, Result, TensorMut};
 
 impl<'a> Moe<'a> {
@@ -35,6 +37,9 @@ impl Planner<'_> {
     /// The steps of the current chunk. `y` is the whole layer's.
     fn forward(&mut self, y: Typed, saved: Option<Matrix>) -> Result<()> {
         let (layer, rows) = (self.layer, unweighted(self.layer.dtype));
+        if saved.is_none() && self.attempt(|planner| planner.decode(y))? {
+            return Ok(());
+        }
         self.route(rows);
         let activations = self.activations(saved)?;
         self.project_to_tokens(activations, &layer.second, rows, self.like_y(y, true));
@@ -49,22 +54,58 @@ impl Planner<'_> {
             ActivationArgs { formula: *formula, width: second.k, hidden: saved, backward: None };
         if let Some((format, next)) = first.quantized_rows.zip(second.quantized_rows) {
             let hidden = self.scratch(first.n, dtype);
-            let tokens = match self.layer.x_scale {
-                None => Source::Tokens(routing, x.typed.matrix),
-                Some((format, scales)) => {
-                    let (elements, scales) = (x.typed, self.chunk_of(scales).matrix);
-                    Source::QuantizedTokens(routing, Quantized { elements, format, scales })
-                }
-            };
-            let quantized = self.quantize(tokens, first.k, format, Self::rows);
+            let quantized = self.quantize_tokens(x, format, hidden)?;
             self.multiply(self.projected(quantized, first, hidden));
             let activation = ActivationArgs { hidden: Some(hidden.matrix), ..activation };
-            let to = |planner: &mut Self, dtype| planner.scratch(second.k, dtype);
-            return Ok(self.quantize(Source::Activations(routing, activation), second.k, next, to));
+            let to = self.scratch(second.k, next.element);
+            let activations = self.quantized(to, second.k, next);
+            self.quantize(Source::Activations(routing, activation), second.k, &activations);
+            return Ok(activations);
         }
         let activations = self.scratch(second.k, dtype);
-        let gathered = self.gather_for(first, x)?;
+        let gathered = self.gather_for(x, first, activation)?;
         self.project_and_activate(gathered, first, activation, activations)?;
         Ok(activations.into())
+    }
+
+    /// The chunk's tokens, if they are FP8 and a GEMM can read their scales as they are.
+    pub(super) fn quantized_tokens(&self) -> Option<ir::Operand> {
+        let ((given, scales), format) =
+            (self.layer.x_scale?, self.layer.first.quantized_rows?.scales?);
+        let suits =
+            given.dtype == format.dtype && [format.block[1], WHOLE].contains(&given.block[1]);
+        let scales = Stack { first: self.chunk_of(scales).matrix, group_stride: 0 };
+        suits.then(|| ir::Operand::from(self.chunk_of(self.layer.x)).with_scales(format, scales))
+    }
+
+    /// The first GEMM's operand. Each token is quantised once, and copied to its rows unless that
+    /// GEMM gathers them as fast as it would read those.
+    fn quantize_tokens(&mut self, x: Tokens, format: Format, hidden: Typed) -> Result<ir::Operand> {
+        let (first, routing, to) = (&self.layer.first, self.routing, self.rows(format.element));
+        let rows = self.quantized(to, first.k, format);
+        let (tokens, source) = match self.layer.x_scale {
+            // With one slot to a token, quantising gathers at no cost.
+            None => {
+                ((routing.top_k > 1).then(|| rows.clone()), Source::Tokens(routing, x.typed.matrix))
+            }
+            Some((format, scales)) => {
+                let (elements, scales) = (x.typed, self.chunk_of(scales).matrix);
+                let given = Quantized { elements, format, scales };
+                (self.quantized_tokens(), Source::QuantizedTokens(routing, given))
+            }
+        };
+        let cycles = |a: &ir::Operand| self.cycles(&self.projected(a.clone(), first, hidden));
+        if let Some(indexed) = tokens.and_then(|tokens| self.indexed(tokens))
+            && let gathering = cycles(&indexed)?
+            && gathering.is_finite()
+            && gathering <= cycles(&rows)?
+        {
+            if self.layer.x_scale.is_none() {
+                self.quantize(Source::Rows(x.typed.matrix, routing.tokens), first.k, &rows);
+            }
+            return Ok(indexed);
+        }
+        self.quantize(source, first.k, &rows);
+        Ok(rows)
     }
 }

@@ -2,6 +2,7 @@
 
 mod backward;
 mod chunks;
+mod decode;
 mod experts;
 mod forward;
 mod planner;

@@ -8,7 +8,7 @@ use crate::ir::{Geometry, Hints, Layout, Matrix, Offsets, Permutation, Permute, 
 use crate::ir::{Quantize, Route, RouteSorted, Routing, Scratch, Shape, Slots, Source, Stack};
 use crate::ir::{Typed, Work, unweighted};
 use crate::plan::Chooser;
-use crate::{DType, Options, Plan, Result, select};
+use crate::{DType, Error, Kernel, Options, Plan, Result, select};
 
 /// Scratch rows begin on multiples of this many elements, which suits vector loads of any type.
 const ROW_ALIGNMENT: usize = 16;
@@ -47,7 +47,10 @@ fn from_row(Typed { matrix, dtype }: Typed, row: usize) -> Typed {
 impl<'p> Planner<'p> {
     /// The layer has taken all outputs, and its tokens will come in so many chunks.
     pub fn new(layer: &'p Moe<'p>, chooser: &'p Chooser, options: &Options, chunks: usize) -> Self {
-        let rows_hint = options.rows_hint.map(|rows| rows.div_ceil(chunks));
+        // Under a map, the slots are shared with the experts elsewhere.
+        let mapped = layer.slots().filter(|slots| slots.id_count() > slots.experts);
+        let even = mapped.map(|slots| (slots.tokens * slots.top_k).div_ceil(slots.id_count()));
+        let rows_hint = options.rows_hint.or(even).map(|rows| rows.div_ceil(chunks));
         Self {
             layer,
             chooser,
@@ -221,18 +224,49 @@ impl<'p> Planner<'p> {
         rows
     }
 
-    /// The same, as the projection's operand. The GEMM gathers them itself if a kernel can.
-    pub fn gather_for(&mut self, projection: &Projection, tokens: Tokens) -> Result<ir::Operand> {
-        let (dtype, row_index) = (tokens.typed.dtype, Some(self.routing.token_of_row));
-        let is_indexed = !tokens.permutation.is_per_slot && !self.are_rows(tokens, dtype);
-        // Most devices have no such kernel, and are spared an estimate.
-        if is_indexed && self.chooser.device.kernels().any(|kernel| kernel.takes(Features::GATHER))
-        {
-            let (indexed, rows) =
-                (ir::Operand { row_index, ..tokens.typed.into() }, self.rows(dtype));
-            let gemm = self.projected(indexed, projection, rows);
-            if self.chooser.estimate(&gemm)?.is_some() {
-                return Ok(gemm.a);
+    /// Stands for scratch rows in an estimate.
+    pub fn any_rows(cols: usize, dtype: DType) -> Typed {
+        Matrix::scratch(0, cols.next_multiple_of(ROW_ALIGNMENT)).typed(dtype)
+    }
+
+    /// It is infinite if no kernel serves the GEMM.
+    pub fn cycles(&self, gemm: &Gemm) -> Result<f64> {
+        Ok(self.chooser.estimate(gemm)?.unwrap_or(f64::INFINITY))
+    }
+
+    /// Whether the device has such a kernel. Most lack the rarer kinds, and are spared estimates.
+    pub fn has_kernel(&self, is_such: impl Fn(&Kernel) -> bool) -> bool {
+        self.chooser.device.kernels().any(is_such)
+    }
+
+    /// `tokens` with each row's token as its row index, if a GEMM could gather them.
+    pub fn indexed(&self, tokens: ir::Operand) -> Option<ir::Operand> {
+        let gathers =
+            |kernel: &Kernel| kernel.takes(Features::GATHER) && kernel.input == tokens.dtype();
+        let row_index = Some(self.routing.token_of_row);
+        self.has_kernel(gathers).then_some(ir::Operand { row_index, ..tokens })
+    }
+
+    /// Each row's token, as the operand of [`Planner::project_and_activate`]. That GEMM gathers them
+    /// itself if this is estimated to be faster.
+    pub fn gather_for(
+        &mut self,
+        tokens: Tokens,
+        projection: &Projection,
+        activation: ActivationArgs,
+    ) -> Result<ir::Operand> {
+        let dtype = tokens.typed.dtype;
+        let must_move = !tokens.permutation.is_per_slot && !self.are_rows(tokens, dtype);
+        if let Some(indexed) = self.indexed(tokens.typed.into()).filter(|_| must_move) {
+            let [rows, result, activations] =
+                [projection.k, projection.n, activation.width].map(|it| Self::any_rows(it, dtype));
+            let [gathering, plain] =
+                [indexed, rows.into()].map(|a| self.projected(a, projection, result));
+            let cycles =
+                |gemm| Ok::<_, Error>(self.fused_if_faster(gemm, activation, activations)?.0);
+            let apart = select::gather_cycles(&plain, self.chooser.device.info());
+            if cycles(&gathering)? < cycles(&plain)? + apart {
+                return Ok(gathering.a);
             }
         }
         Ok(self.gather(tokens, dtype).into())
@@ -257,28 +291,33 @@ impl<'p> Planner<'p> {
         self.aux(AuxKind::Combine(self.permute(tokens, rows, self.keep_tail)));
     }
 
-    /// Quantises rows of so many `cols` into the scratch that `to` gives for their type.
-    pub fn quantize(
-        &mut self,
-        from: Source,
-        cols: usize,
-        format: Format,
-        to: impl FnOnce(&mut Self, DType) -> Typed,
-    ) -> ir::Operand {
+    /// Rows of so many `cols` in that format: `to`, and scratch for their scales.
+    pub fn quantized(&mut self, to: Typed, cols: usize, format: Format) -> ir::Operand {
         let of_scales = format.scales.expect("a quantised format has scales");
-        let to = to(self, format.element);
         let dense = self.scratch(of_scales.blocks((1, cols))[1], of_scales.dtype).matrix;
         let [row_stride, col_stride] = of_scales.strides([dense.row_stride, 1].into_iter());
-        let scales = Matrix { row_stride, col_stride, ..dense };
-        self.aux(AuxKind::Quantize(Quantize {
-            from,
-            cols,
-            format,
-            to: to.matrix,
-            scales,
-            maxima: 0,
-        }));
-        ir::Operand::from(to).with_scales(of_scales, Stack { first: scales, group_stride: 0 })
+        let first = Matrix { row_stride, col_stride, ..dense };
+        ir::Operand::from(to).with_scales(of_scales, Stack { first, group_stride: 0 })
+    }
+
+    /// Fills what [`Planner::quantized`] has given.
+    pub fn quantize(&mut self, from: Source, cols: usize, rows: &ir::Operand) {
+        let Placement::Stack(Stack { first: to, .. }) = rows.placement else {
+            unreachable!("scratch is one matrix")
+        };
+        let (format, scales) = (rows.format, rows.scales.first);
+        self.aux(AuxKind::Quantize(Quantize { from, cols, format, to, scales, maxima: 0 }));
+    }
+
+    /// Undoes the steps and the scratch of `attempt` unless it returns true.
+    pub fn attempt(&mut self, attempt: impl FnOnce(&mut Self) -> Result<bool>) -> Result<bool> {
+        let (steps, bytes) = (self.works.len(), self.scratch.bytes);
+        let is_kept = attempt(self)?;
+        if !is_kept {
+            self.works.truncate(steps);
+            self.scratch.bytes = bytes;
+        }
+        Ok(is_kept)
     }
 
     /// `plain` with `activation` in its epilogue. Such a kernel reaches `hidden` as it does its
@@ -292,6 +331,20 @@ impl<'p> Planner<'p> {
             let epilogue = Epilogue { activation: Some(activation), ..epilogue };
             Gemm::new(geometry, [a, b, d.into()], epilogue, self.hints)
         })
+    }
+
+    /// The cycles of `plain` and its activation, and one GEMM for both if that is the faster way.
+    fn fused_if_faster(
+        &self,
+        plain: &Gemm,
+        activation: ActivationArgs,
+        d: Typed,
+    ) -> Result<(f64, Option<Gemm>)> {
+        let apart = self.cycles(plain)?
+            + select::activate_cycles(plain, &activation, self.chooser.device.info());
+        let Some(fused) = self.fused(plain, activation, d) else { return Ok((apart, None)) };
+        let cycles = self.cycles(&fused)?;
+        Ok(if cycles < apart { (cycles, Some(fused)) } else { (apart, None) })
     }
 
     /// Projects the rows and does `activation`, which leaves `activations`: in one launch or in two,
@@ -310,11 +363,7 @@ impl<'p> Planner<'p> {
             wider => self.scratch(projection.n, wider),
         });
         let plain = self.projected(rows, projection, gradient.unwrap_or(hidden.typed(dtype)));
-        let apart = self.chooser.estimate(&plain)?.unwrap_or(f64::INFINITY)
-            + select::activate_cycles(&plain, &activation, self.chooser.device.info());
-        if let Some(fused) = self.fused(&plain, activation, activations)
-            && self.chooser.estimate(&fused)?.is_some_and(|cycles| cycles < apart)
-        {
+        if let (_, Some(fused)) = self.fused_if_faster(&plain, activation, activations)? {
             self.scratch.bytes = unreserved;
             self.multiply(fused);
             return Ok(());

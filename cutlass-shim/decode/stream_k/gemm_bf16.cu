@@ -1,0 +1,6 @@
+// Each type has a file, so that they compile in parallel.
+#include "gemm.cuh"
+
+namespace groupmm::decode::stream_k {
+const Registration bf16_kernels({.order = 84, .run_on_hardware = {90}, .kernels = kernels<bf16>});
+}  // namespace groupmm::decode::stream_k
