@@ -60,7 +60,7 @@ typedef enum gmm_feature {
   GMM_TAKES_BIAS = 1 << 7,
   GMM_TAKES_ACCUMULATE = 1 << 8,
   GMM_TAKES_SPLIT_K = 1 << 9,  /* it needs GMM_TAKES_RAGGED_K, and f32 among the outputs */
-  GMM_TAKES_GATHER = 1 << 10,  /* a row index for `a` */
+  GMM_TAKES_GATHER = 1 << 10,  /* a row index for `a`, or with ragged K for `a` or `b` */
   GMM_TAKES_SCATTER = 1 << 11, /* a row index for `d` */
   /* These let the scales of `b` differ from those of a pair that the kernel lists. */
   GMM_TAKES_NARROW_SCALES = 1 << 12,      /* bf16, f16 or E8M0 for f32 */

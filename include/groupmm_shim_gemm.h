@@ -75,8 +75,8 @@ typedef struct gmm_operand {
   uint32_t alignment_bytes; /* divides every address and every stride that is not 1 */
   /* One for each block of the format. A stride is 0 along a side that is GMM_WHOLE. */
   gmm_stack scales, zero_points;
-  /* If set, ragged row i is row `row_index[i]` of the data and of its scales. It is on the device
-   * and valid, and an output's has no row twice. */
+  /* If set, index i of the ragged dimension is `row_index[i]` in the data and in its scales. It is
+   * on the device and valid, and an output's has no row twice. */
   const int32_t* row_index;
 } gmm_operand;
 
@@ -226,6 +226,9 @@ typedef struct gmm_gemm {
   const struct gmm_gemm* next_output;
   /* If not 0, ragged K is summed in splits of at most this length. There is then a group. */
   uint32_t split_k;
+  /* If not 0, each group that has more than 1 / `hot_splits` of ragged K is summed in splits, and
+   * there are at most so many of those. There is then a group, no bias and no `split_k`. */
+  uint32_t hot_splits;
 } gmm_gemm;
 
 #endif

@@ -28,6 +28,7 @@ struct GroupSource {
   const PrefixSum* prefix_sums;  // for each chunk, if there are many
   int groups;
   bool ragged_rows, ragged_k, writes_tail, writes_zero_k_tiles;
+  const int* starts;  // see `Job`
 };
 
 // Of offsets, or of a `gmm_table`.
@@ -173,7 +174,8 @@ class GroupChunk {
     if (given && end_ != unclamped) *source.saw_bad_offsets = 1;
 
     const int previous = of_earlier_lane(1, end_);
-    const int start = lane() == 0 ? earlier : previous;
+    int start = lane() == 0 ? earlier : previous;
+    if (source.starts && given) start = min(max(start, source.starts[index]), end_);
     group.align_skip = end_ > start ? start & (tiling.start_alignment - 1) : 0;
     group.start = start - group.align_skip;
     return end_ - group.start;

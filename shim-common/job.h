@@ -13,6 +13,9 @@ struct Job {
   const gmm_kernel& kernel;
   gmm_queue queue;
   bool skips_zero_k_tiles = false;  // whether nothing reads the output of a group with K = 0
+  // If set, a group begins no earlier than its entry in this table on the device, which leaves
+  // gaps.
+  const int* starts = nullptr;
 
   // The runtime's answers, so that a job of several launches asks for each only once.
   mutable struct {

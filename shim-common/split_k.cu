@@ -147,7 +147,8 @@ void launch_split_k(const Job& job, const Kernel& kernel) {
   enqueue(job, split_kernel, {1, kWarpSize},
           SplitParams{groups, int(whole.split_k), int(splits.groups), plan.ends, plan.of_group});
 
-  kernel.launch({plan.splits, job.kernel, job.queue, /*skips_zero_k_tiles=*/true, job.known});
+  kernel.launch(
+      {plan.splits, job.kernel, job.queue, /*skips_zero_k_tiles=*/true, nullptr, job.known});
 
   const int64_t elements = int64_t(whole.groups) * whole.shape.m * whole.shape.n;
   const unsigned ctas = std::clamp<int64_t>(ceil_div<int64_t>(elements, kSumThreads), 1,

@@ -366,6 +366,7 @@ pub struct gmm_gemm {
     pub slots: *const gmm_slot_rows,
     pub next_output: *const gmm_gemm,
     pub split_k: u32,
+    pub hot_splits: u32,
 }
 impl Default for gmm_gemm {
     fn default() -> Self {

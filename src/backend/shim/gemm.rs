@@ -235,6 +235,7 @@ impl Base {
                 slots: array(slots.as_slice()),
                 next_output: ptr::null(),
                 split_k: gemm.split_k.unwrap_or(0) as u32,
+                hot_splits: 0,
             })
         };
         let mut first = describe(gemm)?;
