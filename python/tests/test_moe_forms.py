@@ -297,3 +297,18 @@ def test_out_has_no_gradient_and_is_no_input():
     given["w_in"].requires_grad_()
     with pytest.raises(NotDifferentiableError, match="`out` does not support"):
         moe(**given, out=torch.empty(33, H))
+
+
+@pytest.mark.parametrize("is_fp8", [False, True])
+def test_a_few_tokens_are_two_launches_on_nvidia(gpu, is_fp8):
+    if torch.version.hip:
+        pytest.skip("AMD has no slot GEMM")
+
+    def steps(tokens, **options):
+        report = explain_moe(**qwen3(tokens, gpu, is_fp8), **options).report
+        return [line for line in report.splitlines() if not line.startswith(" ")]
+
+    assert ["_slots_" in step for step in steps(1)] == [True, True]
+    for others in steps(17), steps(1, batch_invariant=True):
+        assert len(others) > 2
+        assert not any("_slots_" in step for step in others)
