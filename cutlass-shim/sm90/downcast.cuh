@@ -16,7 +16,7 @@ class AlphaBias {
   // Called before the mainloop, which then hides the latency of these loads.
   __device__ __forceinline__ void read(Tile tile) {
     if (!is_needed()) return;
-    const int first = box_col(params_, tile, consumer_);
+    const int first = box_col(params_, tile, cta_col(), consumer_);
     // With gates, the up columns lie outside the tile's own range of N.
     tile.n = params_.gate_cols ? params_.tiles.groups.shape.n : tile.col + tile.n;
     tile.col = 0;
@@ -82,12 +82,11 @@ template <class Input>
 struct HalfTile {
   SixteenRows<Input> parts[kHalfRows / 16];
 
-  // Downcasts the rows from `first` on, as far as the accumulators reach.
-  template <int kCount>
-  __device__ __forceinline__ void downcast_from(const float (&acc)[kCount], int first) {
+  // Downcasts the accumulators' rows from `first` on, as far as `end`.
+  __device__ __forceinline__ void downcast_from(const float* acc, int first, int end) {
 #pragma unroll
     for (int row = 0; row < kHalfRows; row += 16) {
-      if (first + row < 2 * kCount) parts[row / 16].template downcast_from<false>(acc, first + row);
+      if (first + row < end) parts[row / 16].template downcast_from<false>(acc, first + row);
     }
   }
 

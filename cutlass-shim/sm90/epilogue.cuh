@@ -7,7 +7,7 @@
 
 namespace groupmm::sm90 {
 
-template <class Input>
+template <class Input, Gather kGather>
 class Epilogue {
  public:
   __device__ Epilogue(const Params& params, SharedStorage& shared, int consumer)
@@ -25,18 +25,22 @@ class Epilogue {
     // Left undefined, the other registers would stay live through every mainloop.
 #pragma unroll
     for (int i = kCount; i < Accumulators::kCount; ++i) acc_.values[i] = 0;
+    if constexpr (kSplitsRows<kGather> && kCount < Accumulators::kCount) {
+#pragma unroll
+      for (int i = 0; i < kCount / 2; ++i)
+        acc_.values[kHalfRows / 2 + i] = acc_.values[kCount / 2 + i];
+    }
   }
 
   __device__ __forceinline__ void store(const Tile& tile) {
-    d_.move_to(params_.d, tile, tile.row + tile.m);
-    d_.inner += tile.col + first_col(consumer_);
-    d_.outer += tile.row;
-    if (!params_.d_uses_tma) {
-      store_elements(tile, acc_);
-    } else if (params_.output.is_f32) {
-      store_f32(tile.m, acc_);
+    if constexpr (kSplitsRows<kGather>) {
+#pragma unroll
+      for (int half = 0; half < kMaxRows; half += kHalfRows) {
+        const int col = half + consumer_ * kBoxSize;
+        if (col < tile.n) store_cols(tile, col, acc_.values + half / 2);
+      }
     } else {
-      accumulate_16_bit(tile.m, acc_);
+      store_cols(tile, first_col(consumer_), acc_.values);
     }
     __syncwarp();  // Without it, ptxas uses no uniform registers in the mainloop.
   }
@@ -45,6 +49,22 @@ class Epilogue {
   __device__ void finish() const { cute::tma_store_wait<0>(); }
 
  private:
+  static constexpr int kRows = kSplitsRows<kGather> ? kHalfRows : kMaxRows;
+
+  // A kernel that gathers takes only a D that has a tensor map.
+  __device__ __forceinline__ void store_cols(const Tile& tile, int col, const float* acc) {
+    d_.move_to(params_.d, tile, tile.row + tile.m);
+    d_.inner += tile.col + col;
+    d_.outer += tile.row;
+    if (kGather == Gather::kNone && !params_.d_uses_tma) {
+      store_elements(tile, acc_);
+    } else if (params_.output.is_f32) {
+      store_f32(tile.m, acc);
+    } else {
+      accumulate_16_bit(tile.m, acc);
+    }
+  }
+
   __device__ bool is_elected() const { return in_first_warp_ && cute::elect_one_sync(); }
 
   __device__ void sync() const { cutlass::arch::NamedBarrier::sync(kWarpgroupSize, consumer_); }
@@ -82,9 +102,9 @@ class Epilogue {
     cute::SM90_TMA_STORE_4D::copy(d_.map, &buffer, d_.inner, d_.outer + row, d_.coord2, d_.batch);
   }
 
-  __device__ __forceinline__ void accumulate_16_bit(int rows, const Accumulators& acc) {
+  __device__ __forceinline__ void accumulate_16_bit(int rows, const float* acc) {
 #pragma unroll
-    for (int row = 0; row < kMaxRows; row += kBoxSize) {
+    for (int row = 0; row < kRows; row += kBoxSize) {
       if (row >= rows) break;
       const auto fill = [&](Box& buffer) {
         load_old(row, buffer);
@@ -92,7 +112,7 @@ class Epilogue {
         for (int i = 0; i < kBoxSize; i += 16) {
           SixteenRows<Input> part;
           part.read(i, buffer);
-          part.template downcast_from<true>(acc.values, row + i);
+          part.template downcast_from<true>(acc, row + i);
           part.write(i, buffer);
         }
       };
@@ -102,17 +122,17 @@ class Epilogue {
 
   // A buffer holds 32 rows as two boxes of 32 columns. Accumulating uses TMA's reduce-add, so the
   // old D is never loaded; each element still gets exactly one addition.
-  __device__ __forceinline__ void store_f32(int rows, const Accumulators& acc) {
+  __device__ __forceinline__ void store_f32(int rows, const float* acc) {
     constexpr int kSide = kSwizzleBytes / sizeof(float);
 #pragma unroll
-    for (int row = 0; row < kMaxRows; row += kSide) {
+    for (int row = 0; row < kRows; row += kSide) {
       if (row >= rows) break;
       const auto fill = [&](Box& buffer) {
 #pragma unroll
         for (int i = 0; i < kSide / 2; ++i) {
           const int col = thread_col(i / 2 % 2);
           buffer.at<float>(col / kSide * kSide + thread_row(i), col % kSide * sizeof(float)) =
-              acc.values[row / 2 + i];
+              acc[row / 2 + i];
         }
       };
       through_shared(fill, [&](Box& buffer) {

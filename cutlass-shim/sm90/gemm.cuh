@@ -10,26 +10,28 @@
 
 namespace groupmm::sm90 {
 
-constexpr int kProducerRegisters = 56, kConsumerRegisters = 224;
-static_assert(kFitsRegisterFile<kProducerRegisters, kConsumerRegisters, kConsumerRegisters>);
-
 // The store warp is used if D has a tensor map and the inputs' type, and is not accumulated into.
-template <class Input, Major kMajorA, Major kMajorB, bool kHasStoreWarp>
+template <class Input, Major kMajorA, Major kMajorB, bool kHasStoreWarp,
+          Gather kGather = Gather::kNone>
 __global__ void __cluster_dims__(kClusterSize) __launch_bounds__(kThreads, 1)
     gemm_kernel(const __grid_constant__ Params params) {
 #ifdef __CUDA_ARCH__  // The host pass lacks the MMA shapes.
-  SharedStorage& shared = enter_cta(params, {/*warps=*/kHasStoreWarp, /*arrivals=*/1});
+  constexpr int kProducerRegisters = kGather == Gather::kNone ? 56 : 72;
+  constexpr int kConsumerRegisters = kGather == Gather::kNone ? 224 : 216;
+  static_assert(kFitsRegisterFile<kProducerRegisters, kConsumerRegisters, kConsumerRegisters>);
+  SharedStorage& shared =
+      enter_cta(params, {/*warps=*/kHasStoreWarp, /*arrivals=*/1}, kGatherWarps<kGather, kMajorA>);
   const int warpgroup = my_warpgroup();
   if (is_producer(warpgroup)) {
     cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
-    run_producer<Input, kMajorA, kMajorB>(params, shared, [&] {
-      if constexpr (kHasStoreWarp) run_store_warp(params, shared);
+    run_producer<Input, kMajorA, kMajorB, kGather>(params, shared, [&] {
+      if constexpr (kHasStoreWarp) run_store_warp<kGather>(params, shared);
     });
   } else {
     cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
     using ChosenEpilogue =
-        std::conditional_t<kHasStoreWarp, StagedEpilogue<Input>, Epilogue<Input>>;
-    run_consumer<Input, kMajorA, kMajorB, ChosenEpilogue>(params, shared, warpgroup - 1);
+        std::conditional_t<kHasStoreWarp, StagedEpilogue<Input, kGather>, Epilogue<Input, kGather>>;
+    run_consumer<Input, kMajorA, kMajorB, kGather, ChosenEpilogue>(params, shared, warpgroup - 1);
   }
   leave_cta();
 #endif
@@ -45,11 +47,17 @@ auto kernel_for(bool a_is_k_major, bool b_is_k_major) {
                       : gemm_kernel<Input, Major::MN, Major::MN, kHasStoreWarp>;
 }
 
+inline Params prepare_gemm(const Job& job) {
+  const int box_outer = kSwizzleBytes / bytes_of(job.gemm().d.format.element);
+  Params params = prepare(job, {box_outer, kRowMultiple});
+  params.splits_narrow_tiles = true;
+  return params;
+}
+
 template <class Input>
 void launch(const Job& job) {
   const gmm_gemm& gemm = job.gemm();
-  Params params = prepare(job, {kSwizzleBytes / bytes_of(gemm.d.format.element), kRowMultiple});
-  params.splits_narrow_tiles = true;
+  const Params params = prepare_gemm(job);
   const bool has_store_warp = params.d_uses_tma && is_16_bit_store(gemm);
   const auto kernel =
       (has_store_warp ? kernel_for<Input, true>

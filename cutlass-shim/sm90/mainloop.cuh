@@ -21,13 +21,16 @@ struct Accumulators {
 
 // ptxas wants each wgmma to fit the registers that a thread starts with. With four warpgroups, a
 // tile of more than `kMaxMmaRows` rows therefore takes two instructions for each k-step.
-template <class Input, Major kMajorA, Major kMajorB, int kMaxMmaRows>
+//
+// If the CTAs split the rows, the accumulators hold the CTA's rows twice, once for each half of the
+// columns, and `kRows` below counts both.
+template <class Input, Major kMajorA, Major kMajorB, bool kSplit, int kMaxMmaRows>
 class Mainloop {
  public:
   __device__ Mainloop(SharedStorage& shared, int consumer)
       : stages_(shared),
-        a_(smem_descriptor(shared.stages[0].a)),
-        b_(smem_descriptor(&shared.stages[0].b[consumer])) {}
+        a_(smem_descriptor(kSplit ? +shared.stages[0].b : +shared.stages[0].a)),
+        b_(smem_descriptor((kSplit ? +shared.stages[0].a : +shared.stages[0].b) + consumer)) {}
 
   template <class Epilogue, class Last>
   __device__ __forceinline__ void multiply(const Tile& tile, Epilogue& epilogue,
@@ -50,6 +53,7 @@ class Mainloop {
   // Each M of a tile has a loop of its own, so M is rounded up. An M-major A comes in whole boxes,
   // and a tile of up to 128 rows is bound by its loads whatever its M.
   static constexpr int row_multiple(int rows) {
+    if (kSplit) return 2 * (kMajorA == Major::MN ? kBoxSize : kRowMultiple);
     return kMajorA == Major::MN ? kBoxSize : rows <= kHalfRows ? 2 * kRowMultiple : kRowMultiple;
   }
 
@@ -59,28 +63,29 @@ class Mainloop {
                   kMiddle = (kLow + kHigh) / 2 / kMultiple * kMultiple;
     if constexpr (kLow == kHigh) {
       run<kLow>(tile, rest...);
-    } else if (tile.m > kMiddle) {
+    } else if (tile.m > kMiddle >> kSplit) {
       dispatch_rows<kMiddle + row_multiple(kMiddle + 1), kHigh>(tile, rest...);
     } else {
       dispatch_rows<kLow, kMiddle>(tile, rest...);
     }
   }
 
-  // One MMA k-step, for the rows from `kFirst` on.
+  // One MMA k-step, for the accumulators' rows from `kFirst` on.
   template <int kFirst, size_t... kLive>
   __device__ __forceinline__ void fma(int k_step, float* values, ScaleOut scale_d,
                                       std::index_sequence<kLive...>) const {
     using Shape = cute::Shape<cute::_64, cute::Int<2 * sizeof...(kLive)>, cute::Int<kMmaK>>;
     using Atom =
         decltype(cute::GMMA::ss_op_selector<Input, Input, float, Shape, kMajorB, kMajorA>());
-    Atom::fma(advanced(b_, offset<kMajorB>(k_step)),
-              advanced(a_, offset<kMajorA>(k_step) + (kFirst * kSwizzleBytes >> 4)),
+    constexpr int kCol = kSplit && kFirst > 0 ? kCtaN : 0, kRow = kSplit ? 0 : kFirst;
+    Atom::fma(advanced(b_, offset<kMajorB>(k_step) + (kCol * kSwizzleBytes >> 4)),
+              advanced(a_, offset<kMajorA>(k_step) + (kRow * kSwizzleBytes >> 4)),
               values[kFirst / 2 + kLive]..., scale_d);
   }
 
   template <int kRows, class Epilogue, class Last>
   __device__ __forceinline__ void run(const Tile& tile, Epilogue& epilogue, Last in_last_k_block) {
-    constexpr int kTop = kRows <= kMaxMmaRows ? kRows : kMaxRows / 2;
+    constexpr int kTop = kSplit ? kRows / 2 : kRows <= kMaxMmaRows ? kRows : kMaxRows / 2;
     // If the loops shared these, ptxas would at times copy one in flight, and serialise every
     // wgmma.
     float values[kRows / 2];
@@ -111,11 +116,12 @@ class Mainloop {
 // `advance`, in each k-block but the last, may go on with the previous tile, and `drain`, in the
 // last, must finish it. `take` then receives the accumulators, and `store` follows. `finish` comes
 // after the last tile.
-template <class Input, Major kMajorA, Major kMajorB, class Epilogue, int kMaxMmaRows = kMaxRows>
+template <class Input, Major kMajorA, Major kMajorB, Gather kGather, class Epilogue,
+          int kMaxMmaRows = kMaxRows>
 __device__ __forceinline__ void run_consumer(const Params& params, SharedStorage& shared,
                                              int consumer) {
   TileReader tiles(params);
-  Mainloop<Input, kMajorA, kMajorB, kMaxMmaRows> mainloop(shared, consumer);
+  Mainloop<Input, kMajorA, kMajorB, kSplitsRows<kGather>, kMaxMmaRows> mainloop(shared, consumer);
   Epilogue epilogue(params, shared, consumer);
   Tile tile, next;
   const auto look_ahead = [&] {
@@ -123,7 +129,7 @@ __device__ __forceinline__ void run_consumer(const Params& params, SharedStorage
     tiles.next(shared, next);
   };
   for (look_ahead(); (tile = next).group >= 0;) {
-    if (consumer < live_consumers(params, tile)) {
+    if (consumer < live_consumers<kGather>(params, tile)) {
       epilogue.prepare(tile);
       mainloop.multiply(tile, epilogue, look_ahead);
       epilogue.store(tile);

@@ -18,16 +18,33 @@ int half_tiles_from(const Job& job) {
   return pays ? shape.m - wave_rows / 4 : INT32_MAX;
 }
 
+Gathered gathered(const gmm_operand& operand) {
+  const gmm_matrix& matrix = operand.first;
+  const int64_t stride = operand.layout == GMM_ROW_MAJOR ? matrix.row_stride : matrix.col_stride;
+  return {static_cast<const uint16_t*>(matrix.data), operand.row_index,
+          uint32_t(stride * sizeof(uint16_t))};
+}
+
 }  // namespace
 
 Params prepare(const Job& job, StoreConfig stores) {
   const gmm_gemm& gemm = job.gemm();
   Setup setup(job);
   Params params{};
-  params.a = map_operand(gemm, Role::kA, kBoxSize, setup);
-  params.b = map_operand(gemm, Role::kB, kBoxSize, setup);
-  const bool has_align_skip = params.a.addressing == Addressing::kRaggedInner ||
-                              params.b.addressing == Addressing::kRaggedInner;
+  if (gemm.a.row_index) {
+    params.gathered = gathered(gemm.a);
+  } else {
+    params.a = map_operand(gemm, Role::kA, kBoxSize, setup);
+  }
+  if (gemm.b.row_index) {
+    params.gathered = gathered(gemm.b);
+  } else {
+    params.b = map_operand(gemm, Role::kB, kBoxSize, setup);
+  }
+  // A kernel that gathers has no K-residue warp, and gets such a layout only in an empty operand.
+  const bool has_align_skip =
+      !params.gathered.index && (params.a.addressing == Addressing::kRaggedInner ||
+                                 params.b.addressing == Addressing::kRaggedInner);
   params.masks_k = has_align_skip && gemm.form == GMM_RAGGED_K;
 
   // A tensor map clips only a group's end, so it cannot store rows that follow a `align_skip`.

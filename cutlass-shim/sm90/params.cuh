@@ -5,6 +5,25 @@
 
 namespace groupmm::sm90 {
 
+// The operand that has a row index, if any.
+enum class Gather { kNone, kA, kB };
+
+// What a thread copies of it at a time.
+constexpr int kChunkBytes = 16, kChunk = kChunkBytes / sizeof(uint16_t);
+
+inline gmm_operand_rule gathered_rule(gmm_layout layout) { return {layout, kChunk, UINT32_MAX}; }
+
+// Its rows are 16-bit, and contiguous.
+struct Gathered {
+  const uint16_t* data;
+  const int32_t* index;
+  uint32_t row_bytes;
+
+  __device__ const char* at(uint32_t row, int col) const {
+    return reinterpret_cast<const char*>(data + col) + uint64_t(row) * row_bytes;
+  }
+};
+
 struct Params {
   MappedOperand a, b, d;
   TileScheduler tiles;
@@ -15,6 +34,7 @@ struct Params {
   bool masks_k;              // see k_residue.cuh
   bool splits_narrow_tiles;  // see `split_n_across_ctas` in scheduler.cuh
   bool d_uses_tma;           // otherwise `output.d` is written element by element
+  Gathered gathered;         // it takes the place of `a` or `b`
 };
 
 // How a kernel stores D.

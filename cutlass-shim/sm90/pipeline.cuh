@@ -3,7 +3,7 @@
 // A 16-bit kernel swaps A and B, and so computes the transpose of its tile. D's columns lie on
 // wgmma's fixed M and its rows on the variable N, so a tile computes only the rows that its group
 // has. The two CTAs of a cluster take 128 columns each, 64 for each consumer warpgroup, and share A
-// by multicast.
+// by multicast. If A is gathered, they take half of the rows each instead, and share B.
 #pragma once
 
 #include <cutlass/arch/barrier.h>
@@ -14,8 +14,8 @@
 // CuTe makes an omitted initialiser an error in all the code that follows it.
 #pragma GCC diagnostic ignored "-Wmissing-field-initializers"
 
+#include "params.cuh"
 #include "registry.cuh"
-#include "tensor_map.cuh"
 #include "tile.cuh"
 #include "warp.cuh"
 
@@ -39,6 +39,11 @@ constexpr int kStages = 4, kTileStages = 2;
 template <class Input>
 constexpr int kBlockKOf = kSwizzleBytes / sizeof(Input);
 
+// Whether each CTA has half of a tile's rows, and not half of its columns. A consumer then has 64
+// of the columns in each half.
+template <Gather kGather>
+constexpr bool kSplitsRows = kGather == Gather::kA;
+
 struct alignas(1024) Box {
   char bytes[kBoxBytes];
 
@@ -53,6 +58,7 @@ struct alignas(1024) Box {
   }
 };
 
+// If the CTAs split the rows, B has the four boxes and A the two.
 struct Stage {
   Box a[kRowBoxes], b[kConsumers];
 };

@@ -9,7 +9,15 @@
 
 namespace groupmm::sm90 {
 
+// A first gather warp takes the place of the K-residue warp, and a second that of the store warp.
 enum ProducerWarp { kTmaWarp, kSchedulerWarp, kResidueWarp, kStoreWarp };
+
+template <Gather kGather, Major kMajorA>
+constexpr int kGatherWarps = kGather == Gather::kNone ? 0 : 1 + (kMajorA == Major::K);
+
+// A kernel that gathers includes gatherer.cuh.
+template <Gather kGather, Major kMajorA>
+__device__ void run_gather_warp(const Params& params, SharedStorage& shared, int warp);
 
 // Whether these `setmaxnreg` counts, one for each warpgroup, fit the registers that the CTA starts
 // with. Otherwise the consumers would wait for ever. GROUPMM_REGISTERS comes from the source file's
@@ -23,14 +31,14 @@ struct StagingReaders {
   int arrivals;  // on each `staging_empty` barrier
 };
 
-__device__ inline void init_barriers(const Params& params, StagingReaders readers,
+__device__ inline void init_barriers(const Params& params, StagingReaders readers, int gather_warps,
                                      SharedStorage& shared) {
   for (int i = 0; i < kStages; ++i) {
-    shared.full[i].init(1);
+    shared.full[i].init(1 + gather_warps * kWarpSize);
     shared.full_before_mask[i].init(1);
     shared.empty[i].init(kClusterSize * kConsumerWarps);
   }
-  const int tile_readers = kConsumerWarps + 1 + params.masks_k + readers.warps;
+  const int tile_readers = kConsumerWarps + 1 + params.masks_k + gather_warps + readers.warps;
   for (int i = 0; i < kTileStages; ++i) {
     shared.tile_full[i].init(1);
     shared.maps_ready[i].init(1);
@@ -52,9 +60,10 @@ __device__ __forceinline__ Storage& shared_storage() {
 
 // Every thread begins with this, and ends with `leave_cta`.
 template <class Storage = SharedStorage>
-__device__ __forceinline__ Storage& enter_cta(const Params& params, StagingReaders readers) {
+__device__ __forceinline__ Storage& enter_cta(const Params& params, StagingReaders readers,
+                                              int gather_warps = 0) {
   Storage& shared = shared_storage<Storage>();
-  if (threadIdx.x == 0) init_barriers(params, readers, shared);
+  if (threadIdx.x == 0) init_barriers(params, readers, gather_warps, shared);
   if (threadIdx.x == kWarpgroupSize) {
     if (const void* offsets = params.tiles.groups.offsets.data) prefetch_to_l2(offsets);
     // A map that is never used is only zeros, which a prefetch does not interpret.
@@ -80,16 +89,19 @@ __device__ inline int my_warpgroup() { return uniform(threadIdx.x / kWarpgroupSi
 // first 64 KiB or so, finding and loading the first tile took 4 microseconds longer.
 __device__ inline bool is_producer(int warpgroup) { return warpgroup < 1; }
 
-template <class Input, Major kMajorA, Major kMajorB, class StoreWarp>
+template <class Input, Major kMajorA, Major kMajorB, Gather kGather = Gather::kNone,
+          class StoreWarp>
 __device__ __forceinline__ void run_producer(const Params& params, SharedStorage& shared,
                                              StoreWarp store_warp) {
   const int warp = uniform(threadIdx.x / kWarpSize);
   if (warp == kTmaWarp) {
-    run_tma_warp<Input, kMajorA, kMajorB>(params, shared);
+    run_tma_warp<Input, kMajorA, kMajorB, kGather>(params, shared);
   } else if (warp == kSchedulerWarp) {
-    run_scheduler_warp(params, shared);
-  } else if (warp == kStoreWarp) {
+    run_scheduler_warp<kGather, kMajorA>(params, shared);
+  } else if (kGatherWarps<kGather, kMajorA> < 2 && warp == kStoreWarp) {
     store_warp();
+  } else if constexpr (kGather != Gather::kNone) {
+    run_gather_warp<kGather, kMajorA>(params, shared, warp - kResidueWarp);
   } else if (!kIsFp8<Input> && params.masks_k) {
     run_residue_warp<kMajorA, kMajorB>(params, shared);
   }

@@ -30,6 +30,23 @@ __device__ inline Tile split_n_across_ctas(Tile tile, int cta) {
   return tile;
 }
 
+// The second CTA may get no rows.
+__device__ inline Tile split_m_across_ctas(Tile tile, int m_multiple, int cta) {
+  const int top = min(tile.m, round_up(ceil_div(tile.m, kClusterSize), m_multiple));
+  tile.row += cta * top;
+  tile.m = cta == 0 ? top : tile.m - top;
+  return tile;
+}
+
+template <Gather kGather, Major kMajorA>
+__device__ inline Tile part_of_cta(const Params& params, const Tile& tile, int cta) {
+  if constexpr (kSplitsRows<kGather>) {
+    return split_m_across_ctas(tile, kMajorA == Major::K ? kRowMultiple : kBoxSize, cta);
+  }
+  return params.splits_narrow_tiles ? split_n_across_ctas(tile, cta) : tile;
+}
+
+template <Gather kGather, Major kMajorA>
 __device__ inline void run_scheduler_warp(const Params& params, SharedStorage& shared) {
   MapPrefetcher maps;
   PipelineState<kTileStages> pipe;
@@ -44,8 +61,8 @@ __device__ inline void run_scheduler_warp(const Params& params, SharedStorage& s
   for (int64_t tile_index = cluster - clusters;; pipe.advance()) {
     const Tile tile = state.resolve(scheduler, clusters, tile_index);
     if (lane() < kClusterSize) {
-      broadcast_tile(shared, pipe.index,
-                     params.splits_narrow_tiles ? split_n_across_ctas(tile, lane()) : tile, lane());
+      broadcast_tile(shared, pipe.index, part_of_cta<kGather, kMajorA>(params, tile, lane()),
+                     lane());
     }
     if (params.has_lists) maps.prefetch_and_signal(params, shared, pipe);
     if (tile.group < 0) return;
@@ -57,13 +74,15 @@ __device__ inline void run_scheduler_warp(const Params& params, SharedStorage& s
 }
 
 // How many of this CTA's consumers have a box of B. With gates, both have one or neither has.
+template <Gather kGather>
 __device__ inline int live_consumers(const Params& params, const Tile& tile) {
+  if constexpr (kSplitsRows<kGather>) return tile.m > 0 ? kConsumers : 0;
   return params.gate_cols && col_boxes(tile) ? kConsumers : col_boxes(tile);
 }
 
-// The first column of B in one of this CTA's boxes.
-__device__ inline int box_col(const Params& params, const Tile& tile, int box) {
-  const int col = tile.col + cta_col();
+// The first column of B in one of the two boxes of the half tile that begins at `half_col`.
+__device__ inline int box_col(const Params& params, const Tile& tile, int half_col, int box) {
+  const int col = tile.col + half_col;
   return params.gate_cols ? col / 2 + box * params.gate_cols : col + box * kBoxSize;
 }
 

@@ -1,13 +1,22 @@
 // The consumers' epilogue when D has the inputs' type and a tensor map, and is not accumulated
 // into. It downcasts a tile and stages it in shared memory, 128 rows at a time, for other warps to
-// store. The tensor cores wait only for the downcast and the first half.
+// store. The tensor cores wait only for the downcast and the first half. A kernel that gathers has
+// no registers for alpha and a bias.
 #pragma once
 
 #include "downcast.cuh"
 
 namespace groupmm::sm90 {
 
-template <class Input>
+// A CTA stages its part of a tile in two halves: of the rows, or if the CTAs split those, of the
+// columns. This is the length that is halved.
+template <Gather kGather>
+__device__ inline int halved_length(const Tile& tile) {
+  static_assert(kHalfRows == kCtaN);
+  return kSplitsRows<kGather> ? tile.n : tile.m;
+}
+
+template <class Input, Gather kGather>
 class StagedEpilogue {
  public:
   __device__ StagedEpilogue(const Params& params, SharedStorage& shared, int consumer)
@@ -16,7 +25,9 @@ class StagedEpilogue {
         full_(shared.staging_full[consumer]),
         empty_(shared.staging_empty[consumer]) {}
 
-  __device__ __forceinline__ void prepare(const Tile& tile) { alpha_bias_.read(tile); }
+  __device__ __forceinline__ void prepare(const Tile& tile) {
+    if constexpr (kGather == Gather::kNone) alpha_bias_.read(tile);
+  }
 
   // Stages the second half if the buffers are free. The mainloop must not wait for them.
   __device__ __forceinline__ void advance() {
@@ -31,13 +42,15 @@ class StagedEpilogue {
 
   template <int kCount>
   __device__ __forceinline__ void take(const Tile& tile, float (&acc)[kCount]) {
-    if (alpha_bias_.is_needed()) alpha_bias_.apply(acc, acc);
+    if (kGather == Gather::kNone && alpha_bias_.is_needed()) alpha_bias_.apply(acc, acc);
     empty_.wait(phase_);
+    constexpr int kRows = 2 * kCount;
+    constexpr int kTop = kSplitsRows<kGather> ? kRows / 2 : kRows < kHalfRows ? kRows : kHalfRows;
     HalfTile<Input> top;
-    top.downcast_from(acc, 0);
-    stage_half(top, 2 * kCount);
-    bottom_.downcast_from(acc, kHalfRows);
-    holds_bottom_ = tile.m > kHalfRows;
+    top.downcast_from(acc, 0, kTop);
+    stage_half(top, kTop);
+    bottom_.downcast_from(acc, kTop, kRows);
+    holds_bottom_ = halved_length<kGather>(tile) > kHalfRows;
   }
 
   __device__ void store(const Tile&) const {}
@@ -61,8 +74,9 @@ class StagedEpilogue {
 };
 
 // The loop of the warps that read the staging buffers. For each half of each tile, it calls `take`
-// with the tile, the half's first row, and how many consumers stage a part. A whole warp calls it.
-template <class Take>
+// with the tile, the half's first row and column, and how many consumers stage a part. A whole warp
+// calls it.
+template <Gather kGather, class Take>
 __device__ __forceinline__ void for_each_half(const Params& params, SharedStorage& shared,
                                               Take take) {
   TileReader tiles(params);
@@ -70,10 +84,10 @@ __device__ __forceinline__ void for_each_half(const Params& params, SharedStorag
     const Tile tile = next.gathered();
     // The scheduler claims no further tile until every warp has read this one.
     next = tiles.next(shared);
-    const int consumers = live_consumers(params, tile);
+    const int consumers = live_consumers<kGather>(params, tile);
 #pragma unroll 1
-    for (int row = 0; consumers > 0 && row < tile.m; row += kHalfRows) {
-      take(tile, row, consumers);
+    for (int at = 0; consumers > 0 && at < halved_length<kGather>(tile); at += kHalfRows) {
+      kSplitsRows<kGather> ? take(tile, 0, at, consumers) : take(tile, at, cta_col(), consumers);
     }
   }
 }

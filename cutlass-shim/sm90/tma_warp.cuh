@@ -29,7 +29,7 @@ __device__ __forceinline__ void load_box(const TmaCoord& from, int mn, int k, Bo
 
 // A few more instructions for each k-block slow the whole kernel. All lanes run the loop, so that
 // its values stay in the uniform registers from which TMA instructions take them.
-template <class Input, Major kMajorA, Major kMajorB>
+template <class Input, Major kMajorA, Major kMajorB, Gather kGather>
 __device__ __forceinline__ void run_tma_warp(const Params& params, SharedStorage& shared) {
   constexpr int kBlockK = kBlockKOf<Input>;
   TransactionBarrier* const tma_barrier = params.masks_k ? shared.full_before_mask : shared.full;
@@ -41,8 +41,16 @@ __device__ __forceinline__ void run_tma_warp(const Params& params, SharedStorage
     const int length = params.tiles.groups.ragged_k ? tile.k : tile.row + tile.m;
     a.move_to(params.a, tile, length);
     b.move_to(params.b, tile, length);
-    const int a_boxes = row_boxes(tile), b_boxes = live_consumers(params, tile);
-    const int cols[kConsumers] = {box_col(params, tile, 0), box_col(params, tile, 1)};
+    // A gathered operand has no boxes to load.
+    int a_boxes = 0, b_boxes = 0, cols[kConsumers];
+    if constexpr (kSplitsRows<kGather>) {
+      b_boxes = ceil_div(params.gate_cols ? round_up(tile.n, kCtaN) : tile.n, kBoxSize);
+      for (int i = 0; i < kConsumers; ++i) cols[i] = box_col(params, tile, i * kCtaN, rank);
+    } else {
+      a_boxes = row_boxes(tile);
+      if constexpr (kGather != Gather::kB) b_boxes = live_consumers<kGather>(params, tile);
+      for (int i = 0; i < kConsumers; ++i) cols[i] = box_col(params, tile, cta_col(), i);
+    }
 
     const auto load_k_block = [&](int k) {
       Stage& stage = shared.stages[pipe.index];
@@ -52,14 +60,17 @@ __device__ __forceinline__ void run_tma_warp(const Params& params, SharedStorage
       if (!cute::elect_one_sync()) return;
       barrier.arrive_and_expect_tx((a_boxes + b_boxes) * kBoxBytes);
 #pragma unroll
-      for (int i = 0; i < kConsumers; ++i) {
+      for (int i = 0; i < kConsumers && !kSplitsRows<kGather>; ++i) {
         if (i < b_boxes) load_box<kMajorB, false>(b, cols[i], k, stage.b[i], barrier);
       }
-      // The two CTAs load alternate boxes of A, and multicast each to both.
+      // The two CTAs load alternate boxes of the operand that they share, and multicast each.
 #pragma unroll
       for (int turn = 0; turn < kRowBoxes; turn += kClusterSize) {
         const int i = turn + rank;
-        if (i < a_boxes) {
+        if constexpr (kSplitsRows<kGather>) {
+          if (i < b_boxes)
+            load_box<kMajorB, true>(b, cols[turn / kClusterSize], k, stage.a[i], barrier);
+        } else if (i < a_boxes) {
           load_box<kMajorA, true>(a, tile.row + i * kBoxSize, k, stage.a[i], barrier);
         }
       }

@@ -107,7 +107,8 @@ impl Context {
         let Some(kernel) = self.kernel else { return Ok(spec) };
         let operation =
             if spec.is_bias_gradient { Operation::BiasGradient } else { Operation::Gemm };
-        if kernel.operation != operation || kernel.is_quantized() != spec.fp8.is_some() {
+        let serves = kernel.operation == operation && !kernel.always_gathers();
+        if !serves || kernel.is_quantized() != spec.fp8.is_some() {
             return Err(Shortfall::Unsupported);
         }
         spec.input = kernel.input;

@@ -222,7 +222,11 @@ impl Gemm {
 
     /// Whether it does the work of an auxiliary kernel too, so that a layer can do without it.
     pub fn is_fused(&self) -> bool {
-        self.epilogue.activation.is_some() || self.slots.is_some() || self.a.row_index.is_some()
+        self.epilogue.activation.is_some() || self.slots.is_some() || self.gathers()
+    }
+
+    pub fn gathers(&self) -> bool {
+        self.a.row_index.is_some() || self.b.row_index.is_some()
     }
 
     /// What a kernel must have declared to get it.
@@ -241,7 +245,7 @@ impl Gemm {
         features.set(Features::ALPHA, epilogue.alpha != 1.0);
         features.set(Features::BIAS, epilogue.bias.is_some());
         features.set(Features::ACCUMULATE, epilogue.accumulate);
-        features.set(Features::GATHER, a.row_index.is_some());
+        features.set(Features::GATHER, self.gathers());
         features.set(Features::SCATTER, d.row_index.is_some());
         features.set(Features::HIDDEN, epilogue.activation.is_some_and(|it| it.hidden.is_some()));
         features.set(Features::UNQUANTIZED_A, self.slots.is_some_and(|it| it.quantizes));

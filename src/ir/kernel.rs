@@ -217,6 +217,11 @@ impl Kernel {
         self.formats[0][1].scales.is_some()
     }
 
+    /// A tuned persistent kernel gathers with code of its own, which serves nothing else.
+    pub(crate) fn always_gathers(&self) -> bool {
+        self.takes(Features::GATHER) && self.is_tuned && !self.is_for_decode()
+    }
+
     pub(crate) fn is_for_decode(&self) -> bool {
         matches!(self.schedule, Schedule::Decode { .. } | Schedule::StreamK)
     }
@@ -226,6 +231,7 @@ impl Kernel {
         self.operation == other.operation
             && other.formats.iter().all(|pair| self.formats.contains(pair))
             && self.takes(other.features & Features::FORMS)
+            && self.always_gathers() <= other.always_gathers()
             && self.uses_tf32 <= other.uses_tf32
     }
 

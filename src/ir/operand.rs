@@ -129,8 +129,9 @@ pub(crate) struct Operand {
     /// One for each block, if the format has them. A stride is 0 along a side that is whole.
     pub scales: Stack,
     pub zero_points: Stack,
-    /// The offset in the workspace of an i32 for each ragged row: its row of the data and of the
-    /// scales. So A is gathered, or D scattered. No two rows of D have the same.
+    /// The offset in the workspace of an i32 for each index of the ragged dimension: its place in the
+    /// data and in the scales. So A is gathered, or with ragged K one of A and B, or D is scattered. No
+    /// two rows of D have the same.
     pub row_index: Option<usize>,
 
     // `classify` sets the rest. Empty matrices are never read, so they count for none of it.
@@ -182,10 +183,9 @@ impl Operand {
         Self { format: Format { scales: Some(format), ..self.format }, scales, ..self }
     }
 
-    /// Its scales are transposed with it. It has no row index.
+    /// Its scales are transposed with it.
     #[must_use]
     pub fn transposed(mut self) -> Self {
-        assert!(self.row_index.is_none(), "an index is only for rows");
         assert!(self.format.scales.is_none_or(|it| it.split_col == 0), "a split is for columns");
         match &mut self.placement {
             Placement::Stack(Stack { first, .. }) | Placement::Pointers { first, .. } => {

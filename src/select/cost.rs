@@ -176,10 +176,11 @@ pub(crate) fn activate_cycles(
     AUX_START + persistent::TRAFFIC * memory_cycles(bytes, device)
 }
 
-/// Of an auxiliary kernel that gathers the `a` of a GEMM, which then reads it from memory once more.
+/// Of an auxiliary kernel that does a GEMM's gathering for it. The rows then cross memory once more.
 pub(crate) fn gather_cycles(gemm: &Gemm, device: &DeviceInfo) -> f64 {
     let (group, groups) = typical_group(gemm);
-    let bytes = gemm.a.dtype().bytes_of(groups * group.m * group.k) as f64;
+    let across = if gemm.b.row_index.is_some() { group.n } else { group.m };
+    let bytes = gemm.a.dtype().bytes_of(groups * across * group.k) as f64;
     AUX_START + persistent::TRAFFIC * memory_cycles(bytes, device)
 }
 

@@ -154,6 +154,7 @@ pub(super) fn weights_layout(gemm: &Gemm) -> Layout {
 pub(super) fn check(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> Result<(), Refusal> {
     needs(kernel.runs_on(device.architecture_id), Refusal::Architecture)?;
     needs(kernel.operation == gemm.operation(), Refusal::Operation)?;
+    needs(!kernel.always_gathers() || gemm.gathers(), Refusal::Operation)?;
     gemm.outputs().try_for_each(|output| check_output(kernel, output, device))?;
     if matches!(kernel.schedule, Schedule::StreamK) {
         check_stream_k(kernel, gemm, device)?;

@@ -15,6 +15,7 @@ use crate::view::View;
 use crate::{Device, Groups, Operand, Options, Product, Tensor};
 
 fn table() -> Vec<Kernel> {
+    let cpu = Device::cpu().kernels().next().unwrap();
     let row = |name: &str, input: DType, [m, n]: [usize; 2], macs_per_cycle| {
         let is_tuned = name.starts_with("sm90");
         Kernel {
@@ -31,7 +32,8 @@ fn table() -> Vec<Kernel> {
             schedule: Schedule::Persistent { trims_rows: is_tuned, row_overhead: 88 },
             sms_per_tile: 1 + usize::from(is_tuned),
             macs_per_cycle,
-            ..Device::cpu().kernels().next().unwrap().clone()
+            features: cpu.features - Features::GATHER,
+            ..cpu.clone()
         }
     };
     vec![

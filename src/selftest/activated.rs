@@ -52,7 +52,7 @@ fn trial(
     let bias = has_bias.then(|| operand([GROUPS, 1, n], Layout::RowMajor, 4, 1.0));
 
     let reversed = || trial.table((0..ROWS).rev()).matrix.address;
-    a.row_index = features.contains(Features::GATHER).then(reversed);
+    a.row_index = (features.contains(Features::GATHER) || kernel.always_gathers()).then(reversed);
 
     // One forward trial does not keep `hidden`.
     let keeps_hidden = kernel.takes(Features::HIDDEN) && (is_backward || !is_exact);

@@ -42,6 +42,8 @@ struct Variant {
     keep_tail: bool,
     /// It uses those that the kernel has declared, and that the case can have.
     features: Features,
+    /// Whether a kernel that gathers does so with `b`, and not with `a`.
+    gathers_b: bool,
 }
 
 /// Each case, with the layout of `b`. A tuned kernel has code of its own for each pair of layouts.
@@ -78,7 +80,14 @@ fn cases(kernel: &Kernel) -> Vec<(Case, Layout)> {
 fn variants(kernel: &Kernel, cases: &[(Case, Layout)], index: usize) -> Vec<Variant> {
     let (case, outputs) = (cases[index].0, &kernel.outputs);
     let (output, bias) = (outputs[outputs.len() - 1 - index % outputs.len()], DType::F32);
-    let plain = Variant { output, bias, alpha: 1.0, keep_tail: false, features: Features::empty() };
+    let plain = Variant {
+        output,
+        bias,
+        alpha: 1.0,
+        keep_tail: false,
+        features: Features::empty(),
+        gathers_b: false,
+    };
     let mut variants = vec![plain];
     // Training adds weight gradients to f32, for which a kernel may have code of its own.
     if case == Case::WeightGradient && output == DType::F32 {
@@ -93,7 +102,14 @@ fn variants(kernel: &Kernel, cases: &[(Case, Layout)], index: usize) -> Vec<Vari
         };
         let (bias, features) =
             (kernel.input.outputs()[0], both | addressing | Features::OPERAND_LISTS);
-        variants.push(Variant { output: outputs[0], bias, alpha: -0.5, keep_tail: true, features });
+        variants.push(Variant {
+            output: outputs[0],
+            bias,
+            alpha: -0.5,
+            keep_tail: true,
+            features,
+            ..plain
+        });
         let scales =
             Features::NARROW_SCALES | Features::WIDE_COLUMN_SCALES | Features::ANY_BLOCK_COLS;
         let features = both | scales | Features::ACCUMULATE | Features::LIST;
@@ -103,6 +119,9 @@ fn variants(kernel: &Kernel, cases: &[(Case, Layout)], index: usize) -> Vec<Vari
             features,
             ..plain
         });
+    }
+    if kernel.always_gathers() {
+        variants.extend(variants.clone().into_iter().map(|it| Variant { gathers_b: true, ..it }));
     }
     variants
 }
@@ -155,6 +174,7 @@ pub(super) fn other_scales(
 fn trial(kernel: &Kernel, (case, layout): (Case, Layout), variant: Variant) -> Trial {
     let (mut trial, k) = (Trial::default(), k_for(kernel));
     let mut features = variant.features & kernel.features;
+    features.set(Features::GATHER, features.contains(Features::GATHER) || kernel.always_gathers());
     match case {
         Case::Segments => features -= Features::BIAS | Features::LIST,
         Case::SplitK => features -= Features::LIST,
@@ -190,7 +210,8 @@ fn trial(kernel: &Kernel, (case, layout): (Case, Layout), variant: Variant) -> T
     let mut bias =
         features.contains(Features::BIAS).then(|| plain(variant.bias, [GROUPS, 1, shape.n], 4));
     trial.compare_stack(&d, count * shape.m);
-    for (operand, feature) in [(&mut a, Features::GATHER), (&mut d, Features::SCATTER)] {
+    let gathered = if variant.gathers_b { &mut b } else { &mut a };
+    for (operand, feature) in [(gathered, Features::GATHER), (&mut d, Features::SCATTER)] {
         let reversed = || trial.table((0..ROWS).rev()).matrix.address;
         operand.row_index = features.contains(feature).then(reversed);
     }

@@ -21,7 +21,7 @@ struct StagedRows {
 };
 
 // All rows are aligned to 16 bytes, and are whole vectors long.
-template <class Input>
+template <class Input, Gather kGather>
 class ActivationEpilogue {
  public:
   __device__ ActivationEpilogue(const Params& params, const gmm_activation& activation,
@@ -30,21 +30,23 @@ class ActivationEpilogue {
 
   __device__ __forceinline__ void run() const {
     int phases = 0;  // a bit for each consumer
-    for_each_half(params_, shared_, [&](const Tile& tile, int first_row, int consumers) {
-      const StagedRows half{tile.start + tile.row + first_row, min(tile.m - first_row, kHalfRows),
-                            tile.col + cta_col()};
-      shared_.staging_full[0].wait(phases & 1);
-      if (consumers > 1) shared_.staging_full[1].wait(phases >> 1);
-      phases ^= (1 << consumers) - 1;
-      experts::specialize(activation_.formula, [&](const gmm_formula& formula) {
-        // A gradient that lacks its routing weight may not fit f16, so f16 is never used backward.
-        const bool is_backward = !std::is_same_v<Input, f16> && activation_.is_backward;
-        is_backward ? differentiate(formula, half) : activate(formula, half);
-      });
-      // If every thread arrived, ptxas would spill. This shows racecheck the same order.
-      cutlass::arch::NamedBarrier::sync(kWarpgroupSize, 0);
-      if (lane() < consumers) shared_.staging_empty[lane()].arrive();
-    });
+    for_each_half<kGather>(
+        params_, shared_, [&](const Tile& tile, int first_row, int col, int consumers) {
+          const StagedRows half{tile.start + tile.row + first_row,
+                                min(tile.m - first_row, kHalfRows), tile.col + col};
+          shared_.staging_full[0].wait(phases & 1);
+          if (consumers > 1) shared_.staging_full[1].wait(phases >> 1);
+          phases ^= (1 << consumers) - 1;
+          experts::specialize(activation_.formula, [&](const gmm_formula& formula) {
+            // A gradient that lacks its routing weight may not fit f16, so f16 is never used
+            // backward.
+            const bool is_backward = !std::is_same_v<Input, f16> && activation_.is_backward;
+            is_backward ? differentiate(formula, half) : activate(formula, half);
+          });
+          // If every thread arrived, ptxas would spill. This shows racecheck the same order.
+          cutlass::arch::NamedBarrier::sync(kWarpgroupSize, 0);
+          if (lane() < consumers) shared_.staging_empty[lane()].arrive();
+        });
   }
 
  private:

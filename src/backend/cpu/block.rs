@@ -19,6 +19,8 @@ pub(super) struct Block<'a> {
     col_stride: usize,
     /// If set, each row's number in memory.
     row_index: Option<&'a [i32]>,
+    /// Likewise. Such a block is read only through its transpose.
+    col_index: Option<&'a [i32]>,
 }
 
 impl<'a> Block<'a> {
@@ -27,7 +29,16 @@ impl<'a> Block<'a> {
     pub unsafe fn new(Typed { matrix, dtype }: Typed, workspace: usize, extent: Extent) -> Self {
         let (Matrix { row_stride, col_stride, .. }, (rows, cols)) = (matrix, extent);
         let address = matrix.locate(workspace);
-        Self { address, dtype, rows, cols, row_stride, col_stride, row_index: None }
+        Self {
+            address,
+            dtype,
+            rows,
+            cols,
+            row_stride,
+            col_stride,
+            row_index: None,
+            col_index: None,
+        }
     }
 
     /// # Safety
@@ -45,6 +56,7 @@ impl<'a> Block<'a> {
 
     /// `T` is the block's type.
     fn row<T>(&self, row: usize) -> *mut T {
+        assert!(self.col_index.is_none());
         let row = self.row_index.map_or(row, |index| index[row] as usize);
         std::ptr::with_exposed_provenance_mut::<T>(self.address).wrapping_add(row * self.row_stride)
     }
@@ -52,25 +64,27 @@ impl<'a> Block<'a> {
     pub fn part(self, rows: Range<usize>, cols: Range<usize>) -> Self {
         assert!(rows.end <= self.rows && cols.end <= self.cols);
         let first_row = if self.row_index.is_some() { 0 } else { rows.start };
-        let skipped = first_row * self.row_stride + cols.start * self.col_stride;
+        let first_col = if self.col_index.is_some() { 0 } else { cols.start };
+        let skipped = first_row * self.row_stride + first_col * self.col_stride;
         Self {
             address: self.address.wrapping_add(self.dtype.bytes_of(skipped)),
             rows: rows.len(),
             cols: cols.len(),
             row_index: self.row_index.map(|index| &index[rows]),
+            col_index: self.col_index.map(|index| &index[cols]),
             ..self
         }
     }
 
     pub fn is_by_columns(&self) -> bool {
-        self.row_stride < self.col_stride && self.row_index.is_none()
+        self.row_index.is_none() && (self.row_stride < self.col_stride || self.col_index.is_some())
     }
 
     pub fn transposed(self) -> Self {
-        assert!(self.row_index.is_none());
+        let (row_index, col_index) = (self.col_index, self.row_index);
         let Self { rows: cols, cols: rows, row_stride: col_stride, col_stride: row_stride, .. } =
             self;
-        Self { rows, cols, row_stride, col_stride, ..self }
+        Self { rows, cols, row_stride, col_stride, row_index, col_index, ..self }
     }
 
     /// Copies it to the start of `to`, row after row.
@@ -102,7 +116,7 @@ impl<'a> Block<'a> {
 
     /// Whether [`multiply`](Self::multiply) takes it as it is.
     pub fn is_plain_f32(&self) -> bool {
-        self.dtype == DType::F32 && self.row_index.is_none()
+        self.dtype == DType::F32 && self.row_index.is_none() && self.col_index.is_none()
     }
 
     /// A copy in `spare`, read in the order of its memory.

@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use super::block::Block;
 use super::elements::Elements;
 use crate::ir::{Adapters, DType, Extent, Form, Gemm, Matrix, Offsets, Operand, Placement};
-use crate::ir::{Segment, Shape};
+use crate::ir::{Geometry, Segment, Shape};
 
 /// Tall and wide enough that packing the operands costs a few percent. `k` is how much of narrower
 /// operands is upcast at a time, so that the copies stay in the cache.
@@ -102,8 +102,10 @@ impl<'a> Work<'a> {
     }
 
     fn row_index(&self, operand: &Operand) -> Option<&'a [i32]> {
-        // SAFETY: it has a place for each ragged row.
-        operand.row_index.map(|offset| unsafe { self.table(offset, self.gemm.geometry.shape.m) })
+        let Geometry { form, shape, .. } = self.gemm.geometry;
+        let len = if form == Form::RaggedK { shape.k } else { shape.m };
+        // SAFETY: it has a place for each index of the ragged dimension.
+        operand.row_index.map(|offset| unsafe { self.table(offset, len) })
     }
 
     /// # Safety
@@ -118,10 +120,17 @@ impl<'a> Work<'a> {
                 Matrix { address, ..*first }
             }
         };
+        let has_ragged_cols =
+            self.gemm.geometry.form == Form::RaggedK && std::ptr::eq(operand, &self.gemm.a);
         // SAFETY: the caller's promise, no output overlaps an input, and an index is valid.
         unsafe {
-            Block::new(matrix.typed(operand.dtype()), self.workspace, extent)
-                .indexed(self.row_index(operand))
+            let block = Block::new(matrix.typed(operand.dtype()), self.workspace, extent);
+            match self.row_index(operand) {
+                index @ Some(_) if has_ragged_cols => {
+                    block.transposed().indexed(index).transposed()
+                }
+                index => block.indexed(index),
+            }
         }
     }
 

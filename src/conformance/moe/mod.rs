@@ -22,7 +22,7 @@ use super::spec::{Arrangement, BY_COLUMNS, BY_ROWS, Order, Padding};
 use super::subject::Subject;
 use super::{Context, Shortfall, Verdict, each_accepted, ensure};
 use crate::ir::Operation;
-use crate::{Activation, DType, Kernel, Stream};
+use crate::{Activation, DType, Kernel, Plan, Stream};
 
 /// Adapts `layer` to `kernel`, if that kernel has code of its own for layers.
 fn adapt(context: &Context, kernel: &Kernel, mut layer: Layer) -> Verdict<Layer> {
@@ -33,6 +33,7 @@ fn adapt(context: &Context, kernel: &Kernel, mut layer: Layer) -> Verdict<Layer>
         // Scaled down, each layer runs in its own type alone.
         Operation::Aux => context.is_full || layer.input == kernel.input,
         Operation::ActivatedGemm | Operation::SlotGemm => has_its_weights,
+        Operation::Gemm if kernel.always_gathers() => has_its_weights,
         Operation::Gemm => has_its_weights && kernel.is_quantized() && kernel.is_for_decode(),
         Operation::BiasGradient | Operation::SparseGemm => false,
     };
@@ -55,7 +56,11 @@ fn fixture(context: &Context, stream: &Stream, layer: Layer) -> Verdict<Fixture>
     let mut fixture = Fixture::new(stream, layer)?;
     // A plan does without a fused kernel where that cannot serve.
     if let Some(kernel) = context.kernel.filter(|k| k.operation != Operation::Aux)
-        && fixture.plans()?.iter().all(|plan| plan.kernel().name != kernel.name)
+        && fixture
+            .plans()?
+            .iter()
+            .flat_map(Plan::explain_steps)
+            .all(|it| it.kernel.name != kernel.name)
     {
         return Err(Shortfall::Unsupported);
     }

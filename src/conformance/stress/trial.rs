@@ -49,6 +49,7 @@ impl Kind {
 
     fn suits(self, kernel: &Kernel) -> bool {
         match kernel.operation {
+            _ if kernel.always_gathers() => self == Self::Layer,
             Operation::Gemm if kernel.is_quantized() => {
                 self == Self::Fp8 || self == Self::Layer && kernel.is_for_decode()
             }

@@ -1,10 +1,11 @@
 //! The backward pass. It needs neither the second GEMM's result nor the activations from the forward one:
 //! a slot's weight gets `<dy * w_out^T, activations>`, and the activations are made again.
 
-use super::planner::Planner;
+use super::planner::{Planner, Tokens};
 use super::{Moe, Projection};
 use crate::error::require;
-use crate::ir::{self, ActivationArgs, AuxKind, BLOCK, Backward, Matrix, RoutingGradient, Typed};
+use crate::ir::{self, ActivationArgs, AuxKind, BLOCK, Backward, Gemm, Matrix};
+use crate::ir::{RoutingGradient, Typed};
 use crate::ops::validator::Role;
 use crate::{DType, Operand, Options, Plan, Result, Tensor, TensorMut};
 
@@ -110,6 +111,26 @@ impl<'a> Moe<'a> {
 }
 
 impl Planner<'_> {
+    /// `of` makes it from each row's token. It gathers them itself if this is estimated to be faster.
+    fn weight_gradient(
+        &mut self,
+        tokens: Tokens,
+        of: impl Fn(&Self, ir::Operand) -> Gemm,
+    ) -> Result<()> {
+        let dtype = tokens.typed.dtype;
+        if let Some(indexed) = self.indexed_if_moved(tokens) {
+            let rows = Self::any_rows(self.layer.first.k, dtype);
+            let [gathering, plain] = [indexed, rows.into()].map(|rows| of(self, rows));
+            if self.cycles(&gathering)? < self.cycles(&plain)? + self.gather_cycles(&gathering) {
+                self.multiply(gathering);
+                return Ok(());
+            }
+        }
+        let rows = self.gather(tokens, dtype);
+        self.multiply(of(self, rows.into()));
+        Ok(())
+    }
+
     fn backward(&mut self, dy: Typed, saved: Matrix, to: &Outputs, adds: bool) -> Result<()> {
         let Moe { first, second, formula, x, .. } = self.layer;
         let (dtype, width) = (x.dtype, second.k);
@@ -122,8 +143,9 @@ impl Planner<'_> {
         let (weight_of_row, hidden_gradient) = (self.routing.weight_of_row, of_hidden.matrix);
         let backward = Some(Backward { weight_of_row, hidden_gradient, partials });
         let activation = ActivationArgs { formula: *formula, width, hidden: Some(saved), backward };
-        let gathered = self.gather(unweighted_dy, dtype);
-        self.project_and_activate(gathered.into(), &second.transposed(), activation, weighted)?;
+        let projection = second.transposed();
+        let dy_rows = self.gather_for(unweighted_dy, &projection, activation)?;
+        self.project_and_activate(dy_rows.clone(), &projection, activation, weighted)?;
 
         if let Some(gradient) = to.expert_weights {
             self.aux(AuxKind::RoutingGradient(RoutingGradient {
@@ -137,19 +159,26 @@ impl Planner<'_> {
                 gradient,
             }));
         }
-        if let Some(to) = to.w_out.clone() {
-            self.gradient(Some(weighted), gathered, to, adds);
+        if let Some(to) = &to.w_out {
+            let of =
+                |planner: &Self, dy| planner.gradient(Some(weighted.into()), dy, to.clone(), adds);
+            if dy_rows.row_index.is_some() {
+                self.weight_gradient(unweighted_dy, of)?;
+            } else {
+                self.multiply(of(self, dy_rows));
+            }
         }
         if let Some(to) = to.bias_out.clone() {
             let rows = self.gather(self.like_y(dy, true), widest);
-            self.gradient(None, rows, to, adds);
+            self.multiply(self.gradient(None, rows.into(), to, adds));
         }
-        if let Some(to) = to.w_in.clone() {
-            let rows = self.gather(self.like_x(*x), dtype);
-            self.gradient(Some(rows), of_hidden, to, adds);
+        if let Some(to) = &to.w_in {
+            let of =
+                |planner: &Self, x| planner.gradient(Some(x), of_hidden.into(), to.clone(), adds);
+            self.weight_gradient(self.like_x(*x), of)?;
         }
         if let Some(to) = to.bias_in.clone() {
-            self.gradient(None, of_hidden, to, adds);
+            self.multiply(self.gradient(None, of_hidden.into(), to, adds));
         }
         if let Some(dx) = to.x {
             self.project_to_tokens(of_hidden.into(), &first.transposed(), dtype, self.like_x(dx));

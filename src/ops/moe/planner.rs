@@ -177,19 +177,17 @@ impl<'p> Planner<'p> {
     /// For each expert, the transpose of its rows of `left` times those of `right`: a weight gradient.
     /// Without `left` it is the sum of those rows: a bias gradient.
     pub fn gradient(
-        &mut self,
-        left: Option<Typed>,
-        right: Typed,
+        &self,
+        left: Option<ir::Operand>,
+        right: ir::Operand,
         ([m, n], d): ([usize; 2], ir::Operand),
         accumulate: bool,
-    ) {
+    ) -> Gemm {
         let mut geometry = self.geometry(Form::RaggedK, Shape { m, n, k: self.routing.slots() });
         geometry.a_is_ones = left.is_none();
-        let a =
-            ir::Operand::from(left.unwrap_or(Matrix::default().typed(right.dtype))).transposed();
+        let a = left.unwrap_or_else(|| Matrix::default().typed(right.dtype()).into()).transposed();
         let epilogue = Epilogue { accumulate, keep_tail: true, ..Epilogue::default() };
-        let gemm = Gemm::new(geometry, [a, right.into(), d], epilogue, self.hints);
-        self.multiply(gemm.with_row_major_output());
+        Gemm::new(geometry, [a, right, d], epilogue, self.hints).with_row_major_output()
     }
 
     /// Whether a matrix of a row for each slot suits the tuned kernels as well as scratch does.
@@ -247,6 +245,18 @@ impl<'p> Planner<'p> {
         self.has_kernel(gathers).then_some(ir::Operand { row_index, ..tokens })
     }
 
+    /// The same, for tokens that cannot stand for their rows.
+    pub fn indexed_if_moved(&self, tokens: Tokens) -> Option<ir::Operand> {
+        let must_move =
+            !tokens.permutation.is_per_slot && !self.are_rows(tokens, tokens.typed.dtype);
+        self.indexed(tokens.typed.into()).filter(|_| must_move)
+    }
+
+    /// Of an auxiliary kernel that does the GEMM's gathering for it.
+    pub fn gather_cycles(&self, gathering: &Gemm) -> f64 {
+        select::gather_cycles(gathering, self.chooser.device.info())
+    }
+
     /// Each row's token, as the operand of [`Planner::project_and_activate`]. That GEMM gathers them
     /// itself if this is estimated to be faster.
     pub fn gather_for(
@@ -256,16 +266,16 @@ impl<'p> Planner<'p> {
         activation: ActivationArgs,
     ) -> Result<ir::Operand> {
         let dtype = tokens.typed.dtype;
-        let must_move = !tokens.permutation.is_per_slot && !self.are_rows(tokens, dtype);
-        if let Some(indexed) = self.indexed(tokens.typed.into()).filter(|_| must_move) {
-            let [rows, result, activations] =
-                [projection.k, projection.n, activation.width].map(|it| Self::any_rows(it, dtype));
+        if let Some(indexed) = self.indexed_if_moved(tokens) {
+            let [rows, activations] =
+                [projection.k, activation.width].map(|it| Self::any_rows(it, dtype));
+            let of_result = activation.backward.map_or(dtype, |_| unweighted(dtype));
+            let result = Self::any_rows(projection.n, of_result);
             let [gathering, plain] =
                 [indexed, rows.into()].map(|a| self.projected(a, projection, result));
             let cycles =
                 |gemm| Ok::<_, Error>(self.fused_if_faster(gemm, activation, activations)?.0);
-            let apart = select::gather_cycles(&plain, self.chooser.device.info());
-            if cycles(&gathering)? < cycles(&plain)? + apart {
+            if cycles(&gathering)? < cycles(&plain)? + self.gather_cycles(&gathering) {
                 return Ok(gathering.a);
             }
         }
