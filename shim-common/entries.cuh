@@ -84,8 +84,8 @@ gmm_status context_id(gmm_queue queue, uint64_t* id, gmm_error* error) {
 
 size_t workspace_bytes(const gmm_launch* launch) {
   const Kernel& kernel = kernel_table().kernels[launch->kernel];
-  return launch->work.gemm.split_k ? split_k_workspace_bytes(*launch, kernel)
-                                   : kernel.workspace_bytes(*launch);
+  return splits_k(*launch) ? split_k_workspace_bytes(*launch, kernel)
+                           : kernel.workspace_bytes(*launch);
 }
 
 gmm_status launch(gmm_queue queue, const gmm_launch* given, gmm_error* error) {
@@ -95,8 +95,7 @@ gmm_status launch(gmm_queue queue, const gmm_launch* given, gmm_error* error) {
       throw std::invalid_argument(kernel.full_name + " does not take this kind of launch");
     }
     const Job job{*given, kernel, queue};
-    const bool splits_k = given->kind == GMM_LAUNCH_GEMM && job.gemm().split_k;
-    splits_k ? launch_split_k(job, kernel) : kernel.launch(job);
+    splits_k(*given) ? launch_split_k(job, kernel) : kernel.launch(job);
   });
 }
 

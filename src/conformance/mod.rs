@@ -199,6 +199,7 @@ pub const CASES: &[Case] = cases! {
         moe::moe_sizes_around_tiles,
         moe::moe_widths_around_tiles,
         moe::moe_few_sms,
+        moe::moe_hot_experts,
         moe::moe_layouts,
         moe::moe_gradients,
         moe::moe_nan_stays_in_its_token,

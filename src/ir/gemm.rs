@@ -117,6 +117,15 @@ pub(crate) struct SlotRows {
     pub quantizes: bool,
 }
 
+/// Which groups of ragged K are summed in splits.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub(crate) enum SplitK {
+    /// All, in splits of at most this length.
+    All { k: usize },
+    /// Those that have more than `1 / count` of K, in at most `count` splits together.
+    Hot { count: usize },
+}
+
 /// The caller's options that bear on which kernel runs, and on how many SMs.
 #[derive(Debug, Clone, Copy, Default)]
 pub(crate) struct Hints {
@@ -140,8 +149,8 @@ pub(crate) struct Gemm {
     pub other_outputs: Vec<Gemm>,
     pub sparsity: Option<Sparsity>,
     pub slots: Option<SlotRows>,
-    /// Chosen with the kernel: ragged K is then summed in splits of at most this length.
-    pub split_k: Option<usize>,
+    /// Chosen with the kernel.
+    pub split_k: Option<SplitK>,
     /// Whether there is neither an element to write nor a device offset to check.
     pub is_noop: bool,
 }

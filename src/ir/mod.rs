@@ -22,6 +22,7 @@ pub(crate) use dtype::{Number, with_element};
 pub use format::Scaling;
 pub(crate) use format::{Format, Quantized, ScaleFormat, WHOLE};
 pub use fp8::{E4m3, E4m3Fnuz, E8m0};
+pub(crate) use gemm::SplitK;
 pub(crate) use gemm::{Epilogue, Form, Gemm, Geometry, Hints, Offsets, Operation, Shape, SlotRows};
 pub use kernel::{BackendKind, Kernel, Support};
 pub(crate) use kernel::{DeviceInfo, Features, OperandRule, Schedule};

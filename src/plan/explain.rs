@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::Step;
 use crate::device::Device;
-use crate::ir::{Kernel, Work};
+use crate::ir::{Kernel, SplitK, Work};
 use crate::select::{self, Refusal};
 
 const ONLY_KERNEL: &str = "the only kernel for such work";
@@ -73,9 +73,13 @@ impl Step {
             let (narrow, wide) = (gemm.b.dtype(), if device.is_cpu() { "f32" } else { "bf16" });
             reason += &format!("; it uses no {narrow} units, but upcasts {narrow} to {wide}");
         }
-        if let Some(k) = gemm.split_k {
-            reason += &format!("; it uses split-K, with splits of at most {k}");
-        }
+        reason += &match gemm.split_k {
+            Some(SplitK::All { k }) => format!("; it uses split-K, with splits of at most {k}"),
+            Some(SplitK::Hot { count }) => {
+                format!("; it splits any group that has more than 1/{count} of K")
+            }
+            None => String::new(),
+        };
         let (problem, is_fallback) =
             (format!("{gemm}, on {device}"), obstacle.is_some() && !self.is_forced);
         Explanation { problem, kernel, reason, is_fallback, passed_over }

@@ -120,6 +120,14 @@ pub(super) fn best_splits(
     split.fold(costed(None), |best, other| if other.1 < best.1 { other } else { best })
 }
 
+/// Whether to be ready for a hot group, in a GEMM that takes so many `cycles` on even ones. The
+/// launches for that must add little, and one tile of all K must take much longer.
+pub(super) fn hot_splits_pay(kernel: &Kernel, gemm: &Gemm, cycles: f64) -> bool {
+    let whole = Splits { k: gemm.geometry.shape.k, count: 1 };
+    let hottest = persistent::ARITHMETIC * tile_cycles(kernel, gemm, usize::MAX, Some(whole));
+    3.0 * AUX_START < 0.05 * cycles && hottest > 1.5 * cycles
+}
+
 fn memory_cycles(bytes: f64, device: &DeviceInfo) -> f64 {
     bytes / (bytes_per_cycle(device) * device.sms as f64)
 }

@@ -7,18 +7,26 @@ mod support;
 
 pub(crate) use self::cost::{AUX_START, activate_cycles, gather_cycles};
 pub(crate) use self::support::Refusal;
-use crate::ir::{DeviceInfo, Gemm, Kernel, Shape};
+use crate::ir::{DeviceInfo, Gemm, Kernel, Shape, SplitK};
 
 /// A rough count of cycles, if the kernel can serve the GEMM.
 pub(crate) fn estimate(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> Result<f64, Refusal> {
     support::check(kernel, gemm, device).map(|()| cost::cycles(kernel, gemm, device))
 }
 
-/// The length of the splits in which a kernel that serves the GEMM sums K, if it does.
-pub(crate) fn split_k(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> Option<usize> {
+/// How a kernel that serves the GEMM splits K, if it does.
+pub(crate) fn split_k(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> Option<SplitK> {
     // Most calls cannot be split, and are spared a second estimate.
-    split_k::candidates(kernel, gemm, device).next()?;
-    cost::best_splits(kernel, gemm, device).0.map(|splits| splits.k)
+    let hot = split_k::for_hot_groups(kernel, gemm, device);
+    if hot.is_none() && split_k::candidates(kernel, gemm, device).next().is_none() {
+        return None;
+    }
+    match cost::best_splits(kernel, gemm, device) {
+        (Some(splits), _) => Some(SplitK::All { k: splits.k }),
+        (None, cycles) => hot
+            .filter(|_| cost::hot_splits_pay(kernel, gemm, cycles))
+            .map(|count| SplitK::Hot { count }),
+    }
 }
 
 /// What a kernel's estimate rests on, in words.

@@ -10,7 +10,7 @@ mod nvidia;
 use rstest::rstest;
 
 use super::*;
-use crate::ir::{DType, Features, Schedule};
+use crate::ir::{DType, Features, Form, Offsets, Schedule};
 use crate::view::View;
 use crate::{Device, Groups, Operand, Options, Product, Tensor};
 
@@ -118,4 +118,25 @@ fn a_kernel_gets_only_what_it_has_declared(#[case] options: Options, #[case] rea
     assert_eq!(refusal(Features::empty(), &Options::default()), Some(Refusal::Form));
     assert_eq!(refusal(Features::RAGGED_ROWS, &Options::default()), None);
     assert_eq!(refusal(Features::RAGGED_ROWS, &options).unwrap().to_string(), reason);
+}
+
+#[rstest]
+#[case::narrow([128, 196_608, 512, 1536], true, Some(SplitK::Hot { count: 11 }))]
+#[case::not_of_a_layer([128, 196_608, 512, 1536], false, None)]
+#[case::each_group_fills_the_chip([128, 196_608, 2048, 4096], true, None)]
+#[case::too_short_for_more_launches([128, 8192, 256, 256], true, None)]
+fn a_layer_s_weight_gradient_is_ready_for_a_hot_expert(
+    #[case] sizes: [usize; 4],
+    #[case] is_of_layer: bool,
+    #[case] expected: Option<SplitK>,
+) {
+    let device = DeviceInfo { architecture_id: 90, sms: 132, ..DeviceInfo::default() };
+    let kernel = Kernel { features: Features::RAGGED_K | Features::SPLIT_K, ..table().remove(0) };
+    let [groups, k, m, n] = sizes;
+    let mut gemm = gemm(DType::Bf16, [groups, m, k, n], &Options::default());
+    gemm.geometry.form = Form::RaggedK;
+    if is_of_layer {
+        gemm.geometry.offsets = Offsets::Scratch(0);
+    }
+    assert_eq!(split_k(&kernel, &gemm, &device), expected);
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::trial::{Trial, few_sms, values};
 use crate::ir::{Adapters, DType, Epilogue, Features, Form, Gemm, Geometry, Hints, Kernel};
 use crate::ir::{Layout, Matrix, Offsets, Operand, Operation, Placement, RankDim, Shape, Stack};
-use crate::ir::{ScaleFormat, Table, WHOLE, Work};
+use crate::ir::{ScaleFormat, SplitK, Table, WHOLE, Work};
 
 /// More than one tile of any kernel, an empty group and a tail.
 pub(super) const BOUNDS: [usize; 4] = [0, 261, 261, 268];
@@ -16,8 +16,8 @@ const N: usize = 264;
 /// A kernel gets three k-blocks or more. The last is partial, if the kernel allows it.
 pub(super) const SHORTEST_K: usize = 136;
 pub(super) const LONGEST_K: usize = 528;
-/// It splits the longest group in three.
-const SPLIT_K: usize = 128;
+/// Each splits the longest group in three.
+const SPLITS: [SplitK; 2] = [SplitK::All { k: 128 }, SplitK::Hot { count: 4 }];
 
 /// Work on tokens of `[ROWS, k]`.
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -28,7 +28,7 @@ enum Case {
     Segments,
     /// With `dy` of `[ROWS, N]`.
     WeightGradient,
-    SplitK,
+    Split(SplitK),
     BiasGradient,
 }
 
@@ -58,7 +58,7 @@ fn cases(kernel: &Kernel) -> Vec<(Case, Layout)> {
         let (a_layout, needs) = match case {
             Case::Rows(_) | Case::Segments => (RowMajor, Features::RAGGED_ROWS),
             Case::WeightGradient | Case::BiasGradient => (ColumnMajor, Features::RAGGED_K),
-            Case::SplitK => (ColumnMajor, Features::SPLIT_K),
+            Case::Split(_) => (ColumnMajor, Features::SPLIT_K),
         };
         let mut rules = kernel.rules.iter().zip([a_layout, layout]);
         kernel.takes(needs) && rules.all(|(rule, layout)| rule.layout.is_none_or(|it| it == layout))
@@ -72,7 +72,7 @@ fn cases(kernel: &Kernel) -> Vec<(Case, Layout)> {
     let most = if kernel.is_tuned || is_for_segments || !has_ragged_k { layouts.len() } else { 1 };
     let weights = kernel.rules[1].layout.unwrap_or(ColumnMajor);
     let formats = (1..kernel.formats.len()).map(|pair| (Case::Rows(pair), weights));
-    let others = formats.chain([(Case::SplitK, RowMajor)]).filter(suits);
+    let others = formats.chain(SPLITS.map(|it| (Case::Split(it), RowMajor))).filter(suits);
     layouts.into_iter().filter(suits).take(most).chain(others).collect()
 }
 
@@ -96,7 +96,7 @@ fn variants(kernel: &Kernel, cases: &[(Case, Layout)], index: usize) -> Vec<Vari
     if cases[..index].iter().all(|&(earlier, _)| earlier != case) {
         let both = Features::ALPHA | Features::BIAS;
         let addressing = match case {
-            Case::WeightGradient | Case::SplitK => Features::ACCUMULATE,
+            Case::WeightGradient | Case::Split(_) => Features::ACCUMULATE,
             Case::Rows(_) => Features::GATHER | Features::SCATTER,
             Case::Segments | Case::BiasGradient => Features::empty(),
         };
@@ -177,7 +177,8 @@ fn trial(kernel: &Kernel, (case, layout): (Case, Layout), variant: Variant) -> T
     features.set(Features::GATHER, features.contains(Features::GATHER) || kernel.always_gathers());
     match case {
         Case::Segments => features -= Features::BIAS | Features::LIST,
-        Case::SplitK => features -= Features::LIST,
+        Case::Split(SplitK::All { .. }) => features -= Features::LIST,
+        Case::Split(SplitK::Hot { .. }) => features -= Features::BIAS | Features::LIST,
         Case::Rows(_) | Case::WeightGradient | Case::BiasGradient => {}
     }
     let pair = if let Case::Rows(pair) = case { pair } else { 0 };
@@ -189,7 +190,7 @@ fn trial(kernel: &Kernel, (case, layout): (Case, Layout), variant: Variant) -> T
         Case::Rows(_) | Case::Segments => {
             (Form::RaggedRows, Shape { m: ROWS, n: N, k }, x, other([GROUPS, k, N]))
         }
-        Case::WeightGradient | Case::SplitK => {
+        Case::WeightGradient | Case::Split(_) => {
             (Form::RaggedK, Shape { m: k, n: N, k: ROWS }, x.transposed(), other([1, ROWS, N]))
         }
         Case::BiasGradient => (
@@ -251,7 +252,7 @@ fn trial(kernel: &Kernel, (case, layout): (Case, Layout), variant: Variant) -> T
         kernel.is_for_decode() && case != Case::Segments && layout == Layout::ColumnMajor;
     let hints = Hints { max_sms: few_sms(kernel).max_sms.filter(|_| !is_whole), ..few_sms(kernel) };
     let mut gemm = Gemm::new(geometry, [a, b, d], epilogue, hints);
-    gemm.split_k = (case == Case::SplitK).then_some(SPLIT_K);
+    gemm.split_k = if let Case::Split(how) = case { Some(how) } else { None };
     if case == Case::Segments {
         let grouping = trial.reserve(|scratch| scratch.words(GROUPS + 1 + ROWS));
         trial.reference.push(Work::Gemm(as_segments(gemm.clone(), None)));

@@ -7,7 +7,7 @@ use super::{abi, pointer};
 use crate::error::Result;
 use crate::host::{self, TryGrow};
 use crate::ir::{ActivationArgs, Adapters, BlockRows, Form, Function, Gating, Gemm, Grid, Matrix};
-use crate::ir::{Offsets, Operand, Placement, RankDim, Shape, Sparsity, Stack, Table};
+use crate::ir::{Offsets, Operand, Placement, RankDim, Shape, Sparsity, SplitK, Stack, Table};
 
 /// Where scratch is, once there is a workspace.
 #[derive(Clone, Copy)]
@@ -215,6 +215,11 @@ impl Base {
             activation: array(activation.as_slice()),
         };
         let mut describe = |output: &Gemm| {
+            let (split_k, hot_splits) = match gemm.split_k {
+                Some(SplitK::All { k }) => (k, 0),
+                Some(SplitK::Hot { count }) => (0, count),
+                None => (0, 0),
+            };
             Ok(abi::gmm_gemm {
                 form: match geometry.form {
                     Form::RaggedRows => abi::GMM_RAGGED_ROWS,
@@ -234,8 +239,8 @@ impl Base {
                 sparsity: array(sparsity.as_slice()),
                 slots: array(slots.as_slice()),
                 next_output: ptr::null(),
-                split_k: gemm.split_k.unwrap_or(0) as u32,
-                hot_splits: 0,
+                split_k: split_k as u32,
+                hot_splits: hot_splits as u32,
             })
         };
         let mut first = describe(gemm)?;

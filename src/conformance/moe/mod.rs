@@ -185,6 +185,20 @@ pub fn moe_few_sms(context: &Context) -> Verdict {
     each(context, varied(layers, &GATINGS), verify)
 }
 
+/// Long enough that the weight gradients split hot experts: one, three in different chunks with
+/// many slots elsewhere, and none.
+pub fn moe_hot_experts(context: &Context) -> Verdict {
+    let (experts, unit) = context.scaled((600, 9000), (9, 5));
+    let layers = [&[(7, 8)][..], &[(0, 2), (experts / 2, 3), (experts - 1, 2)], &[]].map(|hot| {
+        let mut sizes = Vec::from_iter((0..experts).map(|expert| expert % 5));
+        hot.iter().for_each(|&(expert, units)| sizes[expert] = units * unit + 1);
+        Layer { tokens: 3 * unit, f32_outputs: true, ..Layer::new(&sizes, 4, [16, 8]).on_sms(8) }
+    });
+    let mut adding = Layer { as_lists: true, ..layers[1].clone() };
+    adding.options.accumulate = true;
+    each(context, varied(layers.into_iter().chain([adding]), &GATINGS), verify)
+}
+
 pub fn moe_layouts(context: &Context) -> Verdict {
     let odd = |order| Arrangement(order, Padding::Odd);
     let arrangements = [
