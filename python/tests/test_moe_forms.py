@@ -223,8 +223,8 @@ def test_many_tokens_need_a_bounded_workspace(device, is_fp8):
 
 
 def test_chunks_leave_each_expert_many_rows():
-    given = qwen3(81_920, "cpu") | {"expert_map": torch.zeros(512, dtype=torch.int32)}
-    assert explain_moe(**given).report.count("combining") == 81_920 * 8 // 512 // 512
+    given = qwen3(81_920, "cpu") | {"expert_map": torch.zeros(256, dtype=torch.int32)}
+    assert explain_moe(**given).report.count("combining") == 81_920 * 8 // 256 // 800
 
 
 def test_a_layer_explains_each_step(device):

@@ -25,8 +25,8 @@ mod persistent {
     /// These put its arithmetic and its traffic on the decode kernels' scale.
     pub const ARITHMETIC: f64 = 0.59;
     pub const TRAFFIC: f64 = 1.23;
-    /// What an SM spends on an activation, and on its derivative, beside its MMAs. GELU takes twice
-    /// the instructions.
+    /// What an SM spends on an activation, and on its derivative, beside its MMAs. GELU and the soft caps
+    /// take twice the instructions.
     pub const ACTIVATION: f64 = 1.2;
     pub const DERIVATIVE: f64 = 1.8;
     /// A bias gradient waits for memory once in 128 rows.
@@ -158,7 +158,9 @@ fn persistent_cycles(
     });
     let activating = gemm.epilogue.activation.map_or(0.0, |activation| {
         let each = activation.backward.map_or(ACTIVATION, |_| DERIVATIVE);
-        let times = if activation.formula.function == Function::Gelu { 2.0 } else { 1.0 };
+        let is_slow =
+            matches!(activation.formula.function, Function::Gelu | Function::SoftCappedSilu { .. });
+        let times = if is_slow { 2.0 } else { 1.0 };
         times * each * activations(gemm, &activation) / sms as f64
     });
     START

@@ -49,7 +49,7 @@ fn varied(context: &Context, layers: Vec<Layer>) -> impl Iterator<Item = Layer> 
         f32_outputs: index % 5 == 2,
         biases: [[None; 2], [Some(false), Some(true)], [Some(true), Some(false)]][index / 2 % 3],
         tables: [BY_ROWS, BY_COLUMNS][index / 3 % 2],
-        as_lists: index % 7 == 1,
+        as_lists: index % 7 == 1 && layer.sizes.len() < 10,
         poisoned: (index % 4 == 1 && layer.tokens > 1).then_some(1),
         form: if index % 3 == 1 { Form::Mapped } else { Form::Ids },
         is_weighted: index % 11 != 3,

@@ -12,7 +12,7 @@ use crate::{Options, Plan, Result};
 const USUAL_LIMIT_BYTES: usize = 700 << 20;
 /// That bound gives way before an expert has fewer rows than this in a chunk, on average. Each chunk
 /// reads all weights again, and leaves half a tile of each expert empty.
-const LEAST_ROWS: usize = 512;
+const LEAST_ROWS: usize = 800;
 /// So that a tiny limit cannot ask the host for endless steps.
 const MOST_CHUNKS: usize = 1024;
 
