@@ -126,7 +126,9 @@ impl Reference {
             for slot in slots {
                 reference.add_slot((layer, &inputs), &projections, slot, &mut trace);
             }
-            reference.add_expert(layer.extents(), trace);
+            if layer.gradients.is_some() {
+                reference.add_expert(layer.extents(), trace);
+            }
         }
         reference
     }
