@@ -100,12 +100,17 @@ impl Validator {
     ) -> Result<(ScaleFormat, Typed)> {
         let (&hidden, rows) = tokens.split_last().expect("tokens have a width");
         let format = |block| ScaleFormat { dtype: view.dtype, ..ScaleFormat::new(block) };
+        // A GEMM steps through a token's scales along K, even if there is only one.
+        let of = |format: ScaleFormat, mut scales: Typed| {
+            scales.matrix.col_stride *= usize::from(format.block[1] != WHOLE);
+            (format, scales)
+        };
         if view.has_shape(&[]) || view.has_shape(&[1]) {
             self.take_among(name.into(), view, &DType::SCALES)?;
             return Ok((format([WHOLE; 2]), Matrix::at(view.address, [0; 2]).typed(view.dtype)));
         }
         if view.has_shape(rows) {
-            return Ok((format([1, WHOLE]), take_column(self, named, &DType::SCALES, rows)?));
+            return Ok(of(format([1, WHOLE]), take_column(self, named, &DType::SCALES, rows)?));
         }
         let widths = ScaleFormat::SIDES.into_iter().filter(|&side| side >= finest);
         let formats = [WHOLE].into_iter().chain(widths).map(|width| format([1, width]));
@@ -121,7 +126,7 @@ impl Validator {
                 String::from_iter(blocks)
             );
         };
-        Ok((found, take_typed(self, named, &DType::SCALES, shape(found))?))
+        Ok(of(found, take_typed(self, named, &DType::SCALES, shape(found))?))
     }
 
     /// Takes the scales of a matrix of that extent, or with `groups` of so many.

@@ -114,6 +114,7 @@ pub fn moe_fp8_tokens(context: &Context) -> Verdict {
         (Blocks::USUAL, Blocks::of(1, WHOLE).in_type(F16)),
         (Blocks::of(32, 1).in_type(E8m0), Blocks::of(1, 32).in_type(E8m0)),
         (Blocks::CHANNEL, Blocks::of(1, WHOLE)),
+        (Blocks::USUAL, Blocks::of(1, WHOLE)),
     ];
     let layers = cases.into_iter().enumerate().flat_map(|(index, (blocks, x_blocks))| {
         let with = |top_k| Layer {

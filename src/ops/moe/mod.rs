@@ -303,6 +303,10 @@ impl<'a> Moe<'a> {
         self.validator.scratch.copies[copies..].iter_mut().for_each(|copy| copy.is_output = true);
         output::check_options(options)?;
         require!(options.alpha == 1.0, "`alpha` is {}, but a layer takes only 1", options.alpha);
+        require!(
+            !(options.keep_tail && self.is_unsummed),
+            "`keep_tail` is set, but unsummed slots have no tail; those of experts elsewhere become zeros"
+        );
         self.validator.check_overlap(inputs)?;
         Ok(outputs)
     }
