@@ -4,6 +4,7 @@ import argparse
 import functools
 import json
 import statistics
+import time
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ OURS = "groupmm"
 # In FP8 the input of each of the two GEMMs is rounded to three bits.
 FP8_TOLERANCE = 2**-4
 KERNEL_NAME_WIDTH = 140
+# Right after the last layer's weights are freed, a short call takes up to 10 µs longer.
+SETTLING_SECONDS = 0.3
 
 Row = dict[str, Any]
 
@@ -84,7 +87,9 @@ def measure(case: Case, arguments: argparse.Namespace) -> Row:
 
 def measure_all(shape: Shape, arguments: argparse.Namespace) -> Iterator[Row]:
     torch.manual_seed(0)
+    torch.cuda.empty_cache()
     experts = Experts(shape, DEVICE)
+    time.sleep(SETTLING_SECONDS)
     for tokens in arguments.tokens or shape.tokens:
         for backward in (False, True) if shape.suite == "training" else (False,):
             yield measure(Case(experts, tokens, backward), arguments)

@@ -17,6 +17,9 @@ fn bytes_per_cycle(device: &DeviceInfo) -> f64 {
     }
 }
 
+/// One SM can load at so many times its share of the memory's speed.
+const LONE_SM: f64 = 1.3;
+
 mod persistent {
     /// A tile's epilogue costs as much as this much more K would.
     pub const K_OVERHEAD: f64 = 160.0;
@@ -25,6 +28,8 @@ mod persistent {
     /// These put its arithmetic and its traffic on the decode kernels' scale.
     pub const ARITHMETIC: f64 = 0.59;
     pub const TRAFFIC: f64 = 1.23;
+    /// The same for a fused kernel that gathers, whose tokens mostly come from L2.
+    pub const GATHERING_TRAFFIC: f64 = 1.07;
     /// What an SM spends on an activation, and on its derivative, beside its MMAs. GELU and the soft caps
     /// take twice the instructions.
     pub const ACTIVATION: f64 = 1.2;
@@ -61,8 +66,6 @@ mod stream_k {
     pub const START_ON_OFFSETS: f64 = 7000.0;
     /// This puts its traffic on the other decode kernels' scale.
     pub const TRAFFIC: f64 = 1.05;
-    /// One SM can load at so many times its share of the memory's speed.
-    pub const LONE_SM: f64 = 1.3;
     /// Its MMAs take rows in multiples of this.
     pub const ROWS: f64 = 8.0;
 }
@@ -149,7 +152,7 @@ fn persistent_cycles(
     device: &DeviceInfo,
     splits: Option<Splits>,
 ) -> f64 {
-    use persistent::{ACTIVATION, ARITHMETIC, DERIVATIVE, START, TRAFFIC};
+    use persistent::{ACTIVATION, ARITHMETIC, DERIVATIVE, GATHERING_TRAFFIC, START, TRAFFIC};
     let (sms, Shape { m, n, .. }) = (device.sms_within(gemm.hints.max_sms), gemm.geometry.shape);
     let arithmetic: f64 = gemm.outputs().map(|it| tile_cycles(kernel, it, sms, splits)).sum();
     // Two more launches, and each split's result goes to memory and back.
@@ -163,9 +166,21 @@ fn persistent_cycles(
         let times = if is_slow { 2.0 } else { 1.0 };
         times * each * activations(gemm, &activation) / sms as f64
     });
+    let loading = if gemm.epilogue.activation.is_some() && gemm.a.row_index.is_some() {
+        let waves = tiles(kernel, gemm).1 / (sms / kernel.sms_per_tile) as f64;
+        // A short last wave cannot keep memory busy.
+        let idle = if waves.fract() > 0.0 {
+            (1.0 / LONE_SM - waves.fract()).max(0.0) / waves
+        } else {
+            0.0
+        };
+        GATHERING_TRAFFIC * (1.0 + idle)
+    } else {
+        TRAFFIC
+    };
     START
         + reducing
-        + overlapped([ARITHMETIC * arithmetic, TRAFFIC * traffic(gemm, device), activating])
+        + overlapped([ARITHMETIC * arithmetic, loading * traffic(gemm, device), activating])
 }
 
 /// How many activations a typical GEMM has.
