@@ -61,8 +61,9 @@ def test_only_operators_with_host_tables_are_kept_out_of_graphs(name, is_exporte
         function = torch.export.export(Program(function), (*leaves, *case.values("meta"))).module()
     assert set(capturable_operators(function, leaves, case.values("meta"))) == {True}
     found = capturable_operators(function, leaves, case.values("cpu"))
-    # With ids, a weight gradient takes offsets that it has made on the device.
-    assert found.count(True) == {"segments": 1, "rows": 1, "lora": 2}.get(name, 0) < len(found)
+    # With ids, a weight gradient is a sort, two gathers and a GEMM, on tables made on the device.
+    gradients = {"segments": 1, "rows": 1, "lora": 2}.get(name, 0)
+    assert found.count(True) == 4 * gradients < len(found)
 
 
 class Buffered(torch.nn.Module):
