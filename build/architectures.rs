@@ -1,6 +1,9 @@
 //! Which architectures to compile. They are numbered as in their names: 90 for sm90, and 0x90a for
 //! gfx90a.
 
+#[path = "../src/ir/supported.rs"]
+mod supported;
+
 use std::collections::BTreeSet;
 use std::fs;
 use std::process::Command;
@@ -35,7 +38,7 @@ pub const NVIDIA: Vendor = Vendor {
     // later GPUs.
     all: &[80, 90, 100, 120],
     supported: "architectures from sm80 on, such as `sm80,sm90`",
-    is_supported: |number| number >= 80,
+    is_supported: |number| number >= supported::OLDEST_NVIDIA,
     runs_on: |built, gpu| built / 10 == gpu / 10 && built <= gpu,
     parse: parse_nvidia,
     name: |number| format!("sm{number}"),
@@ -52,7 +55,7 @@ pub const AMD: Vendor = Vendor {
     runtime: "HIP",
     compiler: "ROCm",
     library: "ck_tile",
-    all: &[0x90a, 0x942, 0x950],
+    all: supported::AMD,
     supported: "some of `gfx90a,gfx942,gfx950`",
     is_supported: |number| AMD.all.contains(&number),
     runs_on: |built, gpu| built == gpu,

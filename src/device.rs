@@ -7,7 +7,7 @@ use std::sync::{LazyLock, Mutex, OnceLock, PoisonError};
 use crate::backend::shim::Shim;
 use crate::backend::{Backend, Probe, Queue, Unavailable, ck, cpu, cutlass};
 use crate::error::{Error, Result};
-use crate::ir::{BackendKind, DeviceInfo, Kernel, Operation, Support};
+use crate::ir::{BackendKind, DeviceInfo, Kernel, Operation, Support, supported};
 use crate::selftest::SelfTest;
 use crate::settings;
 
@@ -166,9 +166,18 @@ impl Device {
         }
         let (name, architecture, runtime) =
             (self.name(), self.architecture(), self.0.kind.runtime());
+        let remedy = match (self.0.kind, self.info().architecture_id) {
+            (BackendKind::Cutlass, id) if id < supported::OLDEST_NVIDIA => {
+                format!("groupmm needs sm{} or later", supported::OLDEST_NVIDIA)
+            }
+            (BackendKind::Ck, id) if !supported::AMD.contains(&id) => {
+                let names: Vec<_> = supported::AMD.iter().map(|id| format!("gfx{id:x}")).collect();
+                format!("of AMD's GPUs, groupmm supports only {}", names.join(", "))
+            }
+            _ => format!("rebuild with GROUPMM_{runtime}_ARCHS={architecture}"),
+        };
         Err(Error::Unavailable(format!(
-            "this build has no {runtime} kernels for {self} ({name}, {architecture}); rebuild with \
-             GROUPMM_{runtime}_ARCHS={architecture} (the README lists the supported ones)"
+            "this build has no {runtime} kernels for {self} ({name}, {architecture}); {remedy}"
         )))
     }
 

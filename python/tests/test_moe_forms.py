@@ -190,6 +190,15 @@ def test_a_small_workspace_makes_chunks_with_the_same_bits(device, is_fp8):
     assert (memory[size + 1 :] == 255).all()
 
 
+def test_the_workspace_of_the_largest_batch_serves_the_others(device):
+    given = layer(device) | {"batch_invariant": True}
+    workspace = torch.empty(moe_workspace_bytes(**given), dtype=torch.uint8, device=device)
+    expected = moe(**given)
+    for tokens in 1, 4, len(expected) - 1:
+        fewer = {name: given[name][:tokens] for name in ("x", "expert_ids", "expert_weights")}
+        assert_equal(moe(**given | fewer, workspace=workspace), expected[:tokens])
+
+
 def test_a_workspace_serves_training_if_it_is_large_enough():
     given = layer("cpu")
     given["x"].requires_grad_()

@@ -1,9 +1,9 @@
 //! What is particular to AMD: the embedded shim, and the HIP runtime that it is attached to.
 
-use std::ffi::c_int;
+use std::env;
+use std::ffi::{OsStr, c_int};
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
-use std::{env, fs};
 
 use libloading::Library;
 
@@ -18,22 +18,50 @@ const IMAGE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/ck-shim.so"));
 const RUNTIMES: [&str; 4] =
     ["libamdhip64.so.7", "libamdhip64.so.6", "libamdhip64.so", "libamdhip64.so.5"];
 
+/// As `runtime_version` gives it.
+const FIRST_WITH_GFX950: u32 = 7000;
+
 /// It loads without a runtime, so that its kernels can be listed anywhere.
 pub(crate) static SHIM: LazyLock<Result<Shim, String>> = LazyLock::new(|| {
     let (key, absence) = (env!("GROUPMM_CK_SHIM_KEY"), env!("GROUPMM_CK_SHIM_ABSENCE"));
     Shim::embedded(BackendKind::Ck, IMAGE, key, absence)
 });
 
+/// The process's shared libraries, in the order in which they were loaded.
+#[cfg(target_os = "linux")]
+fn loaded_libraries() -> Vec<PathBuf> {
+    use std::ffi::{CStr, c_void};
+    use std::os::unix::ffi::OsStrExt;
+
+    unsafe extern "C" fn add(info: *mut libc::dl_phdr_info, _: usize, to: *mut c_void) -> c_int {
+        // SAFETY: the loader passes a library with its terminated name, and the vector from below.
+        let (name, files) =
+            unsafe { (CStr::from_ptr((*info).dlpi_name), &mut *to.cast::<Vec<PathBuf>>()) };
+        files.push(OsStr::from_bytes(name.to_bytes()).into());
+        0
+    }
+    let mut files = Vec::<PathBuf>::new();
+    // SAFETY: `add` is called only until this returns, and takes its argument for such a vector.
+    unsafe { libc::dl_iterate_phdr(Some(add), (&raw mut files).cast()) };
+    files
+}
+
+#[cfg(not(target_os = "linux"))]
+fn loaded_libraries() -> Vec<PathBuf> {
+    Vec::new()
+}
+
 /// The caller's streams and pointers mean something only to the runtime that made them, and wheels
-/// bring their own under any name and folder.
+/// bring their own under any name and folder. If there are several, PyTorch's counts. A symbol is
+/// also looked up in a library's dependencies, so PyTorch's own library stands for its runtime.
+/// Otherwise the first counts, since that is the one that later libraries are linked to.
 fn loaded_runtime() -> Option<PathBuf> {
-    let maps = fs::read("/proc/self/maps").ok()?;
-    let maps = String::from_utf8_lossy(&maps);
-    let mut files = maps.lines().filter_map(|line| Some(Path::new(&line[line.find('/')?..])));
-    let is_runtime = |file: &&Path| {
-        file.file_name().is_some_and(|name| name.to_string_lossy().starts_with("libamdhip64"))
+    let files = loaded_libraries();
+    let first_named = |prefix| {
+        let has_prefix = |name: &OsStr| name.to_string_lossy().starts_with(prefix);
+        files.iter().find(|file| file.file_name().is_some_and(has_prefix)).cloned()
     };
-    files.find(is_runtime).map(Path::to_owned)
+    first_named("libc10_hip.so").or_else(|| first_named("libamdhip64"))
 }
 
 fn open_runtime() -> Result<Runtime, String> {
@@ -74,12 +102,20 @@ pub(crate) fn probe() -> Probe {
     let runtime = open_runtime();
     let (shim, runtime) = Unavailable::unless_both(SHIM.as_ref(), runtime)?;
     let needed = shim.runtime_version();
-    if let Some(found) = runtime_version(&runtime.library).filter(|&found| found < needed) {
+    let version = runtime_version(&runtime.library);
+    if let Some(found) = version.filter(|&found| found < needed) {
         let [found, needed] = [found, needed].map(version_name);
         return Err(Unavailable::despite_a_driver(format!(
             "the runtime is HIP {found}, but the kernels need HIP {needed} or later; update ROCm"
         )));
     }
     shim.attach(&runtime).map_err(Unavailable::despite_a_driver)?;
-    shim.probe("the HIP runtime shows no GPU; check HIP_VISIBLE_DEVICES and access to /dev/kfd")
+    // A runtime leaves out the GPUs that it does not know.
+    let or_update = match version {
+        Some(FIRST_WITH_GFX950..) => "",
+        _ => ", and for an MI350 (gfx950), that this is HIP 7 or later",
+    };
+    shim.probe(&format!(
+        "the HIP runtime shows no GPU; check HIP_VISIBLE_DEVICES and access to /dev/kfd{or_update}"
+    ))
 }

@@ -13,6 +13,7 @@ mod operand;
 mod scratch;
 mod segments;
 mod sparse;
+pub(crate) mod supported;
 
 pub(crate) use activation::{ActivationArgs, Backward, Formula, Function, Gating};
 pub(crate) use auxiliary::{Aux, AuxKind, Permutation, Permute, Quantize, Route, RouteSorted};

@@ -7,12 +7,15 @@ use super::support::weights_layout;
 use crate::ir::{ActivationArgs, DeviceInfo, Form, Function, Gemm, Kernel, Layout, Schedule};
 use crate::ir::{N_LOOP_K_BLOCKS, N_LOOP_MOST_TILES, Shape, Sparsity};
 
-/// What memory gives each SM, before any waste. The H200 and Blackwell have more, in the ratio of
-/// their data sheets, and only its size tells an H200's memory from an H100's.
+/// What memory gives each SM, before any waste. Other cards than the H100 follow their data
+/// sheets, and only its size tells an H200's memory from an H100's.
 fn bytes_per_cycle(device: &DeviceInfo) -> f64 {
     match device.architecture_id {
         90 if device.memory_bytes > Some(128 << 30) => 24.0,
         100..110 => 34.0,
+        0x90a => 9.0,
+        0x942 => 8.0,
+        0x950 => 13.0,
         _ => 17.0,
     }
 }

@@ -160,7 +160,8 @@ fn devices_follow_hip_visible_devices() {
 #[test]
 #[ignore = "it needs the AMD kernels"]
 fn an_unknown_architecture_is_named_and_another_device_serves() {
-    emulating("gfx1100").fails(&RUN, &[ON_AMD], "no HIP kernels for hip:0");
+    let message = "gfx1100); of AMD's GPUs, groupmm supports only gfx90a, gfx942, gfx950";
+    emulating("gfx1100").fails(&RUN, &[ON_AMD], message);
     assert_eq!(report(&emulating("gfx1100,gfx942"), &RUN, &[ON_AMD])["device"], "hip:1");
 }
 
@@ -202,6 +203,34 @@ fn the_runtime_that_the_process_has_wins() {
     let folder = prepared_by("export LD_PRELOAD=./libamdhip64-1a2b.so");
     fake_runtime(&folder, "libamdhip64-1a2b.so", "50700000");
     folder.fails(&RUN, &[ON_AMD], "the runtime is HIP 5.7");
+}
+
+/// Only the interpreter can run anything.
+#[rstest]
+#[case::the_first("$hip ./libamdhip64-1a2b.so")]
+#[case::that_of_pytorch("./libamdhip64-1a2b.so ./libc10_hip.so ./libamdhip64-3c4d.so")]
+#[ignore = "it needs the AMD kernels"]
+fn of_several_runtimes_one_is_taken(#[case] loaded: &str) {
+    let folder = prepared_by(&format!(
+        "cc -shared -xc /dev/null -xnone -Wl,--no-as-needed,-rpath,$(dirname $hip) $hip \
+         -o libc10_hip.so; export LD_PRELOAD=\"{loaded}\""
+    ));
+    for name in ["libamdhip64-1a2b.so", "libamdhip64-3c4d.so"] {
+        fake_runtime(&folder, name, "50700000");
+    }
+    report(&folder, &RUN, &[ON_AMD]);
+    assert_eq!(folder.result("out"), [3.0, 30.0, 50.0]);
+}
+
+#[rstest]
+#[case::hip_6("60400000", true)]
+#[case::hip_7("70000000", false)]
+#[ignore = "it needs the AMD kernels"]
+fn a_runtime_that_does_not_know_gfx950_is_suspected(#[case] version: &str, #[case] is_old: bool) {
+    let variables = [("GROUPMM_EMULATOR_VERSION", version), ("HIP_VISIBLE_DEVICES", "-1")];
+    let (_, stdout, _) = emulating("gfx950").run(&["devices"], &variables);
+    assert!(stdout.contains("the HIP runtime shows no GPU"), "{stdout}");
+    assert_eq!(stdout.contains("HIP 7 or later"), is_old, "{stdout}");
 }
 
 #[rstest]
