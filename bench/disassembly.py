@@ -1,17 +1,16 @@
-"""Counts each tuned AMD kernel's registers, LDS and main-loop instructions. None is a timing.
+"""Checks the AMD kernels' machine code, and counts the tuned ones' registers, LDS and instructions.
 
     python bench/disassembly.py target/release/groupmm [--stock]
 
-It fails if a kernel spills, or has less occupancy than its launch assumes. With `--stock` it also
-builds ck_tile's own kernel for each tile, which takes minutes, and fails if our loop is longer.
+It fails if any kernel lacks a wait or a wait state, or if a tuned one spills or has less occupancy
+than its launch assumes. With `--stock` it also builds ck_tile's own kernel for each tile, which
+takes minutes, and fails if our loop is longer.
 It uses the toolchain of `ci/fetch-toolchain.sh hip`.
 """
 
 import argparse
 import os
 import re
-import struct
-import subprocess
 import sys
 import tempfile
 from collections import Counter
@@ -20,13 +19,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-REPOSITORY = Path(__file__).resolve().parents[1]
-CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-TOOLCHAIN = Path(os.environ.get("GROUPMM_TOOLCHAIN_DIR") or CACHE / "groupmm/toolchain")
-HIP = TOOLCHAIN / "hip/usr"
+from amd_code import HIP, TOOLCHAIN, Instruction, code_objects, instructions, listings, llvm
+from amd_hazards import missing_wait_states
+from amd_waits import missing_waits
 
-# The magic string and a 64-bit count. The shim's own code has the string too.
-BUNDLE = re.compile(rb"__CLANG_OFFLOAD_BUNDLE__([^\0])\0{7}")
+REPOSITORY = Path(__file__).resolve().parents[1]
+
 # The mangled arguments of `cdna::Config`.
 CONFIG = re.compile(
     r"6ConfigI(DF16[b_]|DB8_)\w+?LayoutsE(\d)ELi(\d+)ELi(\d+)ELi(\d+)ELb(\d)ELi(\d)E"
@@ -55,35 +53,14 @@ class Kernel:
         return min(REGISTERS_PER_SIMD // (-(-self.registers // 8) * 8), lds_bytes // self.lds_bytes)
 
 
-def llvm(tool: str, *arguments: str | Path) -> str:
-    libraries = f"{HIP}/lib/{os.uname().machine}-linux-gnu:{HIP}/lib/llvm-22/lib"
-    return subprocess.check_output(
-        [HIP / "lib/llvm-22/bin" / tool, *arguments],
-        text=True,
-        env={**os.environ, "LD_LIBRARY_PATH": libraries},
-    )
-
-
-def code_objects(binary: bytes) -> Iterator[tuple[str, bytes]]:
-    """Each architecture's part of each offload bundle."""
-    for bundle in BUNDLE.finditer(binary):
-        count, at = ord(bundle[1]), bundle.end()
-        for _ in range(count):
-            offset, size, length = struct.unpack_from("<3Q", binary, at)
-            at += 24 + length
-            if target := re.search(rb"gfx\w+", binary[at - length : at]):
-                yield target[0].decode(), binary[bundle.start() + offset :][:size]
-
-
-def main_loop(listing: str) -> Counter[str]:
+def main_loop(code: list[Instruction]) -> Counter[str]:
     """The instructions of the shortest loop that multiplies, by kind."""
-    code = re.findall(r"^\t(\w+) ?(.*?) *// ([0-9A-F]+):", listing, re.MULTILINE)
-    place = {int(address, 16): index for index, (_, _, address) in enumerate(code)}
-    loops = []
-    for index, (name, operand, address) in enumerate(code):
-        if name.startswith(("s_cbranch", "s_branch")) and int(operand) >= 1 << 15:
-            start = place[int(address, 16) + 4 * (int(operand) - (1 << 16) + 1)]
-            loops.append(Counter(kind_of(name) for name, _, _ in code[start : index + 1]))
+    loops = [
+        Counter(kind_of(it.name) for it in code[start : end + 1])
+        for end, last in enumerate(code)
+        for start in last.successors
+        if start <= end
+    ]
     return min((loop for loop in loops if loop["mfma"] and loop["load"]), key=Counter.total)
 
 
@@ -91,22 +68,27 @@ def kind_of(name: str) -> str:
     return next((kind for start, kind in KINDS.items() if name.startswith(start)), "other")
 
 
-def read_kernels(binary: Path) -> Iterator[Kernel]:
-    for architecture, code in code_objects(binary.read_bytes()):
+def every_kernel(binary: Path) -> Iterator[tuple[str, dict[str, str], list[Instruction]]]:
+    """Each one's architecture, metadata and code."""
+    for architecture, code_object in code_objects(binary.read_bytes()):
         with tempfile.NamedTemporaryFile() as file:
-            Path(file.name).write_bytes(code)
+            Path(file.name).write_bytes(code_object)
+            listing_of = listings(Path(file.name))
             for notes in llvm("llvm-readelf", "--notes", file.name).split("- .agpr_count")[1:]:
                 fields = dict(re.findall(r"^    \.(\w+): +(\S+)$", notes, re.MULTILINE))
-                config = CONFIG.search(fields["name"])
-                if config and (config[1] != "DB8_" or architecture in NATIVE_FP8):
-                    symbol = f"--disassemble-symbols={fields['name']}"
-                    yield describe(
-                        architecture, config, fields, llvm("llvm-objdump", symbol, file.name)
-                    )
+                yield architecture, fields, instructions(listing_of[fields["name"]])
+
+
+def read_kernels(binary: Path) -> Iterator[Kernel]:
+    """The tuned ones."""
+    for architecture, fields, code in every_kernel(binary):
+        config = CONFIG.search(fields["name"])
+        if config and (config[1] != "DB8_" or architecture in NATIVE_FP8):
+            yield describe(architecture, config, fields, code)
 
 
 def describe(
-    architecture: str, config: re.Match[str], fields: dict[str, str], listing: str
+    architecture: str, config: re.Match[str], fields: dict[str, str], code: list[Instruction]
 ) -> Kernel:
     dtype, layouts, m, n, k, padded, ctas = config.groups()
     spills = ("sgpr_spill_count", "vgpr_spill_count", "private_segment_fixed_size")
@@ -118,7 +100,7 @@ def describe(
         int(fields["vgpr_count"]),
         int(fields["group_segment_fixed_size"]),
         sum(int(fields[name]) for name in spills),
-        main_loop(listing),
+        main_loop(code),
     )
 
 
@@ -153,6 +135,9 @@ def main() -> int:
         stock = {(k.architecture, k.tile): k.loop.total() for some in built for k in some}
 
     faults = [] if kernels else [f"{arguments.binary} has no tuned AMD kernel"]
+    for architecture, fields, code in every_kernel(arguments.binary):
+        for fault in *missing_waits(code), *missing_wait_states(code, architecture):
+            faults.append(f"{architecture} {fields['name']}: {fault}")
     print(
         "| Kernel | Registers | LDS KiB | Occupancy | MFMA | Loads | LDS | Other | Loop | Stock |"
     )

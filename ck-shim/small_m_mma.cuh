@@ -70,6 +70,10 @@ struct Mma {
         d = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(four<short>(a), four<short>(b), d, 0, 0, 0);
       }
     }
+#ifdef __gfx90a__
+    // The result needs 11 wait states, and LLVM misses the path around the caller's loop.
+    if constexpr (std::is_same_v<Input, f32>) asm volatile("s_nop 7\ns_nop 2" : "+v"(d));
+#endif
 #pragma unroll
     for (int i = 0; i < kAccumulators; ++i) accumulators[i] = d[i];
   }

@@ -56,6 +56,10 @@ class PersistentGemm
       const GemmParams& params = reread_params();
       if constexpr (kIsFp8<Input>) scale_rows(params.scales, tile, accumulators);
       Store::store(params.output, params.scales, tile, accumulators, shared.sub_tile);
+#ifdef __gfx950__
+      // An FP8 MFMA needs 20 wait states, and LLVM misses the shortest path to the next tile.
+      if constexpr (kIsFp8<Input>) asm volatile("s_nop 7");
+#endif
     });
   }
 
