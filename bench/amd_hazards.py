@@ -109,16 +109,20 @@ def _hazards(it: Instruction, architecture: str) -> Iterator[Hazard]:
         )
 
 
-def _within(code: list[Instruction], source: int, limit: int) -> dict[int, int]:
-    """The instructions that can come fewer than so many wait states later, with the fewest."""
-    fewest: dict[int, int] = {}
-    paths = [(successor, 0) for successor in code[source].successors]
+def _within(code: list[Instruction], source: int, limit: int) -> dict[tuple[int, Registers], int]:
+    """The instructions that can come fewer than so many wait states later, with the fewest.
+
+    Each comes with what MFMAs have written on the way, since only a register's last writer counts.
+    """
+    fewest: dict[tuple[int, Registers], int] = {}
+    paths = [(successor, Registers(), 0) for successor in code[source].successors]
     while paths:
-        index, gap = paths.pop()
-        if gap < fewest.get(index, limit):
-            fewest[index], it = gap, code[index]
+        index, written, gap = paths.pop()
+        if gap < fewest.get((index, written), limit):
+            fewest[index, written], it = gap, code[index]
             gap += int(it.text) + 1 if it.name == "s_nop" else 1
-            paths += [(successor, gap) for successor in it.successors]
+            written |= it.writes & code[source].writes if _is_mfma(it) else Registers()
+            paths += [(successor, written, gap) for successor in it.successors]
     return fewest
 
 
@@ -144,9 +148,10 @@ def missing_wait_states(code: list[Instruction], architecture: str) -> Iterator[
         hazards = list(_hazards(first, architecture))
         if not hazards:
             continue
-        for index, gap in _within(code, source, max(it.wait_states for it in hazards)).items():
+        longest = max(it.wait_states for it in hazards)
+        for (index, written), gap in _within(code, source, longest).items():
             for what, needed, registers, of in hazards:
-                if gap < needed and not registers.isdisjoint(of(code[index]) or ()):
+                if gap < needed and not (registers - written).isdisjoint(of(code[index]) or ()):
                     yield (
                         f"{code[index]} meets {what} after {gap} wait states of {needed}, "
                         f"from {first}"

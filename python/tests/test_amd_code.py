@@ -86,6 +86,14 @@ def test_a_wait_that_is_too_short_is_found(faults, architecture, before, enough,
     assert len(faults([*before, too_little, *after], architecture)) == 1
 
 
+def test_only_the_last_mfma_to_write_a_register_counts(faults):
+    def mfma(d, c):
+        return f"v_mfma_f32_16x16x4f32 v[{d}:{d + 3}], v0, v1, v[{c}:{c + 3}]"
+
+    assert faults([mfma(4, 4), mfma(2, 4), mfma(2, 2)], "gfx90a") == []
+    assert len(faults([mfma(4, 4), mfma(10, 4), mfma(2, 2)], "gfx90a")) == 1
+
+
 @pytest.mark.parametrize(
     ("line", "message"),
     [
