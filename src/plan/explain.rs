@@ -70,7 +70,7 @@ impl Step {
             None => format!("the fastest that can serve it, by {}", select::basis(kernel, gemm)),
         };
         if kernel.upcasts {
-            let (narrow, wide) = (gemm.b.dtype(), if device.is_cpu() { "f32" } else { "bf16" });
+            let (narrow, wide) = (gemm.b.dtype(), if device.is_cpu() { "f32" } else { "16 bits" });
             reason += &format!("; it uses no {narrow} units, but upcasts {narrow} to {wide}");
         }
         reason += &match gemm.split_k {

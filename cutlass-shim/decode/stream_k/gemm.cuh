@@ -159,6 +159,7 @@ Kernel describe(const std::string& method, int tile_rows, gmm_operation operatio
     kernel.inputs = scaled_formats(GMM_E4M3, {Scaling::kTensor, Scaling::kRow, Scaling::kBlock});
     kernel.outputs = kDtypeSet<bf16, f16, f32>;
     kernel.features |= kAnyColumnScales | GMM_TAKES_ANY_BLOCK_COLS;
+    kernel.upcasts = true;
   } else {
     kernel.outputs = kDtypeSet<Input, f32>;
   }
