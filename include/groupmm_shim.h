@@ -109,7 +109,7 @@ typedef struct gmm_kernel {
   uint32_t features;  /* bits of gmm_feature */
   uint32_t is_tuned;  /* whether it is a fast path, and not a fallback */
   uint32_t uses_tf32; /* it then gets only calls that allow TF32 */
-  uint32_t upcasts;   /* whether it multiplies narrower inputs as bf16 */
+  uint32_t upcasts;   /* whether it multiplies narrower inputs in 16 bits */
 
   uint32_t alignment_bytes; /* of `a` and `b`, which must not be GMM_STRIDED; 0 takes anything */
   gmm_operand_rule a, b;
