@@ -14,7 +14,7 @@ import re
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -33,6 +33,9 @@ CONFIG = re.compile(
 NATIVE_FP8 = {"gfx942": "e4m3fnuz", "gfx950": "e4m3"}
 KINDS = {"v_mfma": "mfma", "buffer_load": "load", "ds_": "lds"}
 REGISTERS_PER_SIMD = 512
+
+# A kernel's architecture, metadata and code.
+Disassembled = tuple[str, dict[str, str], list[Instruction]]
 
 
 @dataclass(frozen=True)
@@ -68,8 +71,7 @@ def kind_of(name: str) -> str:
     return next((kind for start, kind in KINDS.items() if name.startswith(start)), "other")
 
 
-def every_kernel(binary: Path) -> Iterator[tuple[str, dict[str, str], list[Instruction]]]:
-    """Each one's architecture, metadata and code."""
+def every_kernel(binary: Path) -> Iterator[Disassembled]:
     for architecture, code_object in code_objects(binary.read_bytes()):
         with tempfile.NamedTemporaryFile() as file:
             Path(file.name).write_bytes(code_object)
@@ -79,9 +81,8 @@ def every_kernel(binary: Path) -> Iterator[tuple[str, dict[str, str], list[Instr
                 yield architecture, fields, instructions(listing_of[fields["name"]])
 
 
-def read_kernels(binary: Path) -> Iterator[Kernel]:
-    """The tuned ones."""
-    for architecture, fields, code in every_kernel(binary):
+def tuned_kernels(kernels: Iterable[Disassembled]) -> Iterator[Kernel]:
+    for architecture, fields, code in kernels:
         config = CONFIG.search(fields["name"])
         if config and (config[1] != "DB8_" or architecture in NATIVE_FP8):
             yield describe(architecture, config, fields, code)
@@ -116,7 +117,7 @@ def stock_kernels(architecture: str) -> list[Kernel]:
     with tempfile.TemporaryDirectory() as folder:
         bundle = Path(folder, "stock")
         llvm("clang++", *flags, REPOSITORY / "bench/stock_ck_tile.hip", "-o", bundle)
-        return list(read_kernels(bundle))
+        return list(tuned_kernels(every_kernel(bundle)))
 
 
 def main() -> int:
@@ -128,14 +129,15 @@ def main() -> int:
     )
     parser.add_argument("--stock", action="store_true", help="compare with ck_tile's own kernels")
     arguments = parser.parse_args()
-    kernels = sorted(read_kernels(arguments.binary), key=lambda k: (k.architecture, k.input))
+    disassembled = list(every_kernel(arguments.binary))
+    kernels = sorted(tuned_kernels(disassembled), key=lambda k: (k.architecture, k.input))
     architectures = {kernel.architecture for kernel in kernels if arguments.stock}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         built = pool.map(stock_kernels, architectures)
         stock = {(k.architecture, k.tile): k.loop.total() for some in built for k in some}
 
     faults = [] if kernels else [f"{arguments.binary} has no tuned AMD kernel"]
-    for architecture, fields, code in every_kernel(arguments.binary):
+    for architecture, fields, code in disassembled:
         for fault in *missing_waits(code), *missing_wait_states(code, architecture):
             faults.append(f"{architecture} {fields['name']}: {fault}")
     print(
