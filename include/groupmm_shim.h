@@ -65,10 +65,15 @@ typedef enum gmm_feature {
   /* These let the scales of `b` differ from those of a pair that the kernel lists. */
   GMM_TAKES_NARROW_SCALES = 1 << 12,      /* bf16, f16 or E8M0 for f32 */
   GMM_TAKES_WIDE_COLUMN_SCALES = 1 << 13, /* any `block_cols` and `split_col` for GMM_WHOLE x 1 */
-  GMM_TAKES_ANY_BLOCK_COLS = 1 << 14,     /* the same for square blocks */
+  GMM_TAKES_ANY_BLOCK_COLS = 1 << 14,     /* the same for other blocks */
 
-  GMM_TAKES_HIDDEN = 1 << 15,       /* an activation's `hidden`, in either pass */
-  GMM_TAKES_UNQUANTIZED_A = 1 << 16 /* `gmm_slot_rows.quantizes` */
+  GMM_TAKES_HIDDEN = 1 << 15,        /* an activation's `hidden`, in either pass */
+  GMM_TAKES_UNQUANTIZED_A = 1 << 16, /* `gmm_slot_rows.quantizes` */
+  GMM_TAKES_EXTRA_K = 1 << 17,       /* `gmm_gemm.extra` */
+
+  /* Beside an `a` that has no scales, a kernel lists blocks of `b` of 32 x 1, or 16 x 1. This lets
+   * 32 be any multiple of that or GMM_WHOLE, and GMM_TAKES_ANY_BLOCK_COLS lets 1 be any width. */
+  GMM_TAKES_ANY_BLOCK_ROWS = 1 << 18
 } gmm_feature;
 
 typedef enum gmm_support { GMM_ONLY_COMPILED, GMM_INTERPRETED, GMM_RUN_ON_HARDWARE } gmm_support;
@@ -78,7 +83,8 @@ typedef enum gmm_schedule {
   GMM_PERSISTENT,   /* resident CTAs take tile after tile */
   GMM_CTA_PER_TILE, /* a decode kernel; each of a tile's `sms_per_tile` CTAs has a part of K */
   GMM_N_LOOP,       /* the same, but a CTA goes on through neighbouring N-tiles */
-  GMM_STREAM_K      /* each SM has an equal share of the tiles, and each warp of their k-blocks */
+  GMM_STREAM_K,     /* each SM has an equal share of the tiles, and each warp of their k-blocks */
+  GMM_ROUND_ROBIN   /* the SMs take whole tiles in turn, from a table as GMM_STREAM_K does */
 } gmm_schedule;
 
 /* What a kernel needs of an operand. Zeros take anything. */
@@ -105,7 +111,8 @@ typedef struct gmm_kernel {
   /* The inputs that it takes: at least one pair. That of GMM_AUX has the tokens' type twice. */
   const gmm_format_pair* formats;
   uint32_t format_count;
-  uint32_t outputs;   /* bit `1 << dtype` for each type that it writes */
+  /* Bit `1 << dtype` for each type that it writes. FP8 gets an f32 scale for each 1 x GMM_BLOCK. */
+  uint32_t outputs;
   uint32_t features;  /* bits of gmm_feature */
   uint32_t is_tuned;  /* whether it is a fast path, and not a fallback */
   uint32_t uses_tf32; /* it then gets only calls that allow TF32 */
@@ -143,7 +150,10 @@ typedef enum gmm_launch_kind {
   GMM_LAUNCH_COMBINE,
   GMM_LAUNCH_ROUTING_GRADIENT,
   GMM_LAUNCH_QUANTIZE,
-  GMM_LAUNCH_INDEX
+  GMM_LAUNCH_INDEX,
+  GMM_LAUNCH_WIDEN,
+  GMM_LAUNCH_CONVERT,
+  GMM_LAUNCH_ADAPTER_IDS
 } gmm_launch_kind;
 
 typedef union gmm_work {
@@ -155,6 +165,9 @@ typedef union gmm_work {
   gmm_routing_gradient routing_gradient;
   gmm_quantize quantize;
   gmm_index index;
+  gmm_widen widen;
+  gmm_convert convert;
+  gmm_adapter_ids adapter_ids;
 } gmm_work;
 
 typedef struct gmm_launch {

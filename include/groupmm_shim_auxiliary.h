@@ -32,7 +32,8 @@ typedef struct gmm_route {
   gmm_matrix ends, row_of_slot, expert_of_row;
 } gmm_route;
 
-/* Fills `routing` for tokens that have one slot each, and are already in their experts' order. */
+/* Fills `routing` for tokens that have one slot each, and are already in their experts' order. With
+ * a `top_k` of 0, it fills only the bounds. */
 typedef struct gmm_route_sorted {
   gmm_routing routing;
   gmm_offsets offsets;
@@ -105,6 +106,34 @@ typedef struct gmm_quantize {
   gmm_matrix to, scales;
   uint32_t* maxima; /* scratch for a scale of the whole */
 } gmm_quantize;
+
+/* Writes what a stack of quantised matrices stands for, in the tokens' type. Any 4-bit elements are
+ * packed along the rows. */
+typedef struct gmm_widen {
+  int32_t groups, rows, cols;
+  gmm_operand from; /* it has no list, layout or alignment */
+  gmm_stack to;
+  const int32_t* bounds; /* if set, it skips each group whose entry here equals the next */
+} gmm_widen;
+
+/* Copies a 4-D tensor. Each side is f32 or has the tokens' type, and one has a last stride of 1. */
+typedef struct gmm_convert {
+  int32_t shape[4];
+  gmm_dtype from_dtype, to_dtype;
+  const void* from;
+  void* to;
+  int64_t from_strides[4], to_strides[4];
+} gmm_convert;
+
+/* Finds each row's factors in a bank of adapters. Both tables have an entry for each slot, which is
+ * negative past the last expert's rows, and for a token that has no adapter. */
+typedef struct gmm_adapter_ids {
+  gmm_routing routing;
+  gmm_typed ids; /* a column of integers with each token's adapter, which may hold anything */
+  int32_t adapters;
+  int32_t* adapter_of_row;
+  int32_t* matrix_of_row; /* adapter * experts + expert */
+} gmm_adapter_ids;
 
 /* Fills a sparse layout's tables from BSR indices, which may hold anything. */
 typedef struct gmm_index {

@@ -22,18 +22,24 @@ typedef enum gmm_dtype {
   GMM_I32,
   GMM_I64,
   GMM_U8,
-  GMM_E8M0
+  GMM_E8M0,
+  /* Two to a byte, the even index in the low nibble. The dimension along which they are packed has
+   * a stride of 1, and every other stride is even. */
+  GMM_E2M1,
+  GMM_U4
 } gmm_dtype;
 
 /* An element stands for (its value - its zero point) * its scale. Those are shared by a block of
- * `block_rows` x `block_cols` elements, and either side may be GMM_WHOLE. */
+ * `block_rows` x `block_cols` elements, and either side may be GMM_WHOLE. Beside an operand that
+ * has no scales, that number is computed in f32 and rounded to the other operand's type. */
 typedef struct gmm_format {
   gmm_dtype element;
   uint32_t has_scales; /* without them, the fields below are 0 */
   gmm_dtype scale;
   uint32_t block_rows, block_cols;
-  uint32_t has_zero_points; /* they have the elements' type */
-  uint32_t split_col;       /* if not 0, the blocks begin anew at this column */
+  uint32_t has_zero_points;      /* of GMM_U4, whose zero point is otherwise 8 */
+  uint32_t split_col, split_row; /* if not 0, the blocks begin anew at this column or row */
+  uint32_t has_global_scales;    /* each scale is first multiplied by one */
 } gmm_format;
 
 /* Row- or column-major: one stride is 1, and the other, the leading dimension, is at least the
@@ -74,7 +80,11 @@ typedef struct gmm_operand {
   gmm_layout layout;        /* shared by all of its non-empty matrices */
   uint32_t alignment_bytes; /* divides every address and every stride that is not 1 */
   /* One for each block of the format. A stride is 0 along a side that is GMM_WHOLE. */
-  gmm_stack scales, zero_points;
+  gmm_stack scales;
+  /* 32-bit words. Each has the zero points of eight neighbouring blocks, from its lowest bits up,
+   * along the side on which a block has length 1. */
+  gmm_stack zero_points;
+  gmm_stack global_scales; /* f32, one for each element: at least one of its strides is 0 */
   /* If set, index i of the ragged dimension is `row_index[i]` in the data and in its scales. It is
    * on the device and valid, and an output's has no row twice. */
   const int32_t* row_index;
@@ -93,6 +103,9 @@ typedef struct gmm_offsets {
   const void* data;
   int64_t stride;
   uint32_t on_device, is_64_bit, are_sizes;
+  /* If set, the groups are a range of a longer list of ragged rows. They have valid, contiguous
+   * 32-bit ends on the device, and the first group begins at the end before `data`. */
+  uint32_t has_start;
 } gmm_offsets;
 
 /* Ragged rows whose groups choose among `adapters` matrices of `b`. */
@@ -124,8 +137,7 @@ typedef struct gmm_slots {
  * weighted sum of its slots in order. A slot whose expert is elsewhere writes and adds nothing. */
 typedef struct gmm_slot_rows {
   gmm_slots slots;
-  gmm_dtype token_dtype; /* it decides how each GEMM's result is rounded */
-  /* Whether `a` lies in memory in that type, to be quantised to its format as gmm_quantize does. */
+  /* Whether `a` lies in memory in the tokens' type, to be quantised as gmm_quantize does. */
   uint32_t quantizes;
 } gmm_slot_rows;
 
@@ -151,7 +163,8 @@ typedef struct gmm_formula {
 } gmm_formula;
 
 /* Forward, it turns `hidden` into activations. Backward, it turns their gradient, which lacks the
- * routing weights, into the weighted activations. Matrices have the tokens' type. */
+ * routing weights, into the weighted activations, unless the `data` of those is null. Matrices have
+ * the tokens' type. */
 typedef struct gmm_activation {
   gmm_formula formula;
   int32_t width;     /* of the activations */
@@ -173,6 +186,9 @@ typedef struct gmm_epilogue {
   uint32_t accumulate;
   uint32_t keep_tail; /* whether rows past the last offset are left alone, or else zeroed */
   const gmm_activation* activation; /* if set, `d` receives what it makes of the result */
+  /* Of a layer's GEMM with slots or an activation: the tokens' type, to which its result is
+   * rounded. */
+  gmm_dtype token_dtype;
 } gmm_epilogue;
 
 /* A sparse layout has a table of block rows, and another for its transpose. Block row `i` of head
@@ -210,6 +226,14 @@ typedef struct gmm_sparsity {
   int64_t a_batch_stride, b_batch_stride, d_batch_stride;
 } gmm_sparsity;
 
+/* A second product of ragged rows, which joins the same accumulators as `k` more of K. Both
+ * operands have the type of `gmm_gemm.a` and are aligned to 16 bytes. `a` is row-major and has no
+ * row index, and `b` is a stack in the layout of `gmm_gemm.b`. */
+typedef struct gmm_extra_k {
+  int32_t k;
+  gmm_operand a, b;
+} gmm_extra_k;
+
 /* For each group, `d` receives the epilogue of a * b. */
 typedef struct gmm_gemm {
   gmm_form form;
@@ -222,6 +246,7 @@ typedef struct gmm_gemm {
   const gmm_segments* segments;
   const gmm_sparsity* sparsity;
   const gmm_slot_rows* slots;
+  const gmm_extra_k* extra;
   /* Further work on the same segments, which differs only in its operands and their n and k. */
   const struct gmm_gemm* next_output;
   /* If not 0, ragged K is summed in splits of at most this length. There is then a group. */

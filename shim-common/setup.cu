@@ -143,7 +143,8 @@ GroupSource Setup::finish_without_tiles() {
   GroupSource source{};
   source.shape = gemm.shape;
   source.offsets = gemm.offsets;
-  source.starts = job_.starts;
+  source.starts =
+      gemm.offsets.has_start ? static_cast<const int*>(gemm.offsets.data) - 1 : job_.starts;
   source.groups = gemm.groups;
   source.ragged_rows = gemm.form == GMM_RAGGED_ROWS;
   source.ragged_k = gemm.form == GMM_RAGGED_K;

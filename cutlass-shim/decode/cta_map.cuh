@@ -24,7 +24,7 @@ struct CtaMap {
   static CtaMap plan(const Job& job, const GroupSource& groups) {
     const gmm_offsets& offsets = groups.offsets;
     const int64_t stride_bytes = offsets.stride * (offsets.is_64_bit ? 8 : 4);
-    if (!groups.ragged_rows || offsets.are_sizes || groups.groups < 1 ||
+    if (!groups.ragged_rows || offsets.are_sizes || groups.starts || groups.groups < 1 ||
         groups.groups > kMostGroups || uint64_t(stride_bytes) > UINT32_MAX) {
       return {};
     }

@@ -37,7 +37,7 @@ __global__ void __launch_bounds__(kThreads)
         differentiate(activation.formula, load_hidden<T>(activation, at.row, place),
                       load<Unweighted<T>>(work.gradient, at.row, at.col, at.count),
                       activation.weight_of_row[at.row]);
-    store(work.activations, at.row, at.col, at.count, weighted);
+    if (work.activations.data) store(work.activations, at.row, at.col, at.count, weighted);
     store(activation.hidden_gradient, at.row, place.cols[0], place.counts[0], gradient.first);
     store(activation.hidden_gradient, at.row, place.cols[1], place.counts[1], gradient.second);
     const float sum = team_sum(partial);
@@ -69,6 +69,10 @@ void launch(const Job& job) {
       return Quantizer<T>::launch(job, work.quantize);
     case GMM_LAUNCH_INDEX:
       return sparse::index_blocks(job, work.index);
+    case GMM_LAUNCH_WIDEN:
+      return Widener<T>::launch(job, work.widen);
+    case GMM_LAUNCH_CONVERT:
+    case GMM_LAUNCH_ADAPTER_IDS:
     case GMM_LAUNCH_GEMM:
       break;
   }
@@ -84,6 +88,7 @@ void preload_all() {
   Permuter<T>::preload();
   sparse::preload_indexing();
   Quantizer<T>::preload();
+  Widener<T>::preload();
 }
 
 template <class T>

@@ -79,4 +79,10 @@ struct Quantizer {
   static void preload();
 };
 
+template <class T>
+struct Widener {
+  static void launch(const Job& job, const gmm_widen& work);
+  static void preload();
+};
+
 }  // namespace groupmm::experts

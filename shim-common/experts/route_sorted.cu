@@ -82,14 +82,16 @@ void upload_bounds(const Job& job, const gmm_route_sorted& sorted) {
 
 void route_sorted(const Job& job, const gmm_route_sorted& sorted) {
   expect_weights(sorted.weights);
-  const auto run = [&](unsigned ctas, unsigned* flag, bool places_tokens) {
-    enqueue(job, route_sorted_kernel, {ctas, kThreads}, Params{sorted, flag, places_tokens});
+  const auto run = [&](unsigned ctas, unsigned* flag, bool places) {
+    enqueue(job, route_sorted_kernel, {ctas, kThreads}, Params{sorted, flag, places});
   };
-  const int tokens = sorted.routing.tokens;
+  const int tokens = slots_of(sorted.routing);
+  const bool places_tokens = sorted.routing.top_k > 0;
   if (!sorted.offsets.on_device) {
     upload_bounds(job, sorted);
+    if (!places_tokens) return;
   } else {
-    run(1, job.bad_offsets_flag(), tokens <= kFewTokens);
+    run(1, job.bad_offsets_flag(), places_tokens && tokens <= kFewTokens);
     if (tokens <= kFewTokens) return;
   }
   run(std::clamp<unsigned>(ceil_div(tokens, kThreads), 1, job.resident_ctas(8)), nullptr, true);

@@ -22,6 +22,8 @@ pub const GMM_I32: gmm_dtype = 5;
 pub const GMM_I64: gmm_dtype = 6;
 pub const GMM_U8: gmm_dtype = 7;
 pub const GMM_E8M0: gmm_dtype = 8;
+pub const GMM_E2M1: gmm_dtype = 9;
+pub const GMM_U4: gmm_dtype = 10;
 pub type gmm_dtype = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -33,6 +35,8 @@ pub struct gmm_format {
     pub block_cols: u32,
     pub has_zero_points: u32,
     pub split_col: u32,
+    pub split_row: u32,
+    pub has_global_scales: u32,
 }
 impl Default for gmm_format {
     fn default() -> Self {
@@ -122,6 +126,7 @@ pub struct gmm_operand {
     pub alignment_bytes: u32,
     pub scales: gmm_stack,
     pub zero_points: gmm_stack,
+    pub global_scales: gmm_stack,
     pub row_index: *const i32,
 }
 impl Default for gmm_operand {
@@ -153,6 +158,7 @@ pub struct gmm_offsets {
     pub on_device: u32,
     pub is_64_bit: u32,
     pub are_sizes: u32,
+    pub has_start: u32,
 }
 impl Default for gmm_offsets {
     fn default() -> Self {
@@ -208,7 +214,6 @@ impl Default for gmm_slots {
 #[derive(Debug, Copy, Clone)]
 pub struct gmm_slot_rows {
     pub slots: gmm_slots,
-    pub token_dtype: gmm_dtype,
     pub quantizes: u32,
 }
 impl Default for gmm_slot_rows {
@@ -281,6 +286,7 @@ pub struct gmm_epilogue {
     pub accumulate: u32,
     pub keep_tail: u32,
     pub activation: *const gmm_activation,
+    pub token_dtype: gmm_dtype,
 }
 impl Default for gmm_epilogue {
     fn default() -> Self {
@@ -351,6 +357,22 @@ impl Default for gmm_sparsity {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+pub struct gmm_extra_k {
+    pub k: i32,
+    pub a: gmm_operand,
+    pub b: gmm_operand,
+}
+impl Default for gmm_extra_k {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
 pub struct gmm_gemm {
     pub form: gmm_form,
     pub groups: u32,
@@ -364,6 +386,7 @@ pub struct gmm_gemm {
     pub segments: *const gmm_segments,
     pub sparsity: *const gmm_sparsity,
     pub slots: *const gmm_slot_rows,
+    pub extra: *const gmm_extra_k,
     pub next_output: *const gmm_gemm,
     pub split_k: u32,
     pub hot_splits: u32,
@@ -540,6 +563,63 @@ impl Default for gmm_quantize {
 }
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+pub struct gmm_widen {
+    pub groups: i32,
+    pub rows: i32,
+    pub cols: i32,
+    pub from: gmm_operand,
+    pub to: gmm_stack,
+    pub bounds: *const i32,
+}
+impl Default for gmm_widen {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct gmm_convert {
+    pub shape: [i32; 4usize],
+    pub from_dtype: gmm_dtype,
+    pub to_dtype: gmm_dtype,
+    pub from: *const ::std::os::raw::c_void,
+    pub to: *mut ::std::os::raw::c_void,
+    pub from_strides: [i64; 4usize],
+    pub to_strides: [i64; 4usize],
+}
+impl Default for gmm_convert {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct gmm_adapter_ids {
+    pub routing: gmm_routing,
+    pub ids: gmm_typed,
+    pub adapters: i32,
+    pub adapter_of_row: *mut i32,
+    pub matrix_of_row: *mut i32,
+}
+impl Default for gmm_adapter_ids {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
 pub struct gmm_index {
     pub grid: gmm_grid,
     pub row_starts: gmm_table,
@@ -620,6 +700,8 @@ pub const GMM_TAKES_WIDE_COLUMN_SCALES: gmm_feature = 8192;
 pub const GMM_TAKES_ANY_BLOCK_COLS: gmm_feature = 16384;
 pub const GMM_TAKES_HIDDEN: gmm_feature = 32768;
 pub const GMM_TAKES_UNQUANTIZED_A: gmm_feature = 65536;
+pub const GMM_TAKES_EXTRA_K: gmm_feature = 131072;
+pub const GMM_TAKES_ANY_BLOCK_ROWS: gmm_feature = 262144;
 pub type gmm_feature = ::std::os::raw::c_uint;
 pub const GMM_ONLY_COMPILED: gmm_support = 0;
 pub const GMM_INTERPRETED: gmm_support = 1;
@@ -629,6 +711,7 @@ pub const GMM_PERSISTENT: gmm_schedule = 0;
 pub const GMM_CTA_PER_TILE: gmm_schedule = 1;
 pub const GMM_N_LOOP: gmm_schedule = 2;
 pub const GMM_STREAM_K: gmm_schedule = 3;
+pub const GMM_ROUND_ROBIN: gmm_schedule = 4;
 pub type gmm_schedule = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -725,6 +808,9 @@ pub const GMM_LAUNCH_COMBINE: gmm_launch_kind = 5;
 pub const GMM_LAUNCH_ROUTING_GRADIENT: gmm_launch_kind = 6;
 pub const GMM_LAUNCH_QUANTIZE: gmm_launch_kind = 7;
 pub const GMM_LAUNCH_INDEX: gmm_launch_kind = 8;
+pub const GMM_LAUNCH_WIDEN: gmm_launch_kind = 9;
+pub const GMM_LAUNCH_CONVERT: gmm_launch_kind = 10;
+pub const GMM_LAUNCH_ADAPTER_IDS: gmm_launch_kind = 11;
 pub type gmm_launch_kind = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Copy, Clone)]
@@ -737,6 +823,9 @@ pub union gmm_work {
     pub routing_gradient: gmm_routing_gradient,
     pub quantize: gmm_quantize,
     pub index: gmm_index,
+    pub widen: gmm_widen,
+    pub convert: gmm_convert,
+    pub adapter_ids: gmm_adapter_ids,
 }
 impl Default for gmm_work {
     fn default() -> Self {

@@ -100,15 +100,7 @@ impl Array {
         let bytes: Vec<u8> = match self.dtype {
             DType::I64 => all.into_iter().flat_map(i64::to_ne_bytes).collect(),
             DType::I32 => all.into_iter().flat_map(|value| (value as i32).to_ne_bytes()).collect(),
-            DType::Bf16
-            | DType::F16
-            | DType::F32
-            | DType::E4m3
-            | DType::E4m3Fnuz
-            | DType::U8
-            | DType::E8m0 => {
-                unreachable!("an index is i32 or i64")
-            }
+            other => unreachable!("no index is {other}"),
         };
         stream.write(&mut self.buffer, 0, &bytes)
     }

@@ -33,9 +33,7 @@ impl Expected {
             DType::Bf16 => half::bf16::from_f32(value as f32).to_f32(),
             DType::F16 => half::f16::from_f32(value as f32).to_f32(),
             DType::F32 => value as f32,
-            DType::E4m3 | DType::E4m3Fnuz | DType::I32 | DType::I64 | DType::U8 | DType::E8m0 => {
-                unreachable!("a GEMM's output is bf16, f16 or f32")
-            }
+            other => unreachable!("no GEMM's output is {other}"),
         };
         (round(self.value - self.slack)..=round(self.value + self.slack)).contains(&found)
     }

@@ -7,7 +7,8 @@
 
 use std::fmt;
 
-use super::{ActivationArgs, DType, Format, Indexing, Matrix, Offsets, Quantized, Scratch, Typed};
+use super::{ActivationArgs, DType, Format, Indexing, Matrix, Offsets, Quantized, Scratch};
+use super::{Typed, Widen};
 
 /// The sort gives each CTA a part of the slots. One CTA then sums a count for each part and expert,
 /// so there are no more parts than these, nor more counts than those or than slots.
@@ -131,7 +132,8 @@ impl Route {
     }
 }
 
-/// Fills `routing` for tokens that have one slot each, and are already in their experts' order.
+/// Fills `routing` for tokens that have one slot each, and are already in their experts' order. With a
+/// `top_k` of 0, it fills only the bounds.
 #[derive(Debug, Clone)]
 pub(crate) struct RouteSorted {
     pub routing: Routing,
@@ -243,6 +245,7 @@ pub(crate) enum AuxKind {
     RoutingGradient(RoutingGradient),
     Quantize(Quantize),
     Index(Indexing),
+    Widen(Widen),
 }
 
 #[derive(Debug, Clone)]
@@ -266,6 +269,7 @@ impl fmt::Display for Aux {
             AuxKind::RoutingGradient(given) => ("the routing weights' gradient from", given.cols),
             AuxKind::Quantize(given) => ("quantising", given.cols),
             AuxKind::Index(index) => return write!(f, "indexing {} blocks", index.grid.blocks),
+            AuxKind::Widen(widen) => return write!(f, "{widen} to {}", self.dtype),
         };
         write!(f, "{work} rows of {cols}, {}", self.dtype)
     }

@@ -4,7 +4,7 @@ use std::fmt;
 
 use half::{bf16, f16};
 
-use super::{E4m3, E4m3Fnuz, E8m0};
+use super::{E2m1, E4m3, E4m3Fnuz, E8m0, U4};
 
 /// Evaluates `body` with `T` as the Rust type of `dtype`, which is a [`Number`]. It has no default
 /// arm, so a new type cannot be read as another.
@@ -12,7 +12,7 @@ macro_rules! with_element {
     ($dtype:expr, |$T:ident| $body:expr) => {
         $crate::ir::with_element!($dtype, $T, $body; Bf16 half::bf16, F16 half::f16, F32 f32,
             E4m3 $crate::ir::E4m3, E4m3Fnuz $crate::ir::E4m3Fnuz, I32 i32, I64 i64, U8 u8,
-            E8m0 $crate::ir::E8m0)
+            E8m0 $crate::ir::E8m0, E2m1 $crate::ir::E2m1, U4 $crate::ir::U4)
     };
     ($dtype:expr, $T:ident, $body:expr; $($variant:ident $element:ty),+) => {
         match $dtype {$(
@@ -47,6 +47,10 @@ pub enum DType {
     U8,
     /// A power of two, for scales.
     E8m0,
+    /// OCP's FP4. No tensor has it: quantised weights hold two in a byte.
+    E2m1,
+    /// An unsigned integer of 4 bits, which is held likewise.
+    U4,
 }
 
 impl DType {
@@ -56,6 +60,7 @@ impl DType {
 
     pub(crate) const fn bits(self) -> usize {
         match self {
+            Self::E2m1 | Self::U4 => 4,
             Self::U8 | Self::E4m3 | Self::E4m3Fnuz | Self::E8m0 => 8,
             Self::Bf16 | Self::F16 => 16,
             Self::F32 | Self::I32 => 32,
@@ -63,7 +68,12 @@ impl DType {
         }
     }
 
-    /// The size of one element.
+    /// Whether a byte holds several.
+    pub(crate) const fn is_packed(self) -> bool {
+        self.bits() < 8
+    }
+
+    /// The size of one element, rounded up.
     pub const fn bytes(self) -> usize {
         self.bytes_of(1)
     }
@@ -83,7 +93,7 @@ impl DType {
             Self::F16 => &[Self::F16, Self::F32],
             Self::F32 => &[Self::F32],
             Self::E4m3 | Self::E4m3Fnuz => &Self::FLOATS,
-            Self::I32 | Self::I64 | Self::U8 | Self::E8m0 => &[],
+            Self::I32 | Self::I64 | Self::U8 | Self::E8m0 | Self::E2m1 | Self::U4 => &[],
         }
     }
 
@@ -99,10 +109,12 @@ impl DType {
 
     /// The bytes of `values`, rounded to this type.
     pub(crate) fn encode(self, values: &[f32]) -> Vec<u8> {
-        with_element!(self, |T| {
+        let bytes = with_element!(self, |T| {
             let rounded = Vec::from_iter(values.iter().map(|&value| T::downcast(value)));
-            bytemuck::cast_slice(&rounded).to_vec()
-        })
+            bytemuck::cast_slice::<T, u8>(&rounded).to_vec()
+        });
+        let join = |pair: &[u8]| pair[0] | pair.get(1).unwrap_or(&0) << 4;
+        if self.is_packed() { bytes.chunks(2).map(join).collect() } else { bytes }
     }
 
     /// The value of the element that `bytes` begins with.
@@ -124,6 +136,8 @@ impl fmt::Display for DType {
             Self::I64 => "i64",
             Self::U8 => "u8",
             Self::E8m0 => "e8m0",
+            Self::E2m1 => "e2m1",
+            Self::U4 => "u4",
         })
     }
 }
@@ -171,6 +185,8 @@ elements! {
     E4m3 => E4m3, E4m3::to_f32, E4m3::from_f32;
     E4m3Fnuz => E4m3Fnuz, E4m3Fnuz::to_f32, E4m3Fnuz::from_f32;
     E8m0 => E8m0, E8m0::to_f32, E8m0::from_f32;
+    E2m1 => E2m1, E2m1::to_f32, E2m1::from_f32;
+    U4 => U4, U4::to_f32, U4::from_f32;
     i32 => I32, |x| x as f32, |x: f32| x.round_ties_even() as i32;
     i64 => I64, |x| x as f32, |x: f32| x.round_ties_even() as i64;
     u8 => U8, f32::from, |x: f32| x.round_ties_even() as u8;

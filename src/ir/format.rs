@@ -19,10 +19,14 @@ pub(crate) struct ScaleFormat {
     pub dtype: DType,
     /// The rows and columns that share a scale. Either may be [`WHOLE`].
     pub block: [usize; 2],
-    /// Whether each block also has a zero point, of the elements' type.
+    /// Whether each block of U4 also has a zero point, which is otherwise 8.
     pub has_zero_points: bool,
     /// If not 0, the blocks begin anew at this column, which their width does not divide.
     pub split_col: usize,
+    /// The same for the rows.
+    pub split_row: usize,
+    /// Whether each scale is first multiplied by an f32 for the matrix, its row or its column.
+    pub has_global_scales: bool,
 }
 
 /// One matrix, and the scales that give its elements their values.
@@ -47,7 +51,11 @@ impl Format {
 
     /// What a kernel lists for operands in these formats, and the features that it needs besides.
     pub fn listed([a, b]: [Self; 2]) -> ([Self; 2], Features) {
-        let Some((of_a, of_b)) = a.scales.zip(b.scales) else { return ([a, b], Features::empty()) };
+        let Some(of_b) = b.scales else { return ([a, b], Features::empty()) };
+        let Some(of_a) = a.scales else {
+            let (listed, features) = of_b.listed_alone();
+            return ([a, Self { scales: Some(listed), ..b }], features);
+        };
         let block = match of_b.block {
             [WHOLE, _] if of_a.block[0] == 1 => [WHOLE, 1],
             [depth, _] => [depth; 2],
@@ -66,16 +74,48 @@ impl ScaleFormat {
     /// The sides of the square blocks that FP8 weights may have.
     pub const SIDES: [usize; 3] = [BLOCK, 64, 32];
 
+    /// It divides the K of a block of weights in every format but NVFP4.
+    pub const LISTED_DEPTH: usize = 32;
+
     /// Of f32 scales alone.
     pub const fn new(block: [usize; 2]) -> Self {
-        Self { dtype: DType::F32, block, has_zero_points: false, split_col: 0 }
+        let (has_zero_points, has_global_scales) = (false, false);
+        Self {
+            dtype: DType::F32,
+            block,
+            has_zero_points,
+            split_col: 0,
+            split_row: 0,
+            has_global_scales,
+        }
+    }
+
+    /// As [`Format::listed`], for weights beside an operand that has no scales.
+    fn listed_alone(self) -> (Self, Features) {
+        let [depth, width] = self.block;
+        let listed = if depth == WHOLE || depth % Self::LISTED_DEPTH == 0 {
+            Self::LISTED_DEPTH
+        } else {
+            depth
+        };
+        let mut features = Features::empty();
+        features.set(Features::ANY_BLOCK_ROWS, depth != listed);
+        features.set(Features::ANY_BLOCK_COLS, width != 1);
+        (Self { block: [listed, 1], split_col: 0, ..self }, features)
+    }
+
+    #[must_use]
+    pub fn transposed(self) -> Self {
+        let Self { block: [height, width], split_col: split_row, split_row: split_col, .. } = self;
+        Self { block: [width, height], split_col, split_row, ..self }
     }
 
     /// The row and the column of an element's scale.
     pub fn place(self, [row, col]: [usize; 2]) -> [usize; 2] {
-        let [height, width] = self.block;
-        let after = col.checked_sub(self.split_col);
-        [row / height, after.map_or(col / width, |by| self.split_col.div_ceil(width) + by / width)]
+        let along = |index: usize, side: usize, split: usize| {
+            index.checked_sub(split).map_or(index / side, |by| split.div_ceil(side) + by / side)
+        };
+        [along(row, self.block[0], self.split_row), along(col, self.block[1], self.split_col)]
     }
 
     /// How many rows and columns of scales a matrix has.

@@ -46,7 +46,10 @@ pub(crate) enum Offsets {
     /// Valid ends.
     Host(Arc<Vec<i32>>),
     /// Valid ends of type i32, which an earlier step leaves at this offset in the workspace.
+    /// They follow a 0.
     Scratch(usize),
+    /// The same for a later range of ragged rows' groups, so they follow the first one's start.
+    Range(usize),
     /// Anything at all. The stride counts elements.
     Device {
         address: usize,
@@ -97,11 +100,20 @@ pub(crate) struct Epilogue {
     pub keep_tail: bool,
     /// If set, `d` receives what it makes of the result.
     pub activation: Option<ActivationArgs>,
+    /// Of a layer's GEMM with slots or an activation: the tokens' type, to which its result is rounded.
+    pub token_dtype: Option<DType>,
 }
 
 impl Default for Epilogue {
     fn default() -> Self {
-        Self { alpha: 1.0, bias: None, accumulate: false, keep_tail: false, activation: None }
+        Self {
+            alpha: 1.0,
+            bias: None,
+            accumulate: false,
+            keep_tail: false,
+            activation: None,
+            token_dtype: None,
+        }
     }
 }
 
@@ -111,9 +123,7 @@ impl Default for Epilogue {
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct SlotRows {
     pub slots: Slots,
-    /// It decides how the result is rounded.
-    pub token_dtype: DType,
-    /// Whether `a` lies in memory in that type, and the kernel quantises it to its format.
+    /// Whether `a` lies in memory in the tokens' type, and the kernel quantises it to its format.
     pub quantizes: bool,
 }
 
@@ -204,7 +214,8 @@ impl Gemm {
     pub fn with_row_major_output(mut self) -> Self {
         let is_symmetric = self.operation() == Operation::Gemm
             && self.geometry.form != Form::RaggedRows
-            && self.epilogue.bias.is_none();
+            && self.epilogue.bias.is_none()
+            && !self.has_quantized_weights();
         if !is_symmetric || self.d.layout != Layout::ColumnMajor {
             return self;
         }
@@ -232,6 +243,11 @@ impl Gemm {
     /// Whether it does the work of an auxiliary kernel too, so that a layer can do without it.
     pub fn is_fused(&self) -> bool {
         self.epilogue.activation.is_some() || self.slots.is_some() || self.gathers()
+    }
+
+    /// Whether only `b` has scales.
+    pub fn has_quantized_weights(&self) -> bool {
+        self.a.format.scales.is_none() && self.b.format.scales.is_some()
     }
 
     pub fn gathers(&self) -> bool {

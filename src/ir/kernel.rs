@@ -106,12 +106,16 @@ bitflags::bitflags! {
         const NARROW_SCALES = 1 << 12;
         /// Scales of `b` for several columns each, where it lists one for each column.
         const WIDE_COLUMN_SCALES = 1 << 13;
-        /// Blocks of `b` of any width and with any `split_col`, where it lists square ones.
+        /// Blocks of `b` of any width and with any `split_col`, where it lists others.
         const ANY_BLOCK_COLS = 1 << 14;
         /// An activation's `hidden`, in either pass.
         const HIDDEN = 1 << 15;
         /// It quantises the `a` of a slot GEMM itself.
         const UNQUANTIZED_A = 1 << 16;
+        /// A second product, which joins the same accumulators.
+        const EXTRA_K = 1 << 17;
+        /// Beside an unscaled `a`, blocks of `b` that cover all of K or any multiple of the 32 that it lists.
+        const ANY_BLOCK_ROWS = 1 << 18;
     }
 }
 
@@ -160,6 +164,8 @@ pub(crate) enum Schedule {
     },
     /// Each SM has an equal share of the tiles, and each of its warps of their k-blocks.
     StreamK,
+    /// The SMs take whole tiles in turn.
+    RoundRobin,
 }
 
 /// One kernel, as built for one architecture.
@@ -223,7 +229,7 @@ impl Kernel {
     }
 
     pub(crate) fn is_for_decode(&self) -> bool {
-        matches!(self.schedule, Schedule::Decode { .. } | Schedule::StreamK)
+        matches!(self.schedule, Schedule::Decode { .. } | Schedule::StreamK | Schedule::RoundRobin)
     }
 
     /// Whether it takes the kinds of call that `other` does, if only in some layouts.

@@ -10,10 +10,12 @@ mod fp8;
 mod gemm;
 mod kernel;
 mod operand;
+mod packed;
 mod scratch;
 mod segments;
 mod sparse;
 pub(crate) mod supported;
+mod widening;
 
 pub(crate) use activation::{ActivationArgs, Backward, Formula, Function, Gating};
 pub(crate) use auxiliary::{Aux, AuxKind, Permutation, Permute, Quantize, Route, RouteSorted};
@@ -28,10 +30,12 @@ pub(crate) use gemm::{Epilogue, Form, Gemm, Geometry, Hints, Offsets, Operation,
 pub use kernel::{BackendKind, Kernel, Support};
 pub(crate) use kernel::{DeviceInfo, Features, OperandRule, Schedule};
 pub(crate) use operand::{Extent, Layout, Matrix, Operand, Placement, Stack, Typed};
+pub(crate) use packed::{E2m1, U4};
 pub(crate) use scratch::{Axes, Axis, DenseCopy, Scratch, dense_strides};
 pub use segments::RankDim;
 pub(crate) use segments::{Adapters, Segment, Table};
 pub(crate) use sparse::{BlockRows, Grid, Indexing, Sparsity};
+pub(crate) use widening::Widen;
 
 /// The most groups in one call.
 pub const MAX_GROUPS: usize = 1 << 20;

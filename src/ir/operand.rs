@@ -1,5 +1,6 @@
 //! Operands as 2-D matrices, and what a kernel needs to know of their strides.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::{DType, Format, ScaleFormat, Table};
@@ -68,8 +69,15 @@ impl Stack {
         Matrix { address, ..self.first }
     }
 
-    fn transposed(self) -> Self {
+    #[must_use]
+    pub fn transposed(self) -> Self {
         Self { first: self.first.transposed(), ..self }
+    }
+
+    /// Without so many of its first matrices.
+    #[must_use]
+    pub fn skip(self, groups: usize, dtype: DType) -> Self {
+        Self { first: self.get(groups, dtype), ..self }
     }
 }
 
@@ -128,7 +136,10 @@ pub(crate) struct Operand {
     pub placement: Placement,
     /// One for each block, if the format has them. A stride is 0 along a side that is whole.
     pub scales: Stack,
+    /// i32, each with those of eight neighbouring blocks, along the side on which a block has length 1.
     pub zero_points: Stack,
+    /// f32, one for each element: at least one of its strides is 0.
+    pub global_scales: Stack,
     /// The offset in the workspace of an i32 for each index of the ragged dimension: its place in the
     /// data and in the scales. So A is gathered, or with ragged K one of A and B, or D is scattered. No
     /// two rows of D have the same.
@@ -166,6 +177,7 @@ impl Operand {
             placement: placement.into(),
             scales: Stack::default(),
             zero_points: Stack::default(),
+            global_scales: Stack::default(),
             row_index: None,
             layout: Layout::Strided,
             alignment_bytes: 1,
@@ -186,21 +198,40 @@ impl Operand {
     /// Its scales are transposed with it.
     #[must_use]
     pub fn transposed(mut self) -> Self {
-        assert!(self.format.scales.is_none_or(|it| it.split_col == 0), "a split is for columns");
         match &mut self.placement {
             Placement::Stack(Stack { first, .. }) | Placement::Pointers { first, .. } => {
                 *first = first.transposed();
             }
             Placement::List(list) => list.is_transposed ^= true,
         }
-        self.format.scales.iter_mut().for_each(|format| format.block.reverse());
-        (self.scales, self.zero_points) = (self.scales.transposed(), self.zero_points.transposed());
+        self.format.scales = self.format.scales.map(ScaleFormat::transposed);
+        for stack in [&mut self.scales, &mut self.zero_points, &mut self.global_scales] {
+            *stack = stack.transposed();
+        }
         self.layout = match self.layout {
             Layout::RowMajor => Layout::ColumnMajor,
             Layout::ColumnMajor => Layout::RowMajor,
             Layout::Strided => Layout::Strided,
         };
         self
+    }
+
+    /// Those of its groups, numbered from 0. What [`classify`](Self::classify) found holds for them.
+    #[must_use]
+    pub fn of_groups(&self, groups: Range<usize>) -> Self {
+        let first = groups.start;
+        let placement = match &self.placement {
+            Placement::Stack(stack) => Placement::Stack(stack.skip(first, self.dtype())),
+            Placement::List(list) => Vec::from_iter(groups.map(|group| list.get(group))).into(),
+            Placement::Pointers { .. } => unreachable!("segments have no range of groups"),
+        };
+        Self {
+            placement,
+            scales: self.scales.skip(first, self.format.scales.map_or(DType::F32, |it| it.dtype)),
+            zero_points: self.zero_points.skip(first, DType::I32),
+            global_scales: self.global_scales.skip(first, DType::F32),
+            ..*self
+        }
     }
 
     /// Finds its layout and alignment. `extent` gives a group's rows and columns, and

@@ -1,10 +1,12 @@
 //! Gives each step its kernel: the forced one, or the best that passes its self-test.
 
-use super::Step;
+use std::sync::Arc;
+
+use super::{Step, Steps};
 use crate::backend::Queue;
 use crate::device::Device;
 use crate::error::{Error, Result, refuse};
-use crate::ir::{Aux, Gemm, Kernel, Operation, Work};
+use crate::ir::{Aux, Gemm, Kernel, Operation, Scratch, Work};
 use crate::options::Options;
 use crate::select::{self, Refusal};
 use crate::settings;
@@ -37,6 +39,11 @@ fn best_kernel(device: Device, gemm: &Gemm, fits: impl Fn(usize) -> bool) -> Res
     trusted_kernel(device, gemm, fits)?.ok_or_else(|| {
         Error::Unavailable(format!("each kernel for {gemm}, on {device} failed its self-test"))
     })
+}
+
+/// A slot GEMM has no table of the experts that have rows.
+fn may_widen(gemm: &Gemm) -> bool {
+    gemm.has_quantized_weights() && gemm.slots.is_none()
 }
 
 impl Chooser {
@@ -83,6 +90,16 @@ impl Chooser {
     /// The cycles of the kernel that the GEMM would get, if any serves it. Where a layer may fuse its
     /// steps or not, a forced kernel of either kind rules out the other.
     pub fn estimate(&self, gemm: &Gemm) -> Result<Option<f64>> {
+        let direct = self.estimate_as_it_is(gemm)?;
+        if !may_widen(gemm) {
+            return Ok(direct);
+        }
+        let widening = select::widen_cycles(gemm, self.device.info());
+        let widened = self.estimate_as_it_is(&gemm.widened(0))?.map(|cycles| cycles + widening);
+        Ok(direct.into_iter().chain(widened).min_by(f64::total_cmp))
+    }
+
+    fn estimate_as_it_is(&self, gemm: &Gemm) -> Result<Option<f64>> {
         let device = self.device;
         let cycles = |kernel| select::estimate(kernel, gemm, device.info()).ok();
         Ok(match self.named_kernel()?.map(|(_, kernel, _)| (kernel.operation, kernel)) {
@@ -97,6 +114,26 @@ impl Chooser {
         })
     }
 
+    /// Whether its weights are widened: a forced kernel lacks their type, or none that takes them is as fast.
+    fn widens(&self, gemm: &Gemm) -> Result<bool> {
+        if !may_widen(gemm) || gemm.reads_no_weights() {
+            return Ok(may_widen(gemm));
+        }
+        let (device, info) = (self.device, self.device.info());
+        match self.named_kernel()?.map(|(_, kernel, _)| select::estimate(kernel, gemm, info)) {
+            None | Some(Err(Refusal::Operation)) => {}
+            Some(forced) => return Ok(matches!(forced, Err(Refusal::Input(_)))),
+        }
+        let widened = gemm.widened(0);
+        let plain = device.kernels().filter_map(|it| select::estimate(it, &widened, info).ok());
+        let rival = plain.fold(f64::INFINITY, f64::min) + select::widen_cycles(gemm, info);
+        let is_as_fast = |index: usize| {
+            select::estimate(&device.backend().kernels()[index], gemm, info)
+                .is_ok_and(|it| it <= rival)
+        };
+        Ok(trusted_kernel(device, gemm, is_as_fast)?.is_none())
+    }
+
     fn aux_kernel(&self, aux: &Aux) -> Result<usize> {
         let (device, wanted) = (self.device, (Operation::Aux, aux.dtype));
         match device.indexed_kernels().find(|(_, it)| (it.operation, it.input) == wanted) {
@@ -108,7 +145,13 @@ impl Chooser {
     }
 
     pub(super) fn step(&self, mut work: Work) -> Result<Step> {
-        let device = self.device;
+        let (device, mut quantized) = (self.device, None);
+        if let Work::Gemm(gemm) = &mut work
+            && self.widens(gemm)?
+        {
+            let widened = gemm.widened(0);
+            quantized = Some(Arc::new(std::mem::replace(gemm, widened)));
+        }
         let (kernel, is_forced) = match &mut work {
             Work::Aux(aux) => (self.aux_kernel(aux)?, false),
             Work::Gemm(gemm) => {
@@ -119,7 +162,7 @@ impl Chooser {
                 (index, forced.is_some())
             }
         };
-        let step = Step { work, kernel, is_forced };
+        let step = Step { work, kernel, is_forced, quantized };
         settings::log(|| {
             if tracing::enabled!(tracing::Level::INFO) {
                 match step.explain(device) {
@@ -129,6 +172,35 @@ impl Chooser {
             }
         });
         Ok(step)
+    }
+
+    /// Gives the steps that have widened weights their ranges of groups, and the widening before each.
+    /// They share the scratch that this adds, which stays within any `room` if one matrix does.
+    pub(super) fn add_widening(
+        &self,
+        steps: Steps,
+        scratch: &mut Scratch,
+        room: Option<usize>,
+    ) -> Result<Steps> {
+        let (start, mut end, mut all) = (scratch.bytes, scratch.bytes, Steps::new());
+        for step in steps {
+            let Some(gemm) = &step.quantized else {
+                all.push(step);
+                continue;
+            };
+            scratch.bytes = start;
+            let at_once = select::groups_to_widen(gemm, self.device.info(), room);
+            for work in gemm.with_widening(scratch, at_once) {
+                // One kernel serves all ranges, so that their length changes no bit.
+                all.push(match work {
+                    Work::Gemm(_) => Step { work, quantized: step.quantized.clone(), ..step },
+                    Work::Aux(_) => self.step(work)?,
+                });
+            }
+            end = end.max(scratch.bytes);
+        }
+        scratch.bytes = end;
+        Ok(all)
     }
 }
 

@@ -4,7 +4,7 @@ use std::fmt;
 
 use super::Step;
 use crate::device::Device;
-use crate::ir::{Kernel, SplitK, Work};
+use crate::ir::{Gemm, Kernel, SplitK, Work};
 use crate::select::{self, Refusal};
 
 const ONLY_KERNEL: &str = "the only kernel for such work";
@@ -34,6 +34,24 @@ impl fmt::Display for Explanation {
     }
 }
 
+/// If the kernel is for such work: itself, why it lost to so many cycles, and any refusal.
+fn rival(
+    device: Device,
+    (index, kernel): (usize, &'static Kernel),
+    gemm: &Gemm,
+    best_cycles: f64,
+) -> Option<(&'static Kernel, String, Option<Refusal>)> {
+    let disabled = device.has_disabled(index).then_some(Refusal::FailedSelfTest);
+    match select::estimate(kernel, gemm, device.info()).and_then(|c| disabled.map_or(Ok(c), Err)) {
+        Err(refusal) if refusal.is_unrelated() => None,
+        Err(refusal) => Some((kernel, refusal.to_string(), Some(refusal))),
+        Ok(cycles) => {
+            let ratio = (cycles + 1.0) / (best_cycles + 1.0);
+            Some((kernel, format!("estimated to take {ratio:.2}x the time"), None))
+        }
+    }
+}
+
 impl Step {
     pub(super) fn explain(&self, device: Device) -> Explanation {
         let (kernel, mut passed_over) = (&device.backend().kernels()[self.kernel], Vec::new());
@@ -46,21 +64,10 @@ impl Step {
         };
         let own_cycles = select::estimate(kernel, gemm, device.info()).unwrap_or_default();
         let mut obstacles = Vec::new();
-        for (index, other) in device.indexed_kernels().filter(|(index, _)| *index != self.kernel) {
-            let disabled = device.has_disabled(index).then_some(Refusal::FailedSelfTest);
-            match select::estimate(other, gemm, device.info())
-                .and_then(|c| disabled.map_or(Ok(c), Err))
-            {
-                Err(refusal) if refusal.is_unrelated() => {}
-                Err(refusal) => {
-                    obstacles.extend((other.is_tuned && !kernel.is_tuned).then_some(refusal));
-                    passed_over.push((other, refusal.to_string()));
-                }
-                Ok(cycles) => {
-                    let ratio = (cycles + 1.0) / (own_cycles + 1.0);
-                    passed_over.push((other, format!("estimated to take {ratio:.2}x the time")));
-                }
-            }
+        let others = device.indexed_kernels().filter(|(index, _)| *index != self.kernel);
+        for (other, why, refusal) in others.filter_map(|it| rival(device, it, gemm, own_cycles)) {
+            obstacles.extend(refusal.filter(|_| other.is_tuned && !kernel.is_tuned));
+            passed_over.push((other, why));
         }
         let obstacle = obstacles.into_iter().min_by_key(|refusal| refusal.distance_to_fix());
         let mut reason = match obstacle {
@@ -72,6 +79,15 @@ impl Step {
         if kernel.upcasts {
             let (narrow, wide) = (gemm.b.dtype(), if device.is_cpu() { "f32" } else { "16 bits" });
             reason += &format!("; it uses no {narrow} units, but upcasts {narrow} to {wide}");
+        }
+        if let Some(quantized) = &self.quantized {
+            let [narrow, wide] = [quantized, gemm].map(|it| it.b.dtype());
+            reason += &format!("; the {narrow} weights are first widened to {wide}");
+            let plain = select::estimate(kernel, &quantized.widened(0), device.info());
+            let cycles = plain.unwrap_or_default() + select::widen_cycles(quantized, device.info());
+            let direct =
+                device.indexed_kernels().filter_map(|it| rival(device, it, quantized, cycles));
+            passed_over.extend(direct.map(|(other, why, _)| (other, why)));
         }
         reason += &match gemm.split_k {
             Some(SplitK::All { k }) => format!("; it uses split-K, with splits of at most {k}"),

@@ -5,6 +5,7 @@ mod choice;
 mod explain;
 
 use std::marker::PhantomData;
+use std::sync::Arc;
 
 use smallvec::SmallVec;
 
@@ -13,7 +14,7 @@ pub use self::explain::Explanation;
 use crate::backend::{Launch, Queue};
 use crate::device::Device;
 use crate::error::Result;
-use crate::ir::{DenseCopy, Kernel, Scratch, WORKSPACE_ALIGNMENT, Work};
+use crate::ir::{DenseCopy, Gemm, Kernel, Scratch, WORKSPACE_ALIGNMENT, Work};
 use crate::settings;
 use crate::stream::Stream;
 use crate::tensor::TensorMut;
@@ -23,11 +24,15 @@ use crate::tensor::TensorMut;
 pub struct Plan<'a> {
     device: Device,
     /// At least one.
-    steps: SmallVec<[Step; 1]>,
+    steps: Steps,
     scratch: Scratch,
     workspace_bytes: usize,
+    /// The part of that which widening takes.
+    pub(crate) widening_bytes: usize,
     tensors: PhantomData<TensorMut<'a>>,
 }
+
+type Steps = SmallVec<[Step; 1]>;
 
 /// One kernel's work.
 #[derive(Debug)]
@@ -36,6 +41,8 @@ struct Step {
     /// Its place in the backend's list.
     kernel: usize,
     is_forced: bool,
+    /// If its weights have been widened, the GEMM that it is a part of.
+    quantized: Option<Arc<Gemm>>,
 }
 
 impl Step {
@@ -51,12 +58,20 @@ impl Plan<'_> {
         scratch: Scratch,
     ) -> Result<Self> {
         let (device, steps, tensors) = (chooser.device, SmallVec::new(), PhantomData);
-        let mut plan = Self { device, steps, scratch, workspace_bytes: 0, tensors };
+        let mut plan =
+            Self { device, steps, scratch, workspace_bytes: 0, widening_bytes: 0, tensors };
         let mut own = 0;
         for work in works {
             let step = chooser.step(work)?;
             own = own.max(step.workspace_bytes(device, step.kernel)?);
             plan.steps.push(step);
+        }
+        if plan.steps.iter().any(|step| step.quantized.is_some()) {
+            let Self { steps, scratch, widening_bytes, .. } = &mut plan;
+            let (bytes, rest) = (scratch.bytes, scratch.bytes + own + 2 * WORKSPACE_ALIGNMENT);
+            let room = scratch.limit.map(|limit| limit.saturating_sub(rest));
+            *steps = chooser.add_widening(std::mem::take(steps), scratch, room)?;
+            *widening_bytes = scratch.bytes - bytes;
         }
         if plan.scratch.bytes + own > 0 && !plan.is_noop() {
             plan.workspace_bytes = plan.scratch.bytes + own + WORKSPACE_ALIGNMENT - 1;

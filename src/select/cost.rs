@@ -110,7 +110,7 @@ pub(super) fn cycles(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> f64 {
         (None, Schedule::Decode { ctas_per_sm, has_n_loop }) => {
             decode_cycles(kernel, (ctas_per_sm, has_n_loop), gemm, device)
         }
-        (None, Schedule::StreamK) => stream_k_cycles(kernel, gemm, device),
+        (None, Schedule::StreamK | Schedule::RoundRobin) => stream_k_cycles(kernel, gemm, device),
         (None, Schedule::Persistent { .. }) => best_splits(kernel, gemm, device).1,
     }
 }
@@ -134,7 +134,7 @@ pub(super) fn hot_splits_pay(kernel: &Kernel, gemm: &Gemm, cycles: f64) -> bool 
     3.0 * AUX_START < 0.05 * cycles && hottest > 1.5 * cycles
 }
 
-fn memory_cycles(bytes: f64, device: &DeviceInfo) -> f64 {
+pub(super) fn memory_cycles(bytes: f64, device: &DeviceInfo) -> f64 {
     bytes / (bytes_per_cycle(device) * device.sms as f64)
 }
 

@@ -4,9 +4,11 @@
 mod cost;
 mod split_k;
 mod support;
+mod widening;
 
 pub(crate) use self::cost::{AUX_START, activate_cycles, gather_cycles};
 pub(crate) use self::support::Refusal;
+pub(crate) use self::widening::{groups_to_widen, widen_cycles};
 use crate::ir::{DeviceInfo, Gemm, Kernel, Shape, SplitK};
 
 /// A rough count of cycles, if the kernel can serve the GEMM.

@@ -170,12 +170,13 @@ fn check_stream_k(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> Result<(
     let at_most = |count: usize, most, what| needs(count <= most, Refusal::TooMany { what, most });
     needs(!gemm.hints.batch_invariant, Refusal::BatchInvariance)?;
     let m_tiles = if let Some(rows) = gemm.slots {
-        needs(rows.token_dtype != DType::F32, Refusal::Output(DType::F32))?;
+        let token_dtype = gemm.epilogue.token_dtype.expect("a slot GEMM is a layer's");
+        needs(token_dtype != DType::F32, Refusal::Output(DType::F32))?;
         at_most(m, STREAM_K_MOST_SLOTS, "slots")?;
         if rows.quantizes {
             // Each CTA keeps all of A, beside its stages. Its tiles then have half the rows.
             let count = if gemm.epilogue.activation.is_some() { rows.slots.tokens } else { m };
-            let bytes = rows.token_dtype.bytes_of(count * k.next_multiple_of(kernel.tile.k));
+            let bytes = token_dtype.bytes_of(count * k.next_multiple_of(kernel.tile.k));
             at_most(bytes, device.shared_bytes / 3, "bytes to quantise")?;
             at_most(rows.slots.tokens, kernel.tile.m / 2, "tokens to quantise")?;
             let is_listed = gemm.a.format.scales.is_some_and(|it| it.block == [1, BLOCK]);

@@ -1,11 +1,11 @@
 //! The trials of a kernel with an activation, or its derivative, in its epilogue. The CPU does the
 //! same with a plain GEMM and an auxiliary kernel.
 
-use super::gemm::{BOUNDS, GROUPS, ROWS, SHORTEST_K as K, make_list};
+use super::gemm::{BOUNDS, GROUPS, ROWS, SHORTEST_K, k_for, make_list, other_scales};
 use super::trial::{Trial, few_sms, values};
 use crate::ir::{ActivationArgs, Aux, AuxKind, BLOCK, Backward, DType, Epilogue, Features, Form};
+use crate::ir::{Format, Typed, Work};
 use crate::ir::{Formula, Function, Gemm, Geometry, Kernel, Layout, Offsets, Routing, Shape};
-use crate::ir::{Typed, Work};
 
 /// Of the activations. Their second block is partial.
 const WIDTH: usize = BLOCK + 8;
@@ -21,11 +21,22 @@ pub(super) fn trials(kernel: &Kernel) -> impl Iterator<Item = Trial> {
     // In f16 the activations' gradient stays in f32, so a layer does not fuse the derivative.
     let differentiates = kernel.takes(Features::HIDDEN) && kernel.input != DType::F16;
     let passes = [false, true].into_iter().take(1 + usize::from(differentiates));
-    passes.flat_map(move |is_backward| cases.map(|case| trial(kernel, case, is_backward)))
+    let first = passes.flat_map(move |is_backward| {
+        // Quantised weights are transposed in a backward pass, and so are widened.
+        let is_possible = !is_backward || kernel.formats[0][1].scales.is_none();
+        let cases = cases.into_iter().filter(move |_| is_possible);
+        cases.map(move |case| trial(kernel, kernel.formats[0], case, is_backward))
+    });
+    let formats = kernel.formats.iter().enumerate().flat_map(|(pair, &listed @ [a, b])| {
+        let other = other_scales(listed, kernel.features, pair, WIDTH);
+        (pair > 0).then_some(listed).into_iter().chain((other != b).then_some([a, other]))
+    });
+    first.chain(formats.map(move |formats| trial(kernel, formats, cases[0], false)))
 }
 
 fn trial(
     kernel: &Kernel,
+    formats @ [of_a, of_b]: [Format; 2],
     (formula, layout, features): (Formula, Layout, Features),
     is_backward: bool,
 ) -> Trial {
@@ -34,22 +45,17 @@ fn trial(
         (formula.function == Function::SquaredRelu, WIDTH * formula.gating.parts());
     let (n, slack) =
         (if is_backward { WIDTH } else { hidden_cols }, if is_exact { 0.0 } else { 1.0 / 128.0 });
-    let mut operand = |shape, layout, seed, scale: f32| {
-        let mut operand =
-            trial.operand(dtype.into(), (shape, layout), values(seed).map(|it| it * scale));
-        if features.contains(Features::OPERAND_LISTS) {
-            make_list(&mut operand, None);
-        }
-        operand
-    };
-    // Results of about 1 are where activations bend.
     let layout = kernel.rules[1].layout.unwrap_or(layout);
-    let (mut a, b) = (
-        operand([1, ROWS, K], Layout::RowMajor, 1, 1.0),
-        operand([GROUPS, K, n], layout, 3, 0.0625),
-    );
+    let k = if of_b.scales.is_some() { k_for(kernel) } else { SHORTEST_K };
+    let mut a = trial.operand(of_a, ([1, ROWS, k], Layout::RowMajor), values(1));
+    // Results of about 1 are where activations bend.
+    let mut b = trial.weights(formats, ([GROUPS, k, n], layout), 0.0625);
     let has_bias = features.contains(Features::BIAS) && !is_backward;
-    let bias = has_bias.then(|| operand([GROUPS, 1, n], Layout::RowMajor, 4, 1.0));
+    let mut bias = has_bias
+        .then(|| trial.operand(dtype.into(), ([GROUPS, 1, n], Layout::RowMajor), values(4)));
+    if features.contains(Features::OPERAND_LISTS) {
+        [&mut b].into_iter().chain(&mut bias).for_each(|operand| make_list(operand, None));
+    }
 
     let reversed = || trial.table((0..ROWS).rev()).matrix.address;
     a.row_index = (features.contains(Features::GATHER) || kernel.always_gathers()).then(reversed);
@@ -77,7 +83,7 @@ fn trial(
 
     let bounds = trial.table(BOUNDS).matrix.address;
     let groups = (GROUPS, Offsets::Scratch(bounds + size_of::<i32>()));
-    let geometry = Geometry::new(Form::RaggedRows, groups, Shape { m: ROWS, n, k: K });
+    let geometry = Geometry::new(Form::RaggedRows, groups, Shape { m: ROWS, n, k });
     let gemm = |d: Typed, activation| {
         let epilogue =
             Epilogue { bias: bias.clone(), keep_tail: true, activation, ..Epilogue::default() };

@@ -2,7 +2,7 @@
 
 use super::trial::{SMS, Trial, values};
 use crate::ir::{ActivationArgs, Aux, AuxKind, BLOCK, Backward, DType, Formula, Function, Grid};
-use crate::ir::{Format, Quantized, ScaleFormat, WHOLE, Work, unweighted};
+use crate::ir::{Format, Layout, Quantized, ScaleFormat, Stack, WHOLE, Widen, Work, unweighted};
 use crate::ir::{Indexing, MOST_MAXIMA, Matrix, Offsets, Permutation, Permute, Quantize, Route};
 use crate::ir::{RouteSorted, Routing, RoutingGradient, Slots, SortTables, Source, Typed};
 
@@ -72,6 +72,16 @@ pub(super) fn trial(dtype: DType) -> Trial {
     };
     builder.quantize(Source::QuantizedTokens(routing, quantized), [1, 64], ocp);
     builder.index();
+
+    let scales = |dtype, block| ScaleFormat { dtype, ..ScaleFormat::new(block) };
+    let nvfp4 = ScaleFormat { has_global_scales: true, ..scales(ocp, [16, 1]) };
+    let int4 = ScaleFormat { has_zero_points: true, ..scales(DType::F16, [32, 1]) };
+    builder.widen(DType::E2m1, scales(DType::E8m0, [32, 1]), 64);
+    builder.widen(DType::E2m1, nvfp4, 48);
+    builder.widen(DType::U4, int4, 64);
+    builder.widen(ocp, scales(DType::F32, [32, 8]), 40);
+    builder.widen(fnuz, scales(DType::Bf16, [WHOLE, 1]), 40);
+    builder.widen(ocp, ScaleFormat { split_col: 5, ..scales(DType::F32, [32, 4]) }, 35);
     builder.trial
 }
 
@@ -107,6 +117,18 @@ impl Builder {
         let indexing = self.trial.reserve(|scratch| Indexing::new(scratch, grid, table, indices));
         let sort = self.in_parts(indexing.sort);
         self.push(AuxKind::Index(Indexing { sort, ..indexing }));
+    }
+
+    /// The second of three groups has no rows.
+    fn widen(&mut self, element: DType, scales: ScaleFormat, k: usize) {
+        let (shape @ [groups, _, n], dtype) = ([3, k, 11], self.dtype);
+        let formats = [dtype.into(), Format { element, scales: Some(scales) }];
+        let mut from = self.trial.weights(formats, (shape, Layout::ColumnMajor), 1.0);
+        from.classify(0, |_| (k, n));
+        let first = self.output([groups * n, k], dtype, 0.0).matrix;
+        let to = Stack { first, group_stride: n * first.row_stride }.transposed();
+        let bounds = Some(self.trial.table([0, 2, 2, 3]).matrix.address);
+        self.push(AuxKind::Widen(Widen { bounds, ..Widen::new(groups, (k, n), from, to) }));
     }
 
     /// Each of its tables is compared.

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::trial::{Trial, few_sms, values};
 use crate::ir::{Adapters, DType, Epilogue, Features, Form, Gemm, Geometry, Hints, Kernel};
+use crate::ir::{Format, ScaleFormat, SplitK, Table, WHOLE, Work};
 use crate::ir::{Layout, Matrix, Offsets, Operand, Operation, Placement, RankDim, Shape, Stack};
-use crate::ir::{ScaleFormat, SplitK, Table, WHOLE, Work};
 
 /// More than one tile of any kernel, an empty group and a tail.
 pub(super) const BOUNDS: [usize; 4] = [0, 261, 261, 268];
@@ -15,7 +15,7 @@ pub(super) const ROWS: usize = 272;
 const N: usize = 264;
 /// A kernel gets three k-blocks or more. The last is partial, if the kernel allows it.
 pub(super) const SHORTEST_K: usize = 136;
-pub(super) const LONGEST_K: usize = 528;
+pub(super) const LONGEST_K: usize = 576;
 /// Each splits the longest group in three.
 const SPLITS: [SplitK; 2] = [SplitK::All { k: 128 }, SplitK::Hot { count: 4 }];
 
@@ -110,8 +110,10 @@ fn variants(kernel: &Kernel, cases: &[(Case, Layout)], index: usize) -> Vec<Vari
             features,
             ..plain
         });
-        let scales =
-            Features::NARROW_SCALES | Features::WIDE_COLUMN_SCALES | Features::ANY_BLOCK_COLS;
+        let scales = Features::NARROW_SCALES
+            | Features::WIDE_COLUMN_SCALES
+            | Features::ANY_BLOCK_COLS
+            | Features::ANY_BLOCK_ROWS;
         let features = both | scales | Features::ACCUMULATE | Features::LIST;
         variants.push(Variant {
             output: outputs[outputs.len() - 1],
@@ -135,9 +137,13 @@ pub(super) fn trials(kernel: &Kernel) -> impl Iterator<Item = Trial> {
 }
 
 pub(super) fn k_for(kernel: &Kernel) -> usize {
-    let aligned = (kernel.alignment_bytes * 8 / kernel.formats[0][1].element.bits()).max(1);
+    let multiple = |[_, b]: &[Format; 2]| {
+        // Packed weights have whole blocks, also where `other_scales` doubles them.
+        let blocks = if b.element.is_packed() { 2 * ScaleFormat::LISTED_DEPTH } else { 1 };
+        (kernel.alignment_bytes * 8 / b.element.bits()).max(blocks)
+    };
     let k = (2 * kernel.tile.k + 8).clamp(SHORTEST_K, LONGEST_K);
-    kernel.rules[0].fit(k.next_multiple_of(aligned))
+    kernel.rules[0].fit(k.next_multiple_of(kernel.formats.iter().map(multiple).fold(1, usize::max)))
 }
 
 /// Makes a stack a list. With a `ragged_stride` it makes a list of each group's part.
@@ -155,11 +161,23 @@ pub(super) fn make_list(operand: &mut Operand, ragged_stride: Option<usize>) {
 
 /// What those features let a kernel take in place of the scales that it lists as this pair.
 pub(super) fn other_scales(
-    mut format: ScaleFormat,
+    [a, b]: [Format; 2],
     features: Features,
     pair: usize,
     n: usize,
-) -> ScaleFormat {
+) -> Format {
+    let Some(mut format) = b.scales else { return b };
+    if a.scales.is_none() {
+        if features.contains(Features::ANY_BLOCK_ROWS)
+            && format.block[0] == ScaleFormat::LISTED_DEPTH
+        {
+            format.block[0] = if pair % 2 == 0 { 2 * format.block[0] } else { WHOLE };
+        }
+        if features.contains(Features::ANY_BLOCK_COLS) && !b.element.is_packed() {
+            (format.block[1], format.split_col) = (ScaleFormat::LISTED_DEPTH, n / 2);
+        }
+        return Format { scales: Some(format), ..b };
+    }
     if features.contains(Features::NARROW_SCALES) {
         format.dtype = [DType::F16, DType::Bf16, DType::E8m0][pair % 3];
     }
@@ -168,7 +186,7 @@ pub(super) fn other_scales(
         [..WHOLE, _] if features.contains(Features::ANY_BLOCK_COLS) => format.split_col = n / 2,
         _ => {}
     }
-    format
+    Format { scales: Some(format), ..b }
 }
 
 fn trial(kernel: &Kernel, (case, layout): (Case, Layout), variant: Variant) -> Trial {
@@ -182,10 +200,10 @@ fn trial(kernel: &Kernel, (case, layout): (Case, Layout), variant: Variant) -> T
         Case::Rows(_) | Case::WeightGradient | Case::BiasGradient => {}
     }
     let pair = if let Case::Rows(pair) = case { pair } else { 0 };
-    let [of_a, mut of_b] = kernel.formats[pair];
-    of_b.scales = of_b.scales.map(|listed| other_scales(listed, features, pair, N));
+    let of_a = kernel.formats[pair][0];
+    let of_b = other_scales(kernel.formats[pair], features, pair, N);
     let x = trial.operand(of_a, ([1, ROWS, k], Layout::RowMajor), values(1));
-    let mut other = |shape| trial.operand(of_b, (shape, layout), values(3));
+    let mut other = |shape| trial.weights([of_a, of_b], (shape, layout), 1.0);
     let (form, shape, mut a, mut b) = match case {
         Case::Rows(_) | Case::Segments => {
             (Form::RaggedRows, Shape { m: ROWS, n: N, k }, x, other([GROUPS, k, N]))
@@ -246,7 +264,7 @@ fn trial(kernel: &Kernel, (case, layout): (Case, Layout), variant: Variant) -> T
 
     let alpha = if features.contains(Features::ALPHA) { variant.alpha } else { 1.0 };
     let (accumulate, keep_tail) = (features.contains(Features::ACCUMULATE), variant.keep_tail);
-    let epilogue = Epilogue { alpha, bias, accumulate, keep_tail, activation: None };
+    let epilogue = Epilogue { alpha, bias, accumulate, keep_tail, ..Epilogue::default() };
     // A GEMV kernel has other code for a grid with a CTA for each tile.
     let is_whole =
         kernel.is_for_decode() && case != Case::Segments && layout == Layout::ColumnMajor;

@@ -34,8 +34,8 @@ pub(super) fn trials(kernel: &Kernel) -> impl Iterator<Item = Trial> {
         .iter()
         .filter(move |it| kernel.takes(Features::UNQUANTIZED_A) && has_blocks(it));
     let others = kernel.formats.iter().enumerate().filter_map(|(pair, &[a, b])| {
-        let scales = Some(other_scales(b.scales?, kernel.features, pair, N));
-        Some(([a, Format { scales, ..b }], false))
+        let other = other_scales([a, b], kernel.features, pair, N);
+        (other != b).then_some(([a, other], false))
     });
     let listed = kernel.formats.iter().map(|&it| (it, false));
     listed.chain(others).chain(quantized.map(|&it| (it, true))).flat_map(
@@ -51,10 +51,9 @@ fn trial(kernel: &Kernel, Case { formats: [of_a, of_b], quantizes, formula }: Ca
     let aux = |kind| Work::Aux(Aux { dtype, kind, max_sms: None });
     let rows_of_a = if formula.is_some() { TOKENS } else { SLOTS };
     let a = trial.operand(of_a, ([1, rows_of_a, k], Layout::RowMajor), values(1));
-    let mut b =
-        trial.operand(of_b, ([EXPERTS, k, N], Layout::ColumnMajor), values(3).map(|it| it / 16.0));
+    let mut b = trial.weights([of_a, of_b], ([EXPERTS, k, N], Layout::ColumnMajor), 1.0 / 16.0);
     let bias = Some(trial.operand(dtype.into(), ([EXPERTS, 1, N], Layout::RowMajor), values(4)));
-    if formula.is_none() {
+    if formula.is_none() && kernel.takes(Features::OPERAND_LISTS) {
         make_list(&mut b, None);
     }
     // The largest is 448 times a power of two, so they are quantised exactly.
@@ -103,10 +102,14 @@ fn trial(kernel: &Kernel, Case { formats: [of_a, of_b], quantizes, formula }: Ca
     trial.compare(d, if formula.is_some() { SLOTS } else { TOKENS }, slack);
 
     let operands = [unquantized.map_or(a, Operand::from), b, d.into()];
-    let mut gemm =
-        Gemm::new(geometry(Offsets::None), operands, Epilogue { activation, ..epilogue }, hints);
+    let mut gemm = Gemm::new(
+        geometry(Offsets::None),
+        operands,
+        Epilogue { activation, token_dtype: Some(dtype), ..epilogue },
+        hints,
+    );
     let slots = Slots { weights, ..Slots::new([TOKENS, TOP_K, EXPERTS], ids) };
-    (gemm.a.format, gemm.slots) = (of_a, Some(SlotRows { slots, token_dtype: dtype, quantizes }));
+    (gemm.a.format, gemm.slots) = (of_a, Some(SlotRows { slots, quantizes }));
     trial.steps.push(Work::Gemm(gemm));
     trial
 }

@@ -96,12 +96,10 @@ fn the_cpu_takes_a_format_and_a_row_index_for_each_operand(
     #[values(false, true)] batch_invariant: bool,
 ) {
     let (mut trial, [m, n, k]) = (Trial::default(), [6, 5, 300]);
-    let scales = |block, dtype, has_zero_points| {
-        Some(ScaleFormat { dtype, has_zero_points, ..ScaleFormat::new(block) })
-    };
-    let of_a = Format { element: DType::Bf16, scales: scales([1, 32], DType::F32, false) };
+    let scales = |block, dtype| Some(ScaleFormat { dtype, ..ScaleFormat::new(block) });
+    let of_a = Format { element: DType::Bf16, scales: scales([1, 32], DType::F32) };
     let block = if transposes_weights { [2, 64] } else { [64, 2] };
-    let of_b = Format { element: DType::U8, scales: scales(block, DType::F16, true) };
+    let of_b = Format { element: DType::U8, scales: scales(block, DType::F16) };
     let mut a = trial.operand(of_a, ([1, m, k], Layout::RowMajor), values(1));
     let stored = if transposes_weights { [GROUPS, n, k] } else { [GROUPS, k, n] };
     let b = trial.operand(of_b, (stored, Layout::RowMajor), values(3).map(|value| value + 2.0));
@@ -121,10 +119,7 @@ fn the_cpu_takes_a_format_and_a_row_index_for_each_operand(
             unreachable!()
         };
         let block = [group, i / format.block[0], j / format.block[1]];
-        let zero = format
-            .has_zero_points
-            .then(|| read(&trial.memory, operand.zero_points, DType::U8, block));
-        (read(&trial.memory, *data, operand.dtype(), [group, i, j]) - zero.unwrap_or(0.0))
+        read(&trial.memory, *data, operand.dtype(), [group, i, j])
             * read(&trial.memory, operand.scales, format.dtype, block)
     };
     let mut expected = vec![0.0; m * n];

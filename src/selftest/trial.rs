@@ -7,7 +7,7 @@ use crate::backend::cpu::CPU;
 use crate::backend::{Launch, Queue};
 use crate::error::{Error, Result};
 use crate::ir::{DType, DeviceInfo, Format, Hints, Kernel, Layout, Matrix, Operand, Placement};
-use crate::ir::{Scratch, Stack, Typed, WHOLE, Work};
+use crate::ir::{ScaleFormat, Scratch, Stack, Typed, U4, WHOLE, Work};
 
 /// So few that each takes several tiles.
 pub(super) const SMS: usize = 2;
@@ -82,20 +82,64 @@ impl Trial {
                 self.input([count * rows, cols], format.element, elements).matrix
             }
         };
-        let mut operand = Operand::new(format.element, Placement::Stack(stack(first, rows * cols)));
+        let operand = Operand::new(format.element, Placement::Stack(stack(first, rows * cols)));
         let Some(of_scales) = format.scales else { return operand };
         let [down, across] = of_scales.blocks((rows, cols));
         let [row_stride, col_stride] = [(0, across), (1, 1)]
             .map(|(side, stride)| if of_scales.block[side] == WHOLE { 0 } else { stride });
-        let mut blocks = |dtype, values: &mut dyn Iterator<Item = f32>| {
-            let dense = self.input([count * down, across], dtype, values).matrix;
-            stack(Matrix { row_stride, col_stride, ..dense }, down * across)
+        let powers = values(count + 1).map(f32::exp2);
+        let dense = self.input([count * down, across], of_scales.dtype, powers).matrix;
+        let scales = stack(Matrix { row_stride, col_stride, ..dense }, down * across);
+        operand.with_scales(of_scales, scales)
+    }
+
+    /// So many matrices of `[k, n]`, beside rows that have no scales. They lie as in a checkpoint.
+    fn quantized_weights(
+        &mut self,
+        (element, format): (DType, ScaleFormat),
+        [count, k, n]: [usize; 3],
+        unit: f32,
+    ) -> Operand {
+        let by_columns = |Typed { matrix, .. }, cols: usize| Stack {
+            first: matrix.transposed(),
+            group_stride: cols * matrix.row_stride,
         };
-        if of_scales.has_zero_points {
-            operand.zero_points = blocks(format.element, &mut values(4));
+        let zero = if element == DType::U4 { U4::USUAL_ZERO } else { 0.0 };
+        let codes = self.input([count * n, k], element, values(3).map(|value| value + zero));
+        let mut weights = Operand::new(element, Placement::Stack(by_columns(codes, n)));
+        let [down, across] = format.blocks((k, n));
+        if format.has_zero_points {
+            // Every nibble is 7, 8 or 9.
+            let words = across.div_ceil(U4::PER_WORD);
+            let nibbles = values(4).map(|value| zero + value % 2.0);
+            let first = self.input([count * words, down * U4::PER_WORD], element, nibbles).matrix;
+            weights.zero_points =
+                by_columns(Matrix { row_stride: down, ..first }.typed(DType::I32), words);
         }
-        operand
-            .with_scales(of_scales, blocks(of_scales.dtype, &mut values(count + 1).map(f32::exp2)))
+        if format.has_global_scales {
+            let powers = values(2).map(|value| (value % 2.0).exp2());
+            let first =
+                Matrix { row_stride: 0, ..self.input([count, n], DType::F32, powers).matrix };
+            weights.global_scales = Stack { first, group_stride: n };
+        }
+        let powers = values(count + 1).map(|value| unit * value.exp2());
+        let mut scales =
+            by_columns(self.input([count * across, down], format.dtype, powers), across);
+        scales.first.row_stride *= usize::from(format.block[0] != WHOLE);
+        weights.with_scales(format, scales)
+    }
+
+    /// The `b` of a pair of formats: small integers times `unit` and any scales.
+    pub fn weights(
+        &mut self,
+        [a, b]: [Format; 2],
+        (shape, layout): ([usize; 3], Layout),
+        unit: f32,
+    ) -> Operand {
+        match b.scales.filter(|_| a.scales.is_none()) {
+            Some(scales) => self.quantized_weights((b.element, scales), shape, unit),
+            None => self.operand(b, (shape, layout), values(3).map(|value| value * unit)),
+        }
     }
 
     /// A column of i32.
@@ -124,16 +168,22 @@ impl Trial {
 
     /// Returns the memory as these steps leave it on the CPU.
     pub fn on_the_cpu(&self, steps: &[Work]) -> Result<Vec<u8>> {
+        let mut scratch = self.scratch.clone();
+        let steps = Vec::from_iter(steps.iter().flat_map(|work| match work.as_gemm() {
+            Some(gemm) if gemm.has_quantized_weights() => gemm.with_widening(&mut scratch, 1),
+            _ => vec![work.clone()],
+        }));
         let run = || {
-            let mut words = vec![0u64; self.memory.len() / size_of::<u64>()];
-            bytemuck::cast_slice_mut(&mut words).copy_from_slice(&self.memory);
+            let (mut words, len) =
+                (vec![0u64; scratch.bytes / size_of::<u64>()], self.memory.len());
+            bytemuck::cast_slice_mut(&mut words)[..len].copy_from_slice(&self.memory);
             let (scratch, device) = (words.as_mut_ptr().expose_provenance(), DeviceInfo::default());
-            for work in steps {
+            for work in &steps {
                 let launch = Launch { scratch, ..Launch::new(work, 0, &device) };
                 // SAFETY: it touches only the trial's memory, and is done when it returns.
                 unsafe { CPU.launch(Queue::default(), launch) }?;
             }
-            Ok(bytemuck::cast_slice(&words).to_vec())
+            Ok(bytemuck::cast_slice(&words)[..len].to_vec())
         };
         // A caller that is one of rayon's threads would take other work while it waited, and that
         // may need the lock which it holds on the self-test. So it waits for a thread instead.

@@ -32,7 +32,7 @@ Params params_for(const Job& job, Setup& setup, int tile_rows) {
   params.output = setup.output();
   params.columns = {2, 1, gemm.shape.n / 2};
   params.k = gemm.shape.k;
-  params.token_dtype = gemm.slots ? gemm.slots->token_dtype : gemm.d.format.element;
+  params.token_dtype = gemm.slots ? gemm.epilogue.token_dtype : gemm.d.format.element;
   params.k_blocks = std::max(1, ceil_div(gemm.shape.k, Config::kBlockK));
   params.ctas = job.launch.sms;
   params.tile_rows = tile_rows;
@@ -117,7 +117,7 @@ void launch_config_on_slots(const Job& job) {
   const gmm_gemm& gemm = job.gemm();
   const gmm_slots& slots = gemm.slots->slots;
   experts::expect_slots(slots);
-  expect_dtype(gemm.slots->token_dtype, kDtypeSet<bf16, f16>, "the tokens of a slot GEMM");
+  expect_dtype(gemm.epilogue.token_dtype, kDtypeSet<bf16, f16>, "the tokens of a slot GEMM");
   const int count = experts::slots_of(slots), shared_bytes = most_shared_bytes(job);
   const bool sums = !gemm.epilogue.activation;
   Setup setup(job);

@@ -36,7 +36,7 @@ class OffsetScheduler {
     const GroupSource& source = arguments.groups;
     const auto plus = [](auto a, auto b) { return a + b; };
     const auto later = [](int a, int b) { return max(a, b); };
-    if (threadIdx.x == 0) before_[0] = {};
+    if (threadIdx.x == 0) before_[0] = {source.offsets.has_start ? source.starts[0] : 0, 0};
     int64_t claimed_before = 0;
     Before passed{};
 #pragma unroll 1

@@ -132,7 +132,7 @@ class ActivationEpilogue {
       const float sum = experts::team_sum(col < width ? partial : 0);
       if (i >= half.rows || col >= width) continue;
       const int row = half.row + i;
-      put(activations(), row, col, weighted);
+      if (activations().data) put(activations(), row, col, weighted);
       put(activation_.hidden_gradient, row, there, gradient);
       if (own_col == 0)
         *experts::element_at<float>(activation_.partials, row, col / GMM_BLOCK) = sum;

@@ -134,12 +134,17 @@ impl<'a> Work<'a> {
         }
     }
 
-    fn ends(&self) -> Option<&'a [i32]> {
+    /// Where the first group begins, and where each ends.
+    fn bounds(&self) -> Option<(usize, &'a [i32])> {
+        let groups = self.gemm.geometry.groups;
         match self.gemm.geometry.offsets {
-            Offsets::Host(ref ends) => Some(ends),
-            Offsets::Scratch(offset) => {
-                // SAFETY: an earlier step has left an end there for each group.
-                Some(unsafe { self.table(offset, self.gemm.geometry.groups) })
+            Offsets::Host(ref ends) => Some((0, ends)),
+            // SAFETY: an earlier step has left an end there for each group.
+            Offsets::Scratch(offset) => Some((0, unsafe { self.table(offset, groups) })),
+            Offsets::Range(offset) => {
+                // SAFETY: likewise, and for the group before them.
+                let bounds = unsafe { self.table(offset - size_of::<i32>(), groups + 1) };
+                Some((bounds[0] as usize, &bounds[1..]))
             }
             Offsets::None | Offsets::Device { .. } => None,
         }
@@ -158,19 +163,14 @@ impl<'a> Work<'a> {
     ) {
         let Some(format) = operand.format.scales else { return };
         let index = self.row_index(operand);
-        // SAFETY: the caller's promise, and there are a scale and any zero point for each block.
+        // SAFETY: the caller's promise, and there is a scale for each block.
         unsafe {
-            let [scales, zeros] =
-                [(operand.scales, format.dtype), (operand.zero_points, operand.dtype())].map(
-                    |(stack, dtype)| {
-                        Elements::new(stack.get(group, dtype).typed(dtype), self.workspace)
-                    },
-                );
+            let scales = operand.scales.get(group, format.dtype).typed(format.dtype);
+            let scales = Elements::new(scales, self.workspace);
             copy.update(|value, i, j| {
                 let row = index.map_or(row + i, |index| index[row + i] as usize);
                 let [i, j] = format.place([row, col + j]);
-                (value - if format.has_zero_points { zeros.get(i, j) } else { 0.0 })
-                    * scales.get(i, j)
+                value * scales.get(i, j)
             });
         }
     }
@@ -203,10 +203,10 @@ impl<'a> Work<'a> {
         let Shape { m, n, k } = geometry.shape_of(index);
         let k = if index < geometry.groups { k } else { 0 };
         let (mut rows, mut ks) = (0..m, 0..k);
-        if let Some(ends) = self.ends() {
+        if let Some((start, ends)) = self.bounds() {
             let end = |group: usize| ends.get(group).map_or(m, |&end| end as usize);
             let ragged = if geometry.form == Form::RaggedRows { &mut rows } else { &mut ks };
-            *ragged = index.checked_sub(1).map_or(0, end)..end(index);
+            *ragged = index.checked_sub(1).map_or(start, end)..end(index);
         }
         // SAFETY: the extents are the geometry's.
         let (a, b, d) = unsafe {

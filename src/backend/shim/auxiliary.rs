@@ -169,6 +169,17 @@ impl Base {
                 };
                 (abi::GMM_LAUNCH_ROUTING_GRADIENT, gmm_work { routing_gradient })
             }
+            AuxKind::Widen(ref given) => {
+                let widen = abi::gmm_widen {
+                    groups: given.groups as i32,
+                    rows: given.extent.0 as i32,
+                    cols: given.extent.1 as i32,
+                    from: self.operand(&given.from, &mut Vec::new()).expect("a stack has no table"),
+                    to: self.stack(given.to),
+                    bounds: given.bounds.map_or(std::ptr::null(), |offset| self.at(offset)),
+                };
+                (abi::GMM_LAUNCH_WIDEN, gmm_work { widen })
+            }
             AuxKind::Quantize(given) => {
                 let quantize = abi::gmm_quantize {
                     cols: given.cols as i32,

@@ -55,7 +55,7 @@ impl Base {
         }
     }
 
-    fn stack(self, Stack { first, group_stride }: Stack) -> abi::gmm_stack {
+    pub fn stack(self, Stack { first, group_stride }: Stack) -> abi::gmm_stack {
         abi::gmm_stack { first: self.matrix(first), group_stride: group_stride as i64 }
     }
 
@@ -65,12 +65,16 @@ impl Base {
             Offsets::None => abi::gmm_offsets::default(),
             Offsets::Host(ref given) => abi::gmm_offsets { data: given.as_ptr().cast(), ..ends },
             Offsets::Scratch(at) => abi::gmm_offsets { data: self.at(at), on_device: 1, ..ends },
+            Offsets::Range(at) => {
+                abi::gmm_offsets { has_start: 1, ..self.offsets(&Offsets::Scratch(at)) }
+            }
             Offsets::Device { address, stride, is_64_bit, are_sizes } => abi::gmm_offsets {
                 data: pointer(address),
                 stride: stride as i64,
                 on_device: 1,
                 is_64_bit: is_64_bit.into(),
                 are_sizes: are_sizes.into(),
+                has_start: 0,
             },
         }
     }
@@ -160,7 +164,7 @@ impl Base {
     }
 
     /// `lists` keeps any host table that the result points at.
-    fn operand(
+    pub fn operand(
         self,
         given: &Operand,
         lists: &mut Vec<Vec<abi::gmm_matrix>>,
@@ -171,6 +175,7 @@ impl Base {
             alignment_bytes: given.alignment_bytes as u32,
             scales: self.stack(given.scales),
             zero_points: self.stack(given.zero_points),
+            global_scales: self.stack(given.global_scales),
             row_index: given.row_index.map_or(ptr::null(), |offset| self.at(offset)),
             ..Default::default()
         };
@@ -199,7 +204,6 @@ impl Base {
         let sparsity = gemm.sparsity.map(|given| self.sparsity(given));
         let slots = gemm.slots.map(|given| abi::gmm_slot_rows {
             slots: self.slots(given.slots),
-            token_dtype: dtype(given.token_dtype),
             quantizes: given.quantizes.into(),
         });
         let segments = gemm.adapters.as_ref().map(|adapters| self.segments(adapters));
@@ -213,6 +217,7 @@ impl Base {
             accumulate: epilogue.accumulate.into(),
             keep_tail: epilogue.keep_tail.into(),
             activation: array(activation.as_slice()),
+            token_dtype: dtype(epilogue.token_dtype.unwrap_or(gemm.d.dtype())),
         };
         let mut describe = |output: &Gemm| {
             let (split_k, hot_splits) = match gemm.split_k {
@@ -238,6 +243,7 @@ impl Base {
                 segments: array(segments.as_slice()),
                 sparsity: array(sparsity.as_slice()),
                 slots: array(slots.as_slice()),
+                extra: ptr::null(),
                 next_output: ptr::null(),
                 split_k: split_k as u32,
                 hot_splits: hot_splits as u32,

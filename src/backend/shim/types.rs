@@ -25,7 +25,7 @@ macro_rules! codes {
 }
 codes!(dtype, read_dtype: DType {
     Bf16 GMM_BF16, F16 GMM_F16, F32 GMM_F32, E4m3 GMM_E4M3, E4m3Fnuz GMM_E4M3_FNUZ,
-    I32 GMM_I32, I64 GMM_I64, U8 GMM_U8, E8m0 GMM_E8M0
+    I32 GMM_I32, I64 GMM_I64, U8 GMM_U8, E8m0 GMM_E8M0, E2m1 GMM_E2M1, U4 GMM_U4
 });
 codes!(layout, read_layout: Layout {
     Strided GMM_STRIDED, RowMajor GMM_ROW_MAJOR, ColumnMajor GMM_COLUMN_MAJOR
@@ -62,7 +62,9 @@ assert_agree!(
     Features::WIDE_COLUMN_SCALES.bits() => GMM_TAKES_WIDE_COLUMN_SCALES,
     Features::ANY_BLOCK_COLS.bits() => GMM_TAKES_ANY_BLOCK_COLS,
     Features::HIDDEN.bits() => GMM_TAKES_HIDDEN,
-    Features::UNQUANTIZED_A.bits() => GMM_TAKES_UNQUANTIZED_A
+    Features::UNQUANTIZED_A.bits() => GMM_TAKES_UNQUANTIZED_A,
+    Features::EXTRA_K.bits() => GMM_TAKES_EXTRA_K,
+    Features::ANY_BLOCK_ROWS.bits() => GMM_TAKES_ANY_BLOCK_ROWS
 );
 const _: () = assert!(size_of::<abi::gmm_entry>() == BlockRows::ENTRY_LEN * size_of::<i32>());
 const _: () = assert!(size_of::<abi::gmm_span>() == BlockRows::SPAN_LEN * size_of::<i32>());
@@ -77,6 +79,8 @@ pub(super) fn format(Format { element, scales }: Format) -> abi::gmm_format {
         block_cols: side(scales.block[1]),
         has_zero_points: scales.has_zero_points.into(),
         split_col: scales.split_col as u32,
+        split_row: scales.split_row as u32,
+        has_global_scales: scales.has_global_scales.into(),
         ..plain
     })
 }
@@ -88,6 +92,8 @@ fn read_format(given: abi::gmm_format) -> Result<Format, String> {
         block: [given.block_rows, given.block_cols].map(side),
         has_zero_points: given.has_zero_points != 0,
         split_col: given.split_col as usize,
+        split_row: given.split_row as usize,
+        has_global_scales: given.has_global_scales != 0,
     };
     Ok(Format {
         element: read_dtype(given.element)?,
@@ -147,6 +153,7 @@ pub(super) unsafe fn read_kernel(
             abi::GMM_CTA_PER_TILE => decode(false),
             abi::GMM_N_LOOP => decode(true),
             abi::GMM_STREAM_K => Schedule::StreamK,
+            abi::GMM_ROUND_ROBIN => Schedule::RoundRobin,
             code => return Err(format!("{name} has the unknown schedule {code}")),
         },
         name,

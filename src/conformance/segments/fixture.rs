@@ -29,9 +29,7 @@ impl Table {
             DType::I64 => (value as i64).to_ne_bytes().to_vec(),
             DType::I32 => (value as i32).to_ne_bytes().to_vec(),
             DType::F32 => (value as f32).to_ne_bytes().to_vec(),
-            DType::Bf16 | DType::F16 | DType::E4m3 | DType::E4m3Fnuz | DType::U8 | DType::E8m0 => {
-                unreachable!("a table is i32, i64 or f32")
-            }
+            other => unreachable!("no table is {other}"),
         };
         let bytes = Vec::from_iter(values.into_iter().flat_map(|x| [x, 1e9]).flat_map(encode));
         let stream = Stream::new(self.buffer.device())?;

@@ -47,7 +47,9 @@ impl<'a> Moe<'a> {
             let mut bytes = planner.scratch_bytes();
             if bytes <= limit || chunks == most {
                 let plan = planner.finish()?;
-                bytes = plan.workspace_bytes();
+                // Each chunk widens the weights again, so the usual bound leaves those out.
+                let exempt = if self.workspace_limit.is_none() { plan.widening_bytes } else { 0 };
+                bytes = plan.workspace_bytes() - exempt;
                 if bytes <= limit || (chunks == most && self.workspace_limit.is_none()) {
                     return Ok(plan);
                 }

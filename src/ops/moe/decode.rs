@@ -30,7 +30,7 @@ impl Planner<'_> {
                 planner.projected(a, projection, d);
             let geometry = Geometry { offsets: Offsets::None, ..geometry };
             let gemm = Gemm::new(geometry, [a, b, d], Epilogue { activation, ..epilogue }, hints);
-            Gemm { slots: Some(SlotRows { slots, token_dtype: *dtype, quantizes: false }), ..gemm }
+            Gemm { slots: Some(SlotRows { slots, quantizes: false }), ..gemm }
         };
         let up = |planner: &Self, a| on_slots(planner, a, first, Some(activation), activations);
         let down = |planner: &Self, a| on_slots(planner, a, second, None, planner.chunk_of(y));

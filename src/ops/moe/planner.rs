@@ -57,7 +57,7 @@ impl<'p> Planner<'p> {
             hints: Hints { rows_hint, ..options.hints() },
             keep_tail: options.keep_tail && layer.slots().is_none(),
             works: Vec::new(),
-            scratch: layer.validator.scratch.clone(),
+            scratch: Scratch { limit: layer.workspace_limit, ..layer.validator.scratch.clone() },
             earlier_bytes: 0,
             tokens: 0..0,
             routing: Routing::default(),
@@ -170,7 +170,12 @@ impl<'p> Planner<'p> {
                 Placement::Stack(Stack { first, group_stride: first.row_stride }),
             )
         });
-        let epilogue = Epilogue { bias, keep_tail: true, ..Epilogue::default() };
+        let epilogue = Epilogue {
+            bias,
+            keep_tail: true,
+            token_dtype: Some(self.layer.dtype),
+            ..Epilogue::default()
+        };
         Gemm::new(geometry, [a, projection.weights.clone(), d.into()], epilogue, self.hints)
     }
 

@@ -13,6 +13,7 @@ use crate::ir::{Source, Typed, WHOLE};
 
 mod permute;
 mod route;
+mod widen;
 
 /// Made only by `run`, whose caller keeps the memory alive.
 struct Work {
@@ -219,6 +220,7 @@ pub(super) unsafe fn run(aux: &Aux, workspace: usize) {
         // SAFETY: the caller's promise.
         AuxKind::Index(indexing) => unsafe { super::indexing::run(&indexing, workspace) },
         AuxKind::RouteSorted(ref given) => work.route_sorted(given),
+        AuxKind::Widen(ref given) => work.widen(given),
         AuxKind::Gather(given) => work.gather(&given),
         AuxKind::Combine(given) => work.combine(&given),
         AuxKind::Activate { routing, activation, gradient, activations } => {

@@ -67,14 +67,14 @@ impl Work {
             }
             _ => unreachable!("the CPU's offsets have been checked"),
         };
-        (0..given.routing.tokens).for_each(|token| tables.row_of_slot.set_integer(token, 0, -1));
+        (0..given.routing.slots()).for_each(|token| tables.row_of_slot.set_integer(token, 0, -1));
         tables.bounds.set_integer(0, 0, 0);
         let mut start = 0;
         for expert in 0..given.routing.experts {
             let end = end_of(expert) as usize;
             tables.bounds.set_integer(expert + 1, 0, end as i32);
             let first = if capacity > 0 { expert * capacity } else { start };
-            for (row, token) in (start..end).zip(first..) {
+            for (row, token) in (start..end).zip(first..given.routing.slots()) {
                 tables.place(token, row, token, self.weight(given.weights, token, 0));
             }
             start = end;
