@@ -224,10 +224,10 @@ fn a_layer_names_wrong_fp8_weights(#[case] change: Entry, #[case] cause: &str) {
 }
 
 #[test]
-fn fp8_gradients_are_named() {
+fn fp8_weights_train_but_get_no_gradient() {
     let tensors = Tensors::new(FP8_WEIGHTS, LAYER);
-    assert_refused(tensors.plan_forward(true, &Options::default()), "FP8 gradients");
-    assert_refused(tensors.plan_backward(), "FP8 gradients");
+    tensors.plan_forward(true, &Options::default()).unwrap();
+    assert_refused(tensors.plan_backward(), "`dw_in` is wanted, but `w_in` is quantised");
 }
 
 #[test]

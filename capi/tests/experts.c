@@ -251,8 +251,9 @@ static void test_fp8_weights(void) {
   moe.scale_out = moe.w_out.tensor;
   moe.w_in.tensor = moe.w_out.tensor = typed(GROUPMM_E4M3, dense(ones, 3, 2, 1, 1));
   EXPECT(run_layer(&moe, NULL) == GROUPMM_OK && fabs(y[0] - 23) < 1e-4 && fabs(y[1] - 60) < 1e-4);
-  moe.saved = dense(workspace, 2, 4, 1, 1);
-  FAILS(run_layer(&moe, NULL), INVALID_TYPE, "FP8 gradients");
+  float saved[4];
+  moe.saved = dense(saved, 2, 4, 1, 1);
+  EXPECT(run_layer(&moe, NULL) == GROUPMM_OK && fabs(y[0] - 23) < 1e-4 && fabs(y[1] - 60) < 1e-4);
 }
 
 /* One token and all weights are FP8 ones, so the result is the product of the scales. */

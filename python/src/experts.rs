@@ -15,6 +15,7 @@ use crate::errors::{bad_type, bad_value, raise, raise_as};
 use crate::field::{Field, field};
 use crate::gemm::{Explanation, SCALINGS, Table, describe};
 use crate::tensors::{Held, Object, Torch, map_each};
+use crate::weights::Weights;
 
 fn activation(call: &Object<'_>) -> PyResult<Activation> {
     static NAMES: LazyLock<Vec<(&str, &str)>> =
@@ -80,8 +81,8 @@ fn with_layer<'py, R>(
         apart(field.name, held.as_slice()).map(|()| held)
     };
     let operand = |field: Field<'py>| {
-        let held = field.operand()?;
-        apart(field.name, held.as_slice()).map(|()| held)
+        let held = Weights::read(&field)?;
+        apart(field.name, held.tensors()).map(|()| held)
     };
     let table = |field: Field<'py>| {
         let table = field.given().map(Table::read).transpose()?;
@@ -103,8 +104,7 @@ fn with_layer<'py, R>(
     let (offs, sizes) = (table(field!(call, "offs"))?, table(field!(call, "sizes"))?);
     let counts = table(field!(call, "counts"))?;
 
-    let (w_in, w_out) = (map_each(&w_in, Held::input)?, map_each(&w_out, Held::input)?);
-    let mut experts = Experts::new(w_in, w_out, activation(call)?);
+    let mut experts = Experts::new(w_in.input()?, w_out.input()?, activation(call)?);
     if let Some(bias) = &bias_in {
         experts = experts.bias_in(bias.input()?);
     }

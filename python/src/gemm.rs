@@ -7,6 +7,7 @@ use crate::call::{launch, options, output};
 use crate::errors::{bad_type, bad_value, raise_as};
 use crate::field::{Field, field};
 use crate::tensors::{Held, Object, check_group_count, map_each};
+use crate::weights::Weights;
 
 pub const SCALINGS: &[(&str, Scaling)] =
     &[("tensor", Scaling::Tensor), ("row", Scaling::Row), ("block", Scaling::Block)];
@@ -46,13 +47,13 @@ impl<'py> Table<'py> {
     }
 }
 
+/// Of the forms that take no quantised weights.
 fn product<'a>(
     form: &str,
     [a, b]: [Operand<Tensor<'a>>; 2],
     groups: Option<Groups<'a>>,
 ) -> PyResult<groupmm::Result<Product<'a>>> {
     match (form, a, b, groups) {
-        ("grouped_mm", a, b, groups) => Ok(Product::grouped_mm(a, b, groups)),
         ("column_sums", x, _, groups) => Ok(Product::column_sums(x, groups)),
         ("list_mm", Operand::List(a), Operand::List(b), _) => Ok(Product::list(a, b)),
         ("list_mm", ..) => Err(bad_type("`mats_a` and `mats_b` must be lists of tensors")),
@@ -71,8 +72,8 @@ fn with_plan<'py, R>(
     let form = field!(call, "form").value;
     let (form, names) = form.extract().map(|form| (form, operand_names(form)))?;
     let raise = |error| raise_as(error, names);
-    let a = Field { name: names[0].1, ..field!(call, "a") }.operand()?;
-    let b = Field { name: names[1].1, ..field!(call, "b") }.operand()?;
+    let a = Weights::read(&Field { name: names[0].1, ..field!(call, "a") })?;
+    let b = Weights::read(&Field { name: names[1].1, ..field!(call, "b") })?;
     let bias = field!(call, "bias").given().map(Field::operand).transpose()?;
     let offs = field!(call, "offs").given().map(Table::read).transpose()?;
     let sizes = field!(call, "sizes").given().map(Table::read).transpose()?;
@@ -82,20 +83,25 @@ fn with_plan<'py, R>(
         (_, Some(sizes)) => Some(Groups::sizes(sizes.tensor()?)),
         _ => None,
     };
-    let first = a.as_slice().first().or(b.as_slice().first());
+    let first = a.first().or(b.first());
     let options = options(call, first)?;
 
-    let operands = [map_each(&a, Held::input)?, map_each(&b, Held::input)?];
+    let plain = || Ok::<_, PyErr>([a.plain(names[0].1)?, b.plain(names[1].1)?]);
     let scales;
-    let product = match (has_scales, operands, groups) {
-        (false, operands, groups) => product(form, operands, groups)?,
-        (true, [Operand::One(a), b], Some(groups)) => {
+    let product = match (has_scales, groups) {
+        (false, groups) if form == "grouped_mm" => {
+            Product::grouped_mm(a.input()?, b.input()?, groups)
+        }
+        (false, groups) => product(form, plain()?, groups)?,
+        (true, Some(groups)) => {
+            let [Operand::One(a), b] = plain()? else {
+                return Err(bad_type("`mat_a` must be a tensor, not a list"));
+            };
             scales = (field!(call, "scale_a").tensor()?, field!(call, "scale_b").tensor()?);
             let scaling = field!(call, "scaling").pick(SCALINGS)?;
             Product::fp8((a, scales.0.input()?), (b, scales.1.input()?), groups, scaling)
         }
-        (true, _, Some(_)) => return Err(bad_type("`mat_a` must be a tensor, not a list")),
-        (true, _, None) => return Err(bad_value("an FP8 GEMM needs `offs` or `sizes`")),
+        (true, None) => return Err(bad_value("an FP8 GEMM needs `offs` or `sizes`")),
     };
     let mut product = product.map_err(raise)?;
     if let Some(bias) = &bias {

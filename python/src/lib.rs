@@ -10,6 +10,7 @@ mod routing;
 mod segments;
 mod sparse;
 mod tensors;
+mod weights;
 
 use std::ffi::OsString;
 
@@ -47,6 +48,8 @@ mod _native {
     use super::segments::segments;
     #[pymodule_export]
     use super::sparse::{index_blocks, layout_len, sparse_multiply};
+    #[pymodule_export]
+    use super::weights::{check_weights, dequantize};
     use super::*;
 
     #[pymodule_export]

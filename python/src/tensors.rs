@@ -30,6 +30,9 @@ const DTYPES: [(&str, DType); 8] = [
     ("int64", DType::I64),
 ];
 
+/// The types in which checkpoints keep bytes.
+const BYTES: [&str; 3] = ["uint8", "int8", "float4_e2m1fn_x2"];
+
 /// No storage is as large as this (32 TiB), and most addresses are higher.
 const MAX_STORAGE_BYTES: usize = 1 << 45;
 
@@ -40,6 +43,7 @@ pub struct Torch {
     /// From a GPU's number to the handle of its current stream.
     raw_stream: Py<PyAny>,
     dtypes: Vec<(Py<PyAny>, DType)>,
+    bytes: Vec<Py<PyAny>>,
     /// PyTorch for ROCm calls its GPUs `cuda` too.
     gpus: BackendKind,
 }
@@ -111,13 +115,16 @@ fn type_rule(Name(name, _): Name, dtype: &Object<'_>) -> &'static str {
     let is_packed = ["int8", "float4"].iter().any(|kind| dtype.to_string().contains(kind));
     match name {
         "w_in" | "w_out" | "mat_b" if is_packed => {
-            "MXFP4 and other packed weights are not supported"
+            "MXFP4 and other packed weights need their scales, in a QuantizedWeights"
         }
         "offs" | "sizes" | "ids" | "ranks" | "counts" | "expert_ids" | "expert_map"
         | "row_starts" | "columns" => "must be int32 or int64",
         "scale_in" | "scale_out" | "x_scale" => {
             "must be float32, bfloat16, float16 or float8_e8m0fnu"
         }
+        "packed" => "must be uint8, or int32 for int4",
+        "zero_points" => "must be int32",
+        "global_scales" => "must be float32",
         _ if name.starts_with("scale") => "must be float32",
         _ => "matrices must be bfloat16, float16 or float32, or with scales FP8 E4M3",
     }
@@ -147,6 +154,11 @@ impl Torch {
                     .unbind(),
                 tensor: tensor.unbind(),
                 dtypes: dtypes.collect::<PyResult<_>>()?,
+                bytes: BYTES
+                    .iter()
+                    .flat_map(|name| module.getattr(name))
+                    .map(Bound::unbind)
+                    .collect(),
                 gpus: if is_rocm { BackendKind::Ck } else { BackendKind::Cutlass },
                 module: module.unbind(),
             })
@@ -166,12 +178,35 @@ impl Torch {
     }
 
     pub fn tensor<'py>(&self, name: Name, object: &Object<'py>) -> PyResult<Held<'py>> {
+        self.read(name, object, false)
+    }
+
+    /// One of a checkpoint's quantised weights, which may be bytes and is never a table.
+    pub fn stored<'py>(&self, name: Name, object: &Object<'py>) -> PyResult<Held<'py>> {
+        self.read(name, object, true)
+    }
+
+    fn dtype_of(&self, name: Name, object: &Object<'_>, is_stored: bool) -> PyResult<DType> {
+        let dtype = object.getattr(intern!(object.py(), "dtype"))?;
+        if is_stored && self.bytes.iter().any(|bytes| dtype.is(bytes)) {
+            return Ok(DType::U8);
+        }
+        match self.dtype(name, &dtype) {
+            Err(_) if is_stored && name.0 == "scales" => {
+                let rule = format!("{name} is {{}}, but no format has such scales");
+                Err(raise_quoting(Error::InvalidType(rule), dtype))
+            }
+            known => known,
+        }
+    }
+
+    fn read<'py>(&self, name: Name, object: &Object<'py>, is_stored: bool) -> PyResult<Held<'py>> {
         let py = object.py();
         if !self.is_tensor(object)? {
             let rule = format!("{name} is a {{}}, but must be a tensor");
             return Err(raise_quoting(Error::InvalidType(rule), object.get_type().name()?));
         }
-        if let Some(held) = self.without_memory(name, object)? {
+        if let Some(held) = self.without_memory(name, object, is_stored)? {
             return Ok(held);
         }
         let (methods, itself) = (&self.methods, PyTuple::new(py, [object])?);
@@ -189,9 +224,9 @@ impl Torch {
             if matches!(name.0, "out" | "y") {
                 return Err(bad_value(format!("{name} is a lazily negated view")));
             }
-            return self.tensor(name, &object.call_method0("resolve_neg")?);
+            return self.read(name, &object.call_method0("resolve_neg")?, is_stored);
         }
-        let dtype = self.dtype(name, &object.getattr(intern!(py, "dtype"))?)?;
+        let dtype = self.dtype_of(name, object, is_stored)?;
         let read = || {
             let address: usize = call(&methods.data_ptr)?.extract()?;
             // A view of freed storage, such as FSDP leaves, has only its offset for an address.
@@ -208,14 +243,19 @@ impl Torch {
     }
 
     /// In a dry run, a meta or fake tensor passes for one on the CPU.
-    fn without_memory<'py>(&self, name: Name, object: &Object<'py>) -> PyResult<Option<Held<'py>>> {
+    fn without_memory<'py>(
+        &self,
+        name: Name,
+        object: &Object<'py>,
+        is_stored: bool,
+    ) -> PyResult<Option<Held<'py>>> {
         if !dry_run::is_active() {
             return Ok(None);
         }
-        let dtype = self.dtype(name, &object.getattr("dtype")?)?;
+        let dtype = self.dtype_of(name, object, is_stored)?;
         let Some(address) = dry_run::address(object, dtype)? else { return Ok(None) };
         let shape = lengths(&object.getattr("shape")?)?;
-        let (address, strides) = match dry_run::table_entry(name, dtype) {
+        let (address, strides) = match dry_run::table_entry(name, dtype).filter(|_| !is_stored) {
             Some(entry) => (entry, SmallVec::from_elem(0, shape.len())),
             None => (address, lengths(&object.call_method0("stride")?)?),
         };

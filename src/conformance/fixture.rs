@@ -7,10 +7,13 @@ use fastrand::Rng;
 use super::array::{Array, Places, rows_of};
 use super::fp8::Scales;
 use super::oracle::{self, Operands, Part, Term};
+use super::packed::Packed;
 use super::spec::{Arrangement, Call, Spec};
 use super::subject::Subject;
 use super::workspace::Workspace;
 use super::{Shortfall, Verdict};
+use crate::GroupWeights;
+use crate::ir::WORKSPACE_ALIGNMENT;
 use crate::view::View;
 use crate::{
     Buffer, DType, Device, Groups, Operand, Plan, Product, Result, Stream, Tensor, TensorMut,
@@ -23,6 +26,8 @@ pub(super) struct Fixture {
     pub d: Operand<Array>,
     bias: Operand<Array>,
     scales: Option<Scales>,
+    /// If set, the call takes these in place of its weights, which get the values that they stand for.
+    pub packed: Option<Packed>,
     /// The offsets or sizes, on the host or the device, with a gap after each value.
     offsets: Buffer<u8>,
     workspace: Workspace,
@@ -98,13 +103,18 @@ fn views(operand: &Operand<Array>) -> Operand<View> {
 }
 
 impl Fixture {
-    pub fn new(stream: &Stream, spec: Spec) -> Verdict<Self> {
+    pub fn new(stream: &Stream, mut spec: Spec) -> Verdict<Self> {
+        if let Some(packing) = spec.packing {
+            [spec.k, spec.n] = packing.fit([spec.k, spec.n]);
+        }
+        let shape = [spec.sizes.len(), spec.k, spec.n];
+        let packed = spec.packing.map(|packing| Packed::new(stream, packing, shape)).transpose()?;
         let [a, b, d, bias] = allocate(stream, &spec)?;
         let home = if spec.offsets.on_device { stream.device() } else { Device::cpu() };
         let offsets = Buffer::allocate(home, spec.sizes.len() * 2 * size_of::<i64>())?;
         let scales = spec.fp8.map(|fp8| Scales::new(stream, &spec, fp8)).transpose()?;
         let workspace = Workspace::new(stream, 0)?;
-        let mut fixture = Self { spec, a, b, d, bias, scales, offsets, workspace };
+        let mut fixture = Self { spec, a, b, d, bias, scales, packed, offsets, workspace };
         // Planning comes before the values, which a refused problem does not need.
         fixture.write_own_offsets(stream)?;
         fixture.workspace = Workspace::new(stream, fixture.plan()?.workspace_bytes())?;
@@ -118,6 +128,11 @@ impl Fixture {
     pub fn refill(&mut self, stream: &Stream) -> Result<()> {
         let (spec, rng) = (self.spec.clone(), &mut Rng::with_seed(self.spec.seed));
         let terms: Vec<_> = self.terms(true).collect();
+        let is_used =
+            |group: usize| spec.poisoned != Some(group) && !terms[group].d.1.rows.is_empty();
+        if let Some(packed) = &mut self.packed {
+            packed.refill(stream, (rng, spec.is_real, 8.0), is_used)?;
+        }
         let mut operands =
             [&mut self.a, &mut self.b, &mut self.d, &mut self.bias].map(Operand::as_mut_slice);
         operands
@@ -141,6 +156,12 @@ impl Fixture {
             bias.inspect(|bias| fill(3, bias, 127, 1.0 / 64.0));
             if spec.options.accumulate || (spec.options.keep_tail && group == spec.sizes.len()) {
                 fill(2, &d, 127, 1.0 / 32.0);
+            }
+            if let Some(packed) = &self.packed {
+                for (index, place) in b.1.each().enumerate() {
+                    operands[right][b.0].values[place] =
+                        packed.value(group, index / spec.n, index % spec.n);
+                }
             }
         }
         operands.into_iter().flatten().try_for_each(|array| array.upload(stream))?;
@@ -240,7 +261,7 @@ impl Fixture {
     }
 
     /// The same call on other tensors of these shapes, which the caller keeps alive.
-    pub fn plan_on(&self, [a, b, d]: [Operand<View>; 3]) -> Result<Plan<'_>> {
+    pub fn plan_on<'s>(&'s self, [a, b, d]: [Operand<View>; 3]) -> Result<Plan<'s>> {
         let spec = &self.spec;
         let tensors = |operand: &Operand<View>| operand.clone().map(Tensor::from_view);
         let one = |operand| tensors(operand).as_slice()[0].clone();
@@ -249,6 +270,9 @@ impl Fixture {
         let groups =
             if spec.offsets.are_sizes { Groups::sizes(offsets) } else { Groups::offsets(offsets) };
         let (a, b) = (&a, &b);
+        let packed = self.packed.as_ref().map(Packed::weights).transpose()?;
+        let weights =
+            |plain| packed.clone().map_or_else(|| tensors(plain).into(), GroupWeights::from);
         let mut product = match spec.call {
             call if spec.is_bias_gradient => {
                 Product::column_sums(tensors(b), (call == Call::Wgrad).then_some(groups))
@@ -258,18 +282,28 @@ impl Fixture {
                     let [of_a, of_b] = [&scales.a, &scales.b].map(|s| Tensor::from_view(s.view()));
                     Product::fp8((one(a), of_a), (tensors(b), of_b), groups, scales.fp8.scaling)
                 }
-                None => Product::ragged_rows(one(a), tensors(b), groups),
+                None => Product::ragged_rows(one(a), weights(b), groups),
             },
-            Call::Columns => Product::ragged_columns(tensors(a), one(b), groups),
+            Call::Columns => match packed.clone() {
+                Some(packed) => Product::ragged_columns(packed.transposed(), one(b), groups),
+                None => Product::ragged_columns(tensors(a), one(b), groups),
+            },
             Call::RaggedK => Product::ragged_depth(one(a), one(b), groups),
             Call::Wgrad => Product::wgrad(one(a), one(b), groups),
-            Call::Batched => Product::batched(tensors(a), tensors(b)),
+            Call::Batched => Product::batched(tensors(a), weights(b)),
             Call::List => Product::list(list(a), list(b)),
         }?;
         if spec.bias.is_some() {
             product = product.with_bias(tensors(&views(&self.bias)))?;
         }
-        product.plan(d.map(TensorMut::from_view), &spec.options)
+        let plan =
+            |product: Product<'s>| product.plan(d.clone().map(TensorMut::from_view), &spec.options);
+        let Some(groups) = spec.widened_groups else { return plan(product) };
+        let least = plan(product.clone().with_workspace_limit(0))?;
+        let limit = least.workspace_bytes()
+            + (groups - 1) * spec.input.bytes_of(spec.k.max(64) * spec.n)
+            + 2 * WORKSPACE_ALIGNMENT;
+        plan(product.with_workspace_limit(limit))
     }
 
     pub fn launch_on(&self, stream: usize) -> Result<()> {

@@ -13,6 +13,7 @@ mod huge;
 mod moe;
 mod offsets;
 mod oracle;
+mod packed;
 pub(crate) mod periodic;
 mod quantize;
 mod segments;
@@ -30,6 +31,8 @@ use std::sync::{Mutex, PoisonError};
 pub use spec::Spec;
 
 use self::fixture::Fixture;
+use self::packed::Packing;
+use self::spec::Call;
 use self::subject::Subject;
 use crate::ir::Operation;
 use crate::{DType, Device, Error, Kernel, Stream, settings};
@@ -108,7 +111,8 @@ impl Context {
         let operation =
             if spec.is_bias_gradient { Operation::BiasGradient } else { Operation::Gemm };
         let serves = kernel.operation == operation && !kernel.always_gathers();
-        if !serves || kernel.is_quantized() != spec.fp8.is_some() {
+        let lacks_packing = kernel.has_quantized_weights() && spec.packing.is_none();
+        if !serves || kernel.is_quantized() != spec.fp8.is_some() || lacks_packing {
             return Err(Shortfall::Unsupported);
         }
         spec.input = kernel.input;
@@ -127,11 +131,20 @@ impl Context {
     /// Runs and verifies each problem that the kernel accepts.
     pub fn check(&self, specs: impl IntoIterator<Item = Spec>) -> Verdict {
         let stream = Stream::new(self.device)?;
-        each_accepted(specs, |spec| {
+        each_accepted(specs.into_iter().enumerate(), |(turn, mut spec)| {
+            if spec.call == Call::Rows && spec.fp8.is_none() {
+                spec.packing = spec.packing.or_else(|| self.packing(turn));
+            }
             let fixture = self.fixture(&stream, spec)?;
             fixture.launch(&stream)?;
             fixture.verify(&stream)
         })
+    }
+
+    /// Formats in turn for a kernel that takes only quantised weights.
+    fn packing(&self, turn: usize) -> Option<Packing> {
+        let kernel = self.kernel.filter(|kernel| kernel.has_quantized_weights())?;
+        Some(Packing::for_kernel(kernel, turn))
     }
 
     fn input(&self) -> DType {
@@ -210,6 +223,10 @@ pub const CASES: &[Case] = cases! {
         moe::moe_fp8_tokens,
         moe::moe_decode,
         moe::moe_decode_fp8,
+        moe::moe_fp8_gradients,
+        moe::moe_packed,
+        moe::moe_packed_decode,
+        moe::moe_packed_forms,
         moe::moe_random,
         moe::moe_identical_bits,
         moe::moe_batch_invariance,
@@ -230,6 +247,14 @@ pub const CASES: &[Case] = cases! {
         fp8::fp8_every_code,
         fp8::fp8_long_sums,
         fp8::fp8_random,
+        packed::packed_dequantize,
+        packed::packed_every_code,
+        packed::packed_empty,
+        packed::packed_shapes,
+        packed::packed_forms,
+        packed::packed_ranges,
+        packed::packed_random,
+        packed::packed_batch_invariance,
         quantize::quantize_shapes,
         quantize::quantize_layouts,
         quantize::quantize_ties,
@@ -263,6 +288,8 @@ pub const CASES: &[Case] = cases! {
         moe::moe_bad_device_offsets,
         fp8::fp8_replay,
         fp8::fp8_bad_device_offsets,
+        packed::packed_replay,
+        packed::packed_bad_device_offsets,
         sparse::sparse_replay,
         sparse::sparse_bad_device_indices,
         sparse::sparse_over_4_gib,

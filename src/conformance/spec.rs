@@ -3,6 +3,7 @@
 use fastrand::Rng;
 
 use super::fp8::Fp8;
+use super::packed::Packing;
 use crate::ir::Features;
 use crate::ir::Layout;
 use crate::ir::OperandRule;
@@ -94,6 +95,10 @@ pub struct Spec {
     pub(super) input: DType,
     /// Present if `input` is an FP8 format.
     pub(super) fp8: Option<Fp8>,
+    /// Present if the weights alone are quantised. `k` and `n` then grow to fit the format.
+    pub(super) packing: Option<Packing>,
+    /// If set, the workspace has room to widen only about so many groups at a time.
+    pub(super) widened_groups: Option<usize>,
     pub(super) f32_output: bool,
     pub(super) a: Arrangement,
     pub(super) b: Arrangement,
@@ -125,6 +130,8 @@ impl Spec {
             k: 64,
             input: DType::Bf16,
             fp8: None,
+            packing: None,
+            widened_groups: None,
             f32_output: false,
             a: BY_ROWS,
             b: BY_ROWS,
@@ -167,6 +174,9 @@ impl Spec {
         self.options.max_sms = kernel.fit_sms(self.options.max_sms);
         self.n = kernel.rules[2].fit(self.n);
         self.k = a.fit(self.k);
+        if self.packing.is_some() && b.layout == Some(Layout::ColumnMajor) {
+            self.k = b.fit(self.k);
+        }
         let keeps_operand_order = !matches!(self.call, Call::Columns | Call::Wgrad);
         if keeps_operand_order && (self.a, self.b) == (BY_ROWS, BY_ROWS) {
             let arrangement = |rule: OperandRule| match rule.layout {

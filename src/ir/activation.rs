@@ -83,7 +83,7 @@ pub(crate) struct ActivationArgs {
 }
 
 /// The backward pass takes the activations' gradient, which lacks the routing weights. It leaves
-/// the weighted activations, and what this names.
+/// what this names, and the weighted activations unless their matrix is null.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct Backward {
     /// As in [`Routing`](super::Routing).

@@ -47,7 +47,7 @@ pub enum DType {
     U8,
     /// A power of two, for scales.
     E8m0,
-    /// OCP's FP4. No tensor has it: quantised weights hold two in a byte.
+    /// OCP's FP4. No tensor has it: [`QuantizedWeights`](crate::QuantizedWeights) hold two in a byte.
     E2m1,
     /// An unsigned integer of 4 bits, which is held likewise.
     U4,

@@ -217,10 +217,16 @@ impl Kernel {
         self.features.contains(features)
     }
 
-    /// Whether its weights have scales.
+    /// Whether both of its operands have scales.
     #[cfg(feature = "cli")]
     pub(crate) fn is_quantized(&self) -> bool {
-        self.formats[0][1].scales.is_some()
+        self.formats[0][0].scales.is_some()
+    }
+
+    /// Whether only its weights have.
+    #[cfg(feature = "cli")]
+    pub(crate) fn has_quantized_weights(&self) -> bool {
+        !self.is_quantized() && self.formats[0][1].scales.is_some()
     }
 
     /// A tuned persistent kernel gathers with code of its own, which serves nothing else.

@@ -35,6 +35,10 @@ impl Matrix {
         Self { address: offset, is_scratch: true, row_stride, col_stride: 1 }
     }
 
+    pub fn is_null(&self) -> bool {
+        self.address == 0 && !self.is_scratch
+    }
+
     pub fn locate(&self, workspace: usize) -> usize {
         self.address + if self.is_scratch { workspace } else { 0 }
     }

@@ -9,6 +9,7 @@ mod output;
 mod overlap;
 mod product;
 mod quantize;
+mod quantized;
 mod routing;
 mod scales;
 mod segments;
@@ -22,6 +23,7 @@ pub use lora::lora;
 pub use moe::{Experts, Moe, MoeGradients};
 pub use product::Product;
 pub use quantize::quantize_fp8;
+pub use quantized::{GroupWeights, QuantizedWeights};
 pub use routing::Routing;
 pub use segments::{Segments, Weights};
 #[cfg(feature = "cli")]

@@ -112,6 +112,13 @@ impl<'a> Product<'a> {
         Ok((gemm.with_row_major_output(), validator))
     }
 
+    /// Leaves room to widen only so many bytes of weights at a time, so that small problems have ranges.
+    #[cfg(feature = "cli")]
+    pub(crate) fn with_workspace_limit(mut self, bytes: usize) -> Self {
+        self.validator.scratch.limit = Some(bytes);
+        self
+    }
+
     #[cfg(test)]
     pub(crate) fn into_gemm(self, out: Operand<View>, options: &Options) -> Gemm {
         self.lower(out, options).unwrap().0

@@ -2,8 +2,8 @@
 
 use std::marker::PhantomData;
 
-use super::Groups;
 use super::validator::{Name, PerGroup, Role, Validator};
+use super::{GroupWeights, Groups};
 use crate::error::require;
 use crate::host::{self, TryGrow};
 use crate::ir::{self, Adapters, Extent, Form, Geometry, Matrix, Offsets, Shape};
@@ -15,7 +15,7 @@ use crate::{Error, Operand, Result, Tensor};
 ///
 /// Below, T is the ragged dimension and G the number of groups. Transposes are strides, so weights
 /// are always `[G, K, N]` in shape. An operand written `[..., K]` may have any outer dimensions,
-/// which count as its rows. Any stack may be a list instead.
+/// which count as its rows. Any stack may be a list instead, and [`GroupWeights`] may be quantised.
 #[derive(Debug, Clone)]
 pub struct Product<'a> {
     pub(super) geometry: Geometry,
@@ -93,20 +93,20 @@ impl<'a> Product<'a> {
     /// `[..., K]` x `[G, K, N]` -> `[..., N]`: each group of rows meets its own weights.
     pub fn ragged_rows(
         a: Tensor<'a>,
-        b: impl Into<Operand<Tensor<'a>>>,
+        b: impl Into<GroupWeights<'a>>,
         groups: Groups<'a>,
     ) -> Result<Self> {
-        Self::of_ragged_rows(Validator::default(), &a.0, &views(b), groups)
+        Self::of_ragged_rows(Validator::default(), &a.0, b.into(), groups)
     }
 
     pub(super) fn of_ragged_rows(
         mut validator: Validator,
         a: &View,
-        b: &Operand<View>,
+        b: GroupWeights<'a>,
         groups: Groups<'a>,
     ) -> Result<Self> {
         let (rows, (m, k)) = validator.matrix("a", a)?;
-        let weights = validator.per_group("b", b, 3)?;
+        let weights = validator.weights("b", b)?;
         let (other_k, n) = weights.extent.unwrap_or((k, 0));
         check_k("a", k, "b", (other_k, n))?;
         let offsets = groups.check(&mut validator, "a", m)?;
@@ -119,12 +119,15 @@ impl<'a> Product<'a> {
 
     /// `[G, M, K]` x `[K, T]` -> `[M, T]`: the transpose of ragged rows, so a bias is `[G, M]`.
     pub fn ragged_columns(
-        a: impl Into<Operand<Tensor<'a>>>,
+        a: impl Into<GroupWeights<'a>>,
         b: Tensor<'a>,
         groups: Groups<'a>,
     ) -> Result<Self> {
-        let mut validator = Validator::default();
-        let weights = validator.per_group("a", &views(a), 3)?;
+        let (mut validator, a) = (Validator::default(), a.into());
+        if let GroupWeights::Quantized(_) = a {
+            validator.take("b".into(), &b.0)?;
+        }
+        let weights = validator.weights("a", a)?;
         check_matrix("b", &b.0)?;
         let (columns, (k, m)) = validator.matrix("b", &b.0)?;
         let (n, other_k) = weights.extent.unwrap_or((0, k));
@@ -172,11 +175,16 @@ impl<'a> Product<'a> {
     /// `[G, M, K]` x `[G, K, N]` -> `[G, M, N]`.
     pub fn batched(
         a: impl Into<Operand<Tensor<'a>>>,
-        b: impl Into<Operand<Tensor<'a>>>,
+        b: impl Into<GroupWeights<'a>>,
     ) -> Result<Self> {
-        let mut validator = Validator::default();
+        let (mut validator, b) = (Validator::default(), b.into());
         let left = validator.per_group("a", &views(a), 3)?;
-        let right = validator.per_group("b", &views(b), 3)?;
+        let right = match left.extent {
+            Some(_) => validator.weights("b", b)?,
+            None => {
+                validator.weights("b", b.plain("b", "an empty list has no type for it")?.into())?
+            }
+        };
         check_groups("a", left.groups, "b", right.groups)?;
         let has_unknown_shape = left.extent.is_none() || right.extent.is_none();
         let ((m, k), (other_k, n)) =
@@ -209,14 +217,15 @@ impl<'a> Product<'a> {
     /// The form that PyTorch's `grouped_mm` would take. With offsets the ranks select it, a list
     /// counting as 3-D. With sizes it is ragged rows, and with neither it is batched.
     pub fn grouped_mm(
-        a: impl Into<Operand<Tensor<'a>>>,
-        b: impl Into<Operand<Tensor<'a>>>,
+        a: impl Into<GroupWeights<'a>>,
+        b: impl Into<GroupWeights<'a>>,
         groups: Option<Groups<'a>>,
     ) -> Result<Self> {
+        use {GroupWeights::Plain, Operand::One};
         let (a, b) = (a.into(), b.into());
-        let rank = |operand: &Operand<Tensor>| match operand {
-            Operand::One(tensor) => tensor.0.axes.len(),
-            Operand::List(_) => 3,
+        let rank = |operand: &GroupWeights| match operand {
+            Plain(One(tensor)) => tensor.0.axes.len(),
+            _ => 3,
         };
         let (a_rank, b_rank) = (rank(&a), rank(&b));
         let refuse = |rule: &str| {
@@ -224,21 +233,22 @@ impl<'a> Product<'a> {
         };
         let Some(groups) = groups else {
             return match (a_rank, b_rank) {
-                (3, 3) => Self::batched(a, b),
+                (3, 3) => Self::batched(a.plain("a", "in a batch only `b` may be")?, b),
                 _ => refuse("without `offs` or `sizes`, both must be 3-D"),
             };
         };
         match (a, b) {
-            (Operand::One(a), b) if groups.are_sizes || (a_rank, b_rank) == (2, 3) => {
+            (Plain(One(a)), b) if groups.are_sizes || (a_rank, b_rank) == (2, 3) => {
                 Self::ragged_rows(a, b, groups)
             }
-            _ if groups.are_sizes => refuse("with `sizes`, `a` must be one tensor, not a list"),
-            (Operand::One(a), Operand::One(b)) if (a_rank, b_rank) == (2, 2) => {
+            (a, _) if groups.are_sizes => {
+                a.plain("a", "with `sizes` only `b` may be")?;
+                refuse("with `sizes`, `a` must be one tensor, not a list")
+            }
+            (Plain(One(a)), Plain(One(b))) if (a_rank, b_rank) == (2, 2) => {
                 Self::ragged_depth(a, b, groups)
             }
-            (a, Operand::One(b)) if (a_rank, b_rank) == (3, 2) => {
-                Self::ragged_columns(a, b, groups)
-            }
+            (a, Plain(One(b))) if (a_rank, b_rank) == (3, 2) => Self::ragged_columns(a, b, groups),
             _ => refuse(
                 "with `offs`, one must be 2-D and the other 2-D or 3-D. Pass `sizes` to flatten \
                  `a`, or neither for a batch",

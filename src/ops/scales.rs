@@ -1,9 +1,9 @@
 //! Quantised operands, and the scales that give them their values.
 
-use super::product::{check_matrix, views};
+use super::product::check_matrix;
 use super::routing::{take_column, take_typed};
 use super::validator::{Role, Validator};
-use super::{Groups, Product};
+use super::{GroupWeights, Groups, Product};
 use crate::error::{refuse, require};
 use crate::ir::{Extent, Matrix, ScaleFormat, Shape, Stack, Typed, WHOLE};
 use crate::view::View;
@@ -33,7 +33,105 @@ fn weight_format(shape: &[usize], extent: Extent, half: Option<usize>) -> Option
     }
 }
 
+/// The shapes of FP8 weights' scales, for an error. `order` arranges the blocks along K and N.
+fn scale_shapes(
+    experts: usize,
+    extent: Extent,
+    half: Option<usize>,
+    order: fn([usize; 3]) -> [usize; 3],
+) -> String {
+    let [usual, finer, finest] = ScaleFormat::SIDES.map(|side| {
+        let [down, across] = ScaleFormat::new([side; 2]).blocks(extent);
+        let apart = half.map(|half| 2 * half.div_ceil(side)).filter(|&it| it != across);
+        let apart = apart.map(|across| {
+            format!(" ({:?} with gates and ups apart)", order([experts, down, across]))
+        });
+        format!(
+            "{:?}{} for blocks of {side}",
+            order([experts, down, across]),
+            apart.unwrap_or_default()
+        )
+    });
+    format!(
+        "block scaling needs {usual}, {finer} or {finest}; a scale for each channel needs {:?}, and one \
+         for each expert [{experts}]",
+        [experts, extent.1]
+    )
+}
+
+/// The shape of one expert's part, if the first dimension has so many.
+fn of_one(view: &View, experts: usize) -> Option<Vec<usize>> {
+    view.shape()
+        .split_first()
+        .filter(|&(&count, _)| count == experts)
+        .map(|(_, shape)| shape.into())
+}
+
+/// Where the scales lie whose shape has given that format, and the format as kernels know it.
+fn place_scales(
+    (name, view): (&str, &View),
+    format: ScaleFormat,
+    extent: Extent,
+) -> Result<(ScaleFormat, Stack)> {
+    let given = view.shape();
+    let stride = |axis: usize| if given[axis] > 1 { view.axes[axis].stride } else { 0 };
+    let strides = match given[1..] {
+        [] => [0, 0],
+        [_] => [0, stride(1)],
+        [_, _] | [_, _, 1] => [stride(1), stride(2)],
+        _ => {
+            require!(
+                view.is_empty() || stride(2) == given[3] * stride(3),
+                "`{name}` has a stride of {} from gates to ups, but it must be {}",
+                stride(2),
+                given[3] * stride(3)
+            );
+            [stride(1), stride(3)]
+        }
+    };
+    // A scale that covers all of K is a column's, and more kernels take those than fine blocks.
+    let is_usual = format == Scaling::Block.scale_formats()[1];
+    let [depth, width] = format.block;
+    let block = [
+        if extent.0 <= depth && !is_usual { WHOLE } else { depth },
+        if width == WHOLE { 1 } else { width },
+    ];
+    let scales = Stack { first: Matrix::at(view.address, strides), group_stride: stride(0) };
+    Ok((ScaleFormat { dtype: view.dtype, block, ..format }, scales))
+}
+
 impl Validator {
+    /// As [`Validator::weight_scales`], for scales as a checkpoint stores them, with K last.
+    pub fn stored_scales(
+        &mut self,
+        stored: &View,
+        experts: usize,
+        extent @ (k, n): Extent,
+    ) -> Result<(ScaleFormat, Stack)> {
+        self.take_among("scales".into(), stored, &DType::SCALES)?;
+        let (mut view, half) = (stored.clone(), n.is_multiple_of(2).then_some(n / 2));
+        if let [_, of_one @ ..] = &mut view.axes[..]
+            && !of_one.is_empty()
+        {
+            of_one.rotate_right(1);
+        }
+        let of_columns = |shape: &[usize]| match *shape {
+            [down, across]
+                if across == n && k > 0 && k.is_multiple_of(down * ScaleFormat::LISTED_DEPTH) =>
+            {
+                Some(ScaleFormat::new([k / down, 1]))
+            }
+            _ => None,
+        };
+        let format = of_one(&view, experts)
+            .and_then(|shape| weight_format(&shape, extent, half).or_else(|| of_columns(&shape)));
+        let Some(format) = format else {
+            let shapes = scale_shapes(experts, extent, half, |[e, down, across]| [e, across, down]);
+            refuse!("`scales` has shape {:?}, but {shapes}", stored.shape());
+        };
+        place_scales(("scales", &view), format, extent)
+    }
+
     /// Takes the scales of so many experts' FP8 weights, whose shape says what each one covers.
     pub fn weight_scales(
         &mut self,
@@ -43,51 +141,12 @@ impl Validator {
         half: Option<usize>,
     ) -> Result<(ScaleFormat, Stack)> {
         self.take_among(name.into(), view, &DType::SCALES)?;
-        let given = view.shape();
-        let of_one = given.split_first().filter(|&(&count, _)| count == experts);
-        let Some(format) = of_one.and_then(|(_, shape)| weight_format(shape, extent, half)) else {
-            let [usual, finer, finest] = ScaleFormat::SIDES.map(|side| {
-                let [down, across] = ScaleFormat::new([side; 2]).blocks(extent);
-                let apart = half.map(|half| 2 * half.div_ceil(side)).filter(|&it| it != across);
-                let apart = apart.map(|across| {
-                    format!(" ({:?} with gates and ups apart)", [experts, down, across])
-                });
-                format!(
-                    "{:?}{} for blocks of {side}",
-                    [experts, down, across],
-                    apart.unwrap_or_default()
-                )
-            });
-            refuse!(
-                "`{name}` has shape {given:?}, but block scaling needs {usual}, {finer} or {finest}; \
-                 a scale for each channel needs {:?}, and one for each expert [{experts}]",
-                [experts, extent.1]
-            );
+        let format = of_one(view, experts).and_then(|shape| weight_format(&shape, extent, half));
+        let Some(format) = format else {
+            let shapes = scale_shapes(experts, extent, half, |shape| shape);
+            refuse!("`{name}` has shape {:?}, but {shapes}", view.shape());
         };
-        let stride = |axis: usize| if given[axis] > 1 { view.axes[axis].stride } else { 0 };
-        let strides = match given[1..] {
-            [] => [0, 0],
-            [_] => [0, stride(1)],
-            [_, _] | [_, _, 1] => [stride(1), stride(2)],
-            _ => {
-                require!(
-                    view.is_empty() || stride(2) == given[3] * stride(3),
-                    "`{name}` has a stride of {} from gates to ups, but it must be {}",
-                    stride(2),
-                    given[3] * stride(3)
-                );
-                [stride(1), stride(3)]
-            }
-        };
-        // A scale that covers all of K is a column's, and more kernels take those than fine blocks.
-        let is_usual = format == Scaling::Block.scale_formats()[1];
-        let [depth, width] = format.block;
-        let block = [
-            if extent.0 <= depth && !is_usual { WHOLE } else { depth },
-            if width == WHOLE { 1 } else { width },
-        ];
-        let scales = Stack { first: Matrix::at(view.address, strides), group_stride: stride(0) };
-        Ok((ScaleFormat { dtype: view.dtype, block, ..format }, scales))
+        place_scales((name, view), format, extent)
     }
 
     /// Takes the scales of FP8 tokens of that shape, as a matrix with a row for each token. Their
@@ -161,7 +220,8 @@ impl<'a> Product<'a> {
     ) -> Result<Self> {
         check_matrix("a", &a.0)?;
         let validator = Validator::for_role(Role::Input(&DType::FP8));
-        let mut product = Self::of_ragged_rows(validator, &a.0, &views(b), groups)?;
+        let mut product =
+            Self::of_ragged_rows(validator, &a.0, GroupWeights::Plain(b.into()), groups)?;
         let (Shape { m, n, k }, groups) = (product.geometry.shape, Some(product.geometry.groups));
         let ([of_a, of_b], validator) = (scaling.scale_formats(), &mut product.validator);
         let a = validator.scales(("scale_a", &scale_a.0), of_a, None, (m, k))?;

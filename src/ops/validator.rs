@@ -144,9 +144,9 @@ impl Validator {
             format!("it must be {}", names.replacen(" or ", ", ", dtypes.len().saturating_sub(2)))
         };
         let rule = match role {
-            Role::Input(_) if dtype == DType::U8 => {
-                Some("MXFP4 and other packed formats are not supported".into())
-            }
+            Role::Input(_) if dtype == DType::U8 => Some(
+                "MXFP4 and other packed weights need their scales, in a QuantizedWeights".into(),
+            ),
             Role::Input(dtypes) if DType::FP8.contains(&dtype) && !dtypes.contains(&dtype) => {
                 Some(among(dtypes) + "; an FP8 GEMM needs its scales")
             }

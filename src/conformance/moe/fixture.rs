@@ -8,11 +8,12 @@ use super::scales::Blocks;
 use super::tables::Tables;
 use crate::conformance::array::{Array, Places};
 use crate::conformance::bounds::{Bounds, Sum};
+use crate::conformance::packed::Packed;
 use crate::conformance::subject::Subject;
 use crate::conformance::workspace::Workspace;
 use crate::conformance::{Shortfall, Verdict};
 use crate::{DType, Error, Experts, MoeGradients, Operand, Options, Plan, Result};
-use crate::{Stream, Tensor, TensorMut};
+use crate::{GroupWeights, Stream, Tensor, TensorMut};
 
 pub(super) struct Fixture {
     pub layer: Layer,
@@ -25,11 +26,12 @@ pub(super) struct Fixture {
     weights: [Operand<Array>; 2],
     pub biases: [Option<Array>; 2],
     pub scales: Option<[Array; 2]>,
+    /// The layer takes any of these in place of its weights, which get the values that they stand for.
+    packed: [Option<Packed>; 2],
     pub y: Array,
     saved: Option<Array>,
     gradients: Vec<(Gradient, Operand<Array>)>,
     workspace: Workspace,
-    /// That of the forward pass.
     workspace_limit: Option<usize>,
 }
 
@@ -79,6 +81,10 @@ impl Fixture {
             let [down, across] = layer.blocks[i].shape(extents[i]);
             table(layer.blocks[i].dtype, &[experts, down, across])
         };
+        let packed = |i: usize| {
+            let shape = [experts, extents[i][0], extents[i][1]];
+            layer.packings[i].map(|packing| Packed::new(stream, packing, shape)).transpose()
+        };
         let gradient = |&of: &Gradient| {
             let (dtype, [first, second]) = (layer.output(), layer.weight_gradients);
             let operand = match of {
@@ -110,6 +116,7 @@ impl Fixture {
                 Some(_) => Some([scales(0)?, scales(1)?]),
                 None => None,
             },
+            packed: [packed(0)?, packed(1)?],
             y: results(layer.output())?,
             saved: layer.gradients.as_ref().map(saved).transpose()?,
             gradients: layer.gradients.iter().flatten().map(gradient).collect::<Result<_>>()?,
@@ -125,10 +132,12 @@ impl Fixture {
 
     /// The limit grows from its share of the whole, since part of a workspace does not shrink.
     fn limit_workspace(&mut self) -> Result<()> {
-        if self.layer.chunks == 1 || self.saved.is_some() {
+        // Training has no chunks, but may widen fewer experts at a time.
+        let may_widen = self.layer.fp8.is_some() || self.packed.iter().any(Option::is_some);
+        if self.layer.chunks == 1 || (self.saved.is_some() && !may_widen) {
             return Ok(());
         }
-        let whole = self.plans()?[0].workspace_bytes();
+        let whole = self.plans()?.iter().map(Plan::workspace_bytes).fold(0, usize::max);
         let mut limit = whole / self.layer.chunks;
         loop {
             self.workspace_limit = Some(limit.min(whole));
@@ -188,9 +197,17 @@ impl Fixture {
         });
         let is_used = |expert: usize| !slots[expert].is_empty();
         let rng = &mut seeds.fork();
-        for (weights, gain) in self.weights.iter_mut().zip([1.0, layer.gain]) {
+        for ((weights, packed), gain) in
+            self.weights.iter_mut().zip(&mut self.packed).zip([1.0, layer.gain])
+        {
+            if let Some(packed) = packed {
+                packed.refill(stream, (rng, layer.is_real, 0.25 * gain), is_used)?;
+            }
             for expert in 0..slots.len() {
-                let value = |_, _| or_nan(is_used(expert), number(rng, 1, 0.25 * gain));
+                let value = |row, col| match packed {
+                    Some(packed) => packed.value(expert, row, col),
+                    None => or_nan(is_used(expert), number(rng, 1, 0.25 * gain)),
+                };
                 match weights {
                     Operand::One(stack) => stack.fill(Some(expert), value),
                     Operand::List(arrays) => arrays[expert].fill(None, value),
@@ -231,8 +248,11 @@ impl Fixture {
 
     /// The forward pass, and the backward one if it trains.
     pub fn plans(&self) -> Result<Vec<Plan<'_>>> {
-        let [w_in, w_out] = self.weights.each_ref().map(|weights| lend(weights, input));
-        let mut experts = Experts::new(w_in, w_out, self.layer.activation);
+        let weights = |i: usize| match &self.packed[i] {
+            Some(packed) => packed.weights().map(GroupWeights::from),
+            None => Ok(lend(&self.weights[i], input).into()),
+        };
+        let mut experts = Experts::new(weights(0)?, weights(1)?, self.layer.activation);
         if let Some(bias) = &self.biases[0] {
             experts = experts.bias_in(input(bias));
         }

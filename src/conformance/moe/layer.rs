@@ -4,6 +4,7 @@ use fastrand::Rng;
 
 use super::activation::has_gate;
 use super::scales::Blocks;
+use crate::conformance::packed::Packing;
 use crate::conformance::spec::{Arrangement, BY_COLUMNS, BY_ROWS, pick};
 use crate::{Activation, DType, Options};
 
@@ -86,6 +87,8 @@ pub(super) struct Layer {
     pub blocks: [Blocks; 2],
     /// Those of tokens that are FP8 already, with a `depth` of one token or all.
     pub x_blocks: Option<Blocks>,
+    /// For each GEMM, the format of weights that alone are quantised.
+    pub packings: [Option<Packing>; 2],
     pub ids: DType,
     /// Of the slots' weights, and of their gradient.
     pub expert_weights: DType,
@@ -131,6 +134,7 @@ impl Layer {
             fp8: None,
             blocks: [Blocks::USUAL; 2],
             x_blocks: None,
+            packings: [None; 2],
             ids: DType::I64,
             expert_weights: DType::F32,
             f32_outputs: false,
@@ -203,6 +207,27 @@ impl Layer {
     pub fn unweighted(mut self) -> Self {
         self.gradients.iter_mut().for_each(|all| all.retain(|&of| of != Gradient::ExpertWeights));
         Self { is_weighted: false, ..self }
+    }
+
+    /// Its widths grow to fit the formats, and quantised weights get no gradient.
+    pub fn packed(mut self, packings @ [first, second]: [Option<Packing>; 2]) -> Self {
+        while let grown = self.fitting(packings)
+            && grown != [self.hidden, self.inner]
+        {
+            [self.hidden, self.inner] = grown;
+        }
+        let is_frozen = |of| {
+            (of == Gradient::WIn && first.is_some()) || (of == Gradient::WOut && second.is_some())
+        };
+        self.gradients.iter_mut().for_each(|all| all.retain(|&of| !is_frozen(of)));
+        Self { packings, ..self }
+    }
+
+    fn fitting(&self, [first, second]: [Option<Packing>; 2]) -> [usize; 2] {
+        let widths = [self.hidden, self.inner];
+        let [hidden, inner] = first.map_or(widths, |it| it.fit(widths));
+        let [inner, hidden] = second.map_or([inner, hidden], |it| it.fit([inner, hidden]));
+        [hidden, inner]
     }
 
     /// Its slots become sorted rows, with a tail.

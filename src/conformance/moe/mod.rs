@@ -6,6 +6,7 @@ mod fixture;
 mod forms;
 mod layer;
 mod oracle;
+mod packed;
 mod routing;
 mod scales;
 mod tables;
@@ -16,12 +17,13 @@ pub use self::decode::{moe_decode, moe_decode_fp8};
 use self::fixture::Fixture;
 pub use self::forms::*;
 use self::layer::{ACTIVATIONS, Form, GPT_OSS, Gradient, Layer};
+pub use self::packed::{moe_fp8_gradients, moe_packed, moe_packed_decode, moe_packed_forms};
 pub use self::routing::*;
-pub use self::scales::{moe_fp8_scales, moe_fp8_tokens};
+pub use self::scales::{Blocks, moe_fp8_scales, moe_fp8_tokens};
 use super::spec::{Arrangement, BY_COLUMNS, BY_ROWS, Order, Padding};
 use super::subject::Subject;
 use super::{Context, Shortfall, Verdict, each_accepted, ensure};
-use crate::ir::Operation;
+use crate::ir::{Features, Operation};
 use crate::{Activation, DType, Kernel, Plan, Stream};
 
 /// Adapts `layer` to `kernel`, if that kernel has code of its own for layers.
@@ -34,11 +36,24 @@ fn adapt(context: &Context, kernel: &Kernel, mut layer: Layer) -> Verdict<Layer>
         Operation::Aux => context.is_full || layer.input == kernel.input,
         Operation::ActivatedGemm | Operation::SlotGemm => has_its_weights,
         Operation::Gemm if kernel.always_gathers() => has_its_weights,
+        Operation::Gemm if kernel.has_quantized_weights() => has_its_weights,
         Operation::Gemm => has_its_weights && kernel.is_quantized() && kernel.is_for_decode(),
         Operation::BiasGradient | Operation::SparseGemm => false,
     };
     if !kernel.is_quantized() {
         layer.input = kernel.input;
+    }
+    // The gain lies outside the range of most scales.
+    if let Some(packing) =
+        context.packing(layer.seed as usize).filter(|_| serves && layer.gain == 1.0)
+    {
+        let packings = layer.packings.map(|given| given.or(Some(packing)));
+        // It cannot serve a backward pass, but may save for one.
+        let saves = kernel.operation == Operation::Gemm || kernel.takes(Features::HIDDEN);
+        layer.gradients = layer.gradients.filter(|_| saves).map(|_| Vec::new());
+        layer.hidden = kernel.rules[0].fit(kernel.rules[1].fit(layer.hidden));
+        layer.inner = kernel.rules[0].fit(kernel.rules[1].fit(layer.inner));
+        layer = layer.packed(packings);
     }
     if kernel.is_for_decode() {
         (layer.gradients, layer.weights) = (None, [BY_COLUMNS; 2]);
@@ -295,7 +310,8 @@ fn random_layer(context: &Context, seed: u64) -> Layer {
     let (longest, widest) = context.scaled((200, 150), (20, 40));
     let layer = Layer::random(longest, widest, seed);
     let decodes = context.kernel.is_some_and(Kernel::is_for_decode) || seed % 7 == 5;
-    if decodes { decode::random(context, layer) } else { layer }
+    let layer = if decodes { decode::random(context, layer) } else { layer };
+    if layer.fp8.is_none() && seed % 5 == 4 { packed::random(layer) } else { layer }
 }
 
 pub(super) fn random_subject(

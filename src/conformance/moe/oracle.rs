@@ -35,7 +35,16 @@ impl<'a> Projection<'a> {
         let [k, n] = fixture.layer.extents()[gemm];
         let (array, places) = fixture.weights_of(gemm, expert);
         let forward = RightOperand::new(array.gather(&places), n);
-        let backward = RightOperand::new(array.gather(&places.transposed()), k);
+        let mut transposed = array.gather(&places.transposed());
+        // Gradients go through the values that FP8 weights stand for, in the tokens' type.
+        if let Some(scales) = fixture.scales.as_ref().map(|scales| &scales[gemm]) {
+            for (index, value) in transposed.iter_mut().enumerate() {
+                let [down, across] = fixture.layer.blocks[gemm].place([index % k, index / k], n);
+                let scale = scales.values[scales.place(&[expert, down, across])];
+                *value = fixture.layer.input.round(*value as f32 * scale).into();
+            }
+        }
+        let backward = RightOperand::new(transposed, k);
         Self { fixture, expert, gemm, forward, backward }
     }
 

@@ -9,7 +9,7 @@ use crate::{Activation, DType};
 
 /// Which weights of one GEMM share a scale.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Blocks {
+pub struct Blocks {
     /// Along K and along N. Either may be [`WHOLE`].
     pub depth: usize,
     pub width: usize,

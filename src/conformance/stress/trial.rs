@@ -6,7 +6,7 @@ use crate::backend::shim::Graph;
 use crate::conformance::fixture::Fixture;
 use crate::conformance::spec::{Call, Spec, pick};
 use crate::conformance::subject::Subject;
-use crate::conformance::{Context, Shortfall, Verdict, fp8, moe, segments, shapes, sparse};
+use crate::conformance::{Context, Shortfall, Verdict, fp8, moe, packed, segments, shapes, sparse};
 use crate::ir::Features;
 use crate::ir::Operation;
 use crate::{Kernel, Stream};
@@ -17,6 +17,7 @@ pub enum Kind {
     LongK,
     ManyGroups,
     Fp8,
+    Packed,
     Segments,
     Layer,
     Sparse,
@@ -29,6 +30,7 @@ impl Kind {
             Self::LongK => "long weight gradients",
             Self::ManyGroups => "thousands of groups",
             Self::Fp8 => "FP8 products",
+            Self::Packed => "products of quantised weights",
             Self::Segments => "segments and LoRA",
             Self::Layer => "expert layers",
             Self::Sparse => "block-sparse products",
@@ -43,6 +45,7 @@ impl Kind {
             6..11 => Self::Segments,
             11..14 => Self::Layer,
             14..18 => Self::Sparse,
+            18..21 => Self::Packed,
             _ => Self::Gemm,
         }
     }
@@ -50,6 +53,10 @@ impl Kind {
     fn suits(self, kernel: &Kernel) -> bool {
         match kernel.operation {
             _ if kernel.always_gathers() => self == Self::Layer,
+            Operation::Gemm if kernel.has_quantized_weights() => {
+                matches!(self, Self::Packed | Self::Layer)
+            }
+            Operation::Gemm if !kernel.is_quantized() && self == Self::Packed => true,
             Operation::Gemm if kernel.is_quantized() => {
                 self == Self::Fp8 || self == Self::Layer && kernel.is_for_decode()
             }
@@ -145,6 +152,7 @@ impl Trial {
             Kind::LongK => gemm(shapes::random_long_k(context, seed))?,
             Kind::ManyGroups => gemm(shapes::random_with_many_groups(seed))?,
             Kind::Fp8 => gemm(fp8::random_problem(context, seed))?,
+            Kind::Packed => gemm(packed::random_problem(context, seed))?,
             Kind::Segments => segments::random_subject(context, stream, seed)?,
             Kind::Layer => moe::random_subject(context, stream, seed)?,
             Kind::Sparse => sparse::random_subject(context, stream, seed)?,

@@ -44,7 +44,7 @@ struct Outputs {
 impl Projection {
     fn transposed(&self) -> Self {
         let weights = self.weights.clone().transposed();
-        Self { weights, k: self.n, n: self.k, bias: None, ..*self }
+        Self { weights, k: self.n, n: self.k, bias: None, quantized_rows: None }
     }
 }
 
@@ -75,6 +75,15 @@ impl<'a> Moe<'a> {
             gradients.expert_weights.is_none() || self.weights.is_some(),
             "`d_expert_weights` is wanted, but the layer has no `expert_weights`"
         );
+        for (name, projection, is_wanted) in [
+            ("w_in", &self.first, gradients.w_in.is_some()),
+            ("w_out", &self.second, gradients.w_out.is_some()),
+        ] {
+            require!(
+                !is_wanted || projection.weights.format.scales.is_none(),
+                "`d{name}` is wanted, but `{name}` is quantised; 4-bit and FP8 gradients are not supported"
+            );
+        }
         let [first, second] = [&self.first, &self.second].map(|it| [it.k, it.n]);
         let [bias_in, bias_out] =
             [gradients.bias_in, gradients.bias_out].map(|g| g.map(Operand::One));
@@ -95,6 +104,9 @@ impl<'a> Moe<'a> {
     ///
     /// An expert with no rows gets zeros. With `accumulate`, the gradients of the experts' weights
     /// and biases are added to what is there.
+    ///
+    /// Quantised weights, FP8 ones too, get no gradient, and the others go through the values that they
+    /// stand for. Only the gradient of `w_in` reads `x`.
     pub fn backward(
         mut self,
         dy: Tensor<'a>,
@@ -131,14 +143,36 @@ impl Planner<'_> {
         Ok(())
     }
 
+    fn bias_out_gradient(&mut self, dy: Typed, to: &Outputs, adds: bool) {
+        let Some(to) = to.bias_out.clone() else { return };
+        let rows = self.gather(self.like_y(dy, true), to.1.dtype());
+        self.multiply(self.gradient(None, rows.into(), to, adds));
+    }
+
     fn backward(&mut self, dy: Typed, saved: Matrix, to: &Outputs, adds: bool) -> Result<()> {
         let Moe { first, second, formula, x, .. } = self.layer;
         let (dtype, width) = (x.dtype, second.k);
         // The rows that `bias_out`'s gradient sums are no narrower than that gradient.
         let widest = to.bias_out.as_ref().map_or(dtype, |(_, gradient)| gradient.dtype());
         self.route(widest);
+        if let Outputs {
+            x: None,
+            expert_weights: None,
+            w_in: None,
+            w_out: None,
+            bias_in: None,
+            ..
+        } = to
+        {
+            self.bias_out_gradient(dy, to, adds);
+            return Ok(());
+        }
         let (unweighted_dy, partials_per_row) = (self.like_y(dy, false), width.div_ceil(BLOCK));
-        let (weighted, of_hidden) = (self.scratch(width, dtype), self.scratch(first.n, dtype));
+        let weighted = match to.w_out {
+            Some(_) => self.scratch(width, dtype),
+            None => Self::unwritten(width, dtype),
+        };
+        let of_hidden = self.scratch(first.n, dtype);
         let partials = self.scratch(partials_per_row, DType::F32).matrix;
         let (weight_of_row, hidden_gradient) = (self.routing.weight_of_row, of_hidden.matrix);
         let backward = Some(Backward { weight_of_row, hidden_gradient, partials });
@@ -168,10 +202,7 @@ impl Planner<'_> {
                 self.multiply(of(self, dy_rows));
             }
         }
-        if let Some(to) = to.bias_out.clone() {
-            let rows = self.gather(self.like_y(dy, true), widest);
-            self.multiply(self.gradient(None, rows.into(), to, adds));
-        }
+        self.bias_out_gradient(dy, to, adds);
         if let Some(to) = &to.w_in {
             let of =
                 |planner: &Self, x| planner.gradient(Some(x), of_hidden.into(), to.clone(), adds);

@@ -1,35 +1,36 @@
 //! The experts of a layer: their weights, biases, scales and activation, and the checks of those.
 
-use std::marker::PhantomData;
-
 use super::take_typed;
 use crate::error::require;
 use crate::ir::{self, Format, Formula, Gating, Typed};
-use crate::ops::product::{check_k, views};
+use crate::ops::product::check_k;
 use crate::ops::validator::{PerGroup, Role, Validator};
 use crate::view::View;
-use crate::{Activation, DType, Error, Operand, Result, Tensor};
+use crate::{Activation, DType, Error, GroupWeights, Operand, Result, Tensor, host};
 
 /// The weights of E experts, for tokens of width H and activations of width I.
 #[derive(Debug, Clone)]
 pub struct Experts<'a> {
-    weights: [Operand<View>; 2],
+    weights: [GroupWeights<'a>; 2],
     biases: [Option<View>; 2],
     scales: Option<[View; 2]>,
     activation: Activation,
-    tensors: PhantomData<Tensor<'a>>,
 }
 
 impl<'a> Experts<'a> {
     /// `w_in` is `[E, H, I]`, or `[E, H, 2I]` with a gate, and `w_out` is `[E, I, H]`. Either may be
-    /// a list.
+    /// a list, or [`QuantizedWeights`](crate::QuantizedWeights).
     pub fn new(
-        w_in: impl Into<Operand<Tensor<'a>>>,
-        w_out: impl Into<Operand<Tensor<'a>>>,
+        w_in: impl Into<GroupWeights<'a>>,
+        w_out: impl Into<GroupWeights<'a>>,
         activation: Activation,
     ) -> Self {
-        let weights = [views(w_in), views(w_out)];
-        Self { weights, biases: [None, None], scales: None, activation, tensors: PhantomData }
+        Self {
+            weights: [w_in.into(), w_out.into()],
+            biases: [None, None],
+            scales: None,
+            activation,
+        }
     }
 
     /// Adds a row for each expert to the first GEMM. It has the tokens' type, or is f32.
@@ -46,7 +47,7 @@ impl<'a> Experts<'a> {
         self
     }
 
-    /// The scales of FP8 weights of `[E, K, N]`, in f32, bf16, f16 or E8M0. It is for inference only.
+    /// The scales of FP8 weights of `[E, K, N]`, in f32, bf16, f16 or E8M0. Those have no gradients.
     /// The shape of each says which block of weights shares a scale, with quotients rounded up:
     ///
     /// | Shape | One scale covers |
@@ -104,14 +105,27 @@ impl Experts<'_> {
         let formula = self.activation.formula()?;
         let dtypes: &[_] = if self.are_fp8() { &DType::FP8 } else { &DType::FLOATS };
         validator.role = Role::Input(dtypes);
-        let mut take = |name, weights: &Operand<View>| {
+        let mut take = |name, weights: &GroupWeights| {
+            let weights = match weights {
+                GroupWeights::Quantized(_) if !self.are_fp8() => {
+                    return validator.weights(name, weights.clone());
+                }
+                GroupWeights::Quantized(_) => {
+                    let rule = "it has its own scales, and takes no `scale_in` or `scale_out`";
+                    return Err(Error::InvalidType(format!("`{name}` is quantised, so {rule}")));
+                }
+                GroupWeights::Plain(Operand::One(stack)) => Operand::One(stack.0.clone()),
+                GroupWeights::Plain(Operand::List(list)) => {
+                    Operand::List(host::try_collect(list.iter().map(|it| it.0.try_clone()))?)
+                }
+            };
             let dtype = weights.as_slice().first().map(|view| view.dtype);
             if let Some(dtype) = dtype.filter(|it| DType::FP8.contains(it) && !dtypes.contains(it))
             {
                 let rule = "FP8 weights need their block scales, `scale_in` and `scale_out`";
                 return Err(Error::InvalidType(format!("`{name}` is {dtype}, but {rule}")));
             }
-            let mut taken = validator.per_group(name, weights, 3)?;
+            let mut taken = validator.per_group(name, &weights, 3)?;
             if dtype.is_none() && !dtypes.contains(&tokens) {
                 taken.operand.format.element = dtypes[0];
             }
@@ -121,7 +135,7 @@ impl Experts<'_> {
         let (count, others) = (w_in.groups, w_out.groups);
         require!(count == others, "`w_in` has {count} experts, but `w_out` has {others}");
         let [dtype, other] = [&w_in, &w_out].map(|weights| weights.operand.dtype());
-        if dtype != other {
+        if self.are_fp8() && dtype != other {
             let rule = format!("it must match `w_in`, which is {dtype}");
             return Err(Error::InvalidType(format!("`w_out` is {other}, but {rule}")));
         }

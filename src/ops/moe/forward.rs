@@ -53,7 +53,7 @@ impl Planner<'_> {
         let activation =
             ActivationArgs { formula: *formula, width: second.k, hidden: saved, backward: None };
         if let Some((format, next)) = first.quantized_rows.zip(second.quantized_rows) {
-            let hidden = self.scratch(first.n, dtype);
+            let hidden = saved.map_or_else(|| self.scratch(first.n, dtype), |it| it.typed(dtype));
             let quantized = self.quantize_tokens(x, format, hidden)?;
             self.multiply(self.projected(quantized, first, hidden));
             let activation = ActivationArgs { hidden: Some(hidden.matrix), ..activation };

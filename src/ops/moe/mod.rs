@@ -26,8 +26,6 @@ use crate::{DType, Error, Options, Result, Tensor};
 
 type Shape = SmallVec<[usize; 3]>;
 
-const NO_FP8_GRADIENTS: &str = "FP8 gradients are not supported; FP8 weights are for inference";
-
 /// The checked inputs of a mixture of experts: each token's sum, over its slots, of the slot's
 /// weight times `activation(x * w_in + bias_in) * w_out + bias_out` with the slot's expert.
 ///
@@ -286,8 +284,9 @@ impl<'a> Moe<'a> {
     }
 
     fn take_saved(&mut self, saved: &View) -> Result<Matrix> {
-        if self.first.quantized_rows.is_some() {
-            return Err(Error::InvalidType(NO_FP8_GRADIENTS.into()));
+        if DType::FP8.contains(&self.x.dtype) {
+            let rule = "FP8 gradients are not supported; to train, pass it unquantised";
+            return Err(Error::InvalidType(format!("`x` is {}, but {rule}", self.x.dtype)));
         }
         self.take_like_x(("saved", saved), self.saved_shape())
     }

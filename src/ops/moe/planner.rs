@@ -232,6 +232,11 @@ impl<'p> Planner<'p> {
         Matrix::scratch(0, cols.next_multiple_of(ROW_ALIGNMENT)).typed(dtype)
     }
 
+    /// Stands for the weighted activations of a backward pass that does without them.
+    pub fn unwritten(cols: usize, dtype: DType) -> Typed {
+        Matrix { is_scratch: false, ..Self::any_rows(cols, dtype).matrix }.typed(dtype)
+    }
+
     /// It is infinite if no kernel serves the GEMM.
     pub fn cycles(&self, gemm: &Gemm) -> Result<f64> {
         Ok(self.chooser.estimate(gemm)?.unwrap_or(f64::INFINITY))
@@ -374,8 +379,8 @@ impl<'p> Planner<'p> {
         let (unreserved, dtype) = (self.scratch.bytes, activations.dtype);
         let hidden = activation.hidden.unwrap_or_else(|| self.scratch(projection.n, dtype).matrix);
         let gradient = activation.backward.map(|_| match unweighted(dtype) {
-            same if same == dtype => activations,
-            wider => self.scratch(projection.n, wider),
+            same if same == dtype && !activations.matrix.is_null() => activations,
+            own => self.scratch(projection.n, own),
         });
         let plain = self.projected(rows, projection, gradient.unwrap_or(hidden.typed(dtype)));
         if let (_, Some(fused)) = self.fused_if_faster(&plain, activation, activations)? {

@@ -108,9 +108,10 @@ impl Work {
         &self,
         activation: &ActivationArgs,
         gradient: Option<Typed>,
-        activations: Elements,
+        to: Matrix,
         row: usize,
     ) {
+        let activations = self.plain(to);
         let (cols, activated) = (activation.width, |col| self.activated(activation, row, col));
         let Some((backward, gradients)) = activation.backward.zip(gradient) else {
             return (0..cols).for_each(|col| activations.set(row, col, activated(col).value));
@@ -124,7 +125,9 @@ impl Work {
                     (activated(col), activation.places(col));
                 let gradient = self.typed(gradients).get(row, col);
                 partial += gradient * value;
-                activations.set(row, col, weight * value);
+                if !to.is_null() {
+                    activations.set(row, col, weight * value);
+                }
                 hidden_gradient.set(row, gate, weight * gradient * by_gate);
                 up.inspect(|&up| hidden_gradient.set(row, up, weight * gradient * by_up));
             }
@@ -224,8 +227,8 @@ pub(super) unsafe fn run(aux: &Aux, workspace: usize) {
         AuxKind::Gather(given) => work.gather(&given),
         AuxKind::Combine(given) => work.combine(&given),
         AuxKind::Activate { routing, activation, gradient, activations } => {
-            let (rows, to) = (work.tables(&routing).live_rows(&routing), work.plain(activations));
-            each(rows, |row| work.activate_row(&activation, gradient, to, row));
+            let rows = work.tables(&routing).live_rows(&routing);
+            each(rows, |row| work.activate_row(&activation, gradient, activations, row));
         }
     }
 }
