@@ -204,6 +204,16 @@ typedef enum groupmm_activation {
 
 typedef enum groupmm_pass { GROUPMM_FORWARD = 1, GROUPMM_BACKWARD = 2 } groupmm_pass;
 
+/* A low-rank adapter of one of a layer's GEMMs, or left as zeros. For weights of [E, K, N], that
+ * GEMM gains (scale * rows * a) * b, whose first product is rounded to the type of `x`. */
+typedef struct groupmm_lora {
+  /* [E, K, r] and [E, r, N], in the type of `x` or F32. With 1 for E, all experts share one. */
+  groupmm_tensor a, b;
+  groupmm_tensor da, db; /* the backward pass writes those that are set, or with `accumulate` adds */
+  float scale;           /* not 0 */
+  int32_t reserved;
+} groupmm_lora;
+
 /* A layer of E experts. A slot is one of a token's top_k choices. Each token becomes the sum, over
  * its slots, of the routing weight times activation(x * w_in + bias_in) * w_out + bias_out with the
  * slot's expert. The first GEMM's output and the activations are rounded to the type of `x`. So is
@@ -259,6 +269,11 @@ typedef struct groupmm_moe {
    * for blocks that are no finer than those of `w_in`. `y` is BF16, F16 or F32, and the layer
    * rounds to F16 for the second, and else to BF16. */
   groupmm_tensor x_scale;
+  /* With `lora_in`, each row of `saved` has r more columns, rounded up to a multiple of 64. */
+  groupmm_lora lora_in, lora_out;
+  /* For inference, or left as zeros: each token's adapter, as I32 or I64 in the shape of `x` less H.
+   * Factors are then [S, E, K, r] and [S, E, r, N]. An id that is negative, or S or more, is none. */
+  groupmm_tensor lora_ids;
 } groupmm_moe;
 
 typedef enum groupmm_routing_step {
@@ -342,7 +357,7 @@ typedef struct groupmm_sparse {
 /* clang-format off */
 #define GROUPMM_MOE_INIT \
   {sizeof(groupmm_moe), {}, {}, {}, 0, 0, {}, {}, {}, {}, {}, {}, {}, {}, {}, \
-   {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, 0, 0, 0, 0, 0, {}}
+   {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, 0, 0, 0, 0, 0, {}, {}, {}, {}}
 #define GROUPMM_ROUTING_INIT {sizeof(groupmm_routing), {}, {}, 0, {}, {}, {}, {}, {}, {}, {}, {}, {}}
 #define GROUPMM_INDEXING_INIT {sizeof(groupmm_indexing), {}, {}, {}, {}}
 #define GROUPMM_SPARSE_INIT {sizeof(groupmm_sparse), {}, {}, {}, {}, {}, {}, 0, 0}

@@ -58,7 +58,7 @@ pub use host::try_collect_with;
 pub use ir::{BackendKind, DType, E4m3, E4m3Fnuz, E8m0, Element, Kernel, RankDim, Support};
 pub use ir::{MAX_DIMENSION, MAX_GROUPS, Scaling};
 pub use ops::{Activation, Experts, Moe, MoeGradients, NamedActivation, Routing, quantize_fp8};
-pub use ops::{BlockLayout, Groups, Product, Segments, Sparse, Weights, dds, dsd, lora, sdd};
+pub use ops::{BlockLayout, Groups, Lora, Product, Segments, Sparse, Weights, dds, dsd, lora, sdd};
 pub use ops::{GroupWeights, QuantizedWeights};
 pub use options::Options;
 pub use plan::{Explanation, Plan};

@@ -1,6 +1,6 @@
 //! Reads the header's struct for a layer of experts.
 
-use groupmm::{Activation, Device, Experts, Groups, Moe, MoeGradients, Plan, Result, raw};
+use groupmm::{Activation, Device, Experts, Groups, Lora, Moe, MoeGradients, Plan, Result, raw};
 
 use crate::arguments::{
     device_from, invalid, is_absent, is_set, operand, optional, options, tensor,
@@ -54,6 +54,29 @@ unsafe fn experts<'a>(given: &groupmm_moe, device: Device) -> Result<Experts<'a>
 }
 
 /// # Safety
+/// As for [`raw::tensor`], of the factors and the ids.
+unsafe fn lora<'a>(given: &groupmm_moe, device: Device) -> Result<Lora<'a>> {
+    // SAFETY: the caller's promise.
+    let input = |name, given| unsafe { optional(name, given, device, raw::tensor) };
+    let factors = |name, given| {
+        let groupmm_lora { a, b, scale, .. }: &groupmm_lora = given;
+        match (input(name, a)?, input(name, b)?, *scale != 0.0) {
+            (Some(a), Some(b), true) => Ok(Some((a, b, *scale))),
+            (None, None, false) => Ok(None),
+            _ => invalid(format!("set all of `{name}.a`, `{name}.b` and `{name}.scale`, or none")),
+        }
+    };
+    let mut lora = Lora::default();
+    if let Some((a, b, scale)) = factors("lora_in", &given.lora_in)? {
+        lora = lora.factors_in(a, b, scale);
+    }
+    if let Some((a, b, scale)) = factors("lora_out", &given.lora_out)? {
+        lora = lora.factors_out(a, b, scale);
+    }
+    Ok(input("lora_ids", &given.lora_ids)?.into_iter().fold(lora, Lora::ids))
+}
+
+/// # Safety
 /// As for [`raw::tensor`], of the layer's inputs.
 unsafe fn layer<'a>(given: &groupmm_moe, device: Device) -> Result<Moe<'a>> {
     // SAFETY: the caller's promise.
@@ -88,6 +111,8 @@ unsafe fn layer<'a>(given: &groupmm_moe, device: Device) -> Result<Moe<'a>> {
     if is_set(&given.expert_map) {
         moe = moe.with_expert_map(input("expert_map", &given.expert_map, device)?)?;
     }
+    // SAFETY: the caller's promise.
+    moe = moe.with_lora(&unsafe { lora(given, device) }?)?;
     if given.workspace_limit != 0 {
         moe = moe.with_workspace_limit(given.workspace_limit);
     }
@@ -111,6 +136,9 @@ unsafe fn gradients<'a>(given: &groupmm_moe, device: Device) -> Result<MoeGradie
     gradients.w_out = by_expert("dw_out", &given.dw_out)?;
     gradients.bias_in = one("d_bias_in", &given.d_bias_in)?;
     gradients.bias_out = one("d_bias_out", &given.d_bias_out)?;
+    let (first, second) = (&given.lora_in, &given.lora_out);
+    gradients.lora_in = [one("lora_in.da", &first.da)?, one("lora_in.db", &first.db)?];
+    gradients.lora_out = [one("lora_out.da", &second.da)?, one("lora_out.db", &second.db)?];
     Ok(gradients)
 }
 

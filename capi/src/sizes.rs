@@ -41,7 +41,7 @@ growing! {
     groupmm_segments { ids, ranks, scales, tables_on_host; reserved }
     groupmm_quantization { ; scales }
     groupmm_moe {
-        dy, dx, d_expert_weights, dw_in, dw_out, d_bias_in, d_bias_out, expert_map; x_scale
+        dy, dx, d_expert_weights, dw_in, dw_out, d_bias_in, d_bias_out, expert_map; lora_ids
     }
     groupmm_routing { ; d_expert_weights }
     groupmm_indexing { ; columns }

@@ -227,6 +227,25 @@ pub const GROUPMM_BACKWARD: groupmm_pass = 2;
 pub type groupmm_pass = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
+pub struct groupmm_lora {
+    pub a: groupmm_tensor,
+    pub b: groupmm_tensor,
+    pub da: groupmm_tensor,
+    pub db: groupmm_tensor,
+    pub scale: f32,
+    pub reserved: i32,
+}
+impl Default for groupmm_lora {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
 pub struct groupmm_moe {
     pub struct_size: usize,
     pub pass: groupmm_pass,
@@ -262,6 +281,9 @@ pub struct groupmm_moe {
     pub gate_softcap: f32,
     pub up_softcap: f32,
     pub x_scale: groupmm_tensor,
+    pub lora_in: groupmm_lora,
+    pub lora_out: groupmm_lora,
+    pub lora_ids: groupmm_tensor,
 }
 impl Default for groupmm_moe {
     fn default() -> Self {

@@ -85,6 +85,47 @@ static void test_training(void) {
 }
 
 /* One token, whose first GEMM gives a gate of 2 and an up of 3. */
+static void test_adapters(void) {
+  float a_in[] = {1, 2}, b_in[] = {2, 1}, a_out[] = {1}, b_out[] = {3, 5};
+  float saved[4 * 65], dy[] = {1, 3}, da_in[2], db_in[2], da_out[1], db_out[2];
+  int32_t chosen[] = {-1, 0};
+  groupmm_moe moe = layer();
+  moe.lora_in = (groupmm_lora){dense(a_in, 3, 2, 1, 1),
+                               dense(b_in, 3, 2, 1, 1),
+                               dense(da_in, 3, 2, 1, 1),
+                               dense(db_in, 3, 2, 1, 1),
+                               0.5,
+                               0};
+  moe.lora_out = (groupmm_lora){dense(a_out, 3, 1, 1, 1),
+                                dense(b_out, 3, 2, 1, 1),
+                                dense(da_out, 3, 1, 1, 1),
+                                dense(db_out, 3, 2, 1, 1),
+                                2,
+                                0};
+  moe.saved = dense(saved, 2, 4, 65, 1), moe.dy = dense(dy, 2, 2, 1, 1);
+  /* The weights now act as 4 and 2, and as 16 and 14. */
+  EXPECT(run_layer(&moe, NULL) == GROUPMM_OK);
+  HOLDS(y, 88, 128);
+  moe.pass = GROUPMM_BACKWARD;
+  EXPECT(run_layer(&moe, NULL) == GROUPMM_OK);
+  HOLDS(da_in, 104, 14);
+  HOLDS(db_in, 52, 28);
+  HOLDS(da_out, 196);
+  HOLDS(db_out, 52, 8);
+
+  const groupmm_lora trained = moe.lora_in;
+  moe = layer();
+  moe.lora_in = trained, moe.lora_ids = typed(GROUPMM_I32, dense(chosen, 1, 2, 1, 1));
+  FAILS(run_layer(&moe, NULL), INVALID_ARGUMENT, "with `lora_ids` must be");
+  const groupmm_tensor bank = {NULL, GROUPMM_F32, 4, {1, 2, 1, 1}, {2, 1, 1, 1}};
+  moe.lora_in.a = moe.lora_in.b = bank;
+  moe.lora_in.a.data = a_in, moe.lora_in.b.data = b_in;
+  EXPECT(run_layer(&moe, NULL) == GROUPMM_OK);
+  HOLDS(y, 23, 80);
+  moe.lora_in.scale = 0;
+  FAILS(run_layer(&moe, NULL), INVALID_ARGUMENT, "`lora_in.scale`");
+}
+
 static void test_activations(void) {
   float gate_and_up[] = {2, 3}, one = 1;
   const double silu = 2 / (1 + exp(-2)), gelu = 1 + erf(sqrt(2));
@@ -341,6 +382,7 @@ static void test_fp8_gemms(groupmm_dtype format, float largest, uint8_t one) {
 
 int main(void) {
   test_training();
+  test_adapters();
   test_activations();
   test_an_earlier_size();
   test_a_map_without_weights_or_a_sum();

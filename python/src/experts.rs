@@ -4,7 +4,9 @@ use std::ops::Range;
 use std::slice;
 use std::sync::LazyLock;
 
-use groupmm::{Activation, DType, Experts, Groups, Moe, MoeGradients, Operand, Options, Plan};
+use groupmm::{
+    Activation, DType, Experts, Groups, Lora, Moe, MoeGradients, Operand, Options, Plan,
+};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyDict;
@@ -101,6 +103,16 @@ fn with_layer<'py, R>(
     let scale_out = optional(field!(call, "scale_out"))?;
     let x_scale = optional(field!(call, "x_scale"))?;
     let expert_map = optional(field!(call, "expert_map"))?;
+    let pair = |a, b| Ok::<_, PyErr>(optional(a)?.zip(optional(b)?));
+    let lora_in = pair(
+        field!(call, "lora_in_a").named("lora_in"),
+        field!(call, "lora_in_b").named("lora_in"),
+    )?;
+    let lora_out = pair(
+        field!(call, "lora_out_a").named("lora_out"),
+        field!(call, "lora_out_b").named("lora_out"),
+    )?;
+    let lora_ids = optional(field!(call, "lora_ids"))?;
     let (offs, sizes) = (table(field!(call, "offs"))?, table(field!(call, "sizes"))?);
     let counts = table(field!(call, "counts"))?;
 
@@ -146,6 +158,19 @@ fn with_layer<'py, R>(
     if let Some(map) = &expert_map {
         moe = moe.with_expert_map(map.input()?).map_err(raise)?;
     }
+    let mut lora = Lora::default();
+    if let Some((a, b)) = &lora_in {
+        let scale = field!(call, "lora_in_scale").named("lora_scale").number()?;
+        lora = lora.factors_in(a.input()?, b.input()?, scale);
+    }
+    if let Some((a, b)) = &lora_out {
+        let scale = field!(call, "lora_out_scale").named("lora_scale").number()?;
+        lora = lora.factors_out(a.input()?, b.input()?, scale);
+    }
+    if let Some(ids) = &lora_ids {
+        lora = lora.ids(ids.input()?);
+    }
+    moe = moe.with_lora(&lora).map_err(raise)?;
     if !field!(call, "combine").value.is_truthy()? {
         if ids.is_none() {
             return Err(bad_value(
@@ -238,6 +263,10 @@ pub fn moe_backward<'py>(call: &Object<'py>, gradients: &Bound<'py, PyDict>) -> 
             ("w_out", place) => wanted.w_out = Some(place),
             ("bias_in", Operand::One(place)) => wanted.bias_in = Some(place),
             ("bias_out", Operand::One(place)) => wanted.bias_out = Some(place),
+            ("lora_in_a", Operand::One(place)) => wanted.lora_in[0] = Some(place),
+            ("lora_in_b", Operand::One(place)) => wanted.lora_in[1] = Some(place),
+            ("lora_out_a", Operand::One(place)) => wanted.lora_out[0] = Some(place),
+            ("lora_out_b", Operand::One(place)) => wanted.lora_out[1] = Some(place),
             _ => return Err(bad_value(format!("a layer has no such gradient of `{name}`"))),
         }
     }

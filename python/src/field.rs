@@ -25,6 +25,11 @@ macro_rules! field {
 pub(crate) use field;
 
 impl<'py> Field<'py> {
+    /// Under the name that the user knows it by.
+    pub fn named(self, name: &'static str) -> Self {
+        Self { name, ..self }
+    }
+
     pub fn given(&self) -> Option<&Self> {
         (!self.value.is_none()).then_some(self)
     }

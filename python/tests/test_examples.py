@@ -35,7 +35,9 @@ def test_the_pages_on_moving(page):
     python("-c", script)
 
 
-@pytest.mark.parametrize("page", ["serving", "experts", "frameworks", "sparse", "python"])
+@pytest.mark.parametrize(
+    "page", ["serving", "adapters", "experts", "frameworks", "sparse", "python"]
+)
 def test_the_other_pages(page):
     python("-c", script_in(f"docs/{page}.md"))
 

@@ -1,5 +1,6 @@
 // The family of auxiliary kernels, and those of them that activate rows.
 #include "activation.cuh"
+#include "adapters.cuh"
 #include "auxiliary.cuh"
 #include "sparse/index.cuh"
 
@@ -72,7 +73,9 @@ void launch(const Job& job) {
     case GMM_LAUNCH_WIDEN:
       return Widener<T>::launch(job, work.widen);
     case GMM_LAUNCH_CONVERT:
+      return Converter<T>::launch(job, work.convert);
     case GMM_LAUNCH_ADAPTER_IDS:
+      return find_adapters(job, work.adapter_ids);
     case GMM_LAUNCH_GEMM:
       break;
   }
@@ -89,6 +92,8 @@ void preload_all() {
   sparse::preload_indexing();
   Quantizer<T>::preload();
   Widener<T>::preload();
+  Converter<T>::preload();
+  preload_find_adapters();
 }
 
 template <class T>

@@ -8,6 +8,7 @@
 use std::fmt;
 
 use super::{ActivationArgs, DType, Format, Indexing, Matrix, Offsets, Quantized, Scratch};
+use super::{AdapterIds, Convert};
 use super::{Typed, Widen};
 
 /// The sort gives each CTA a part of the slots. One CTA then sums a count for each part and expert,
@@ -78,6 +79,11 @@ impl Routing {
     /// The offset of where each expert's rows end.
     pub fn ends(&self) -> usize {
         self.bounds + size_of::<i32>()
+    }
+
+    /// The offset of where the last expert's rows end, which is how many rows there are.
+    pub fn last_end(&self) -> usize {
+        self.bounds + self.experts * size_of::<i32>()
     }
 
     pub fn permutation(&self, weights: Option<Typed>) -> Permutation {
@@ -245,6 +251,8 @@ pub(crate) enum AuxKind {
     RoutingGradient(RoutingGradient),
     Quantize(Quantize),
     Index(Indexing),
+    Convert(Convert),
+    AdapterIds(AdapterIds),
     Widen(Widen),
 }
 
@@ -268,6 +276,10 @@ impl fmt::Display for Aux {
             AuxKind::Combine(given) => ("combining", given.cols),
             AuxKind::RoutingGradient(given) => ("the routing weights' gradient from", given.cols),
             AuxKind::Quantize(given) => ("quantising", given.cols),
+            AuxKind::Convert(given) => ("copying a factor's", given.shape[3]),
+            AuxKind::AdapterIds(given) => {
+                return write!(f, "finding each row's factors among {} adapters", given.adapters);
+            }
             AuxKind::Index(index) => return write!(f, "indexing {} blocks", index.grid.blocks),
             AuxKind::Widen(widen) => return write!(f, "{widen} to {}", self.dtype),
         };

@@ -4,7 +4,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use super::{ActivationArgs, Adapters, Features, Format, Layout, Operand, Placement, Sparsity};
-use super::{DType, Slots};
+use super::{DType, ExtraK, Slots};
 
 /// The kind of work that a kernel is for.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -46,7 +46,7 @@ pub(crate) enum Offsets {
     /// Valid ends.
     Host(Arc<Vec<i32>>),
     /// Valid ends of type i32, which an earlier step leaves at this offset in the workspace.
-    /// They follow a 0.
+    /// Those of ragged rows follow a 0.
     Scratch(usize),
     /// The same for a later range of ragged rows' groups, so they follow the first one's start.
     Range(usize),
@@ -159,6 +159,7 @@ pub(crate) struct Gemm {
     pub other_outputs: Vec<Gemm>,
     pub sparsity: Option<Sparsity>,
     pub slots: Option<SlotRows>,
+    pub extra: Option<Box<ExtraK>>,
     /// Chosen with the kernel.
     pub split_k: Option<SplitK>,
     /// Whether there is neither an element to write nor a device offset to check.
@@ -189,6 +190,7 @@ impl Gemm {
             other_outputs: Vec::new(),
             sparsity: None,
             slots: None,
+            extra: None,
             split_k: None,
             is_noop: false,
         }
@@ -240,9 +242,12 @@ impl Gemm {
         }
     }
 
-    /// Whether it does the work of an auxiliary kernel too, so that a layer can do without it.
+    /// Whether it does the work of another launch too, so that a layer can do without it.
     pub fn is_fused(&self) -> bool {
-        self.epilogue.activation.is_some() || self.slots.is_some() || self.gathers()
+        self.epilogue.activation.is_some()
+            || self.slots.is_some()
+            || self.gathers()
+            || self.extra.is_some()
     }
 
     /// Whether only `b` has scales.
@@ -271,6 +276,7 @@ impl Gemm {
         features.set(Features::BIAS, epilogue.bias.is_some());
         features.set(Features::ACCUMULATE, epilogue.accumulate);
         features.set(Features::GATHER, self.gathers());
+        features.set(Features::EXTRA_K, self.extra.is_some());
         features.set(Features::SCATTER, d.row_index.is_some());
         features.set(Features::HIDDEN, epilogue.activation.is_some_and(|it| it.hidden.is_some()));
         features.set(Features::UNQUANTIZED_A, self.slots.is_some_and(|it| it.quantizes));
@@ -298,6 +304,9 @@ impl fmt::Display for Gemm {
             Form::Batched => write!(f, "a batch of {groups}, m = {m}, n = {n}, k = {k}"),
             Form::List => write!(f, "a list of {groups}"),
         }?;
+        if let Some(extra) = &self.extra {
+            write!(f, " + {}", extra.k)?;
+        }
         if let Some(scales) = self.b.format.scales {
             write!(f, ", {scales} scales")?;
         }

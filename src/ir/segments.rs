@@ -11,6 +11,8 @@ pub(crate) enum Table<T> {
     Absent,
     /// The steps of a plan share one copy.
     Host(Arc<Vec<T>>),
+    /// Valid values of type i32, which an earlier step leaves at this offset in the workspace.
+    Scratch(usize),
     /// Anything at all. The stride counts elements.
     Device {
         address: usize,
@@ -63,6 +65,16 @@ impl Adapters {
     /// The longest segment that begins with group `first`, if one does. Without offsets each row is a
     /// group, and the tail counts as one more. Every row is in one segment, and none is empty.
     pub fn segment_from(&self, geometry: &Geometry, first: usize) -> Option<Segment> {
+        self.segment_among(self.ids.on_host(), geometry, first)
+    }
+
+    /// The same, with these in place of its ids.
+    pub fn segment_among(
+        &self,
+        ids: &[impl Copy + Into<i64>],
+        geometry: &Geometry,
+        first: usize,
+    ) -> Option<Segment> {
         let (Shape { m, n, k }, tail) = (geometry.shape, geometry.groups);
         let end = |group: usize| match &geometry.offsets {
             _ if group == tail => m,
@@ -71,8 +83,8 @@ impl Adapters {
         };
         let start = |group: usize| group.checked_sub(1).map_or(0, end);
         let has_rows = |&group: &usize| end(group) > start(group);
-        let adapter_of = |group: usize| match self.ids.on_host().get(group) {
-            Some(&id) => usize::try_from(id).ok(),
+        let adapter_of = |group: usize| match ids.get(group) {
+            Some(&id) => usize::try_from(id.into()).ok(),
             None => (group < tail).then_some(group),
         };
         let adapter = adapter_of(first);

@@ -87,7 +87,8 @@ impl Gemm {
             return part;
         }
         let operands = [&mut part.a, &mut part.b, &mut part.d].into_iter();
-        for operand in operands.chain(&mut part.epilogue.bias) {
+        let extra = part.extra.as_mut().map(|extra| &mut extra.b);
+        for operand in operands.chain(&mut part.epilogue.bias).chain(extra) {
             *operand = operand.of_groups(groups.clone());
         }
         part.geometry.groups = groups.len();

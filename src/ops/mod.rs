@@ -20,7 +20,7 @@ mod validator;
 pub use activation::{Activation, NamedActivation};
 pub use groups::Groups;
 pub use lora::lora;
-pub use moe::{Experts, Moe, MoeGradients};
+pub use moe::{Experts, Lora, Moe, MoeGradients};
 pub use product::Product;
 pub use quantize::quantize_fp8;
 pub use quantized::{GroupWeights, QuantizedWeights};

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::ir::{Adapters, DType, DeviceInfo, Features, Form, Gemm, Kernel, Layout, Operand};
-use crate::ir::{BLOCK, STREAM_K_MOST_GROUPS, STREAM_K_MOST_SLOTS};
+use crate::ir::{BLOCK, ExtraK, STREAM_K_MOST_GROUPS, STREAM_K_MOST_SLOTS};
 use crate::ir::{Format, OperandRule, RankDim, ScaleFormat, Schedule, Shape, Table};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
@@ -209,5 +209,22 @@ fn check_output(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> Result<(),
     constrained().try_for_each(|(side, rule)| side.has_layout(rule.layout))?;
     constrained().try_for_each(|(side, rule)| side.has_dimensions(rule))?;
     needs(kernel.outputs.contains(&gemm.d.dtype()), Refusal::Output(gemm.d.dtype()))?;
-    needs(lacking.is_empty(), Refusal::Lacks(lacking))
+    needs(lacking.is_empty(), Refusal::Lacks(lacking))?;
+    gemm.extra.as_deref().map_or(Ok(()), |extra| check_extra(kernel, gemm, extra))
+}
+
+/// It goes through the same stages as the GEMM's own K, so it needs the same layouts.
+fn check_extra(kernel: &Kernel, gemm: &Gemm, extra: &ExtraK) -> Result<(), Refusal> {
+    let is_possible = gemm.geometry.shape.k > 0 && gemm.a.dtype() == extra.a.dtype();
+    needs(is_possible, Refusal::Lacks(Features::EXTRA_K))?;
+    [
+        ("left operand", &gemm.a, Layout::RowMajor),
+        ("shrink", &extra.a, Layout::RowMajor),
+        ("adapter", &extra.b, gemm.b.layout),
+    ]
+    .into_iter()
+    .try_for_each(|(name, operand, layout)| {
+        let side = Side { name, operand, cut_layout: None };
+        side.is_aligned(kernel.alignment_bytes).and(side.has_layout(Some(layout)))
+    })
 }

@@ -2,6 +2,7 @@
 
 use super::trial::{SMS, Trial, values};
 use crate::ir::{ActivationArgs, Aux, AuxKind, BLOCK, Backward, DType, Formula, Function, Grid};
+use crate::ir::{AdapterIds, Bank, Convert};
 use crate::ir::{Format, Layout, Quantized, ScaleFormat, Stack, WHOLE, Widen, Work, unweighted};
 use crate::ir::{Indexing, MOST_MAXIMA, Matrix, Offsets, Permutation, Permute, Quantize, Route};
 use crate::ir::{RouteSorted, Routing, RoutingGradient, Slots, SortTables, Source, Typed};
@@ -72,6 +73,7 @@ pub(super) fn trial(dtype: DType) -> Trial {
     };
     builder.quantize(Source::QuantizedTokens(routing, quantized), [1, 64], ocp);
     builder.index();
+    builder.adapters(routing);
 
     let scales = |dtype, block| ScaleFormat { dtype, ..ScaleFormat::new(block) };
     let nvfp4 = ScaleFormat { has_global_scales: true, ..scales(ocp, [16, 1]) };
@@ -129,6 +131,30 @@ impl Builder {
         let to = Stack { first, group_stride: n * first.row_stride }.transposed();
         let bounds = Some(self.trial.table([0, 2, 2, 3]).matrix.address);
         self.push(AuxKind::Widen(Widen { bounds, ..Widen::new(groups, (k, n), from, to) }));
+    }
+
+    /// A bank of f32 whose experts are interleaved, to rows and back, and each row's factors in one.
+    fn adapters(&mut self, routing: Routing) {
+        let shape @ [adapters, experts, rows, cols] = [2, 3, 5, 19];
+        let (lines, length) = (adapters * rows * cols, padded([1, cols])[1]);
+        let interleaved = |Typed { matrix, dtype }| {
+            let first = Matrix { row_stride: 16, col_stride: 16 * rows, ..matrix };
+            Bank { first, dtype, outer_strides: [16 * rows * cols, 1] }
+        };
+        let from = interleaved(self.input([lines, experts], DType::F32, 3));
+        let Typed { matrix: first, dtype } =
+            self.output([adapters * experts * rows, cols], self.dtype, 0.0);
+        let to = Bank { first, dtype, outer_strides: [experts * rows * length, rows * length] };
+        let back = interleaved(self.output([lines, experts], DType::F32, 0.0));
+        self.push(AuxKind::Convert(Convert { shape, from, to }));
+        self.push(AuxKind::Convert(Convert { shape, from: to, to: back }));
+
+        // An id past the bank would set the device's flag.
+        let (adapters, ids) = (3, self.trial.input([TOKENS, 1], DType::I32, values(1)));
+        let [adapter_of_row, matrix_of_row] =
+            [(); 2].map(|()| self.output([1, SLOTS], DType::I32, 0.0).matrix.address);
+        let work = AdapterIds { routing, ids, adapters, adapter_of_row, matrix_of_row };
+        self.push(AuxKind::AdapterIds(work));
     }
 
     /// Each of its tables is compared.

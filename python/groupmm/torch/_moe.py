@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .. import _native
 from .._errors import ArgumentValueError
+from . import _moe_lora
 from ._call import Options, as_list, require_tensors
 from ._grouped import Explanation
 from ._moe_op import Layer, as_it_would_run, run
@@ -57,6 +58,10 @@ def moe(
     scale_in: Tensor | None = None,
     scale_out: Tensor | None = None,
     x_scale: Tensor | None = None,
+    lora_in: Sequence[Tensor] | None = None,
+    lora_out: Sequence[Tensor] | None = None,
+    lora_scale: float | Sequence[float] | None = None,
+    lora_ids: Tensor | None = None,
     gate_alpha: float | None = None,
     gate_limit: float | None = None,
     gate_softcap: float | None = None,
@@ -88,6 +93,12 @@ def moe(
 
     Any `expert_weights` then have one entry for each row. Rows of no expert may hold anything, and
     give zeros, or with `keep_tail` leave `out` alone.
+
+    `lora_in` and `lora_out` are low-rank adapters, each a pair of A [E, K, r] and B [E, r, N]. That
+    GEMM then gains `lora_scale * rows @ A @ B`, and no weight is merged. The scale is 1 by default,
+    and may be a pair. A factor has the type of `x` or is f32, and is shared if it has 1 for E.
+    For inference, `lora_ids` of [T] gives each token its adapter, or none if it is negative. Each
+    factor is then a bank of S adapters: [S, E, K, r] or [S, E, r, N].
 
     `workspace` is a contiguous tensor of any type that the forward pass uses for its scratch.
     `moe_workspace_bytes` gives a size for it. With less, the tokens go through in more chunks.
@@ -133,6 +144,7 @@ def moe(
         sizes,
         counts,
         out,
+        *_moe_lora.fields(lora_in, lora_out, lora_ids, lora_scale),
         activation,
         gate_alpha,
         gate_limit,
@@ -155,6 +167,8 @@ def _call_of(arguments: Sequence[Any], keywords: dict[str, Any]) -> Layer:
     bound.apply_defaults()
     named = bound.arguments
     options = Options(**{name: named.pop(name) for name in Options._fields if name in named})
+    given = [named.pop(f"lora_{name}") for name in ("in", "out", "ids", "scale")]
+    named.update(zip(_moe_lora.FIELDS, _moe_lora.fields(*given), strict=True))
     return as_it_would_run(_checked(Layer(**named, options=options)))
 
 

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from .. import _native
 from ._call import Gemm, Options, mapped, tensors_of
+from ._moe_lora import FACTORS
 from ._op import Gradients
 from ._rounding import largest_of_rows, normalizer
 from ._routing import Routing
@@ -117,6 +118,14 @@ def _normalized_passes(call: Layer, places: Gradients) -> None:
 
 
 def _f16_passes(call: Layer, places: Gradients) -> None:
+    # Each expert has its own scale, so it needs its own part of a shared factor's gradient.
+    for name in FACTORS:
+        if isinstance(place := places.get(name), Tensor) and len(place) != len(call.w_in):
+            each = getattr(call, name).expand(len(call.w_in), -1, -1)
+            parts = call.dy.new_empty(each.shape)
+            _f16_passes(call._replace(**{name: each}), places | {name: parts})
+            place.copy_(parts.sum(0, keepdim=True))
+            return
     if _is_plain(call):
         _normalized_passes(call, places)
         return

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import _native
 from .._pytorch import PLAIN, dense, is_plain_eager
-from . import _moe_f32, _overrides
+from . import _moe_f32, _moe_lora, _overrides
 from ._autocast import cast_bias, cast_operand
 from ._call import OPTIONS_SCHEMA, Integers, Options, mapped, stack_shape, tensors_of
 from ._fp8 import refuse_fp8
@@ -18,7 +18,7 @@ from ._op import Gradients, Op, refuse_out
 
 
 class Layer(NamedTuple):
-    # All fields before `activation` may hold tensors.
+    # All fields before `lora_in_scale` may hold tensors.
     x: Tensor
     w_in: Any
     w_out: Any
@@ -34,6 +34,13 @@ class Layer(NamedTuple):
     sizes: Integers = None
     counts: Integers = None
     out: Tensor | None = None
+    lora_in_a: Tensor | None = None
+    lora_in_b: Tensor | None = None
+    lora_out_a: Tensor | None = None
+    lora_out_b: Tensor | None = None
+    lora_ids: Tensor | None = None
+    lora_in_scale: float = 1.0
+    lora_out_scale: float = 1.0
     activation: str = "swiglu"
     gate_alpha: float | None = None
     gate_limit: float | None = None
@@ -47,7 +54,7 @@ class Layer(NamedTuple):
     workspace_limit: int | None = None
     # Whether the forward pass also returns `saved`, the rows that the backward pass needs.
     saves: bool = False
-    # Only the backward pass has these. `wanted` has a flag for each of `_INPUTS`.
+    # Only the backward pass has these. `wanted` has a flag for each of the first `_INPUTS`.
     dy: Any = None
     saved: Any = None
     wanted: Sequence[bool] = ()
@@ -60,17 +67,18 @@ _ARGUMENTS = (
     f"{OPTIONS_SCHEMA}, Tensor? expert_map=None, bool combine=True, Tensor? offs=None, "
     "Tensor? sizes=None, Tensor? counts=None, SymInt[]? host_offs=None, SymInt[]? host_sizes=None, "
     "SymInt[]? host_counts=None, SymInt? workspace_limit=None, Tensor? x_scale=None, "
-    "float? gate_softcap=None, float? up_softcap=None"
+    "float? gate_softcap=None, float? up_softcap=None, " + _moe_lora.SCHEMA
 )
-_INPUTS = "x", "expert_weights", "w_in", "w_out", "bias_in", "bias_out"
+_INPUTS = "x", "expert_weights", "w_in", "w_out", "bias_in", "bias_out", *_moe_lora.FACTORS
 _TABLES = "offs", "sizes", "counts"
-_TENSORS = slice(Layer._fields.index("activation"))
+_TENSORS = slice(Layer._fields.index("lora_in_scale"))
 
 
 def _results(call: Layer) -> tuple[Tensor, Tensor]:
     x, slots = call.x, call.x.shape[:-1] if call.expert_ids is None else call.expert_ids.shape
     shape = x.shape if call.combine else (*slots, x.shape[-1])
-    saved_shape = (math.prod(slots), stack_shape(call.w_in)[-1]) if call.saves else (0,)
+    cols = stack_shape(call.w_in)[-1] + _moe_lora.saved_cols(call.lora_in_a) if call.saves else 0
+    saved_shape = (math.prod(slots), cols) if call.saves else (0,)
     usual = x.dtype if call.x_scale is None else torch.bfloat16
     return x.new_empty(shape, dtype=call.out_dtype or usual), x.new_empty(saved_shape)
 
@@ -79,11 +87,12 @@ def _autocast(call: Layer) -> Layer:
     if call.out is not None:  # as in PyTorch
         return call
     operands = {name: cast_operand(getattr(call, name)) for name in ("x", "w_in", "w_out")}
-    biases = {name: cast_bias(getattr(call, name)) for name in ("bias_in", "bias_out")}
-    return call._replace(**operands, **biases)
+    may_be_f32 = "bias_in", "bias_out", *_moe_lora.FACTORS
+    return call._replace(**operands, **{x: cast_bias(getattr(call, x)) for x in may_be_f32})
 
 
 def _for_training(call: Layer) -> Layer:
+    _moe_lora.refuse_bank_gradients(call.lora_ids)
     if call.scale_in is not None and call.scale_out is not None:
         refuse_fp8(call)
     return call._replace(saves=True)
@@ -92,6 +101,7 @@ def _for_training(call: Layer) -> Layer:
 def _save(ctx: Any, call: Layer, result: tuple[Tensor, Tensor]) -> None:
     if call.scale_out is not None:  # a traced program has not been through `_for_training`
         refuse_fp8(call)
+    _moe_lora.refuse_bank_gradients(call.lora_ids)
     # Saving the offsets catches a later change to them, and a list of them is copied.
     changes: dict[str, Any] = {"workspace": None, "workspace_limit": None}
     tables = []
@@ -118,7 +128,7 @@ def _gradients(ctx: Any, wanted: list[str], dy: Tensor) -> Gradients:
 
 def _empty_gradients(call: Layer) -> Gradients:
     """Each has its input's layout, which autograd would otherwise copy it into."""
-    wanted = [name for name, flag in zip(_INPUTS, call.wanted, strict=True) if flag]
+    wanted = [name for name, flag in zip(_INPUTS, call.wanted, strict=False) if flag]
     return {name: mapped(torch.empty_like, getattr(call, name)) for name in wanted}
 
 

@@ -259,13 +259,15 @@ class Op:
 
     def _operator_backward(self, ctx: Any, grad: Any, *_: None) -> tuple[Any, ...]:
         places = {name: self._schema.names.index(name) for name in self.inputs}
+        # It may have left out defaults.
+        places = {x: place for x, place in places.items() if place < len(ctx.needs_input_grad)}
         needs = {name: tensors_of(ctx.needs_input_grad[place]) for name, place in places.items()}
-        wanted, result = [name for name in self.inputs if any(needs[name])], list(ctx.no_gradients)
+        wanted, result = [name for name in places if any(needs[name])], list(ctx.no_gradients)
         found = {} if grad is None else self.backward(ctx, wanted, *tensors_of(grad))
         for name, place in places.items():
             entries = _entries(found, name, len(needs[name]))
             result[place] = entries if self._schema.kinds[place] == "Tensor[]" else entries[0]
-        return tuple(result[: len(ctx.needs_input_grad)])  # it may have left out defaults
+        return tuple(result[: len(ctx.needs_input_grad)])
 
 
 def _entries(gradients: Gradients, name: str, count: int) -> list[Any]:

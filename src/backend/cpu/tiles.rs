@@ -9,7 +9,7 @@ use rayon::prelude::*;
 use super::block::Block;
 use super::elements::Elements;
 use crate::ir::{Adapters, DType, Extent, Form, Gemm, Matrix, Offsets, Operand, Placement};
-use crate::ir::{Geometry, Segment, Shape};
+use crate::ir::{Geometry, Segment, Shape, Table};
 
 /// Tall and wide enough that packing the operands costs a few percent. `k` is how much of narrower
 /// operands is upcast at a time, so that the copies stay in the cache.
@@ -344,7 +344,14 @@ pub(super) unsafe fn run(gemm: &Gemm, workspace: usize) {
     let (work, geometry) = (Work::new(gemm, workspace), &gemm.geometry);
     if let Some(adapters) = &gemm.adapters {
         let groups = (0..geometry.groups + 1).into_par_iter();
-        let segments = groups.filter_map(|group| adapters.segment_from(geometry, group));
+        let segments = groups.filter_map(|group| match adapters.ids {
+            Table::Scratch(offset) => {
+                // SAFETY: an earlier step has left an id there for each group.
+                let ids = unsafe { work.table(offset, geometry.groups) };
+                adapters.segment_among(ids, geometry, group)
+            }
+            _ => adapters.segment_from(geometry, group),
+        });
         return segments.for_each(|segment| work.compute_segment(adapters, segment));
     }
     let groups = (0..geometry.groups + usize::from(writes_tail(gemm))).into_par_iter();

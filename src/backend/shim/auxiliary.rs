@@ -1,11 +1,11 @@
 //! An auxiliary kernel's work in the shim ABI's terms.
 
 use super::abi::{self, gmm_work};
-use super::gemm::{Base, grid, table};
+use super::gemm::{Base, grid};
 use super::types::{dtype, format};
 use crate::ir::{AuxKind, DType, Indexing, Permutation, Permute, Route, Routing, Slots, Source};
+use crate::ir::{Bank, Convert, Table, Typed};
 use crate::ir::{Format, Quantized};
-use crate::ir::{Table, Typed};
 
 impl Base {
     fn typed(self, given: Typed) -> abi::gmm_typed {
@@ -82,7 +82,7 @@ impl Base {
     fn source(self, source: Source) -> abi::gmm_quantize {
         let routed = |routing: Routing| abi::gmm_quantize {
             rows: routing.slots() as i32,
-            live_rows: self.at(routing.bounds + routing.experts * size_of::<i32>()),
+            live_rows: self.at(routing.last_end()),
             ..Default::default()
         };
         match source {
@@ -116,7 +116,7 @@ impl Base {
     fn index(self, given: Indexing) -> abi::gmm_index {
         let column = |Typed { matrix, dtype }| {
             let (address, stride) = (matrix.locate(self.0), matrix.row_stride);
-            table::<i64>(&Table::Device { address, stride, is_64_bit: dtype == DType::I64 })
+            self.table::<i64>(&Table::Device { address, stride, is_64_bit: dtype == DType::I64 })
         };
         let [rows, cols] = given.grid.block_rows().map(|rows| self.block_rows(rows, given.table));
         abi::gmm_index {
@@ -128,6 +128,21 @@ impl Base {
             clamped_starts: self.at(given.clamped_starts),
             row_of_block: self.at(given.row_of_block),
             sort: self.route(given.sort),
+        }
+    }
+
+    fn convert(self, Convert { shape, from, to }: Convert) -> abi::gmm_convert {
+        let strides = |Bank { first, outer_strides: [adapter, expert], .. }| {
+            [adapter, expert, first.row_stride, first.col_stride].map(|stride| stride as i64)
+        };
+        abi::gmm_convert {
+            shape: shape.map(|len| len as i32),
+            from_dtype: dtype(from.dtype),
+            to_dtype: dtype(to.dtype),
+            from: self.matrix(from.first).data,
+            to: self.matrix(to.first).data,
+            from_strides: strides(from),
+            to_strides: strides(to),
         }
     }
 
@@ -144,6 +159,19 @@ impl Base {
                     weights: self.optional(given.weights),
                 };
                 (abi::GMM_LAUNCH_ROUTE_SORTED, gmm_work { route_sorted })
+            }
+            AuxKind::Convert(given) => {
+                (abi::GMM_LAUNCH_CONVERT, gmm_work { convert: self.convert(given) })
+            }
+            AuxKind::AdapterIds(given) => {
+                let adapter_ids = abi::gmm_adapter_ids {
+                    routing: self.routing(given.routing),
+                    ids: self.typed(given.ids),
+                    adapters: given.adapters as i32,
+                    adapter_of_row: self.at(given.adapter_of_row),
+                    matrix_of_row: self.at(given.matrix_of_row),
+                };
+                (abi::GMM_LAUNCH_ADAPTER_IDS, gmm_work { adapter_ids })
             }
             AuxKind::Gather(given) => (abi::GMM_LAUNCH_GATHER, self.permute(given)),
             AuxKind::Combine(given) => (abi::GMM_LAUNCH_COMBINE, self.permute(given)),

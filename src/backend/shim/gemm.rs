@@ -26,23 +26,26 @@ pub(super) fn grid(grid: Grid) -> abi::gmm_grid {
     abi::gmm_grid { heads: grid.heads as i32, block: grid.block as i32, blocks: grid.blocks as i32 }
 }
 
-pub(super) fn table<T>(values: &Table<T>) -> abi::gmm_table {
-    match *values {
-        Table::Absent => abi::gmm_table::default(),
-        Table::Host(ref values) => {
-            let is_64_bit = (size_of::<T>() == 8).into();
-            abi::gmm_table { data: array(values).cast(), stride: 1, on_device: 0, is_64_bit }
-        }
-        Table::Device { address, stride, is_64_bit } => abi::gmm_table {
-            data: pointer(address),
-            stride: stride as i64,
-            on_device: 1,
-            is_64_bit: is_64_bit.into(),
-        },
-    }
-}
-
 impl Base {
+    pub fn table<T>(self, values: &Table<T>) -> abi::gmm_table {
+        match *values {
+            Table::Scratch(at) => {
+                abi::gmm_table { data: self.at(at), stride: 1, on_device: 1, is_64_bit: 0 }
+            }
+            Table::Absent => abi::gmm_table::default(),
+            Table::Host(ref values) => {
+                let is_64_bit = (size_of::<T>() == 8).into();
+                abi::gmm_table { data: array(values).cast(), stride: 1, on_device: 0, is_64_bit }
+            }
+            Table::Device { address, stride, is_64_bit } => abi::gmm_table {
+                data: pointer(address),
+                stride: stride as i64,
+                on_device: 1,
+                is_64_bit: is_64_bit.into(),
+            },
+        }
+    }
+
     pub fn at<T>(self, offset: usize) -> *mut T {
         pointer(self.0 + offset).cast()
     }
@@ -82,9 +85,9 @@ impl Base {
     fn segments(self, adapters: &Adapters) -> abi::gmm_segments {
         abi::gmm_segments {
             adapters: adapters.count as u32,
-            ids: table(&adapters.ids),
-            ranks: table(&adapters.ranks),
-            scales: table(&adapters.scales),
+            ids: self.table(&adapters.ids),
+            ranks: self.table(&adapters.ranks),
+            scales: self.table(&adapters.scales),
             rank_limits_k: (adapters.rank_dim == RankDim::K).into(),
             has_ids_per_row: adapters.has_ids_per_row.into(),
             grouping: adapters.grouping.map_or(ptr::null_mut(), |offset| self.at(offset)),
@@ -185,7 +188,7 @@ impl Base {
                 (operand.first, operand.group_stride) = (first, group_stride);
             }
             Placement::Pointers { first, addresses } => {
-                (operand.first, operand.addresses) = (self.matrix(*first), table(addresses));
+                (operand.first, operand.addresses) = (self.matrix(*first), self.table(addresses));
             }
             Placement::List(matrices) => {
                 let list: Vec<_> = host::collect(matrices.iter().map(|it| self.matrix(it)))?;
@@ -207,6 +210,14 @@ impl Base {
             quantizes: given.quantizes.into(),
         });
         let segments = gemm.adapters.as_ref().map(|adapters| self.segments(adapters));
+        let extra = match &gemm.extra {
+            Some(extra) => Some(abi::gmm_extra_k {
+                k: extra.k as i32,
+                a: self.operand(&extra.a, &mut lists)?,
+                b: self.operand(&extra.b, &mut lists)?,
+            }),
+            None => None,
+        };
         let epilogue = abi::gmm_epilogue {
             alpha: epilogue.alpha,
             has_bias: epilogue.bias.is_some().into(),
@@ -243,7 +254,7 @@ impl Base {
                 segments: array(segments.as_slice()),
                 sparsity: array(sparsity.as_slice()),
                 slots: array(slots.as_slice()),
-                extra: ptr::null(),
+                extra: array(extra.as_slice()),
                 next_output: ptr::null(),
                 split_k: split_k as u32,
                 hot_splits: hot_splits as u32,

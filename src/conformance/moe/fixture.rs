@@ -3,6 +3,7 @@
 use fastrand::Rng;
 
 use super::layer::{Gradient, Layer};
+use super::lora::Factors;
 use super::oracle::Reference;
 use super::scales::Blocks;
 use super::tables::Tables;
@@ -28,6 +29,7 @@ pub(super) struct Fixture {
     pub scales: Option<[Array; 2]>,
     /// The layer takes any of these in place of its weights, which get the values that they stand for.
     packed: [Option<Packed>; 2],
+    pub factors: Factors,
     pub y: Array,
     saved: Option<Array>,
     gradients: Vec<(Gradient, Operand<Array>)>,
@@ -94,11 +96,15 @@ impl Fixture {
                 Gradient::WOut => by_expert(dtype, extents[1], second)?,
                 Gradient::BiasIn => table(dtype, &[experts, extents[0][1]])?.into(),
                 Gradient::BiasOut => table(dtype, &[experts, extents[1][1]])?.into(),
+                Gradient::Factor { gemm, side } => {
+                    Factors::one(stream, &layer, dtype, [gemm, side])?.into()
+                }
             };
             Ok((of, operand))
         };
-        let saved =
-            |_| Array::new(stream, layer.input, &[tokens * layer.top_k, extents[0][1]], layer.rows);
+        let saved = |_| {
+            Array::new(stream, layer.input, &[tokens * layer.top_k, layer.saved_cols()], layer.rows)
+        };
         let x_scale = |blocks: Blocks| {
             let [_, across] = blocks.shape([tokens, layer.hidden]);
             let outer = if blocks.depth == 1 { layer.token_shape() } else { vec![] };
@@ -117,6 +123,7 @@ impl Fixture {
                 None => None,
             },
             packed: [packed(0)?, packed(1)?],
+            factors: Factors::new(stream, &layer)?,
             y: results(layer.output())?,
             saved: layer.gradients.as_ref().map(saved).transpose()?,
             gradients: layer.gradients.iter().flatten().map(gradient).collect::<Result<_>>()?,
@@ -234,6 +241,7 @@ impl Fixture {
             scales.fill(None, |token, _| or_nan(is_used(token), 2f32.powi(rng.i32(-3..1))));
         }
 
+        self.factors.refill(stream, layer, rng)?;
         self.tables.refill(stream, layer)?;
         let gradients = self.gradients.iter_mut().map(|(_, gradient)| gradient);
         [&mut self.x, &mut self.dy, &mut self.expert_weights, &mut self.y]
@@ -263,6 +271,7 @@ impl Fixture {
             experts = experts.block_scales(input(scale_in), input(scale_out));
         }
         let mut moe = self.tables.moe(&self.layer, input(&self.x), &experts)?;
+        moe = moe.with_lora(&self.factors.lora())?;
         if self.layer.is_weighted {
             moe = moe.with_expert_weights(input(&self.expert_weights))?;
         }
@@ -287,6 +296,9 @@ impl Fixture {
                 Gradient::WOut => gradients.w_out = Some(lend(arrays, output)),
                 Gradient::BiasIn => gradients.bias_in = one(),
                 Gradient::BiasOut => gradients.bias_out = one(),
+                &Gradient::Factor { gemm, side } => {
+                    [&mut gradients.lora_in, &mut gradients.lora_out][gemm][side] = one();
+                }
             }
         }
         let backward =
@@ -335,6 +347,7 @@ impl Fixture {
                 Gradient::WOut => &reference.d_weights[1],
                 Gradient::BiasIn => &reference.d_biases[0],
                 Gradient::BiasOut => &reference.d_biases[1],
+                &Gradient::Factor { gemm, side } => &reference.d_factors[gemm][side],
             };
             check(&format!("the gradient of {of:?}"), arrays.as_slice(), sums, Some(*of))
         })

@@ -3,6 +3,7 @@
 use fastrand::Rng;
 
 use super::activation::has_gate;
+use super::lora::Adapters;
 use super::scales::Blocks;
 use crate::conformance::packed::Packing;
 use crate::conformance::spec::{Arrangement, BY_COLUMNS, BY_ROWS, pick};
@@ -38,6 +39,11 @@ pub(super) enum Gradient {
     WOut,
     BiasIn,
     BiasOut,
+    /// A or B of an adapter.
+    Factor {
+        gemm: usize,
+        side: usize,
+    },
 }
 
 impl Gradient {
@@ -89,6 +95,7 @@ pub(super) struct Layer {
     pub x_blocks: Option<Blocks>,
     /// For each GEMM, the format of weights that alone are quantised.
     pub packings: [Option<Packing>; 2],
+    pub adapters: Option<Adapters>,
     pub ids: DType,
     /// Of the slots' weights, and of their gradient.
     pub expert_weights: DType,
@@ -135,6 +142,7 @@ impl Layer {
             blocks: [Blocks::USUAL; 2],
             x_blocks: None,
             packings: [None; 2],
+            adapters: None,
             ids: DType::I64,
             expert_weights: DType::F32,
             f32_outputs: false,

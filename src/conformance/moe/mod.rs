@@ -5,6 +5,7 @@ mod decode;
 mod fixture;
 mod forms;
 mod layer;
+mod lora;
 mod oracle;
 mod packed;
 mod routing;
@@ -17,6 +18,7 @@ pub use self::decode::{moe_decode, moe_decode_fp8};
 use self::fixture::Fixture;
 pub use self::forms::*;
 use self::layer::{ACTIVATIONS, Form, GPT_OSS, Gradient, Layer};
+pub use self::lora::{moe_lora_banks, moe_lora_forms, moe_lora_ranks};
 pub use self::packed::{moe_fp8_gradients, moe_packed, moe_packed_decode, moe_packed_forms};
 pub use self::routing::*;
 pub use self::scales::{Blocks, moe_fp8_scales, moe_fp8_tokens};
@@ -311,7 +313,8 @@ fn random_layer(context: &Context, seed: u64) -> Layer {
     let layer = Layer::random(longest, widest, seed);
     let decodes = context.kernel.is_some_and(Kernel::is_for_decode) || seed % 7 == 5;
     let layer = if decodes { decode::random(context, layer) } else { layer };
-    if layer.fp8.is_none() && seed % 5 == 4 { packed::random(layer) } else { layer }
+    let layer = if layer.fp8.is_none() && seed % 5 == 4 { packed::random(layer) } else { layer };
+    if !decodes && seed % 8 >= 6 { lora::random(layer) } else { layer }
 }
 
 pub(super) fn random_subject(

@@ -1,8 +1,11 @@
 //! The reference for a layer: naive loops, which round where its documentation says.
 
+use std::iter::repeat;
+
 use super::activation::activate;
 use super::fixture::Fixture;
 use super::layer::Layer;
+use super::lora::{self, Update};
 use crate::DType;
 use crate::conformance::bounds::{Bounds, RightOperand, Sum};
 use crate::conformance::fp8::scaled_sums;
@@ -19,6 +22,8 @@ pub(super) struct Reference {
     /// One for each of the two GEMMs.
     pub d_weights: [Vec<Sum>; 2],
     pub d_biases: [Vec<Sum>; 2],
+    /// Of A and of B, for each.
+    pub d_factors: [[Vec<Sum>; 2]; 2],
 }
 
 /// One expert's part in one of the two GEMMs.
@@ -94,12 +99,23 @@ impl<'a> Projection<'a> {
         Some(bias.exact_value(bias.place(&[self.expert, col])))
     }
 
+    /// What a token's adapter adds to it, and to its transpose.
+    fn updates(&self, token: usize) -> Option<[Update; 2]> {
+        self.fixture.factors.updates(&self.fixture.layer, [self.gemm, self.expert, token])
+    }
+
+    /// Before it is rounded. A backend may round the weights' own part to `dtype`.
+    fn project_back(&self, row: &[Bounds], token: usize, dtype: DType) -> Vec<Bounds> {
+        let update = self.updates(token).map(|[_, backward]| backward);
+        Update::add(update, row, self.backward.sums(row, 0), dtype)
+    }
+
     fn project(&self, row: &[Bounds], token: usize, dtype: DType) -> Vec<Bounds> {
         let sums = self.sums_in_fp8(row, token).unwrap_or_else(|| self.forward.sums(row, 0));
-        let finish = |(col, sum): (usize, Sum)| {
-            self.bias(col).into_iter().fold(sum, Sum::plus).bounds().stored(dtype)
-        };
-        sums.into_iter().enumerate().map(finish).collect()
+        let biased = |(col, sum): (usize, Sum)| self.bias(col).into_iter().fold(sum, Sum::plus);
+        let sums = sums.into_iter().enumerate().map(biased).collect();
+        let update = self.updates(token).map(|[forward, _]| forward);
+        Update::add(update, row, sums, dtype).into_iter().map(|it| it.stored(dtype)).collect()
     }
 }
 
@@ -128,7 +144,8 @@ impl Reference {
             .map(|like| vec![Sum::EMPTY; like.places(None).each().count()]);
         let inputs = [&fixture.x, &fixture.dy, &fixture.expert_weights]
             .map(|array| array.exact_values(&array.places(None)));
-        let mut reference = Self { y, dx, d_expert_weights, ..Self::default() };
+        let d_factors = lora::zero_gradients(layer);
+        let mut reference = Self { y, dx, d_expert_weights, d_factors, ..Self::default() };
         for (expert, slots) in layer.slots_by_expert().into_iter().enumerate() {
             let projections = [0, 1].map(|gemm| Projection::new(fixture, expert, gemm));
             let mut trace = Trace::default();
@@ -169,11 +186,16 @@ impl Reference {
             return;
         }
 
-        self.saved.extend(&hidden);
+        // The padding of a saved row stays as it was.
+        let shrunk = first.updates(token).into_iter().flat_map(|[forward, _]| forward.shrunk(&x));
+        let row = hidden.iter().copied().chain(shrunk).chain(repeat(Bounds::exactly(f64::NAN)));
+        self.saved.extend(row.take(layer.saved_cols()));
         let (mut d_hidden, mut weighted, mut d_weight) = (hidden, Vec::new(), Sum::EMPTY);
-        for (one, gradient) in activated.into_iter().zip(second.backward.sums(&dy, 0)) {
+        for (one, gradient) in
+            activated.into_iter().zip(second.project_back(&dy, token, unweighted))
+        {
             let value = one.value.perhaps_stored(dtype);
-            let gradient = gradient.bounds().perhaps_stored(unweighted);
+            let gradient = gradient.perhaps_stored(unweighted);
             d_weight = d_weight.plus(value.times(gradient));
             weighted.push(value.times(weight).stored(dtype));
             for (col, slope) in [one.gate].into_iter().chain(one.up) {
@@ -182,8 +204,14 @@ impl Reference {
         }
         let biased = (0..width).filter_map(|col| Some(second.bias(col)?.times(dy[col])));
         self.d_expert_weights[slot] = biased.fold(d_weight, Sum::plus);
-        let dx = first.backward.sums(&d_hidden, 0).into_iter();
-        add_row(&mut self.dx[token * width..], dx.map(|sum| sum.bounds().stored(dtype)));
+        let dx = first.project_back(&d_hidden, token, dtype).into_iter();
+        add_row(&mut self.dx[token * width..], dx.map(|value| value.stored(dtype)));
+        for (projection, rows) in [(first, [&x[..], &d_hidden]), (second, [&weighted, &dy])] {
+            if let Some(updates) = projection.updates(token) {
+                let sums = &mut self.d_factors[projection.gemm];
+                lora::add_to_gradients(sums, (&updates, projection.expert), rows);
+            }
+        }
 
         trace.x.extend(x.iter().map(|exact| exact.low));
         trace.dy.extend(dy.iter().map(|exact| exact.low));

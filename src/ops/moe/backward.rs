@@ -1,10 +1,11 @@
 //! The backward pass. It needs neither the second GEMM's result nor the activations from the forward one:
 //! a slot's weight gets `<dy * w_out^T, activations>`, and the activations are made again.
 
-use super::planner::{Planner, Tokens};
+use super::lora::{Adapter, Factor, Rows};
+use super::planner::Planner;
 use super::{Moe, Projection};
 use crate::error::require;
-use crate::ir::{self, ActivationArgs, AuxKind, BLOCK, Backward, Gemm, Matrix};
+use crate::ir::{self, ActivationArgs, AuxKind, BLOCK, Backward, Matrix};
 use crate::ir::{RoutingGradient, Typed};
 use crate::ops::validator::Role;
 use crate::{DType, Operand, Options, Plan, Result, Tensor, TensorMut};
@@ -26,6 +27,10 @@ pub struct MoeGradients<'a> {
     pub bias_in: Option<TensorMut<'a>>,
     /// `[E, H]`.
     pub bias_out: Option<TensorMut<'a>>,
+    /// Of A and of B, for a layer that has [`Lora::factors_in`](super::Lora::factors_in).
+    pub lora_in: [Option<TensorMut<'a>>; 2],
+    /// Likewise.
+    pub lora_out: [Option<TensorMut<'a>>; 2],
 }
 
 /// A gradient that has a matrix for each expert: their extent, and the output.
@@ -39,12 +44,13 @@ struct Outputs {
     w_out: Option<ByExpert>,
     bias_in: Option<ByExpert>,
     bias_out: Option<ByExpert>,
+    lora_in: [Option<Factor>; 2],
+    lora_out: [Option<Factor>; 2],
 }
 
 impl Projection {
     fn transposed(&self) -> Self {
-        let weights = self.weights.clone().transposed();
-        Self { weights, k: self.n, n: self.k, bias: None, quantized_rows: None }
+        Self::plain(self.weights.clone().transposed(), self.n, self.k)
     }
 }
 
@@ -96,17 +102,19 @@ impl<'a> Moe<'a> {
             w_out: self.take_by_expert("dw_out", gradients.w_out, &second)?,
             bias_in: self.take_by_expert("d_bias_in", bias_in, &first[1..])?,
             bias_out: self.take_by_expert("d_bias_out", bias_out, &second[1..])?,
+            lora_in: self.take_factor_gradients(0, gradients.lora_in)?,
+            lora_out: self.take_factor_gradients(1, gradients.lora_out)?,
         })
     }
 
     /// Writes `gradients`, from that of the result in the type of `x`. `saved` is what
     /// [`Moe::forward`] left for the same inputs.
     ///
-    /// An expert with no rows gets zeros. With `accumulate`, the gradients of the experts' weights
-    /// and biases are added to what is there.
+    /// An expert with no rows gets zeros. With `accumulate`, the gradients of the experts' weights,
+    /// biases and factors are added to what is there.
     ///
     /// Quantised weights, FP8 ones too, get no gradient, and the others go through the values that they
-    /// stand for. Only the gradient of `w_in` reads `x`.
+    /// stand for. Only the gradients of `w_in` and of its adapter's A read `x`.
     pub fn backward(
         mut self,
         dy: Tensor<'a>,
@@ -123,26 +131,6 @@ impl<'a> Moe<'a> {
 }
 
 impl Planner<'_> {
-    /// `of` makes it from each row's token. It gathers them itself if this is estimated to be faster.
-    fn weight_gradient(
-        &mut self,
-        tokens: Tokens,
-        of: impl Fn(&Self, ir::Operand) -> Gemm,
-    ) -> Result<()> {
-        let dtype = tokens.typed.dtype;
-        if let Some(indexed) = self.indexed_if_moved(tokens) {
-            let rows = Self::any_rows(self.layer.first.k, dtype);
-            let [gathering, plain] = [indexed, rows.into()].map(|rows| of(self, rows));
-            if self.cycles(&gathering)? < self.cycles(&plain)? + self.gather_cycles(&gathering) {
-                self.multiply(gathering);
-                return Ok(());
-            }
-        }
-        let rows = self.gather(tokens, dtype);
-        self.multiply(of(self, rows.into()));
-        Ok(())
-    }
-
     fn bias_out_gradient(&mut self, dy: Typed, to: &Outputs, adds: bool) {
         let Some(to) = to.bias_out.clone() else { return };
         let rows = self.gather(self.like_y(dy, true), to.1.dtype());
@@ -161,6 +149,8 @@ impl Planner<'_> {
             w_in: None,
             w_out: None,
             bias_in: None,
+            lora_in: [None, None],
+            lora_out: [None, None],
             ..
         } = to
         {
@@ -168,18 +158,23 @@ impl Planner<'_> {
             return Ok(());
         }
         let (unweighted_dy, partials_per_row) = (self.like_y(dy, false), width.div_ceil(BLOCK));
-        let weighted = match to.w_out {
-            Some(_) => self.scratch(width, dtype),
-            None => Self::unwritten(width, dtype),
+        let weighted = match to.w_out.is_some() || to.lora_out.iter().any(Option::is_some) {
+            true => self.scratch(width, dtype),
+            false => Self::unwritten(width, dtype),
         };
         let of_hidden = self.scratch(first.n, dtype);
         let partials = self.scratch(partials_per_row, DType::F32).matrix;
         let (weight_of_row, hidden_gradient) = (self.routing.weight_of_row, of_hidden.matrix);
         let backward = Some(Backward { weight_of_row, hidden_gradient, partials });
         let activation = ActivationArgs { formula: *formula, width, hidden: Some(saved), backward };
-        let projection = second.transposed();
+        let [lora_in, lora_out] = self.layer.lora.adapters.map(|it| it.map(Adapter::transposed));
+        let projection = self.adapted(&second.transposed(), lora_out, None);
         let dy_rows = self.gather_for(unweighted_dy, &projection, activation)?;
+        let of_result = Rows::gathered(&dy_rows, unweighted_dy);
+        self.shrink(of_result, projection.update)?;
         self.project_and_activate(dy_rows.clone(), &projection, activation, weighted)?;
+        let rows = [Rows::Sorted(weighted), of_result];
+        self.factor_gradients(projection.update, (rows, None), to.lora_out, adds)?;
 
         if let Some(gradient) = to.expert_weights {
             self.aux(AuxKind::RoutingGradient(RoutingGradient {
@@ -197,7 +192,7 @@ impl Planner<'_> {
             let of =
                 |planner: &Self, dy| planner.gradient(Some(weighted.into()), dy, to.clone(), adds);
             if dy_rows.row_index.is_some() {
-                self.weight_gradient(unweighted_dy, of)?;
+                self.multiply_tokens(unweighted_dy, of)?;
             } else {
                 self.multiply(of(self, dy_rows));
             }
@@ -206,13 +201,19 @@ impl Planner<'_> {
         if let Some(to) = &to.w_in {
             let of =
                 |planner: &Self, x| planner.gradient(Some(x), of_hidden.into(), to.clone(), adds);
-            self.weight_gradient(self.like_x(*x), of)?;
+            self.multiply_tokens(self.like_x(*x), of)?;
         }
         if let Some(to) = to.bias_in.clone() {
             self.multiply(self.gradient(None, of_hidden.into(), to, adds));
         }
+        let is_needed = to.x.is_some() || to.lora_in.iter().any(Option::is_some);
+        let projection = self.adapted(&first.transposed(), lora_in.filter(|_| is_needed), None);
+        let rows = [Rows::Of(self.like_x(*x)), Rows::Sorted(of_hidden)];
+        self.shrink(rows[1], projection.update)?;
+        let shrunk = self.saved_shrink(Some(saved));
+        self.factor_gradients(projection.update, (rows, shrunk), to.lora_in, adds)?;
         if let Some(dx) = to.x {
-            self.project_to_tokens(of_hidden.into(), &first.transposed(), dtype, self.like_x(dx));
+            self.project_to_tokens(of_hidden.into(), &projection, dtype, self.like_x(dx))?;
         }
         Ok(())
     }

@@ -1,5 +1,6 @@
 //! The experts of a layer: their weights, biases, scales and activation, and the checks of those.
 
+use super::lora::Update;
 use super::take_typed;
 use crate::error::require;
 use crate::ir::{self, Format, Formula, Gating, Typed};
@@ -79,6 +80,14 @@ pub(super) struct Projection {
     pub k: usize,
     pub n: usize,
     pub bias: Option<Typed>,
+    /// An adapter's, once a pass has planned that.
+    pub update: Option<Update>,
+}
+
+impl Projection {
+    pub fn plain(weights: ir::Operand, k: usize, n: usize) -> Self {
+        Self { weights, quantized_rows: None, k, n, bias: None, update: None }
+    }
 }
 
 /// Experts that have been checked.
@@ -167,7 +176,7 @@ impl Experts<'_> {
                 weights = weights.with_scales(format, scales);
                 quantized_rows = Some(Format::of_rows(dtype, format.block[0]));
             }
-            Ok(Projection { weights, quantized_rows, k, n, bias })
+            Ok(Projection { weights, quantized_rows, k, n, bias, update: None })
         };
         let first = projection(0, w_in, [hidden, wide])?;
         let second = projection(1, w_out, [inner, hidden])?;

@@ -1,6 +1,7 @@
 //! The forward pass: sort, project, activate, project and combine.
 
 use super::Moe;
+use super::lora::Rows;
 use super::planner::{Planner, Tokens};
 use crate::error::require;
 use crate::ir::{
@@ -37,18 +38,23 @@ impl Planner<'_> {
     /// The steps of the current chunk. `y` is the whole layer's.
     fn forward(&mut self, y: Typed, saved: Option<Matrix>) -> Result<()> {
         let (layer, rows) = (self.layer, unweighted(self.layer.dtype));
-        if saved.is_none() && self.attempt(|planner| planner.decode(y))? {
+        let may_decode = saved.is_none() && !layer.lora.is_given();
+        if (may_decode && self.attempt(|planner| planner.decode(y))?)
+            || self.forward_with_adapters_apart(y, saved)?
+        {
             return Ok(());
         }
         self.route(rows);
         let activations = self.activations(saved)?;
-        self.project_to_tokens(activations, &layer.second, rows, self.like_y(y, true));
-        Ok(())
+        let second = self.adapted(&layer.second, layer.lora.adapters[1], None);
+        self.shrink(Rows::sorted(&activations), second.update)?;
+        self.project_to_tokens(activations, &second, rows, self.like_y(y, true))
     }
 
     /// Rows in, the first GEMM and the activation. It returns the second GEMM's operand.
     fn activations(&mut self, saved: Option<Matrix>) -> Result<ir::Operand> {
-        let Moe { first, second, formula, x, .. } = self.layer;
+        let Moe { first, second, formula, x, lora, .. } = self.layer;
+        let first = &self.adapted(first, lora.adapters[0], self.saved_shrink(saved));
         let (routing, dtype, x) = (self.routing, self.layer.dtype, self.like_x(*x));
         let activation =
             ActivationArgs { formula: *formula, width: second.k, hidden: saved, backward: None };
@@ -64,6 +70,7 @@ impl Planner<'_> {
         }
         let activations = self.scratch(second.k, dtype);
         let gathered = self.gather_for(x, first, activation)?;
+        self.shrink(Rows::gathered(&gathered, x), first.update)?;
         self.project_and_activate(gathered, first, activation, activations)?;
         Ok(activations.into())
     }

@@ -5,6 +5,7 @@ mod chunks;
 mod decode;
 mod experts;
 mod forward;
+mod lora;
 mod planner;
 
 use std::marker::PhantomData;
@@ -12,6 +13,8 @@ use std::marker::PhantomData;
 pub use backward::MoeGradients;
 pub use experts::Experts;
 use experts::{CheckedExperts, Projection};
+use lora::CheckedLora;
+pub use lora::Lora;
 
 use smallvec::SmallVec;
 
@@ -69,6 +72,7 @@ pub struct Moe<'a> {
     first: Projection,
     second: Projection,
     formula: Formula,
+    lora: CheckedLora,
     /// Whether the result has a row for each slot.
     is_unsummed: bool,
     workspace_limit: Option<usize>,
@@ -158,6 +162,7 @@ impl<'a> Moe<'a> {
             first,
             second,
             formula,
+            lora: CheckedLora::default(),
             is_unsummed: false,
             workspace_limit: None,
             tensors: PhantomData,
@@ -242,9 +247,9 @@ impl<'a> Moe<'a> {
     }
 
     /// The shape of the `saved` tensor, which [`Moe::forward`] writes and [`Moe::backward`] reads. It
-    /// has the type of `x`.
+    /// has the type of `x`. An adapter of the first GEMM widens it by its rank, rounded up to 64.
     pub fn saved_shape(&self) -> [usize; 2] {
-        [self.tokens * self.top_k, self.first.n]
+        [self.tokens * self.top_k, self.first.n + self.lora.saved_cols()]
     }
 
     /// The caller's routing, if it has ids.
@@ -288,6 +293,7 @@ impl<'a> Moe<'a> {
             let rule = "FP8 gradients are not supported; to train, pass it unquantised";
             return Err(Error::InvalidType(format!("`x` is {}, but {rule}", self.x.dtype)));
         }
+        self.lora.check_differentiable()?;
         self.take_like_x(("saved", saved), self.saved_shape())
     }
 

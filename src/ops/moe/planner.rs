@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::lora::Update;
 use super::{Moe, Projection};
 use crate::ir::{self, ActivationArgs, Aux, AuxKind, Epilogue, Features, Form, Format, Gemm};
 use crate::ir::{Geometry, Hints, Layout, Matrix, Offsets, Permutation, Permute, Placement};
@@ -16,7 +17,7 @@ const ROW_ALIGNMENT: usize = 16;
 pub(super) struct Planner<'p> {
     pub layer: &'p Moe<'p>,
     chooser: &'p Chooser,
-    hints: Hints,
+    pub hints: Hints,
     keep_tail: bool,
     works: Vec<Work>,
     scratch: Scratch,
@@ -135,6 +136,10 @@ impl<'p> Planner<'p> {
         self.scratch.matrix(self.routing.slots(), cols.next_multiple_of(ROW_ALIGNMENT), dtype)
     }
 
+    pub fn reserve<T>(&mut self, take: impl FnOnce(&mut Scratch) -> T) -> T {
+        take(&mut self.scratch)
+    }
+
     /// The scratch rows as wide as a token, in this type.
     pub fn rows(&mut self, dtype: DType) -> Typed {
         let rows =
@@ -177,6 +182,7 @@ impl<'p> Planner<'p> {
             ..Epilogue::default()
         };
         Gemm::new(geometry, [a, projection.weights.clone(), d.into()], epilogue, self.hints)
+            .with_extra(projection.update.map(Update::extra_k))
     }
 
     /// For each expert, the transpose of its rows of `left` times those of `right`: a weight gradient.
@@ -292,6 +298,31 @@ impl<'p> Planner<'p> {
         Ok(self.gather(tokens, dtype).into())
     }
 
+    /// Adds the GEMM that `of` makes from each row's token. It gathers them itself if this is estimated to be faster.
+    pub fn multiply_tokens(
+        &mut self,
+        tokens: Tokens,
+        of: impl Fn(&Self, ir::Operand) -> Gemm,
+    ) -> Result<()> {
+        let dtype = tokens.typed.dtype;
+        if let Some(indexed) = self.indexed_if_moved(tokens) {
+            let rows = Self::any_rows(self.layer.first.k, dtype);
+            let [gathering, plain] = [indexed, rows.into()].map(|rows| of(self, rows));
+            if self.cycles(&gathering)? < self.cycles(&plain)? + self.gather_cycles(&gathering) {
+                self.multiply(gathering);
+                return Ok(());
+            }
+        }
+        let rows = self.gather(tokens, dtype);
+        self.multiply(of(self, rows.into()));
+        Ok(())
+    }
+
+    /// Makes each token the sum of its rows.
+    pub fn combine(&mut self, rows: Typed, tokens: Tokens) {
+        self.aux(AuxKind::Combine(self.permute(tokens, rows, self.keep_tail)));
+    }
+
     /// Projects `a` into rows of this type, and makes each token the sum of its rows.
     pub fn project_to_tokens(
         &mut self,
@@ -299,16 +330,17 @@ impl<'p> Planner<'p> {
         projection: &Projection,
         dtype: DType,
         tokens: Tokens,
-    ) {
+    ) -> Result<()> {
         // With no experts there is no GEMM, which would zero the tail.
         if self.layer.experts > 0 && self.are_rows(tokens, self.layer.dtype) {
             let mut gemm = self.projected(a, projection, tokens.typed);
             gemm.epilogue.keep_tail = self.keep_tail;
-            return self.multiply(gemm);
+            return self.multiply_adapted(gemm);
         }
         let rows = self.rows(dtype);
-        self.multiply(self.projected(a, projection, rows));
-        self.aux(AuxKind::Combine(self.permute(tokens, rows, self.keep_tail)));
+        self.multiply_adapted(self.projected(a, projection, rows))?;
+        self.combine(rows, tokens);
+        Ok(())
     }
 
     /// Rows of so many `cols` in that format: `to`, and scratch for their scales.
@@ -347,9 +379,9 @@ impl<'p> Planner<'p> {
         let is_laid_out = (activation.hidden)
             .is_none_or(|hidden| self.is_laid_out(hidden.typed(d.dtype), self.layer.first.n));
         (is_laid_out && plain.d.dtype() == d.dtype).then(|| {
-            let Gemm { geometry, a, b, epilogue, .. } = plain.clone();
+            let Gemm { geometry, a, b, epilogue, extra, .. } = plain.clone();
             let epilogue = Epilogue { activation: Some(activation), ..epilogue };
-            Gemm::new(geometry, [a, b, d.into()], epilogue, self.hints)
+            Gemm::new(geometry, [a, b, d.into()], epilogue, self.hints).with_extra(extra)
         })
     }
 
@@ -360,7 +392,7 @@ impl<'p> Planner<'p> {
         activation: ActivationArgs,
         d: Typed,
     ) -> Result<(f64, Option<Gemm>)> {
-        let apart = self.cycles(plain)?
+        let apart = self.apart_if_faster(plain)?.0
             + select::activate_cycles(plain, &activation, self.chooser.device.info());
         let Some(fused) = self.fused(plain, activation, d) else { return Ok((apart, None)) };
         let cycles = self.cycles(&fused)?;
@@ -388,7 +420,7 @@ impl<'p> Planner<'p> {
             self.multiply(fused);
             return Ok(());
         }
-        self.multiply(plain);
+        self.multiply_adapted(plain)?;
         let (routing, activations) = (self.routing, activations.matrix);
         let activation = ActivationArgs { hidden: Some(hidden), ..activation };
         self.aux(AuxKind::Activate { routing, activation, gradient, activations });

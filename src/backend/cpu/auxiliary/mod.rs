@@ -11,6 +11,7 @@ use super::elements::Elements;
 use crate::ir::{ActivationArgs, Aux, AuxKind, BLOCK, DType, Gating, Matrix, Quantize, Routing};
 use crate::ir::{Source, Typed, WHOLE};
 
+mod lora;
 mod permute;
 mod route;
 mod widen;
@@ -224,6 +225,8 @@ pub(super) unsafe fn run(aux: &Aux, workspace: usize) {
         AuxKind::Index(indexing) => unsafe { super::indexing::run(&indexing, workspace) },
         AuxKind::RouteSorted(ref given) => work.route_sorted(given),
         AuxKind::Widen(ref given) => work.widen(given),
+        AuxKind::Convert(given) => work.convert(&given),
+        AuxKind::AdapterIds(given) => work.adapter_ids(&given),
         AuxKind::Gather(given) => work.gather(&given),
         AuxKind::Combine(given) => work.combine(&given),
         AuxKind::Activate { routing, activation, gradient, activations } => {

@@ -1,0 +1,57 @@
+"""The adapters of `moe`, as the fields of a `Layer`."""
+
+from typing import Any
+
+from torch import Tensor
+
+from .._errors import ArgumentTypeError, ArgumentValueError, NotDifferentiableError
+from ._call import SEQUENCES
+
+FACTORS = "lora_in_a", "lora_in_b", "lora_out_a", "lora_out_b"
+FIELDS = *FACTORS, "lora_ids", "lora_in_scale", "lora_out_scale"
+SCHEMA = (
+    ", ".join(f"Tensor? {name}=None" for name in (*FACTORS, "lora_ids"))
+    + ", float lora_in_scale=1.0, float lora_out_scale=1.0"
+)
+_NONE = None, None, None, None, None, 1.0, 1.0
+# As the core has it.
+_SAVED_MULTIPLE = 64
+
+
+def _factors(name: str, given: Any) -> tuple[Any, Any]:
+    if given is None:
+        return None, None
+    is_pair = isinstance(given, SEQUENCES) and len(given) == 2
+    if not is_pair or not (isinstance(given[0], Tensor) and isinstance(given[1], Tensor)):
+        rule = "but must be a pair of tensors: A of [E, K, r] and B of [E, r, N]"
+        raise ArgumentTypeError(f"`{name}` is a {{}}, {rule}", type(given).__name__)
+    return given[0], given[1]
+
+
+def fields(lora_in: Any, lora_out: Any, lora_ids: Any, lora_scale: Any) -> tuple[Any, ...]:
+    """The values of `FIELDS`."""
+    if lora_in is None and lora_out is None and lora_ids is None and lora_scale is None:
+        return _NONE
+    if lora_in is None and lora_out is None and lora_scale is not None:
+        raise ArgumentValueError("`lora_scale` is set, but `lora_in` and `lora_out` are not")
+    scales = 1.0 if lora_scale is None else lora_scale
+    scales = scales if isinstance(scales, list | tuple) else (scales, scales)
+    if len(scales) != 2 or any(isinstance(scale, Tensor) for scale in scales):
+        raise ArgumentTypeError(
+            "`lora_scale` must be a number, or one for `lora_in` and one for `lora_out`"
+        )
+    return *_factors("lora_in", lora_in), *_factors("lora_out", lora_out), lora_ids, *scales
+
+
+def refuse_bank_gradients(lora_ids: Tensor | None) -> None:
+    if lora_ids is not None:
+        raise NotDifferentiableError(
+            "`lora_ids` is set and an argument requires grad, but banks of adapters have no "
+            "gradients; call under `torch.no_grad()`"
+        )
+
+
+def saved_cols(lora_in_a: Tensor | None) -> int:
+    """What the first GEMM's adapter adds to each saved row."""
+    rank = 0 if lora_in_a is None else lora_in_a.shape[-1]
+    return (rank + _SAVED_MULTIPLE - 1) // _SAVED_MULTIPLE * _SAVED_MULTIPLE
