@@ -13,7 +13,7 @@ constexpr int kSorters = 512, kWarps = kSorters / kWarpSize;
 
 // A small sort keeps so many slots in each thread's registers, and the counts of so many experts in
 // shared memory.
-constexpr int kKeptSlots = 4, kKeptExperts = 512;
+constexpr int kMostKeptSlots = 4, kKeptExperts = 512;
 
 // An expert's number is compared this many bits at a time, and has at most so many.
 constexpr int kBitsAtOnce = 4, kMostBits = 32;
@@ -51,8 +51,7 @@ __device__ inline void report(const gmm_matrix& table, int row, int col, int val
 }
 
 // Negative if the slot gets no row.
-__device__ inline int sorted_expert(const gmm_route& sort, int slot) {
-  const int expert = expert_of(sort.slots, slot);
+__device__ inline int sorted_expert(const gmm_route& sort, int expert) {
   return expert < 0 && sort.routing.experts > sort.slots.experts ? sort.slots.experts : expert;
 }
 
@@ -153,7 +152,8 @@ __global__ void __launch_bounds__(kSorters) route_kernel(GROUPMM_GRID_CONSTANT P
     counts.clear(routing.experts, part);
     const int end = params.first_slot(part + 1);
     for (int first = params.first_slot(part); first < end; first += kSorters) {
-      const int slot = first + threadIdx.x, expert = slot < end ? sorted_expert(sort, slot) : -1;
+      const int slot = first + threadIdx.x;
+      const int expert = slot < end ? sorted_expert(sort, expert_of(sort.slots, slot)) : -1;
       const int rank = rank_of(expert, routing.experts, counts, part);
       if (slot >= end) continue;
       routing.row_of_slot[slot] = rank;
@@ -187,7 +187,39 @@ __device__ __forceinline__ int rank_in_warp(int expert, int experts, const Count
   return of_lane(count_of((equal - 1) & ~equal) % kWarpSize, earlier) + before;
 }
 
+// A thread's slots of a small sort, as the caller gave them.
+template <int kKeptSlots>
+struct KeptSlots {
+  int64_t ids[kKeptSlots];
+  float weights[kKeptSlots];
+
+  // There is a slot. With no branch between them, a table's loads are in flight together.
+  __device__ __forceinline__ void read(const gmm_slots& slots, int first_slot) {
+    const auto for_each = [&](auto visit) {
+#pragma unroll
+      for (int i = 0; i < kKeptSlots; ++i) {
+        const unsigned slot = min(first_slot + i * kWarpSize, slots_of(slots) - 1);
+        visit(i, slot / slots.top_k, slot % slots.top_k);
+      }
+    };
+    const auto read_ids = [&](auto type) {
+      for_each([&](int i, int token, int place) {
+        ids[i] = *element_at<decltype(type)>(slots.ids.matrix, token, place);
+      });
+    };
+    slots.ids.dtype == GMM_I64 ? read_ids(int64_t()) : read_ids(int32_t());
+    if (!slots.weights.matrix.data) return for_each([&](int i, int, int) { weights[i] = 1; });
+    with_type(slots.weights.dtype, [&](auto* type) {
+      using Weight = std::remove_pointer_t<decltype(type)>;
+      for_each([&](int i, int token, int place) {
+        weights[i] = upcast(*element_at<Weight>(slots.weights.matrix, token, place));
+      });
+    });
+  }
+};
+
 // The same phases in one CTA, which never waits for its own stores. Each warp has a part.
+template <int kKeptSlots>
 __global__ void __launch_bounds__(kSorters)
     small_route_kernel(GROUPMM_GRID_CONSTANT gmm_route sort) {
   __shared__ Vector<int> kept[kKeptExperts * kWarps / kVectorCols];
@@ -201,12 +233,12 @@ __global__ void __launch_bounds__(kSorters)
     }
   };
   int expert[kKeptSlots], rank[kKeptSlots];
-  float weight[kKeptSlots];
+  KeptSlots<kKeptSlots> given;
   for (int i = threadIdx.x; i < experts * kWarps / kVectorCols; i += kSorters) kept[i] = {};
   pdl_sync();
+  if (slots > 0) given.read(sort.slots, part * rounds * kWarpSize + lane());
   for_each_slot([&](int i, int slot) {
-    weight[i] = slot < slots ? weight_of(sort.slots, slot) : 0;
-    expert[i] = slot < slots ? sorted_expert(sort, slot) : -1;
+    expert[i] = slot < slots ? sorted_expert(sort, expert_of_id(sort.slots, given.ids[i])) : -1;
   });
   __syncthreads();
   for_each_slot([&](int i, int) { rank[i] = rank_in_warp(expert[i], experts, counts, part); });
@@ -215,7 +247,7 @@ __global__ void __launch_bounds__(kSorters)
   for_each_slot([&](int i, int slot) {
     if (slot >= slots) return;
     place(sort, slot, expert[i], expert[i] < 0 ? -1 : counts.of(expert[i], part) + rank[i],
-          weight[i]);
+          given.weights[i]);
   });
 }
 
@@ -223,9 +255,12 @@ __global__ void __launch_bounds__(kSorters)
 
 void route(const Job& job, const gmm_route& sort) {
   expect_slots(sort.slots);
-  if (slots_of(sort.routing) <= kKeptSlots * kSorters && sort.routing.experts <= kKeptExperts &&
+  const int slots = slots_of(sort.routing);
+  if (slots <= kMostKeptSlots * kSorters && sort.routing.experts <= kKeptExperts &&
       sort.parts == 1) {
-    return enqueue(job, small_route_kernel, {1, kSorters}, sort);
+    const auto kernel =
+        slots <= kSorters ? small_route_kernel<1> : small_route_kernel<kMostKeptSlots>;
+    return enqueue(job, kernel, {1, kSorters}, sort);
   }
   const auto run = [&](unsigned ctas, unsigned phases) {
     enqueue(job, route_kernel, {ctas, kSorters}, Params{sort, phases});
@@ -239,7 +274,8 @@ void route(const Job& job, const gmm_route& sort) {
 
 void preload_route() {
   preload(route_kernel);
-  preload(small_route_kernel);
+  preload(small_route_kernel<1>);
+  preload(small_route_kernel<kMostKeptSlots>);
 }
 
 }  // namespace groupmm::experts

@@ -46,11 +46,14 @@ __device__ inline int64_t read_integer(const gmm_typed& from, int row, int col) 
 }
 
 // Negative if the expert is elsewhere.
-__device__ inline int expert_of(const gmm_slots& slots, int token, int place) {
-  const int64_t id = read_integer(slots.ids, token, place);
+__device__ inline int expert_of_id(const gmm_slots& slots, int64_t id) {
   if (id < 0 || id >= slots.id_count) return -1;
   const int64_t expert = slots.expert_map.matrix.data ? read_integer(slots.expert_map, id, 0) : id;
   return expert < 0 || expert >= slots.experts ? -1 : expert;
+}
+
+__device__ inline int expert_of(const gmm_slots& slots, int token, int place) {
+  return expert_of_id(slots, read_integer(slots.ids, token, place));
 }
 
 __device__ inline int expert_of(const gmm_slots& slots, int slot) {
