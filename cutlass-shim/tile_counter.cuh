@@ -32,7 +32,14 @@ struct TileCounter {
     // The warp spins as one. After a single lane's spin, ptxas would doubt that it has converged,
     // and use no uniform registers in the rest of the kernel.
     while (!__any_sync(kAllLanes, has_opened)) has_opened = lane() == 0 && try_to_open();
-    return lane() == 0 ? Atomic(counter->count).fetch_add(1, cuda::memory_order_relaxed) : 0;
+    // If all lanes had one address, ptxas would combine their atomics, and wait for the result
+    // here.
+    int64_t index = 0;
+    asm volatile("{ .reg .pred p; setp.eq.b32 p, %2, 0; @p atom.global.add.u64 %0, [%1], 1; }"
+                 : "+l"(index)
+                 : "l"(&counter->count + lane()), "r"(lane())
+                 : "memory");
+    return index;
   }
 
  private:

@@ -109,7 +109,8 @@ Operand Setup::operand(const gmm_operand& operand, Ragged ragged) {
 Output Setup::output(bool with_d) {
   const gmm_gemm& gemm = job_.gemm();
   const gmm_epilogue& epilogue = gemm.epilogue;
-  expect_dtype(gemm.d.format.element, kDtypeSet<bf16, f16, f32>, "the output");
+  expect_dtype(gemm.d.format.element, kDtypeSet<bf16, f16, f32> | job_.kernel.outputs,
+               "the output");
   expect_dtype(epilogue.bias.format.element, kDtypeSet<bf16, f16, f32>, "the bias");
   return {with_d ? operand(gemm.d, raggedness(gemm.form).d) : Operand{},
           operand(epilogue.bias, Ragged::kNone),

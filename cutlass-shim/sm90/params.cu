@@ -18,6 +18,18 @@ int half_tiles_from(const Job& job) {
   return pays ? shape.m - wave_rows / 4 : INT32_MAX;
 }
 
+// Only a tile of a few k-blocks is over before the next has been found. A cluster then holds a few
+// tiles that another might have had sooner, so there must be many waves of them.
+bool claims_ahead(const Job& job) {
+  constexpr int kMostKBlocks = 4, kLeastWaves = 16;
+  const gmm_gemm& gemm = job.gemm();
+  const gmm_shape &shape = gemm.shape, &tile = job.kernel.tile;
+  if (gemm.form != GMM_RAGGED_ROWS || shape.k > kMostKBlocks * tile.k) return false;
+  const int64_t down = std::max<int64_t>(std::min<int64_t>(gemm.groups, shape.m), shape.m / tile.m);
+  const int clusters = job.launch.sms / job.kernel.sms_per_tile;
+  return down * ceil_div(shape.n, tile.n) >= kLeastWaves * clusters;
+}
+
 Gathered gathered(const gmm_operand& operand) {
   const gmm_matrix& matrix = operand.first;
   const int64_t stride = operand.layout == GMM_ROW_MAJOR ? matrix.row_stride : matrix.col_stride;
@@ -53,6 +65,7 @@ Params prepare(const Job& job, StoreConfig stores) {
                       can_map_output(gemm) && (!has_align_skip || params.masks_k);
   if (params.d_uses_tma) params.d = map_operand(gemm, Role::kD, stores.box_outer, setup);
   params.has_lists = params.a.list || params.b.list || params.d.list;
+  params.claims_ahead = !params.has_lists && claims_ahead(job);
   // A list is uploaded only once, as tensor maps or as matrices.
   params.output = setup.output(!params.d.list);
 

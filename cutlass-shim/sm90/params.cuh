@@ -30,6 +30,8 @@ struct Params {
   Output output;
   // If not 0, B has this many gate columns and then as many up columns. A CTA loads a box of each.
   int gate_cols;
+  int cta_gate_cols;         // the same, but the first CTA has only gates, and the second only ups
+  bool claims_ahead;         // see `run_scheduler_warp` in scheduler.cuh
   bool has_lists;            // see map_prefetch.cuh
   bool masks_k;              // see k_residue.cuh
   bool splits_narrow_tiles;  // see `split_n_across_ctas` in scheduler.cuh

@@ -30,6 +30,12 @@ __device__ inline Tile split_n_across_ctas(Tile tile, int cta) {
   return tile;
 }
 
+// Each CTA adds `cta_col` to the tile's column, which then leads to its gates or to their ups.
+__device__ inline Tile gates_or_ups(Tile tile, int gate_cols, int cta) {
+  tile.col = tile.col / 2 + cta * (gate_cols - kCtaN);
+  return tile;
+}
+
 // The second CTA may get no rows.
 __device__ inline Tile split_m_across_ctas(Tile tile, int m_multiple, int cta) {
   const int top = min(tile.m, round_up(ceil_div(tile.m, kClusterSize), m_multiple));
@@ -43,9 +49,11 @@ __device__ inline Tile part_of_cta(const Params& params, const Tile& tile, int c
   if constexpr (kSplitsRows<kGather>) {
     return split_m_across_ctas(tile, kMajorA == Major::K ? kRowMultiple : kBoxSize, cta);
   }
+  if (params.cta_gate_cols) return gates_or_ups(tile, params.cta_gate_cols, cta);
   return params.splits_narrow_tiles ? split_n_across_ctas(tile, cta) : tile;
 }
 
+// With `claims_ahead` it keeps both stages full, and the next tile's atomic in flight.
 template <Gather kGather, Major kMajorA>
 __device__ inline void run_scheduler_warp(const Params& params, SharedStorage& shared) {
   MapPrefetcher maps;
@@ -58,18 +66,21 @@ __device__ inline void run_scheduler_warp(const Params& params, SharedStorage& s
   const int cluster = blockIdx.x / kClusterSize, clusters = gridDim.x / kClusterSize;
   SchedulerState state;
   state.open(scheduler);
-  for (int64_t tile_index = cluster - clusters;; pipe.advance()) {
+  for (int64_t claimed = cluster - clusters;; pipe.advance()) {
+    const int64_t tile_index = of_lane(0, claimed);
+    if (params.claims_ahead) claimed = state.fetch_index(scheduler);
     const Tile tile = state.resolve(scheduler, clusters, tile_index);
+    shared.tile_empty[pipe.index].wait(pipe.phase ^ 1);
     if (lane() < kClusterSize) {
       broadcast_tile(shared, pipe.index, part_of_cta<kGather, kMajorA>(params, tile, lane()),
                      lane());
     }
     if (params.has_lists) maps.prefetch_and_signal(params, shared, pipe);
     if (tile.group < 0) return;
-    // This wait frees the stage for reuse. The TMA warps arrive late in a tile, so that no cluster
-    // holds work that an idle one could do.
+    if (params.claims_ahead) continue;
+    // The TMA warps arrive late in a tile, so that no cluster holds work that an idle one could do.
     shared.tile_empty[pipe.index].wait(pipe.phase);
-    tile_index = state.fetch_index(scheduler);
+    claimed = state.fetch_index(scheduler);
   }
 }
 

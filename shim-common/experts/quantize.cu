@@ -36,16 +36,6 @@ __device__ __forceinline__ Floats read(const gmm_quantize& work, const Place& at
   return values;
 }
 
-// Over each run of lanes that have so many columns together. The whole warp calls it.
-__device__ inline unsigned team_largest(unsigned own, int cols = GMM_BLOCK) {
-#pragma unroll
-  for (int distance = 1; distance < kTeamLanes; distance *= 2) {
-    const unsigned other = of_lane(lane() ^ distance, own);
-    if (distance * kVectorCols < cols) own = max(own, other);
-  }
-  return own;
-}
-
 // `scaling_of` has refused any type but the two E4M3.
 __device__ inline Divisor scale_for(const gmm_quantize& work, unsigned largest) {
   const bool is_ocp = work.format.element == GMM_E4M3;

@@ -22,6 +22,16 @@ __device__ inline unsigned largest_of(const Floats& values, unsigned largest) {
   return largest;
 }
 
+// Over each run of lanes that have so many columns together. The whole warp calls it.
+__device__ inline unsigned team_largest(unsigned own, int cols = GMM_BLOCK) {
+#pragma unroll
+  for (int distance = 1; distance < kTeamLanes; distance *= 2) {
+    const unsigned other = of_lane(lane() ^ distance, own);
+    if (distance * kVectorCols < cols) own = max(own, other);
+  }
+  return own;
+}
+
 // `most` is the format's largest value.
 __device__ inline float scale_for(unsigned largest, float most) {
   const float scale = __uint_as_float(largest) / most;

@@ -219,6 +219,7 @@ pub const CASES: &[Case] = cases! {
         moe::moe_f16_range,
         moe::moe_many_experts,
         moe::moe_fp8_weights,
+        moe::moe_fp8_whole_blocks,
         moe::moe_fp8_scales,
         moe::moe_fp8_tokens,
         moe::moe_decode,

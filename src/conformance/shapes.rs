@@ -212,7 +212,14 @@ pub fn few_sms(context: &Context) -> Verdict {
     let rows = Spec { n: 136, k: 776, tail: 20, ..Spec::new(Call::Rows, &[2300, 200, 0, 30]) };
     let ragged_k =
         Spec { n: 520, k: 264, b: BY_COLUMNS, ..Spec::new(Call::RaggedK, &[701, 0, 777]) };
-    let long = across([rows, ragged_k], [false, true], |mut spec, as_lists| {
+    // With a short K and many waves it claims tiles ahead.
+    let short = Spec {
+        n: 1288,
+        k: 24,
+        b: BY_COLUMNS,
+        ..Spec::new(Call::Rows, &[3, 0, 140, 9, 1, 20].repeat(2))
+    };
+    let long = across([rows, ragged_k, short], [false, true], |mut spec, as_lists| {
         spec.options.max_sms = Some(8);
         Spec { as_lists, ..spec }
     });

@@ -5,7 +5,7 @@
 use super::split_k::{self, Splits};
 use super::support::weights_layout;
 use crate::ir::{ActivationArgs, DeviceInfo, Form, Function, Gemm, Kernel, Layout, Schedule};
-use crate::ir::{N_LOOP_K_BLOCKS, N_LOOP_MOST_TILES, Shape, Sparsity};
+use crate::ir::{DType, N_LOOP_K_BLOCKS, N_LOOP_MOST_TILES, Shape, Sparsity};
 
 /// What memory gives each SM, before any waste. Other cards than the H100 follow their data
 /// sheets, and only its size tells an H200's memory from an H100's.
@@ -37,6 +37,8 @@ mod persistent {
     /// take twice the instructions.
     pub const ACTIVATION: f64 = 1.2;
     pub const DERIVATIVE: f64 = 1.8;
+    /// A kernel that quantises its activations stops its MMAs meanwhile, and gives them more warps.
+    pub const QUANTIZED_ACTIVATION: f64 = 0.25;
     /// A bias gradient waits for memory once in 128 rows.
     pub const SUMMED_ROW: f64 = 8.0;
 }
@@ -155,15 +157,17 @@ fn persistent_cycles(
     device: &DeviceInfo,
     splits: Option<Splits>,
 ) -> f64 {
-    use persistent::{ACTIVATION, ARITHMETIC, DERIVATIVE, GATHERING_TRAFFIC, START, TRAFFIC};
+    use persistent::*;
     let (sms, Shape { m, n, .. }) = (device.sms_within(gemm.hints.max_sms), gemm.geometry.shape);
     let arithmetic: f64 = gemm.outputs().map(|it| tile_cycles(kernel, it, sms, splits)).sum();
     // Two more launches, and each split's result goes to memory and back.
     let reducing = splits.map_or(0.0, |Splits { count, .. }| {
         2.0 * AUX_START + memory_cycles((2 * count * m * n * size_of::<f32>()) as f64, device)
     });
+    let quantizes = gemm.d.format.scales.is_some();
     let activating = gemm.epilogue.activation.map_or(0.0, |activation| {
-        let each = activation.backward.map_or(ACTIVATION, |_| DERIVATIVE);
+        let forward = if quantizes { QUANTIZED_ACTIVATION } else { ACTIVATION };
+        let each = activation.backward.map_or(forward, |_| DERIVATIVE);
         let is_slow =
             matches!(activation.formula.function, Function::Gelu | Function::SoftCappedSilu { .. });
         let times = if is_slow { 2.0 } else { 1.0 };
@@ -181,9 +185,9 @@ fn persistent_cycles(
     } else {
         TRAFFIC
     };
-    START
-        + reducing
-        + overlapped([ARITHMETIC * arithmetic, loading * traffic(gemm, device), activating])
+    let (between, beside) = if quantizes { (activating, 0.0) } else { (0.0, activating) };
+    let multiplying = ARITHMETIC * arithmetic + between;
+    START + reducing + overlapped([multiplying, loading * traffic(gemm, device), beside])
 }
 
 /// How many activations a typical GEMM has.
@@ -192,14 +196,15 @@ fn activations(gemm: &Gemm, activation: &ActivationArgs) -> f64 {
     groups as f64 * group.m as f64 * activation.width as f64
 }
 
-/// Of an auxiliary kernel that does `activation` after a plain GEMM.
+/// Of an auxiliary kernel that does `activation` after a plain GEMM, from and to these types.
 pub(crate) fn activate_cycles(
     gemm: &Gemm,
     activation: &ActivationArgs,
+    [from, to]: [DType; 2],
     device: &DeviceInfo,
 ) -> f64 {
     let directions = if activation.backward.is_some() { 2 } else { 1 };
-    let bytes = gemm.a.dtype().bytes_of(directions * (1 + activation.formula.gating.parts()));
+    let bytes = directions * (from.bytes_of(activation.formula.gating.parts()) + to.bytes());
     let bytes = bytes as f64 * activations(gemm, activation);
     AUX_START + persistent::TRAFFIC * memory_cycles(bytes, device)
 }

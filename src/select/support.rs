@@ -4,7 +4,7 @@ use std::fmt;
 
 use crate::ir::{Adapters, DType, DeviceInfo, Features, Form, Gemm, Kernel, Layout, Operand};
 use crate::ir::{BLOCK, ExtraK, STREAM_K_MOST_GROUPS, STREAM_K_MOST_SLOTS};
-use crate::ir::{Format, OperandRule, RankDim, ScaleFormat, Schedule, Shape, Table};
+use crate::ir::{Format, OperandRule, Operation, RankDim, ScaleFormat, Schedule, Shape, Table};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Refusal {
@@ -156,6 +156,9 @@ pub(super) fn check(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> Result
     needs(kernel.operation == gemm.operation(), Refusal::Operation)?;
     needs(!kernel.always_gathers() || gemm.gathers(), Refusal::Operation)?;
     gemm.outputs().try_for_each(|output| check_output(kernel, output, device))?;
+    // These round their accumulators to the tokens' type, and know only 16 bits.
+    let rounds = matches!(kernel.operation, Operation::ActivatedGemm | Operation::SlotGemm);
+    needs(!rounds || gemm.epilogue.token_dtype != Some(DType::F32), Refusal::Output(DType::F32))?;
     if matches!(kernel.schedule, Schedule::StreamK) {
         check_stream_k(kernel, gemm, device)?;
     }
@@ -171,7 +174,6 @@ fn check_stream_k(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> Result<(
     needs(!gemm.hints.batch_invariant, Refusal::BatchInvariance)?;
     let m_tiles = if let Some(rows) = gemm.slots {
         let token_dtype = gemm.epilogue.token_dtype.expect("a slot GEMM is a layer's");
-        needs(token_dtype != DType::F32, Refusal::Output(DType::F32))?;
         at_most(m, STREAM_K_MOST_SLOTS, "slots")?;
         if rows.quantizes {
             // Each CTA keeps all of A, beside its stages. Its tiles then have half the rows.
@@ -209,6 +211,8 @@ fn check_output(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> Result<(),
     constrained().try_for_each(|(side, rule)| side.has_layout(rule.layout))?;
     constrained().try_for_each(|(side, rule)| side.has_dimensions(rule))?;
     needs(kernel.outputs.contains(&gemm.d.dtype()), Refusal::Output(gemm.d.dtype()))?;
+    let of_d = gemm.d.format.scales;
+    needs(of_d.is_none_or(|it| it == ScaleFormat::new([1, BLOCK])), Refusal::Scales(of_d))?;
     needs(lacking.is_empty(), Refusal::Lacks(lacking))?;
     gemm.extra.as_deref().map_or(Ok(()), |extra| check_extra(kernel, gemm, extra))
 }

@@ -4,11 +4,13 @@
 use super::gemm::{BOUNDS, GROUPS, ROWS, SHORTEST_K, k_for, make_list, other_scales};
 use super::trial::{Trial, few_sms, values};
 use crate::ir::{ActivationArgs, Aux, AuxKind, BLOCK, Backward, DType, Epilogue, Features, Form};
-use crate::ir::{Format, Typed, Work};
+use crate::ir::{Format, Operand, Quantize, Source, Stack, Work};
 use crate::ir::{Formula, Function, Gemm, Geometry, Kernel, Layout, Offsets, Routing, Shape};
 
-/// Of the activations. Their second block is partial.
-const WIDTH: usize = BLOCK + 8;
+/// Of the activations. Their last block is partial, unless they are quantised as `a` is.
+fn width_for(a: Format) -> usize {
+    if a.scales.is_some() { 3 * BLOCK } else { BLOCK + 8 }
+}
 
 /// Each way to place gates. A kernel has code of its own for the first two activations.
 pub(super) fn trials(kernel: &Kernel) -> impl Iterator<Item = Trial> {
@@ -28,7 +30,7 @@ pub(super) fn trials(kernel: &Kernel) -> impl Iterator<Item = Trial> {
         cases.map(move |case| trial(kernel, kernel.formats[0], case, is_backward))
     });
     let formats = kernel.formats.iter().enumerate().flat_map(|(pair, &listed @ [a, b])| {
-        let other = other_scales(listed, kernel.features, pair, WIDTH);
+        let other = other_scales(listed, kernel.features, pair, width_for(a));
         (pair > 0).then_some(listed).into_iter().chain((other != b).then_some([a, other]))
     });
     first.chain(formats.map(move |formats| trial(kernel, formats, cases[0], false)))
@@ -40,11 +42,13 @@ fn trial(
     (formula, layout, features): (Formula, Layout, Features),
     is_backward: bool,
 ) -> Trial {
-    let (mut trial, dtype, live) = (Trial::default(), kernel.input, BOUNDS[GROUPS]);
+    let (mut trial, live) = (Trial::default(), BOUNDS[GROUPS]);
+    let quantizes = of_a.scales.is_some();
+    let (dtype, width) = (if quantizes { DType::Bf16 } else { kernel.input }, width_for(of_a));
     let (is_exact, hidden_cols) =
-        (formula.function == Function::SquaredRelu, WIDTH * formula.gating.parts());
+        (formula.function == Function::SquaredRelu, width * formula.gating.parts());
     let (n, slack) =
-        (if is_backward { WIDTH } else { hidden_cols }, if is_exact { 0.0 } else { 1.0 / 128.0 });
+        (if is_backward { width } else { hidden_cols }, if is_exact { 0.0 } else { 1.0 / 128.0 });
     let layout = kernel.rules[1].layout.unwrap_or(layout);
     let k = if of_b.scales.is_some() { k_for(kernel) } else { SHORTEST_K };
     let mut a = trial.operand(of_a, ([1, ROWS, k], Layout::RowMajor), values(1));
@@ -66,10 +70,12 @@ fn trial(
         let blank = trial.blank([ROWS, cols], dtype);
         trial.compare(blank, live, slack)
     };
-    let activations = output(WIDTH, dtype, slack);
+    // E4M3 has four bits fewer than bf16.
+    let activations = output(width, kernel.input, if quantizes { 16.0 * slack } else { slack });
+    let scales = quantizes.then(|| output(width / BLOCK, DType::F32, slack).matrix);
     let (hidden, result, backward) = if is_backward {
         let hidden_gradient = output(hidden_cols, dtype, slack).matrix;
-        let partials = output(WIDTH.div_ceil(BLOCK), DType::F32, slack).matrix;
+        let partials = output(width.div_ceil(BLOCK), DType::F32, slack).matrix;
         let weight_of_row = trial.input([ROWS, 1], DType::F32, values(4)).matrix.address;
         let saved = trial.input([ROWS, hidden_cols], dtype, values(2));
         (saved, activations, Some(Backward { weight_of_row, hidden_gradient, partials }))
@@ -78,27 +84,42 @@ fn trial(
             if keeps_hidden { output(n, dtype, 0.0) } else { trial.blank([ROWS, n], dtype) };
         (hidden, hidden, None)
     };
-    let activation =
-        ActivationArgs { formula, width: WIDTH, hidden: Some(hidden.matrix), backward };
+    let activation = ActivationArgs { formula, width, hidden: Some(hidden.matrix), backward };
 
     let bounds = trial.table(BOUNDS).matrix.address;
     let groups = (GROUPS, Offsets::Scratch(bounds + size_of::<i32>()));
     let geometry = Geometry::new(Form::RaggedRows, groups, Shape { m: ROWS, n, k });
-    let gemm = |d: Typed, activation| {
-        let epilogue =
-            Epilogue { bias: bias.clone(), keep_tail: true, activation, ..Epilogue::default() };
+    let gemm = |d: Operand, activation| {
+        let epilogue = Epilogue {
+            bias: bias.clone(),
+            keep_tail: true,
+            activation,
+            token_dtype: Some(dtype),
+            ..Epilogue::default()
+        };
         Work::Gemm(Gemm::new(
             geometry.clone(),
-            [a.clone(), b.clone(), d.into()],
+            [a.clone(), b.clone(), d],
             epilogue,
             few_sms(kernel),
         ))
     };
     let kept = activation.hidden.filter(|_| keeps_hidden);
-    trial.steps.push(gemm(activations, Some(ActivationArgs { hidden: kept, ..activation })));
+    let mut d = Operand::from(activations);
+    if let Some(first) = scales {
+        (d.format, d.scales) = (of_a, Stack { first, group_stride: 0 });
+    }
+    trial.steps.push(gemm(d, Some(ActivationArgs { hidden: kept, ..activation })));
     let routing = Routing { tokens: ROWS, top_k: 1, experts: GROUPS, bounds, ..Routing::default() };
     let (gradient, activations) = (is_backward.then_some(result), activations.matrix);
-    let kind = AuxKind::Activate { routing, activation, gradient, activations };
-    trial.reference = vec![gemm(result, None), Work::Aux(Aux { dtype, kind, max_sms: None })];
+    let kind = match scales {
+        Some(scales) => {
+            let (from, to) = (Source::Activations(routing, activation), activations);
+            AuxKind::Quantize(Quantize { from, cols: width, format: of_a, to, scales, maxima: 0 })
+        }
+        None => AuxKind::Activate { routing, activation, gradient, activations },
+    };
+    trial.reference =
+        vec![gemm(result.into(), None), Work::Aux(Aux { dtype, kind, max_sms: None })];
     trial
 }

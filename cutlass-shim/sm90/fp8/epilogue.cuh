@@ -11,7 +11,7 @@ class Epilogue {
   __device__ Epilogue(const Params& params, const Scales& scales, Fp8Storage& shared, int consumer)
       : params_(params), scales_(scales), shared_(shared), consumer_(consumer) {}
 
-  template <bool kHasBlockScales>
+  template <bool kHasBlockScales, bool kAlwaysStages = false>
   __device__ __forceinline__ void store(const Tile& tile, int last_stage, TileAccumulators& acc) {
     const bool scales_columns = !kHasBlockScales || params_.output.has_alpha_or_bias();
     shared_.staging_empty[consumer_].wait(phase_);
@@ -21,7 +21,7 @@ class Epilogue {
       const Subtile subtile(index, tile.m, consumer_);
       if (subtile.cols == 0) break;
       if (scales_columns) scale_columns(subtile, acc[index]);
-      if (!uses_tma_store(params_, tile)) {
+      if (!kAlwaysStages && !uses_tma_store(params_, tile)) {
         store_elements(tile, subtile, acc[index]);
         continue;
       }

@@ -1,56 +1,28 @@
 // The Hopper kernel for FP8, with tensor, row or block scales.
 // build: target=sm90a registers=168 slow
-#include "../roles.cuh"
-#include "epilogue.cuh"
-#include "mainloop.cuh"
+#include "gemm.cuh"
 
 namespace groupmm::sm90::fp8 {
 namespace {
-
-constexpr int kProducerRegisters = 40, kConsumerRegisters = 232;
-static_assert(kFitsRegisterFile<kProducerRegisters, kConsumerRegisters, kConsumerRegisters>);
-
-struct Arguments {
-  Params params;
-  Scales scales;
-};
-
-#ifdef __CUDA_ARCH__
-template <bool kHasBlockScales>
-__device__ __forceinline__ void run_consumer(const Arguments& arguments, Fp8Storage& shared,
-                                             int consumer) {
-  TileReader tiles(arguments.params);
-  Mainloop<kHasBlockScales> mainloop(arguments.scales, shared, consumer);
-  Epilogue epilogue(arguments.params, arguments.scales, shared, consumer);
-  for (Tile tile; tiles.next(shared, tile);) {
-    if (cta_col() >= tile.n) {
-      mainloop.skip(tile);
-      continue;
-    }
-    TileAccumulators acc;
-    mainloop.multiply(tile, borrows_stage(arguments.params, tile), acc);
-    epilogue.store<kHasBlockScales>(tile, mainloop.last_stage(), acc);
-  }
-}
-#endif
 
 template <bool kHasBlockScales>
 __global__ void __cluster_dims__(kClusterSize) __launch_bounds__(kThreads, 1)
     gemm_kernel(const __grid_constant__ Arguments arguments) {
 #ifdef __CUDA_ARCH__  // The host pass lacks the MMA shapes.
-  Fp8Storage& shared =
-      enter_cta<Fp8Storage>(arguments.params, {/*warps=*/1, /*arrivals=*/kWarpSize});
-  const int warpgroup = my_warpgroup();
-  if (is_producer(warpgroup)) {
-    cutlass::arch::warpgroup_reg_dealloc<kProducerRegisters>();
-    run_producer<e4m3, Major::K, Major::K>(arguments.params, shared, [&] {
-      StoreWarp(arguments.params, arguments.scales, shared).run();
-    });
-  } else {
-    cutlass::arch::warpgroup_reg_alloc<kConsumerRegisters>();
-    run_consumer<kHasBlockScales>(arguments, shared, warpgroup - 1);
-  }
-  leave_cta();
+  run_cta<Fp8Storage>(arguments, [&](Fp8Storage& shared, int consumer) {
+    TileReader tiles(arguments.params);
+    Mainloop<kHasBlockScales> mainloop(arguments.scales, shared, consumer);
+    Epilogue epilogue(arguments.params, arguments.scales, shared, consumer);
+    for (Tile tile; tiles.next(shared, tile);) {
+      if (cta_col() >= tile.n) {
+        mainloop.skip(tile);
+        continue;
+      }
+      TileAccumulators acc;
+      mainloop.multiply(tile, borrows_stage(arguments.params, tile), acc);
+      epilogue.store<kHasBlockScales>(tile, mainloop.last_stage(), acc);
+    }
+  });
 #endif
 }
 
@@ -67,13 +39,10 @@ void preload_both() {
 }
 
 Kernel instance(int rows) {
-  Kernel kernel = describe_dense<e4m3>("", rows);
+  Kernel kernel = describe("", rows);
   kernel.inputs = scaled_formats(GMM_E4M3, {Scaling::kTensor, Scaling::kRow, Scaling::kBlock});
   kernel.outputs = kDtypeSet<bf16, f16, f32>;
-  kernel.features =
-      GMM_TAKES_RAGGED_ROWS | kLinearEpilogue | GMM_TAKES_OPERAND_LISTS | kAnyColumnScales;
-  kernel.a.layout = GMM_ROW_MAJOR;
-  kernel.b.layout = GMM_COLUMN_MAJOR;
+  kernel.features |= kLinearEpilogue | kAnyColumnScales;
   kernel.launch = launch;
   kernel.preload = preload_both;
   return kernel;

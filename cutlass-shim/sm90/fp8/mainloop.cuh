@@ -26,6 +26,8 @@ class Mainloop {
 
   __device__ int last_stage() const { return (stages_.index() + kStages - 1) % kStages; }
 
+  __device__ void release_last_stage() { stages_.release(last_stage()); }
+
   __device__ __forceinline__ void multiply(const Tile& tile, bool keeps_last_stage,
                                            TileAccumulators& acc) {
     keeps_last_stage_ = keeps_last_stage;

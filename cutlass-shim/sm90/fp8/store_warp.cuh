@@ -22,7 +22,7 @@ __device__ inline bool uses_tma_store(const Params& params, const Tile& tile) {
 // `staging` has room for the first sub-tile. The second overwrites the consumer's own rows of A in
 // the tile's last pipeline stage, which the store warp then releases on the consumers' behalf.
 __device__ inline bool borrows_stage(const Params& params, const Tile& tile) {
-  return uses_tma_store(params, tile) && tile.m > kConsumers * kBoxSize;
+  return uses_tma_store(params, tile) && has_second_subtile(tile);
 }
 
 __device__ inline Box& staging_box(SharedStorage& shared, int last_stage, int subtile, int consumer,

@@ -32,6 +32,10 @@ struct ThreadPosition {
   }
 };
 
+__device__ inline bool has_second_subtile(const Tile& tile) {
+  return tile.m > kConsumers * kBoxSize;
+}
+
 // One consumer's part of a sub-tile, relative to the CTA's tile.
 struct Subtile {
   int row, col, cols;  // it has no columns if the tile ends before it

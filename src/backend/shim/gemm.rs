@@ -218,17 +218,20 @@ impl Base {
             }),
             None => None,
         };
+        let token_dtype = epilogue.token_dtype.unwrap_or(gemm.d.dtype());
         let epilogue = abi::gmm_epilogue {
             alpha: epilogue.alpha,
             has_bias: epilogue.bias.is_some().into(),
             bias: match &epilogue.bias {
                 Some(bias) => self.operand(bias, &mut lists)?,
-                None => abi::gmm_operand { format: format(gemm.d.format), ..Default::default() },
+                None => {
+                    abi::gmm_operand { format: format(token_dtype.into()), ..Default::default() }
+                }
             },
             accumulate: epilogue.accumulate.into(),
             keep_tail: epilogue.keep_tail.into(),
             activation: array(activation.as_slice()),
-            token_dtype: dtype(epilogue.token_dtype.unwrap_or(gemm.d.dtype())),
+            token_dtype: dtype(token_dtype),
         };
         let mut describe = |output: &Gemm| {
             let (split_k, hot_splits) = match gemm.split_k {

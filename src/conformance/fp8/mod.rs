@@ -122,9 +122,13 @@ pub fn fp8_few_sms(context: &Context) -> Verdict {
         spec
     });
     let crowded = context.is_full.then(|| gemm(&[5; 450], 136, 32));
-    let mut long = gemm(&[2320, 200, 0, 30], 136, 1424); // as in `few_sms`
-    long.options.max_sms = Some(8);
-    context.check(scaled(specs.chain(crowded).chain(context.is_full.then_some(long))))
+    // As in `few_sms`.
+    let short = gemm(&[3, 0, 140, 9, 1, 20].repeat(2), 1288, 32);
+    let waves = [gemm(&[2320, 200, 0, 30], 136, 1424), short].map(|mut spec| {
+        spec.options.max_sms = Some(8);
+        spec
+    });
+    context.check(scaled(specs.chain(crowded).chain(waves.into_iter().filter(|_| context.is_full))))
 }
 
 /// The group's scales are NaN too.

@@ -1,6 +1,6 @@
 //! The scales of a layer's FP8 weights and tokens, and the cases about those.
 
-use super::layer::{Form, Layer};
+use super::layer::{ACTIVATIONS, Form, Layer};
 use super::{each, verify};
 use crate::conformance::spec::{Arrangement, BY_COLUMNS, Order, Padding};
 use crate::conformance::{Context, Verdict};
@@ -50,6 +50,31 @@ impl Blocks {
         let (part, within) = (col / (n / self.parts), col % (n / self.parts));
         [row / self.depth, part * self.across_part(n) + within / self.width]
     }
+}
+
+/// The activations are whole blocks, which the first GEMM may quantise itself. The rows end around
+/// each 64 of a tile, and with few SMs a cluster's tiles follow each other.
+pub fn moe_fp8_whole_blocks(context: &Context) -> Verdict {
+    let full = [[1, 33, 0, 129, 256, 5], [64, 65, 193, 0, 2, 9], [128, 192, 3, 300, 0, 1]];
+    let sizes = context.scaled(full, [[3, 0, 1, 0, 0, 0]; 3]);
+    let widths = [[144, 128], [32, 384], [656, 128], [0, 128], [16, 256]].into_iter().cycle();
+    let layers =
+        ACTIVATIONS.into_iter().zip(widths).zip(0..).map(|((activation, widths), index)| {
+            let layer = Layer {
+                fp8: Some(DType::E4m3),
+                blocks: [Blocks::USUAL.in_type([DType::F32, DType::E8m0][index / 2 % 2]); 2],
+                activation,
+                gradients: None,
+                input: [DType::Bf16, DType::F16][index % 3 / 2],
+                biases: [[Some(false), None, Some(true)][index % 3], None],
+                as_lists: index % 5 == 4,
+                poisoned: (index % 4 == 1).then_some(1),
+                seed: index as u64,
+                ..Layer::new(&sizes[index / 2 % 3], 2, widths)
+            };
+            if index % 3 == 0 { layer } else { layer.on_sms(index % 3 * 2) }
+        });
+    each(context, layers.take(context.scaled(ACTIVATIONS.len(), 1)), verify)
 }
 
 /// Each kind of scales in each type. Some widths end within a block, for gates and ups alike.

@@ -142,7 +142,7 @@ impl Planner<'_> {
         let (dtype, width) = (x.dtype, second.k);
         // The rows that `bias_out`'s gradient sums are no narrower than that gradient.
         let widest = to.bias_out.as_ref().map_or(dtype, |(_, gradient)| gradient.dtype());
-        self.route(widest);
+        self.route(widest, true);
         if let Outputs {
             x: None,
             expert_weights: None,
@@ -172,7 +172,7 @@ impl Planner<'_> {
         let dy_rows = self.gather_for(unweighted_dy, &projection, activation)?;
         let of_result = Rows::gathered(&dy_rows, unweighted_dy);
         self.shrink(of_result, projection.update)?;
-        self.project_and_activate(dy_rows.clone(), &projection, activation, weighted)?;
+        self.project_and_activate(dy_rows.clone(), &projection, activation, &weighted.into())?;
         let rows = [Rows::Sorted(weighted), of_result];
         self.factor_gradients(projection.update, (rows, None), to.lora_out, adds)?;
 

@@ -44,7 +44,7 @@ impl Planner<'_> {
         {
             return Ok(());
         }
-        self.route(rows);
+        self.route(rows, false);
         let activations = self.activations(saved)?;
         let second = self.adapted(&layer.second, layer.lora.adapters[1], None);
         self.shrink(Rows::sorted(&activations), second.update)?;
@@ -55,24 +55,24 @@ impl Planner<'_> {
     fn activations(&mut self, saved: Option<Matrix>) -> Result<ir::Operand> {
         let Moe { first, second, formula, x, lora, .. } = self.layer;
         let first = &self.adapted(first, lora.adapters[0], self.saved_shrink(saved));
-        let (routing, dtype, x) = (self.routing, self.layer.dtype, self.like_x(*x));
+        let (dtype, x) = (self.layer.dtype, self.like_x(*x));
         let activation =
             ActivationArgs { formula: *formula, width: second.k, hidden: saved, backward: None };
-        if let Some((format, next)) = first.quantized_rows.zip(second.quantized_rows) {
-            let hidden = saved.map_or_else(|| self.scratch(first.n, dtype), |it| it.typed(dtype));
-            let quantized = self.quantize_tokens(x, format, hidden)?;
-            self.multiply(self.projected(quantized, first, hidden));
-            let activation = ActivationArgs { hidden: Some(hidden.matrix), ..activation };
-            let to = self.scratch(second.k, next.element);
-            let activations = self.quantized(to, second.k, next);
-            self.quantize(Source::Activations(routing, activation), second.k, &activations);
-            return Ok(activations);
-        }
-        let activations = self.scratch(second.k, dtype);
-        let gathered = self.gather_for(x, first, activation)?;
-        self.shrink(Rows::gathered(&gathered, x), first.update)?;
-        self.project_and_activate(gathered, first, activation, activations)?;
-        Ok(activations.into())
+        let (rows, activations) = match first.quantized_rows.zip(second.quantized_rows) {
+            Some((format, next)) => {
+                let to = self.scratch(second.k, next.element);
+                let activations = self.quantized(to, second.k, next);
+                (self.quantize_tokens(x, format, (activation, &activations))?, activations)
+            }
+            None => {
+                let activations = self.scratch(second.k, dtype).into();
+                let gathered = self.gather_for(x, first, activation)?;
+                self.shrink(Rows::gathered(&gathered, x), first.update)?;
+                (gathered, activations)
+            }
+        };
+        self.project_and_activate(rows, first, activation, &activations)?;
+        Ok(activations)
     }
 
     /// The chunk's tokens, if they are FP8 and a GEMM can read their scales as they are.
@@ -87,7 +87,12 @@ impl Planner<'_> {
 
     /// The first GEMM's operand. Each token is quantised once, and copied to its rows unless that
     /// GEMM gathers them as fast as it would read those.
-    fn quantize_tokens(&mut self, x: Tokens, format: Format, hidden: Typed) -> Result<ir::Operand> {
+    fn quantize_tokens(
+        &mut self,
+        x: Tokens,
+        format: Format,
+        (activation, activations): (ActivationArgs, &ir::Operand),
+    ) -> Result<ir::Operand> {
         let (first, routing, to) = (&self.layer.first, self.routing, self.rows(format.element));
         let rows = self.quantized(to, first.k, format);
         let (tokens, source) = match self.layer.x_scale {
@@ -101,7 +106,10 @@ impl Planner<'_> {
                 (self.quantized_tokens(), Source::QuantizedTokens(routing, given))
             }
         };
-        let cycles = |a: &ir::Operand| self.cycles(&self.projected(a.clone(), first, hidden));
+        let cycles = |a: &ir::Operand| -> Result<f64> {
+            let plain = self.projected(a.clone(), first, Self::any_rows(first.n, self.layer.dtype));
+            Ok(self.fused_if_faster(&plain, activation, activations)?.0)
+        };
         if let Some(indexed) = tokens.and_then(|tokens| self.indexed(tokens))
             && let gathering = cycles(&indexed)?
             && gathering.is_finite()

@@ -45,6 +45,11 @@ fn from_row(Typed { matrix, dtype }: Typed, row: usize) -> Typed {
     Matrix { address, ..matrix }.typed(dtype)
 }
 
+fn matrix_of(scratch: &ir::Operand) -> Matrix {
+    let Placement::Stack(stack) = scratch.placement else { unreachable!("scratch is one matrix") };
+    stack.first
+}
+
 impl<'p> Planner<'p> {
     /// The layer has taken all outputs, and its tokens will come in so many chunks.
     pub fn new(layer: &'p Moe<'p>, chooser: &'p Chooser, options: &Options, chunks: usize) -> Self {
@@ -99,11 +104,13 @@ impl<'p> Planner<'p> {
     }
 
     /// Gives the chunk's slots their rows. The scratch rows will hold no type wider than `widest`.
-    pub fn route(&mut self, widest: DType) {
+    /// Only a backward pass reads each row's weight, and it is 1 without `keeps_weights`.
+    pub fn route(&mut self, widest: DType, keeps_weights: bool) {
         self.widest = widest;
+        let weights = self.weights().filter(|_| keeps_weights);
         let (offsets, capacity) = match &self.layer.form {
             super::Form::Ids { .. } => {
-                let slots = self.slots().expect("it has ids");
+                let slots = Slots { weights, ..self.slots().expect("it has ids") };
                 let route = Route::new(&mut self.scratch, slots, None);
                 self.routing = route.routing;
                 return self.aux(AuxKind::Route(route));
@@ -113,7 +120,6 @@ impl<'p> Planner<'p> {
         };
         let routing = Routing::new(&mut self.scratch, [self.layer.tokens, 1, self.layer.experts]);
         self.routing = routing;
-        let weights = self.weights();
         self.aux(AuxKind::RouteSorted(RouteSorted { routing, offsets, capacity, weights }));
     }
 
@@ -284,13 +290,12 @@ impl<'p> Planner<'p> {
         let dtype = tokens.typed.dtype;
         if let Some(indexed) = self.indexed_if_moved(tokens) {
             let [rows, activations] =
-                [projection.k, activation.width].map(|it| Self::any_rows(it, dtype));
+                [projection.k, activation.width].map(|it| Self::any_rows(it, dtype).into());
             let of_result = activation.backward.map_or(dtype, |_| unweighted(dtype));
             let result = Self::any_rows(projection.n, of_result);
-            let [gathering, plain] =
-                [indexed, rows.into()].map(|a| self.projected(a, projection, result));
+            let [gathering, plain] = [indexed, rows].map(|a| self.projected(a, projection, result));
             let cycles =
-                |gemm| Ok::<_, Error>(self.fused_if_faster(gemm, activation, activations)?.0);
+                |gemm| Ok::<_, Error>(self.fused_if_faster(gemm, activation, &activations)?.0);
             if cycles(&gathering)? < cycles(&plain)? + self.gather_cycles(&gathering) {
                 return Ok(gathering.a);
             }
@@ -354,10 +359,7 @@ impl<'p> Planner<'p> {
 
     /// Fills what [`Planner::quantized`] has given.
     pub fn quantize(&mut self, from: Source, cols: usize, rows: &ir::Operand) {
-        let Placement::Stack(Stack { first: to, .. }) = rows.placement else {
-            unreachable!("scratch is one matrix")
-        };
-        let (format, scales) = (rows.format, rows.scales.first);
+        let (to, format, scales) = (matrix_of(rows), rows.format, rows.scales.first);
         self.aux(AuxKind::Quantize(Quantize { from, cols, format, to, scales, maxima: 0 }));
     }
 
@@ -375,43 +377,46 @@ impl<'p> Planner<'p> {
     /// `plain` with `activation` in its epilogue. Such a kernel reaches `hidden` as it does its
     /// output, which is scratch, so that must be laid out as well. It rounds its accumulators to the
     /// tokens' type first, so it cannot stand for a GEMM with a wider result.
-    fn fused(&self, plain: &Gemm, activation: ActivationArgs, d: Typed) -> Option<Gemm> {
+    fn fused(&self, plain: &Gemm, activation: ActivationArgs, d: &ir::Operand) -> Option<Gemm> {
+        let dtype = self.layer.dtype;
         let is_laid_out = (activation.hidden)
-            .is_none_or(|hidden| self.is_laid_out(hidden.typed(d.dtype), self.layer.first.n));
-        (is_laid_out && plain.d.dtype() == d.dtype).then(|| {
+            .is_none_or(|hidden| self.is_laid_out(hidden.typed(dtype), self.layer.first.n));
+        (is_laid_out && plain.d.dtype() == dtype).then(|| {
             let Gemm { geometry, a, b, epilogue, extra, .. } = plain.clone();
             let epilogue = Epilogue { activation: Some(activation), ..epilogue };
-            Gemm::new(geometry, [a, b, d.into()], epilogue, self.hints).with_extra(extra)
+            Gemm::new(geometry, [a, b, d.clone()], epilogue, self.hints).with_extra(extra)
         })
     }
 
     /// The cycles of `plain` and its activation, and one GEMM for both if that is the faster way.
-    fn fused_if_faster(
+    pub fn fused_if_faster(
         &self,
         plain: &Gemm,
         activation: ActivationArgs,
-        d: Typed,
+        d: &ir::Operand,
     ) -> Result<(f64, Option<Gemm>)> {
+        let (dtypes, device) = ([self.layer.dtype, d.dtype()], self.chooser.device.info());
         let apart = self.apart_if_faster(plain)?.0
-            + select::activate_cycles(plain, &activation, self.chooser.device.info());
+            + select::activate_cycles(plain, &activation, dtypes, device);
         let Some(fused) = self.fused(plain, activation, d) else { return Ok((apart, None)) };
         let cycles = self.cycles(&fused)?;
         Ok(if cycles < apart { (cycles, Some(fused)) } else { (apart, None) })
     }
 
-    /// Projects the rows and does `activation`, which leaves `activations`: in one launch or in two,
-    /// whichever is estimated to be faster.
+    /// Projects the rows and does `activation`, which leaves `activations`, quantised if they have
+    /// scales: in one launch or in two, whichever is estimated to be faster.
     pub fn project_and_activate(
         &mut self,
         rows: ir::Operand,
         projection: &Projection,
         activation: ActivationArgs,
-        activations: Typed,
+        activations: &ir::Operand,
     ) -> Result<()> {
-        let (unreserved, dtype) = (self.scratch.bytes, activations.dtype);
+        let (unreserved, dtype, to) =
+            (self.scratch.bytes, self.layer.dtype, matrix_of(activations));
         let hidden = activation.hidden.unwrap_or_else(|| self.scratch(projection.n, dtype).matrix);
         let gradient = activation.backward.map(|_| match unweighted(dtype) {
-            same if same == dtype && !activations.matrix.is_null() => activations,
+            same if same == dtype && !to.is_null() => to.typed(dtype),
             own => self.scratch(projection.n, own),
         });
         let plain = self.projected(rows, projection, gradient.unwrap_or(hidden.typed(dtype)));
@@ -421,9 +426,13 @@ impl<'p> Planner<'p> {
             return Ok(());
         }
         self.multiply_adapted(plain)?;
-        let (routing, activations) = (self.routing, activations.matrix);
+        let (routing, cols) = (self.routing, activation.width);
         let activation = ActivationArgs { hidden: Some(hidden), ..activation };
-        self.aux(AuxKind::Activate { routing, activation, gradient, activations });
+        if activations.format.scales.is_some() {
+            self.quantize(Source::Activations(routing, activation), cols, activations);
+        } else {
+            self.aux(AuxKind::Activate { routing, activation, gradient, activations: to });
+        }
         Ok(())
     }
 }

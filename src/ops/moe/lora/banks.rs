@@ -19,7 +19,7 @@ impl Planner<'_> {
             return Ok(false);
         }
         let (first, second, dtype) = (&layer.first, &layer.second, layer.dtype);
-        self.route(unweighted(dtype));
+        self.route(unweighted(dtype), false);
         let (routing, ids) = (self.routing, lora.ids.map(|ids| self.find_adapters(ids)));
         let rows = self.gather(self.like_x(layer.x), dtype);
         let hidden = saved.map_or_else(|| self.scratch(first.n, dtype), |it| it.typed(dtype));
