@@ -15,6 +15,7 @@ from torch._C import _len_torch_dispatch_stack, _len_torch_function_stack
 from torch._compile import _disable_dynamo as without_dynamo
 from torch._functorch import eager_transforms
 from torch._subclasses import FakeTensor
+from torch._subclasses.fake_tensor import is_fake
 from torch._subclasses.functional_tensor import FunctionalTensorMode
 from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
@@ -129,6 +130,41 @@ def dense(dy: Tensor) -> Tensor:
         return torch.zeros(dy.shape, dtype=dy.dtype, device=dy.device)
     # A gradient of `sum()` has stride 0, which only the fallback kernels take.
     return dy.contiguous() if 0 in dy.stride() else dy
+
+
+def has_values(tensor: Tensor) -> bool:
+    """Whether its elements can be read now."""
+    if is_dynamo_compiling() or tensor.is_meta:
+        return False
+    return type(tensor) in PLAIN or not is_fake(tensor)
+
+
+def _bits(tensor: Tensor) -> Tensor:
+    return tensor.view(getattr(torch, f"int{8 * tensor.itemsize}"))
+
+
+class ModuleOfBits(torch.nn.Module):
+    """Its buffers follow a module that holds it to a device, but not to another type."""
+
+    def __init__(self, buffers: dict[str, Tensor | None]) -> None:
+        super().__init__()
+        self._buffers.update(buffers)
+
+    def _held(self) -> dict[str, Any]:
+        """Reading them as attributes would take a microsecond each."""
+        return self._buffers
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        return super()._apply(lambda x: fn(_bits(x)).view(x.dtype), recurse)  # type: ignore[no-untyped-call]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """PyTorch cannot unpickle an FP8 tensor."""
+        held = {name: x if x is None else (_bits(x), x.dtype) for name, x in self._buffers.items()}
+        return vars(self) | {"_buffers": held}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        held = {name: x and x[0].view(x[1]) for name, x in state["_buffers"].items()}
+        super().__setstate__(state | {"_buffers": held})  # type: ignore[no-untyped-call]
 
 
 def base_of(tensor: Tensor) -> Tensor:

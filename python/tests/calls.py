@@ -9,6 +9,7 @@ from reference import integers
 from groupmm.compat import grouped_gemm, punica
 from groupmm.torch import (
     BlockLayout,
+    QuantizedWeights,
     dds,
     dsd,
     fp8_grouped_mm,
@@ -79,6 +80,13 @@ def fp8_layer(x, w_in, w_out, weights):
     return layer(x.detach(), *small, weights.detach(), scale_in=ones, scale_out=ones)
 
 
+def in_nvfp4(beside):
+    """Three matrices of 16 x 16."""
+    packed = (torch.arange(384, device=beside.device) * 37 % 251).to(torch.uint8).view(3, 16, 8)
+    ones = beside.new_ones(3, 16, 1, dtype=torch.float32)
+    return QuantizedWeights.nvfp4(packed, ones.to(torch.float8_e4m3fn), ones[:, 0, 0] / 8)
+
+
 def adding(function):
     def call(y, *rest):
         function(y := y.clone(), *rest)
@@ -105,6 +113,8 @@ CALLS = {
     ),
     "moe": Case([X, W, W, (32, 2)], [], layer),
     "moe in f32": Case([X, W, W, (32, 2), (3, 16), (3, 16)], [], layer_in_f32),
+    "quantised": Case([X, (3, 16)], ["offs"], lambda x, b, o: grouped_mm(x, in_nvfp4(x), o, b)),
+    "quantised moe": Case([X, W, (32, 2)], [], lambda x, w, p: layer(x, in_nvfp4(x), w, p)),
     "sdd": Case([SQUARE, SQUARE], [], lambda a, b: sdd(a, b, layout_beside(a))),
     "dsd": Case([BLOCKS, SQUARE], [], lambda a, b: dsd(a, b, layout_beside(a))),
     "dds": Case([SQUARE, BLOCKS], [], lambda a, b: dds(a, b, layout_beside(a))),

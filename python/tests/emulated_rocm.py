@@ -47,7 +47,7 @@ def _is_cuda(tensor):
 class Presenter:
     def __init__(self, monkeypatch):
         self.ordinal, self.stream, self.storages = 0, 0, {}
-        dense = "multiply", "explain", "segments", "moe", "moe_backward", "quantize"
+        dense = "multiply", "explain", "segments", "moe", "moe_backward", "quantize", "dequantize"
         of_layers = "explain_moe", "moe_workspace_bytes", "sort_slots", "permute"
         for name in *dense, *of_layers, "index_blocks", "sparse_multiply":
             monkeypatch.setattr(_native, name, self.presenting(getattr(_native, name)))

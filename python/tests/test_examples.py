@@ -36,7 +36,7 @@ def test_the_pages_on_moving(page):
 
 
 @pytest.mark.parametrize(
-    "page", ["serving", "adapters", "experts", "frameworks", "sparse", "python"]
+    "page", ["serving", "adapters", "experts", "quantized", "frameworks", "sparse", "python"]
 )
 def test_the_other_pages(page):
     python("-c", script_in(f"docs/{page}.md"))

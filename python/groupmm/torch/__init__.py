@@ -22,6 +22,7 @@ from ._block_layout import BlockLayout
 from ._fp8 import fp8_grouped_mm, quantize_fp8
 from ._grouped import Explanation, bias_gradient, explain, grouped_mm, grouped_wgrad, list_mm
 from ._moe import explain_moe, moe, moe_workspace_bytes
+from ._quantized import QuantizedWeights
 from ._routing import Routing
 from ._segment_call import WeightPointers
 from ._segments import lora, segment_mm
@@ -30,6 +31,7 @@ from ._sparse import dds, dsd, sdd
 __all__ = [
     "BlockLayout",
     "Explanation",
+    "QuantizedWeights",
     "Routing",
     "WeightPointers",
     "bias_gradient",

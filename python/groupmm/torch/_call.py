@@ -9,6 +9,7 @@ from torch import Tensor
 
 from .._errors import ArgumentTypeError, ArgumentValueError
 from .._native import MAX_DIMENSION, MAX_GROUPS
+from ._packed import Packed
 
 Operand: TypeAlias = Tensor | list[Tensor]
 Integers: TypeAlias = Tensor | Sequence[int] | None
@@ -65,6 +66,11 @@ def kind_of(call: Gemm) -> Kind:
     return "k" if isinstance(call.a, Tensor) and call.a.dim() == 2 else "columns"
 
 
+def plain_operand(call: Gemm) -> Any:
+    """The first operand that is not quantised, whose type the GEMM has."""
+    return call.b if isinstance(call.a, Packed) else call.a
+
+
 def check_length(name: str, values: Any, rows: int = 0) -> None:
     """Comes before anything walks or copies a sequence, which may be huge, or endless."""
     if not isinstance(values, Sized):
@@ -99,9 +105,11 @@ def as_list(name: str, operand: Any) -> Any:
     return list(operand)
 
 
-def tensors_of(operand: Operand | None) -> list[Tensor]:
+def tensors_of(operand: Operand | Packed | None) -> list[Tensor]:
     if isinstance(operand, list):
         return operand
+    if isinstance(operand, Packed):
+        return operand.tensors
     return [] if operand is None else [operand]
 
 
@@ -117,8 +125,8 @@ def matrix_shape(shape: Sequence[int]) -> tuple[int, int]:
     return math.prod(shape[:-1]), shape[-1]
 
 
-def stack_shape(operand: Operand) -> Sequence[int]:
-    if isinstance(operand, Tensor):
+def stack_shape(operand: Operand | Packed) -> Sequence[int]:
+    if not isinstance(operand, list):
         return operand.shape
     return (len(operand), *(matrix_shape(operand[0].shape) if operand else (0, 0)))
 
@@ -128,6 +136,6 @@ def as_matrix(tensor: Tensor) -> Tensor:
 
 
 def transposed(operand: Operand) -> Operand:
-    if isinstance(operand, Tensor):
+    if not isinstance(operand, list):
         return operand.mT
     return [as_matrix(entry).t() for entry in operand]

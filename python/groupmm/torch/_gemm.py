@@ -10,8 +10,9 @@ from .. import _native
 from .._pytorch import PLAIN, is_plain_eager
 from . import _gemm_gradients, _overrides
 from ._autocast import cast_bias, cast_operand, may_cast
-from ._call import OPTIONS_SCHEMA, Gemm, as_list, kind_of, stack_shape, tensors_of
+from ._call import OPTIONS_SCHEMA, Gemm, as_list, kind_of, plain_operand, stack_shape, tensors_of
 from ._op import Op, refuse_out
+from ._quantized import as_operand
 
 _UNLISTED = *PLAIN, type(None)
 
@@ -35,12 +36,12 @@ def _result_shapes(call: Gemm) -> list[Sequence[int]]:
 
 
 def results(call: Gemm) -> list[Tensor]:
-    like = MULTIPLY.tensors(call)[0]
+    like = (tensors_of(plain_operand(call)) or MULTIPLY.tensors(call))[0]
     return [like.new_empty(shape, dtype=call.out_dtype) for shape in _result_shapes(call)]
 
 
 def autocast(call: Gemm) -> Gemm:
-    first = next(iter(tensors_of(call.a)), None)
+    first = next(iter(tensors_of(plain_operand(call))), None)
     if call.out is not None or call.form == "column_sums" or not may_cast(first, call.out_dtype):
         return call
     return call._replace(a=cast_operand(call.a), b=cast_operand(call.b), bias=cast_bias(call.bias))
@@ -55,7 +56,8 @@ MULTIPLY: Op = Op(
     call=Gemm,
     arguments=(
         "Tensor[] a, Tensor[] b, Tensor[] bias, Tensor? offs, Tensor? sizes, SymInt[]? host_offs, "
-        f"SymInt[]? host_sizes, str form, int lists, ScalarType? out_dtype, {OPTIONS_SCHEMA}"
+        f"SymInt[]? host_sizes, str form, int lists, ScalarType? out_dtype, {OPTIONS_SCHEMA}, "
+        "str? formats=None"
     ),
     returns="Tensor[]",
     native=lambda call: _native.multiply(call),
@@ -72,11 +74,11 @@ MULTIPLY: Op = Op(
 
 
 def listed(call: Gemm, a_name: str, b_name: str) -> Gemm:
-    """The call with lists for its sequences of tensors."""
+    """The call with lists for its sequences of tensors, and `Packed` for quantised weights."""
     a, b, bias, out = call.a, call.b, call.bias, call.out
     if type(a) in PLAIN and type(b) in PLAIN and type(bias) in _UNLISTED and type(out) in _UNLISTED:
         return call
-    a, b = as_list(a_name, a), as_list(b_name, b)
+    a, b = as_operand(a_name, a), as_operand(b_name, b)
     bias = None if bias is None else as_list("bias", bias)
     out = None if out is None else as_list("out", out)
     # `_replace` takes three times as long.

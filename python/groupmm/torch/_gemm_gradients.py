@@ -25,11 +25,19 @@ from ._call import (
     transposed,
 )
 from ._op import Gradients
+from ._packed import Packed
 from ._rounding import allows_tf32, rounded
 
 # The shape and strides that a gradient copies from its tensor, which need not be saved for that.
 _Layout: TypeAlias = tuple[torch.Size, tuple[int, ...]]
 _Layouts: TypeAlias = _Layout | list[_Layout]
+
+
+class _Quantized(NamedTuple):
+    """In place of the layouts of a `Packed`, which has no gradient."""
+
+    label: str
+    tensors: int
 
 
 def _cast(operand: Any, dtype: torch.dtype) -> Any:
@@ -88,7 +96,7 @@ class _Backward(NamedTuple):
     def whole(self, a: Operand, b: Operand, by_columns: bool) -> Any:
         """Likewise, for the forms that have no offsets."""
         form: Form = "list_mm" if self.kind == "list" else "grouped_mm"
-        if by_columns:
+        if by_columns and not isinstance(b, Packed):  # which a batch cannot have on the left
             return transposed(self.gemm(form, transposed(b), transposed(a)))
         return self.gemm(form, a, b)
 
@@ -136,10 +144,12 @@ class _Backward(NamedTuple):
         return self.gemm("grouped_mm", dy.new_empty(m, 0), dy.new_empty(dy.shape[0], 0, n), dy)
 
 
-def _describe(operand: Operand) -> tuple[_Layouts, Any, bool, Sequence[Tensor]]:
+def _describe(operand: Operand | Packed) -> tuple[Any, Any, bool, Sequence[Tensor]]:
     """An operand's layouts, its type, whether it wants a gradient, and its tensors."""
     if isinstance(operand, Tensor):
         return (operand.shape, operand.stride()), operand.dtype, operand.requires_grad, (operand,)
+    if isinstance(operand, Packed):
+        return _Quantized(operand.label, len(operand.tensors)), None, False, operand.tensors
     layouts, dtype = [(x.shape, x.stride()) for x in operand], operand[0].dtype if operand else None
     return layouts, dtype, any(x.requires_grad for x in operand), operand
 
@@ -155,7 +165,8 @@ def copied_table(table: Any) -> list[int] | None:
 def save(ctx: Any, call: Gemm, _: Any) -> None:
     """The GPU may be waiting for the next launch, so this leaves all that it can to `backward`."""
     like_a, dtype, wants_a, a = _describe(call.a)
-    like_b, _, wants_b, b = _describe(call.b)
+    like_b, dtype_of_b, wants_b, b = _describe(call.b)
+    dtype = dtype_of_b if dtype is None else dtype
     ctx.bias = ([], None) if call.bias is None else _describe(call.bias)[:2]
     # Each operand is needed only for the other's gradient. Saving the offsets catches a later
     # change to them, and a list of them is copied.
@@ -165,11 +176,13 @@ def save(ctx: Any, call: Gemm, _: Any) -> None:
     ctx.save_for_backward(*(b if wants_a else ()), *(a if wants_b else ()), table)
 
 
-def _take(saved: list[Tensor], like: _Layouts, is_last: bool) -> Operand:
+def _take(saved: list[Tensor], like: _Layouts | _Quantized, is_last: bool) -> Any:
     """Removes an operand from either end, so that it is freed as soon as it has been used."""
-    count = len(_entries(like))
+    count = like.tensors if isinstance(like, _Quantized) else len(_entries(like))
     start = len(saved) - count if is_last else 0
     taken, saved[start : start + count] = saved[start : start + count], []
+    if isinstance(like, _Quantized):
+        return Packed.from_tensors(like.label, taken)
     return taken if isinstance(like, list) else taken[0]
 
 

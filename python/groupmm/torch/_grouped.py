@@ -11,6 +11,7 @@ from .. import _native
 from .._errors import ArgumentTypeError, ArgumentValueError
 from ._call import Gemm, Options
 from ._gemm import autocast, listed, run
+from ._quantized import QuantizedWeights
 
 _DEFAULTS = Options()
 
@@ -30,8 +31,8 @@ def _either(name: str, given: Any, other_name: str, other: Any) -> Any:
 
 
 def grouped_mm(
-    mat_a: Tensor | Sequence[Tensor] | None = None,
-    mat_b: Tensor | Sequence[Tensor] | None = None,
+    mat_a: Tensor | Sequence[Tensor] | QuantizedWeights | None = None,
+    mat_b: Tensor | Sequence[Tensor] | QuantizedWeights | None = None,
     offs: Tensor | Sequence[int] | None = None,
     bias: Tensor | Sequence[Tensor] | None = None,
     out_dtype: torch.dtype | None = None,
@@ -62,6 +63,8 @@ def grouped_mm(
 
     `bias` is [G, N], or [G, M] for ragged columns. Any stack of G may be a list instead. Pass
     `w.mT` for weights stored as `nn.Linear` stores them. Rows past the last group are zeros.
+
+    The stack of ragged rows or columns, and the `mat_b` of a batch, may be `QuantizedWeights`.
 
     `input` and `mat2` are the names that `torch._grouped_mm` has for `mat_a` and `mat_b`.
     """
@@ -172,8 +175,8 @@ class Explanation:
 
 
 def explain(
-    mat_a: Tensor | Sequence[Tensor],
-    mat_b: Tensor | Sequence[Tensor],
+    mat_a: Tensor | Sequence[Tensor] | QuantizedWeights,
+    mat_b: Tensor | Sequence[Tensor] | QuantizedWeights,
     offs: Tensor | Sequence[int] | None = None,
     bias: Tensor | Sequence[Tensor] | None = None,
     out_dtype: torch.dtype | None = None,

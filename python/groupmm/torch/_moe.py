@@ -10,9 +10,10 @@ from torch import Tensor
 from .. import _native
 from .._errors import ArgumentValueError
 from . import _moe_lora
-from ._call import Options, as_list, require_tensors
+from ._call import Options, require_tensors
 from ._grouped import Explanation
 from ._moe_op import Layer, as_it_would_run, run
+from ._quantized import QuantizedWeights, as_operand
 
 
 def _bytes_of(workspace: Tensor, x: Tensor) -> int:
@@ -34,7 +35,8 @@ def _checked(call: Layer) -> Layer:
         )
         raise ArgumentValueError(rule, alpha, activation)
     if not (isinstance(call.w_in, Tensor) and isinstance(call.w_out, Tensor)):
-        call = call._replace(w_in=as_list("w_in", call.w_in), w_out=as_list("w_out", call.w_out))
+        w_in, w_out = as_operand("w_in", call.w_in), as_operand("w_out", call.w_out)
+        call = call._replace(w_in=w_in, w_out=w_out)
     if call.workspace is None:
         return call
     return call._replace(workspace_limit=_bytes_of(call.workspace, call.x))
@@ -42,8 +44,8 @@ def _checked(call: Layer) -> Layer:
 
 def moe(
     x: Tensor,
-    w_in: Tensor | Sequence[Tensor],
-    w_out: Tensor | Sequence[Tensor],
+    w_in: Tensor | Sequence[Tensor] | QuantizedWeights,
+    w_out: Tensor | Sequence[Tensor] | QuantizedWeights,
     expert_ids: Tensor | None = None,
     expert_weights: Tensor | None = None,
     *,
@@ -115,7 +117,9 @@ def moe(
       by default. "gpt_oss_halves" is the same with the gates first.
     - Without a gate: "silu", "gelu", "gelu_tanh", "relu" or "relu2".
 
-    For inference, weights of [E, K, N] may be FP8, with `scale_in` and `scale_out` in f32, bf16,
+    Either stack of weights may be `QuantizedWeights`. Those are frozen, and gradients pass through.
+
+    Frozen weights of [E, K, N] may also be FP8, with `scale_in` and `scale_out` in f32, bf16,
     f16 or E8M0. The shape of each says what one scale covers, with quotients rounded up:
 
         [E, K/b, N/b]       b x b weights, where b is 128, 64 or 32
@@ -126,7 +130,8 @@ def moe(
         [E]                 an expert's matrix
 
     Each GEMM's rows are then quantised as by `quantize_fp8`. `x` may be FP8 already, with an
-    `x_scale` of [], [T] or [T, H/b]. The result is then bf16, unless `out_dtype` is f16 or f32.
+    `x_scale` of [], [T] or [T, H/b]. The result is then bf16, unless `out_dtype` is f16 or f32,
+    and has no gradient.
     """
     call = Layer(
         x,

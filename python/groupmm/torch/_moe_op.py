@@ -8,13 +8,14 @@ import torch
 from torch import Tensor
 
 from .. import _native
+from .._errors import NotDifferentiableError
 from .._pytorch import PLAIN, dense, is_plain_eager
 from . import _moe_f32, _moe_lora, _overrides
 from ._autocast import cast_bias, cast_operand
 from ._call import OPTIONS_SCHEMA, Integers, Options, mapped, stack_shape, tensors_of
-from ._fp8 import refuse_fp8
 from ._gemm_gradients import copied_table
 from ._op import Gradients, Op, refuse_out
+from ._packed import Packed
 
 
 class Layer(NamedTuple):
@@ -67,7 +68,7 @@ _ARGUMENTS = (
     f"{OPTIONS_SCHEMA}, Tensor? expert_map=None, bool combine=True, Tensor? offs=None, "
     "Tensor? sizes=None, Tensor? counts=None, SymInt[]? host_offs=None, SymInt[]? host_sizes=None, "
     "SymInt[]? host_counts=None, SymInt? workspace_limit=None, Tensor? x_scale=None, "
-    "float? gate_softcap=None, float? up_softcap=None, " + _moe_lora.SCHEMA
+    f"float? gate_softcap=None, float? up_softcap=None, {_moe_lora.SCHEMA}, str? formats=None"
 )
 _INPUTS = "x", "expert_weights", "w_in", "w_out", "bias_in", "bias_out", *_moe_lora.FACTORS
 _TABLES = "offs", "sizes", "counts"
@@ -91,16 +92,30 @@ def _autocast(call: Layer) -> Layer:
     return call._replace(**operands, **{x: cast_bias(getattr(call, x)) for x in may_be_f32})
 
 
+def _refuse_fp8_gradients(call: Layer) -> None:
+    if call.x_scale is not None:
+        raise NotDifferentiableError(
+            "FP8 gradients are not supported, but `x` is FP8 and an argument requires grad; call "
+            "under `torch.no_grad()`"
+        )
+    for name in "w_in", "w_out", "scale_in", "scale_out":
+        if any(getattr(x, "requires_grad", False) for x in tensors_of(getattr(call, name))):
+            raise NotDifferentiableError(
+                "FP8 weights and their scales are frozen, but an argument requires grad; "
+                f"detach `{name}`"
+            )
+
+
 def _for_training(call: Layer) -> Layer:
     _moe_lora.refuse_bank_gradients(call.lora_ids)
     if call.scale_in is not None and call.scale_out is not None:
-        refuse_fp8(call)
+        _refuse_fp8_gradients(call)
     return call._replace(saves=True)
 
 
 def _save(ctx: Any, call: Layer, result: tuple[Tensor, Tensor]) -> None:
     if call.scale_out is not None:  # a traced program has not been through `_for_training`
-        refuse_fp8(call)
+        _refuse_fp8_gradients(call)
     _moe_lora.refuse_bank_gradients(call.lora_ids)
     # Saving the offsets catches a later change to them, and a list of them is copied.
     changes: dict[str, Any] = {"workspace": None, "workspace_limit": None}
@@ -191,6 +206,7 @@ def _plainly_trains(call: Layer) -> bool | None:
     trains, may_train = False, torch.is_grad_enabled()
     for tensor in tensors:
         if tensor is not None:
+            tensor = tensor.packed if type(tensor) is Packed else tensor
             if type(tensor) not in PLAIN:
                 return None
             trains = trains or (may_train and tensor.requires_grad)

@@ -17,6 +17,7 @@ from .._errors import ArgumentValueError, NotDifferentiableError
 from .._pytorch import PLAIN
 from . import _library
 from ._call import Operand, tensors_of
+from ._packed import Packed
 from ._schema import Schema
 
 # By the names of inputs. One that is left out has no gradient.
@@ -31,10 +32,10 @@ def refuse_out(_: Any) -> NoReturn:
     )
 
 
-def _is_symbolic(leaf: Any) -> bool:
+def is_symbolic(leaf: Any) -> bool:
     if isinstance(leaf, Tensor):
         numbers = *leaf.shape, *leaf.stride(), leaf.storage_offset()
-        return any(map(_is_symbolic, (*numbers, leaf.untyped_storage().nbytes())))
+        return any(map(is_symbolic, (*numbers, leaf.untyped_storage().nbytes())))
     return isinstance(leaf, torch.SymInt | torch.SymFloat)
 
 
@@ -134,10 +135,10 @@ class Op:
 
     def tensors(self, call: Any) -> list[Any]:
         """All that a call holds where tensors belong."""
-        tensors = []
+        tensors: list[Any] = []
         for place in self._operands:
             if (value := call[place]) is not None:
-                tensors += value if isinstance(value, list) else [value]
+                tensors += [value] if type(value) in PLAIN else tensors_of(value)
         for place in self._tables if tensors else ():
             if (value := call[place]) is not None and isinstance(value, Tensor):
                 tensors.append(value)
@@ -154,7 +155,7 @@ class Op:
                 raise ArgumentValueError(
                     f"one operand is on {first.device}, but another is on {other.device}"
                 )
-        if any(map(_is_symbolic, _pytorch.tree_leaves(call))):
+        if any(map(is_symbolic, (first, *others, *_pytorch.tree_leaves(call)))):
             return
         try:
             _native.dry_run(lambda: (self.dry_run or self.native)(call))
@@ -168,19 +169,24 @@ class Op:
         ctx.fields = list(call)
         tensors: list[Tensor | None] = []
         for place in self._operands:
-            is_list = isinstance(value := call[place], list)
-            ctx.fields[place] = len(value) if is_list else None
-            tensors += value if is_list else [value]
+            if isinstance(value := call[place], (list, Packed)):
+                tensors += (entries := tensors_of(value))
+                ctx.fields[place] = len(entries), value.label if isinstance(value, Packed) else None
+            else:
+                tensors.append(value)
+                ctx.fields[place] = None
         ctx.save_for_backward(*tensors, *more)
 
     def saved_call(self, ctx: Any) -> list[Any]:
         """What `save_call` kept: the call, and then the rest."""
         fields, tensors = list(ctx.fields), iter(ctx.saved_tensors)
         for place in self._operands:
-            count = fields[place]
-            fields[place] = (
-                next(tensors) if count is None else [next(tensors) for _ in range(count)]
-            )
+            if fields[place] is None:
+                fields[place] = next(tensors)
+            else:
+                count, label = fields[place]
+                entries = [next(tensors) for _ in range(count)]
+                fields[place] = entries if label is None else Packed.from_tensors(label, entries)
         return [self.call(*fields), *tensors]
 
     def _write(self, call: Any) -> None:

@@ -17,6 +17,7 @@ from .._errors import UnsupportedOptionError
 from .._pytorch import is_foreign
 from . import _probe
 from ._call import Gemm, as_matrix, kind_of, tensors_of
+from ._packed import Packed
 
 # The dimension that the offsets divide in `a`, in `b` and in the result.
 _RAGGED = {"rows": (0, None, 0), "columns": (None, 1, 1), "k": (1, 0, None)}
@@ -135,7 +136,9 @@ def take_over(call: Gemm, multiply: Callable[[Gemm], Any]) -> Tensor | None:
     if form == "column_sums" or not (names := _candidates(tensors_of(a) + tensors_of(b))):
         return None
     if form != "grouped_mm" or not isinstance(a, Tensor) or not isinstance(b, Tensor):
-        refuse("a list" if form == "grouped_mm" else f"`{form}`", a, b)
+        is_quantized = isinstance(a, Packed) or isinstance(b, Packed)
+        operand = "quantised weights" if is_quantized else "a list"
+        refuse(operand if form == "grouped_mm" else f"`{form}`", a, b)
         return None
     rows = a if sizes is None or not a.dim() else as_matrix(a)
     has_offs = offs is not None or sizes is not None

@@ -4,6 +4,7 @@ An argument is the field of that name in the call or in its `options`, with thes
 
 - A `Tensor[]` holds a tensor, a list or nothing. If there is an argument `lists`, it has a bit for
   each `Tensor[]` in order, and then one for `out`, which says whether that is really a list.
+- A `Tensor[]` may also hold those of a `Packed`, for which `formats` has the word NAME:LABEL.
 - `host_NAME` holds the field NAME when that is a sequence of integers, and not a tensor.
 - An argument that a release lacked comes last and has a default, so that its programs still load.
   PyTorch leaves such arguments out where they have that value. The field has the same default.
@@ -17,6 +18,7 @@ from torch import Tensor
 
 from .._errors import ArgumentTypeError
 from ._call import Options, check_length, tensors_of
+from ._packed import Packed
 
 _HOST = "host_"
 
@@ -40,6 +42,10 @@ class Schema:
         if name == "lists":
             are_lists = [isinstance(getattr(call, field), list) for field in self._lists]
             return sum(1 << bit for bit, is_list in enumerate(are_lists) if is_list)
+        if name == "formats":
+            operands = [(field, getattr(call, field)) for field in self._lists]
+            words = [f"{field}:{x.label}" for field, x in operands if isinstance(x, Packed)]
+            return " ".join(words) or None
         field = name[len(_HOST) :] if name.startswith(_HOST) else name
         value = getattr(call.options if name in self._options else call, field)
         if field in self.hosted and isinstance(value, Tensor):
@@ -56,11 +62,13 @@ class Schema:
 
     def to_call(self, arguments: Sequence[Any]) -> Any:
         named = dict(zip(self.names, arguments, strict=False))
+        for word in (named.pop("formats", None) or "").split():
+            name, label = word.split(":")
+            named[name] = Packed.from_tensors(label, named[name])
         if (lists := named.pop("lists", None)) is not None:
             for bit, name in enumerate(self._lists):
-                named[name] = (
-                    list(named[name]) if lists >> bit & 1 else next(iter(named[name]), None)
-                )
+                if not isinstance(given := named.get(name, ()), Packed):
+                    named[name] = list(given) if lists >> bit & 1 else next(iter(given), None)
         elif len(named.get("out", ())) == 1:
             named["out"] = named["out"][0]
         for name in self.hosted:
