@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias
 from torch import nn
 
 from . import UnsupportedOptionError
+from ._experts_weights import is_packed_here
 
 NAME = "groupmm"
 
@@ -87,7 +88,7 @@ def _wanted_by_config(config: Any, request: _Request) -> dict[int, str | None]:
 
 def _parts(model: Any, request: _Request) -> list[_Part]:
     """Every module, with the implementation that is asked of it or of the nearest one above."""
-    by_config = _wanted_by_config(model.config, request)
+    by_config = {} if request is None else _wanted_by_config(model.config, request)
 
     def visit(path: str, module: nn.Module, parent: nn.Module, wanted: Any) -> Iterator[_Part]:
         config = vars(module).get("config")
@@ -106,6 +107,21 @@ def _mentions_groupmm(request: _Request) -> bool:
     if isinstance(request, dict):
         return any(_mentions_groupmm(entry) for entry in request.values())
     return request == NAME
+
+
+def is_requested(config: Any) -> bool:
+    return _mentions_groupmm(_request_in(config))
+
+
+def select_everywhere(config: Any) -> None:
+    """Unless it names an implementation already."""
+    if config._experts_implementation is None and not is_requested(config):
+        config._experts_implementation = NAME
+
+
+def experts_of(model: nn.Module) -> dict[str, tuple[Any, str | None]]:
+    """Each module that calls an implementation, and the one that is asked of it, by its path."""
+    return {x.path: (x.module, x.wanted) for x in _parts(model, None) if _dispatches(x.module)}
 
 
 def _fault(part: _Part) -> str | None:
@@ -134,6 +150,10 @@ def _check(model: Any, request: _Request = None) -> list[_Part]:
     parts = _parts(model, request)
     if faulty := [part for part in parts if part.wanted == NAME and _fault(part)]:
         raise _refusal(type(model), _fault(max(faulty, key=_is_named_experts)))
+    for path, module, _, name in parts:
+        if name not in (None, NAME) and is_packed_here(module):
+            rule = 'the packed experts {} run only with `experts_implementation="{}"`, and not "{}"'
+            raise UnsupportedOptionError(rule, path, NAME, name)
     if _mentions_groupmm(request):
         wanted = {part.wanted for part in parts if _dispatches(part.module) or _fault(part)}
         if wanted == {None}:

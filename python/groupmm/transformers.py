@@ -10,11 +10,14 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from ._experts_selection import NAME, check_models
-from ._pytorch import is_foreign
-from .torch import Routing, compute_dtype, fp8_grouped_mm, grouped_mm, moe, quantize_fp8
+from . import ArgumentValueError, UnsupportedOptionError
+from ._experts_loading import keep_experts_packed, quantizers
+from ._experts_selection import NAME, check_models, experts_of
+from ._experts_weights import by_parameter, hold, is_quantized, projections, stack_of
+from ._pytorch import PLAIN, is_foreign
+from .torch import QuantizedWeights, Routing, compute_dtype, grouped_mm, moe
 
-__all__ = ["register"]
+__all__ = ["quantize_experts", "register", "set_options"]
 
 # These are known by name, so that no model has to be imported. A subclass has a name of its own.
 _FUNCTIONS = {
@@ -33,7 +36,6 @@ _GATED = {
     "relu": "reglu",
     "relu2": "reglu2",
 }
-_BLOCKS = (), (128, 128), (64, 64), (32, 32), (1, 32)
 # Those of `moe` for an activation, or None if it has no such one.
 _Arguments: TypeAlias = dict[str, Any] | None
 
@@ -41,7 +43,8 @@ _Arguments: TypeAlias = dict[str, Any] | None
 def register() -> None:
     """Make "groupmm" a name that `experts_implementation` takes. It may be called again.
 
-    A model whose experts would not call it then refuses that name.
+    A model whose experts would not call it then refuses that name. Quantised experts that are
+    loaded with it stay packed.
     """
     from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
     from transformers.integrations.moe import ExpertsInterface
@@ -49,8 +52,77 @@ def register() -> None:
     ExpertsInterface.register(NAME, _forward)
     FP8ExpertsInterface.register(NAME, _forward)
     check_models()
+    keep_experts_packed()
 
 
+def _experts_in(model: nn.Module) -> dict[str, Any]:
+    if not (found := {path: module for path, (module, _) in experts_of(model).items()}):
+        rule = "`model` is a {}, which has no experts that call an experts implementation"
+        raise ArgumentValueError(rule, type(model).__name__)
+    return found
+
+
+def set_options(
+    model: nn.Module,
+    *,
+    batch_invariant: bool = False,
+    allow_tf32: bool | None = None,
+    max_sms: int | None = None,
+    rows_hint: int | None = None,
+) -> None:
+    """Give these options of `moe` to all experts in `model`, in place of any earlier ones."""
+    options: dict[str, Any] = {
+        "batch_invariant": batch_invariant,
+        "allow_tf32": allow_tf32,
+        "max_sms": max_sms,
+        "rows_hint": rows_hint,
+    }
+    x = torch.empty(0, 8, device="meta")
+    grouped_mm(x, x.new_empty(1, 8, 8), sizes=[0], **options)  # which refuses bad ones
+    for path, (_, wanted) in experts_of(model).items():
+        if wanted != NAME:
+            rule = 'the experts {} have the implementation "{}", which takes no such options'
+            raise ArgumentValueError(rule, path, wanted)
+    for module in _experts_in(model).values():
+        module.groupmm_options = options
+
+
+def quantize_experts(model: nn.Module, format: str, *, group_size: int | None = None) -> None:
+    """Replace the experts' weights with `QuantizedWeights.quantize` of them, and select groupmm.
+
+    They are then frozen. `save_pretrained` writes them packed, and after `register()`,
+    `from_pretrained` reads that.
+    """
+    from transformers import PreTrainedModel
+
+    def quantized(stack: Any) -> QuantizedWeights:
+        return QuantizedWeights.quantize(stack, format, group_size=group_size)
+
+    register()
+    root: Any = next((x for x in model.modules() if isinstance(x, PreTrainedModel)), model)
+    experts = _experts_in(root)
+    weights = [(path, x, name) for path, x in experts.items() for name in projections(x)]
+    for path, module, name in weights:  # so that a refusal leaves the model as it was
+        weight = getattr(module, name)
+        is_elsewhere = type(weight) not in PLAIN or (weight.is_meta and hasattr(module, "_hf_hook"))
+        if is_quantized(module, name) or is_elsewhere:
+            rule = "{}.{} is quantised, sharded or offloaded, but must be a plain parameter"
+            raise UnsupportedOptionError(rule, path, name)
+        quantized(stack_of(module, name)[:0])
+    if isinstance(root, PreTrainedModel):
+        root.set_experts_implementation(NAME)
+    held: dict[str, Tensor] = {}
+    for path, module, name in weights:
+        tensors = by_parameter(name, quantized(stack_of(module, name)))
+        hold(module, tensors, has_halves_apart=False)
+        module.config._experts_implementation = NAME
+        held |= {f"{path}.{key}": tensor.to("meta") for key, tensor in tensors.items()}
+    if isinstance(root, PreTrainedModel):
+        quantizers().mark_as_quantized(root, format, held)
+
+
+# Dynamo would misread a function's `__qualname__`.
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _name(definition: Any) -> str:
     if hasattr(definition, "__wrapped__"):  # whose name it has taken
         return ""
@@ -142,84 +214,91 @@ def _activation(module: Any) -> _Arguments:
 
 
 class _Projection(NamedTuple):
-    weight: Tensor  # [E, K, N]
+    weight: Any  # a stack [E, K, N], which may be quantised
     bias: Tensor | None
-    scale: Tensor | None
 
-    def apply(self, rows: Tensor, offs: Tensor, out_dtype: torch.dtype) -> Tensor:
-        options: dict[str, Any] = {"bias": self.bias, "out_dtype": out_dtype}
-        if self.scale is None:
-            return grouped_mm(rows.to(compute_dtype(self.weight)), self.weight, offs, **options)
-        small, scales = quantize_fp8(rows, scaling="block", dtype=self.weight.dtype)
-        return fp8_grouped_mm(
-            small, self.weight, scales, self.scale.float(), offs, scaling="block", **options
-        )
+    def apply(self, rows: Tensor, offs: Tensor, **options: Any) -> Tensor:
+        if isinstance(self.weight, Tensor):
+            rows = rows.to(compute_dtype(self.weight))
+        return grouped_mm(rows, self.weight, offs, self.bias, **options)
 
 
 def _projection(module: Any, name: str) -> _Projection:
-    weight, scale = getattr(module, name), getattr(module, f"{name}_scale_inv", None)
-    if scale is not None:
-        if weight.dtype == torch.int8:
-            raise NotImplementedError("MXFP4 weights are not supported")
-        # `moe` reads the blocks from the scales' shape, which could stand for others than these.
-        if tuple(module.block_size or ()) not in _BLOCKS or module.activation_scheme != "dynamic":
-            raise NotImplementedError(
-                f"FP8 experts have blocks of {module.block_size} and {module.activation_scheme} "
-                "activation scales, but the scales must be dynamic, and any blocks 128 x 128, "
-                "64 x 64, 32 x 32 or 1 x 32"
-            )
-        # They are parameters that require grad, though nothing trains them.
-        weight, scale = weight.detach(), scale.detach().mT
-        if module.block_size is None:  # In a small model, its shape would be that of blocks.
-            scale = scale[:, 0]
     bias = getattr(module, f"{name}_bias") if module.has_bias else None
-    return _Projection(weight if module.is_transposed else weight.mT, bias, scale)
+    return _Projection(stack_of(module, name), bias)
+
+
+def _has_fp8_units(x: Tensor, weights: QuantizedWeights) -> bool:
+    """Hopper's tuned FP8 kernels take scales for 128 elements of K, or more."""
+    if weights.scales.dim() > 2 and weights.scales.shape[-1] > -(-x.shape[-1] // 128):
+        return False
+    return (
+        x.is_cuda and not torch.version.hip and torch.cuda.get_device_capability(x.device)[0] == 9
+    )
+
+
+def _weights(module: Any, first: Any, second: Any, x: Tensor) -> dict[str, Any]:
+    """Block FP8 is meant for FP8 activations. Those are less exact, so they must be faster."""
+    formats = [getattr(weights, "format", None) for weights in (first, second)]
+    is_block_fp8 = formats == ["fp8", "fp8"] and hasattr(module, "down_proj_scale_inv")
+    if not (is_block_fp8 and _has_fp8_units(x, first)):
+        return {"w_in": first, "w_out": second}
+    arguments: dict[str, Any] = {}
+    for side, weights in ("in", first), ("out", second):
+        scales = weights.scales.movedim(-1, 1)
+        scales = scales.view(torch.float8_e8m0fnu) if scales.dtype == torch.uint8 else scales
+        arguments |= {f"w_{side}": weights.packed.mT, f"scale_{side}": scales}
+    return arguments
 
 
 def _forward(
     module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
 ) -> Tensor:
     """[T, H] activations and [T, k] ids and weights give [T, H]."""
-    first = _projection(module, "gate_up_proj" if module.has_gate else "up_proj")
-    second = _projection(module, "down_proj")
-    x = hidden_states.to(compute_dtype(second.weight if second.scale is None else hidden_states))
-    activation = _activation(module)
-    # Such weights, as torchao's are, can be asked for one GEMM at a time, but not for a layer.
-    is_wrapped = is_foreign(type(first.weight)) or is_foreign(type(second.weight))
+    first, second = (_projection(module, name) for name in projections(module))
+    plain = [x.weight for x in (first, second) if isinstance(x.weight, Tensor)]
+    x = hidden_states.to(compute_dtype(plain[-1] if plain else hidden_states))
+    activation, options = _activation(module), vars(module).get("groupmm_options", {})
+    # Such weights, as torchao's for training are, can be asked for a GEMM, but not for a layer.
+    is_wrapped = any(is_foreign(type(weight)) for weight in plain)
     if activation is None or is_wrapped or getattr(module, "has_post_expert_norm", False):
-        y = _step_by_step(module, (first, second), x, top_k_index, top_k_weights)
+        y = _step_by_step(module, (first, second), x, top_k_index, top_k_weights, options)
     else:
         y = moe(
             x,
-            first.weight,
-            second.weight,
-            top_k_index if top_k_index.dtype == torch.int32 else top_k_index.long(),
-            top_k_weights,
+            **_weights(module, first.weight, second.weight, x),
+            expert_ids=top_k_index if top_k_index.dtype == torch.int32 else top_k_index.long(),
+            expert_weights=top_k_weights,
             bias_in=first.bias,
             bias_out=second.bias,
-            scale_in=first.scale,
-            scale_out=second.scale,
             out_dtype=x.dtype if x.dtype == hidden_states.dtype else torch.float32,
             **activation,
+            **options,
         )
     return y.to(hidden_states.dtype)
 
 
 def _step_by_step(
-    module: Any, projections: tuple[_Projection, ...], x: Tensor, ids: Tensor, weights: Tensor
+    module: Any,
+    gemms: tuple[_Projection, ...],
+    x: Tensor,
+    ids: Tensor,
+    weights: Tensor,
+    options: dict[str, Any],
 ) -> Tensor:
     """For a module with a gate, a norm or GEMMs of its own.
 
     The GEMMs leave zeros for the slots of other ranks' experts, and take no gradient from them.
     """
     routing = Routing(ids, module.num_experts)
-    rows = projections[0].apply(routing.gather(x), routing.offs, x.dtype)
+    rows = gemms[0].apply(routing.gather(x), routing.offs, out_dtype=x.dtype, **options)
     rows = module._apply_gate(rows) if module.has_gate else module.act_fn(rows)
     # A norm is the module's own code, which takes the module's own type.
     has_norm = getattr(module, "has_post_expert_norm", False)
     # Weighting may bring a result into the range of f16, so it stays in f32 until then.
     unweighted = torch.float32 if x.dtype == torch.float16 else x.dtype
-    rows = projections[1].apply(rows, routing.offs, x.dtype if has_norm else unweighted)
+    out_dtype = x.dtype if has_norm else unweighted
+    rows = gemms[1].apply(rows.to(x.dtype), routing.offs, out_dtype=out_dtype, **options)
 
     if has_norm:
         is_elsewhere = (routing.row_experts == module.num_experts).unsqueeze(1)

@@ -12,7 +12,8 @@ import groupmm
 
 PACKAGE = Path(groupmm.__file__).parent
 SOURCES = {str(path.relative_to(PACKAGE)): path.read_text() for path in PACKAGE.rglob("*.py")}
-INTEGRATIONS = "compat", "transformers", "_experts_selection", "distributed"
+INTEGRATIONS = "compat", "transformers", "_experts_", "distributed"
+MADE_BY_CALLS = "Explanation", "QuantizedWeights"  # and never by their constructors
 REFERENCE = (Path(__file__).parents[2] / "docs/python.md").read_text()
 
 # Private attributes that are not PyTorch's: Python's, transformers' and Megatron's.
@@ -23,6 +24,8 @@ OF_OTHERS = {
     "_experts_implementation_internal",
     "_fields",
     "_getframe",
+    "_original_source_patterns",
+    "_original_target_patterns",
     "_replace",
 }
 
@@ -69,7 +72,7 @@ def private_names_of_ours(file, source):
     found = private_attributes(source, ast.Load) - OF_INTEGRATIONS - OF_OTHERS
     for name in imports(file, source):
         top, *inner = name.split(".")
-        if top == "groupmm" and inner[0] not in (*INTEGRATIONS, "_pytorch"):
+        if top == "groupmm" and not inner[0].startswith((*INTEGRATIONS, "_pytorch")):
             module, _, member = name.rpartition(".")
             is_public = module in ("groupmm", "groupmm.torch")
             if not is_public or member not in importlib.import_module(module).__all__:
@@ -125,7 +128,7 @@ def test_the_reference_has_every_public_name_and_parameter(suffix):
         if inspect.isfunction(value):
             assert_signature_is_given(name, value)
         elif inspect.isclass(value):
-            if "__init__" in vars(value) and name != "Explanation":  # only `explain` makes one
+            if "__init__" in vars(value) and name not in MADE_BY_CALLS:
                 assert_signature_is_given(name, value.__init__)
             for member in {*vars(value), *inspect.get_annotations(value)}:
                 assert member.startswith("_") or is_quoted(member), f"{name}.{member}"

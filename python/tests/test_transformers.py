@@ -100,6 +100,18 @@ def test_known_gates_are_fused(name, fused_calls):
     assert fused_calls == ["gpt_oss" if name == "GptOss" else "swiglu"]
 
 
+@pytest.mark.parametrize("name", ["Qwen3Moe", "GptOss"])
+def test_known_gates_are_fused_when_compiled(name):
+    def backend(graph, _):
+        operators.extend(str(node.target) for node in graph.graph.nodes)
+        return graph
+
+    torch.compiler.reset()
+    experts, operators = tiny_model(name, "cpu", torch.float32).model.layers[0].mlp.experts, []
+    torch.compile(experts, backend=backend)(torch.ones(1, 32), torch.eye(1).long(), torch.eye(1))
+    assert [x for x in operators if x.startswith("groupmm")] == ["groupmm.moe.default"]
+
+
 def test_generation_matches_eager(device):
     model, prompt = tiny_model("Qwen3Moe", device, torch.float32), torch.tensor([[1, 2, 3]])
     found = model.generate(prompt.to(device), max_new_tokens=4, do_sample=False)

@@ -1,0 +1,236 @@
+"""Quantised checkpoints in transformers: loaded packed, run, trained around and saved."""
+
+import copy
+import functools
+import json
+
+import pytest
+import torch
+import transformers
+from checkpoints import ATTENTION, EXPERTS, block_fp8, compressed, gpt_oss, plain_model, tensors_in
+from test_quantized_formats import FORMATS, assert_same_tensors
+from transformers import AutoModelForCausalLM
+from transformers.quantizers.base import HfQuantizer
+from transformers.trainer_utils import validate_quantization_for_training
+
+import groupmm
+from groupmm.torch import QuantizedWeights
+from groupmm.transformers import quantize_experts, set_options
+
+TOKENS = torch.arange(24).view(2, 12) * 5 % 64
+WRITERS = {
+    "gpt-oss": gpt_oss,
+    "gpt-oss with a plain layer": functools.partial(gpt_oss, layers="1"),
+    "DeepSeek-V4": functools.partial(block_fp8, name="DeepseekV4"),
+    "FP8": block_fp8,
+    "FP8 with part blocks": functools.partial(
+        block_fp8, scale_dtype=torch.bfloat16, moe_intermediate_size=96
+    ),
+    **{
+        preset: functools.partial(compressed, preset=preset)
+        for preset in ("W4A16_ASYM", "MXFP4", "NVFP4", "FP8_DYNAMIC", "FP8_BLOCK", "MXFP8")
+    },
+    "static FP8": functools.partial(compressed, preset="FP8", name="Mixtral"),
+    "W4A16 with a plain layer": functools.partial(
+        compressed, preset="W4A16", targets=r".*\.1\.mlp\.experts\.\d+\."
+    ),
+    **{
+        f"{preset} everywhere": functools.partial(
+            compressed, preset=preset, targets=f"{EXPERTS}|{ATTENTION}"
+        )
+        for preset in ("W4A16_ASYM", "NVFP4A16")
+    },
+}
+
+
+@pytest.fixture(autouse=True)
+def _registered(monkeypatch):
+    groupmm.transformers.register()
+    # transformers would fetch it from the Hub.
+    monkeypatch.setattr("groupmm._experts_fp8_linears._has_fp8_kernel", lambda: False)
+
+
+def load(folder, implementation="groupmm", **options):
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, experts_implementation=implementation, output_loading_info=True, **options
+    )
+    assert not any(report.values()), report
+    return model
+
+
+def last_experts(model):
+    return model.model.layers[-1].mlp.experts
+
+
+def logits_and_gradients(model, device):
+    tokens = TOKENS.to(device)
+    output = model.to(device)(tokens, labels=tokens)
+    output.loss.backward()
+    trained = "embed_tokens.weight", "mlp.gate.weight", "router.weight", "proj_bias"
+    found = {name: x.grad for name, x in model.named_parameters() if name.endswith(trained)}
+    return found | {"logits": output.logits}
+
+
+def assert_close(found, expected, bound=2**-5):
+    assert found.keys() == expected.keys()
+    for name, tensor in expected.items():
+        assert (found[name] - tensor).float().norm() <= bound * tensor.float().norm(), name
+
+
+@pytest.mark.parametrize("name", WRITERS)
+def test_a_checkpoint_stays_packed_matches_and_saves_its_bytes(device, name, tmp_path):
+    folders = WRITERS[name](tmp_path)
+    model, widened = load(folders.packed), load(folders.widened, "eager")
+    packed, plain = (last_experts(x).down_proj for x in (model, widened))
+    assert 2 * packed.nbytes <= plain.nbytes
+    assert not packed.requires_grad
+    # Hopper rounds the activations of block FP8 to three bits.
+    bound = 2**-3 if name.startswith("FP8") and device != "cpu" else 2**-5
+    assert_close(logits_and_gradients(model, device), logits_and_gradients(widened, device), bound)
+    validate_quantization_for_training(model)
+
+    model.save_pretrained(tmp_path / "saved")
+    assert_same_tensors(tensors_in(tmp_path / "saved"), tensors_in(folders.packed))
+    tokens = TOKENS.to(device)
+    assert torch.equal(load(tmp_path / "saved").to(device)(tokens).logits, model(tokens).logits)
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "FP8", "NVFP4"])
+def test_a_packed_model_compiles_generates_and_is_copied(device, name, tmp_path):
+    torch.compiler.reset()
+    model = load(WRITERS[name](tmp_path).packed).to(device)
+    tokens, experts = TOKENS.to(device), last_experts(model)
+    assert model.generate(tokens[:1], max_new_tokens=2).shape == (1, 14)
+    assert torch.equal(copy.deepcopy(model)(tokens).logits, model(tokens).logits)
+    x, ids = torch.randn(12, 128, device=device).bfloat16(), tokens.T % 2
+    compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(x, ids, x[:, :2]), experts(x, ids, x[:, :2]))
+
+
+def test_a_base_model_and_another_type_load(tmp_path):
+    options = {"experts_implementation": "groupmm", "dtype": torch.float32}
+    folders = gpt_oss(tmp_path)
+    found, expected = (transformers.AutoModel.from_pretrained(x, **options) for x in folders)
+    assert found.layers[0].mlp.experts.down_proj.dtype == torch.uint8
+    torch.testing.assert_close(found(TOKENS)[0], expected(TOKENS)[0], rtol=1e-4, atol=1e-4)
+
+
+def test_a_request_to_widen_is_followed(tmp_path):
+    folders, config = gpt_oss(tmp_path), transformers.Mxfp4Config(dequantize=True)
+    found, expected = load(folders.packed, quantization_config=config), load(folders.widened)
+    assert torch.equal(last_experts(found).down_proj, last_experts(expected).down_proj)
+
+
+def test_another_format_is_widened_with_a_warning(tmp_path):
+    folders = compressed(tmp_path, "W8A16")
+    with pytest.warns(UserWarning, match="leaves the checkpoint to transformers"):
+        found = load(folders.packed)
+    assert torch.equal(last_experts(found).down_proj, last_experts(load(folders.widened)).down_proj)
+
+
+def test_another_implementation_is_left_alone_and_cannot_take_packed_experts(tmp_path):
+    folder = compressed(tmp_path, "W4A16").packed
+    assert last_experts(load(folder, "eager")).down_proj.dtype == torch.bfloat16
+    with pytest.raises(ValueError, match=r"packed experts model.layers.0.mlp.experts run only"):
+        load(folder).set_experts_implementation("eager")
+
+
+@pytest.mark.parametrize("hook", ["signature", "choice", "conversions"])
+def test_a_changed_hook_is_an_error(hook, tmp_path, monkeypatch):
+    folder, loader = gpt_oss(tmp_path).packed, transformers.modeling_utils
+    if hook == "signature":
+        monkeypatch.setattr(HfQuantizer, "update_weight_conversions", lambda self, other: other)
+    if hook == "choice":
+        monkeypatch.setattr(loader, "get_hf_quantizer", loader.get_hf_quantizer.__wrapped__)
+        stock = transformers.quantizers.quantizer_mxfp4.Mxfp4HfQuantizer
+        monkeypatch.setattr(stock, "validate_environment", lambda *_, **__: None)
+    if hook == "conversions":
+        monkeypatch.setattr(loader, "get_model_conversion_mapping", lambda *_: [])
+    with pytest.raises(RuntimeError, match=r"cannot keep (the )?experts packed"):
+        load(folder)
+
+
+@pytest.mark.parametrize("name", ["GptOss", "Mixtral"])
+@pytest.mark.parametrize("format", FORMATS)
+def test_quantize_experts_matches_its_widened_weights_and_is_saved(device, format, name, tmp_path):
+    model = plain_model(name).to(device)
+    widened = copy.deepcopy(model)
+    for key, weight in widened.named_parameters():
+        if key.endswith("_proj"):
+            stack = weight.data if name == "GptOss" else weight.data.mT
+            stack.copy_(QuantizedWeights.quantize(stack, format).dequantize())
+    quantize_experts(model, format)
+    assert 2 * last_experts(model).down_proj.nbytes <= last_experts(widened).down_proj.nbytes
+    assert_close(logits_and_gradients(model, device), logits_and_gradients(widened, device))
+    validate_quantization_for_training(model)
+
+    model.save_pretrained(tmp_path)
+    assert (
+        json.loads((tmp_path / "config.json").read_text())["quantization_config"]["format"]
+        == format
+    )
+    assert_same_tensors(
+        AutoModelForCausalLM.from_pretrained(tmp_path).state_dict(), model.state_dict()
+    )
+    with pytest.raises(ValueError, match="must be a plain parameter"):
+        quantize_experts(model, format)
+
+
+def test_a_refusal_to_quantize_leaves_the_model_as_it_was():
+    model = plain_model("Mixtral", intermediate_size=48)
+    with pytest.raises(ValueError, match="K = 48"):
+        quantize_experts(model, "mxfp4")
+    assert {x.dtype for x in model.parameters()} == {torch.bfloat16}
+    with pytest.raises(ValueError, match="has no experts"):
+        quantize_experts(model.lm_head, "mxfp4")
+
+
+@pytest.mark.parametrize("hidden_act", ["silu", "mish"])
+def test_options_reach_every_call(hidden_act, monkeypatch):
+    model, seen = plain_model("Mixtral", hidden_act=hidden_act), []
+    with pytest.raises(ValueError, match="takes no such options"):
+        set_options(model, batch_invariant=True)
+    quantize_experts(model, "int4")
+    with pytest.raises(ValueError, match="`max_sms`"):
+        set_options(model, max_sms=0)
+    set_options(model, batch_invariant=True)
+    for name in "moe", "multiply":
+        native = getattr(groupmm._native, name)
+        monkeypatch.setattr(groupmm._native, name, lambda x, f=native: seen.append(x) or f(x))
+    model(TOKENS)
+    assert [call.options.batch_invariant for call in seen] == [True] * (
+        2 if hidden_act == "silu" else 4
+    )
+
+
+def torchao_tensor(kind, weight):
+    quantization = pytest.importorskip("torchao.quantization")
+    from torchao.prototype.mx_formats.mx_tensor import MXTensor
+    from torchao.prototype.mx_formats.nvfp4_tensor import NVFP4Tensor
+
+    if kind in ("mxfp4", "mxfp8"):
+        element = torch.float4_e2m1fn_x2 if kind == "mxfp4" else torch.float8_e4m3fn
+        return MXTensor.to_mx(weight, element, 32)
+    if kind == "nvfp4":
+        return NVFP4Tensor.to_nvfp4(weight, per_tensor_scale=weight.new_tensor(0.01).float())
+    if kind == "int4":
+        return quantization.IntxUnpackedToInt8Tensor.from_hp(weight, [1, 1, 32], torch.int4)
+    if kind == "int8":
+        return quantization.Int8Tensor.from_hp(weight, quantization.PerRow())
+    granularity = quantization.PerRow() if kind == "fp8" else quantization.PerTensor()
+    return quantization.Float8Tensor.from_hp(weight, granularity=granularity)
+
+
+@pytest.mark.parametrize("name", ["GptOss", "Mixtral"])
+@pytest.mark.parametrize("kind", ["fp8", "whole fp8", "mxfp4", "mxfp8", "nvfp4", "int4", "int8"])
+def test_torchao_s_weight_only_tensors_run(device, kind, name):
+    model = plain_model(name, num_hidden_layers=1).to(device)
+    widened, experts = copy.deepcopy(model), last_experts(model)
+    model.set_experts_implementation("groupmm")
+    for key in "gate_up_proj", "down_proj":
+        tensor = torchao_tensor(kind, getattr(experts, key).data)
+        setattr(experts, key, torch.nn.Parameter(tensor, requires_grad=False))
+        getattr(last_experts(widened), key).data.copy_(tensor.dequantize())
+    stack = groupmm._experts_weights.stack_of(experts, "down_proj")
+    assert isinstance(stack, QuantizedWeights) != kind.startswith("int")
+    assert_close(logits_and_gradients(model, device), logits_and_gradients(widened, device))
