@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from . import ArgumentValueError, UnsupportedOptionError
 from ._experts_loading import keep_experts_packed, quantizers
+from ._experts_peft import Adapter, lora_arguments, serve_peft, take_adapter
 from ._experts_selection import NAME, check_models, experts_of
 from ._experts_weights import by_parameter, hold, is_quantized, projections, stack_of
 from ._pytorch import PLAIN, is_foreign
@@ -44,7 +45,7 @@ def register() -> None:
     """Make "groupmm" a name that `experts_implementation` takes. It may be called again.
 
     A model whose experts would not call it then refuses that name. Quantised experts that are
-    loaded with it stay packed.
+    loaded with it stay packed, and PEFT's adapters on experts are never merged.
     """
     from transformers.integrations.finegrained_fp8 import FP8ExpertsInterface
     from transformers.integrations.moe import ExpertsInterface
@@ -53,6 +54,7 @@ def register() -> None:
     FP8ExpertsInterface.register(NAME, _forward)
     check_models()
     keep_experts_packed()
+    serve_peft()
 
 
 def _experts_in(model: nn.Module) -> dict[str, Any]:
@@ -216,16 +218,24 @@ def _activation(module: Any) -> _Arguments:
 class _Projection(NamedTuple):
     weight: Any  # a stack [E, K, N], which may be quantised
     bias: Tensor | None
+    adapter: Adapter | None
 
     def apply(self, rows: Tensor, offs: Tensor, **options: Any) -> Tensor:
         if isinstance(self.weight, Tensor):
             rows = rows.to(compute_dtype(self.weight))
-        return grouped_mm(rows, self.weight, offs, self.bias, **options)
+        result = grouped_mm(rows, self.weight, offs, self.bias, **options)
+        if self.adapter is None:
+            return result
+        a, b, scale = self.adapter
+        of_shrink = options | {"out_dtype": rows.dtype, "alpha": scale}
+        shrunk = grouped_mm(rows, a.to(rows.dtype), offs, **of_shrink)
+        return result + grouped_mm(shrunk, b.to(rows.dtype), offs, **options)
 
 
 def _projection(module: Any, name: str) -> _Projection:
     bias = getattr(module, f"{name}_bias") if module.has_bias else None
-    return _Projection(stack_of(module, name), bias)
+    adapter = take_adapter(module, name)
+    return _Projection(stack_of(module, name), bias, adapter)
 
 
 def _has_fp8_units(x: Tensor, weights: QuantizedWeights) -> bool:
@@ -272,6 +282,7 @@ def _forward(
             bias_in=first.bias,
             bias_out=second.bias,
             out_dtype=x.dtype if x.dtype == hidden_states.dtype else torch.float32,
+            **lora_arguments(first.adapter, second.adapter, x.dtype),
             **activation,
             **options,
         )
