@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from safetensors import safe_open
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.core_model_loading import (
     ConversionOps,
     WeightConverter,
@@ -20,8 +20,8 @@ from transformers.core_model_loading import (
 )
 from transformers.modeling_utils import load_state_dict, str_to_torch_dtype
 
-from . import UnsupportedOptionError
-from ._experts_weights import PROJECTIONS
+from . import ArgumentError, UnsupportedOptionError
+from ._experts_weights import PROJECTIONS, hold, is_quantized, plain_shape, projections
 
 _TYPES = {
     **str_to_torch_dtype,
@@ -143,4 +143,39 @@ def stored_tensors(
         except (IndexError, RuntimeError) as error:
             rule = "the tensors of {} cannot be joined: {}"
             raise UnsupportedOptionError(rule, name, error) from error
+    return found
+
+
+def _is_readable(name: str, tensors: dict[str, Tensor], module: Any, is_apart: bool) -> bool:
+    """Whether a module that held them would have weights of the shape that this one has."""
+    stand_in: Any = nn.Module()
+    stand_in.is_transposed = module.is_transposed
+    hold(stand_in, tensors, is_apart)
+    if name not in tensors or not is_quantized(stand_in, name):
+        return False
+    if f"{name}_zero_point" in tensors and tensors[name].dtype != torch.int32:
+        return False
+    try:
+        return plain_shape(stand_in, name) == tuple(getattr(module, name).shape)
+    except (ArgumentError, AttributeError):
+        return False
+
+
+def quantized_tensors(
+    stored: dict[str, Tensor], path: str, module: Any, is_apart: bool
+) -> dict[str, Tensor]:
+    """Those of that module's quantised projections, by their names in it."""
+    found: dict[str, Tensor] = {}
+    for name in projections(module):
+        where = f"{path}.{name}"
+        keys = [key for key in stored if key.startswith(where) and key != f"{where}_bias"]
+        tensors = {key.removeprefix(f"{path}."): stored[key] for key in keys}
+        if tensors.keys() <= {name}:
+            continue
+        if f"{name}_g_idx" in tensors:
+            raise UnsupportedOptionError("{} has act-order, which is not supported", where)
+        if not _is_readable(name, tensors, module, is_apart):
+            shapes = ", ".join(f"{key} {x.dtype} {list(x.shape)}" for key, x in tensors.items())
+            raise UnsupportedOptionError("{} has a format that is not supported: {}", where, shapes)
+        found |= tensors
     return found

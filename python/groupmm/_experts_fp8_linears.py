@@ -1,6 +1,7 @@
 """The linear layers beside the experts of an FP8 checkpoint, where transformers has no kernel."""
 
 import functools
+import math
 import warnings
 from typing import Any
 
@@ -35,7 +36,7 @@ class FP8Linear(finegrained_fp8.FP8Linear):
         if self.has_kernel and input.is_cuda:
             return super().forward(input)
         bias = None if self.bias is None else self.bias[None]
-        return grouped_mm(input, _as_stack(self), sizes=[input.shape[:-1].numel()], bias=bias)
+        return grouped_mm(input, _as_stack(self), sizes=[math.prod(input.shape[:-1])], bias=bias)
 
 
 class FP8GroupedLinear(finegrained_fp8.FP8GroupedLinear):
@@ -54,11 +55,17 @@ class FP8GroupedLinear(finegrained_fp8.FP8GroupedLinear):
 _LINEARS = {kind.__base__: kind for kind in (FP8Linear, FP8GroupedLinear)}
 
 
-def run_anywhere(model: nn.Module) -> None:
-    """Also freezes them, since they have no gradients."""
-    module: Any
+def replace(model: nn.Module) -> None:
+    """It comes before loading, since offloading keeps the `forward` that it finds."""
     for module in model.modules():
-        if (kind := _LINEARS.get(type(module))) is not None:
-            module.__class__, module.has_kernel = kind, _has_fp8_kernel()
+        if type(module) in _LINEARS:
+            module.__class__ = _LINEARS[type(module)]
+
+
+def finish(model: nn.Module) -> None:
+    """The loader has made their weights require the gradients that they do not have."""
+    for module in model.modules():
+        if isinstance(module, FP8Linear | FP8GroupedLinear):
+            module.has_kernel = _has_fp8_kernel()
             module.weight.requires_grad_(False)
             module.weight_scale_inv.requires_grad_(False)

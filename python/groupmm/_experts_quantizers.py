@@ -23,9 +23,9 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from . import ArgumentError, UnsupportedOptionError
 from . import _experts_checkpoints as checkpoints
-from ._experts_fp8_linears import run_anywhere
+from . import _experts_fp8_linears as linears
 from ._experts_selection import NAME, experts_of, select_everywhere
-from ._experts_weights import check_fp8_config, hold, is_quantized, plain_shape, projections
+from ._experts_weights import check_fp8_config, hold
 
 
 class _Packing(HfQuantizer):
@@ -83,15 +83,13 @@ class _Packing(HfQuantizer):
         conversions = self.update_weight_conversions(get_model_conversion_mapping(model), model)
         stored = checkpoints.stored_tensors(model, files, conversions, experts)
         self.stored_types = {name: tensor.dtype for name, tensor in stored.items()}
-        layers: dict[str, dict[str, Tensor]] = {path: {} for path in experts}
-        for key, tensor in stored.items():
-            path, _, name = key.rpartition(".")
-            is_of_weights = path in experts and name.startswith(projections(experts[path][0]))
-            if is_of_weights and not name.endswith("_bias"):
-                layers[path][name] = tensor
-        apart = self._has_halves_apart(model)
-        found = {path: _checked(path, *experts[path], layers[path], apart) for path in experts}
-        return {path: tensors for path, tensors in found.items() if tensors}
+        is_apart, layers = self._has_halves_apart(model), {}
+        for path, (module, wanted) in experts.items():
+            if tensors := checkpoints.quantized_tensors(stored, path, module, is_apart):
+                if wanted != NAME:
+                    raise UnsupportedOptionError("{} is given to another implementation", path)
+                layers[path] = tensors
+        return layers
 
     def update_weight_conversions(self, weight_conversions: list[Any], model: Any) -> list[Any]:
         joins = [x for x in weight_conversions if checkpoints.joins_experts(x)]
@@ -108,14 +106,10 @@ class _Packing(HfQuantizer):
         """Scales are sharded with their codes."""
         super().update_parallel_plan(model, plan)
         names = {re.sub(r"\.\d+\.", ".*.", name) for name in self.held}
-        plan |= {
-            name: style
-            for key, style in plan.items()
-            for name in names
-            if name.startswith(f"{key}_")
-        }
+        plan |= {name: plan[key] for key in plan for name in names if name.startswith(f"{key}_")}
 
     def _is_renamed(self, name: str) -> bool:
+        """Whether the checkpoint has those codes under another name than plain weights."""
         return True
 
     def _conversions_of_others(self, conversions: list[Any], model: Any) -> list[Any]:
@@ -143,40 +137,6 @@ def _can_be_sharded(distributed: Any) -> bool:
         distributed.dp_size == distributed.pp_size == 1
         and distributed.ep_size == distributed.tp_size
     )
-
-
-def _checked(
-    path: str, module: Any, wanted: str | None, tensors: dict[str, Tensor], apart: bool
-) -> dict[str, Tensor]:
-    """Those of `tensors` that belong to quantised projections, once a stand-in has read them."""
-    stand_in: Any = nn.Module()
-    stand_in.is_transposed = module.is_transposed
-    hold(stand_in, tensors, apart)
-    found: dict[str, Tensor] = {}
-    for name in projections(module):
-        own = {key: tensor for key, tensor in tensors.items() if key.startswith(name)}
-        if own.keys() <= {name}:
-            continue
-        where, expected = f"{path}.{name}", tuple(getattr(module, name).shape)
-        if wanted != NAME:
-            raise UnsupportedOptionError("{} is given to another implementation", where)
-        if f"{name}_g_idx" in own:
-            raise UnsupportedOptionError("{} has act-order, which is not supported", where)
-        is_known = name in own and is_quantized(stand_in, name)
-        if is_known and f"{name}_zero_point" in own:
-            is_known = own[name].dtype == torch.int32
-        if is_known and own[name].itemsize == 1:
-            is_known = _has_shape(own[name], expected)
-        if not is_known or plain_shape(stand_in, name) != expected:
-            shapes = ", ".join(f"{key} {x.dtype} {list(x.shape)}" for key, x in own.items())
-            raise UnsupportedOptionError("{} has a format that is not supported: {}", where, shapes)
-        found |= own
-    return found
-
-
-def _has_shape(codes: Tensor, plain: tuple[int, ...]) -> bool:
-    """8-bit integers would otherwise be reported as 4-bit codes with the wrong scales."""
-    return codes.is_floating_point() or 2 * codes.numel() == torch.Size(plain).numel()
 
 
 class _Mxfp4(_Packing, Mxfp4HfQuantizer):
@@ -276,8 +236,12 @@ class _Fp8(_Packing, FineGrainedFP8HfQuantizer):
         pattern = "|".join(f"{re.escape(path)}$" for path in kept)
         return [*super().get_modules_to_not_convert(model, *arguments), pattern]
 
+    def _process_model_before_weight_loading(self, model: Any, **keywords: Any) -> None:
+        super()._process_model_before_weight_loading(model, **keywords)
+        linears.replace(model)
+
     def _process_model_after_weight_loading(self, model: Any, **keywords: Any) -> Any:
-        run_anywhere(model)
+        linears.finish(model)
         return super()._process_model_after_weight_loading(model, **keywords)  # type: ignore[no-untyped-call]
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:

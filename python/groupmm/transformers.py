@@ -238,13 +238,16 @@ def _projection(module: Any, name: str) -> _Projection:
     return _Projection(stack_of(module, name), bias, adapter)
 
 
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _is_hopper(device: torch.device) -> bool:
+    is_nvidia = device.type == "cuda" and not torch.version.hip
+    return is_nvidia and torch.cuda.get_device_capability(device)[0] == 9
+
+
 def _has_fp8_units(x: Tensor, weights: QuantizedWeights) -> bool:
     """Hopper's tuned FP8 kernels take scales for 128 elements of K, or more."""
-    if weights.scales.dim() > 2 and weights.scales.shape[-1] > -(-x.shape[-1] // 128):
-        return False
-    return (
-        x.is_cuda and not torch.version.hip and torch.cuda.get_device_capability(x.device)[0] == 9
-    )
+    is_coarse = weights.scales.dim() < 3 or weights.scales.shape[-1] <= -(-x.shape[-1] // 128)
+    return is_coarse and _is_hopper(x.device)
 
 
 def _weights(module: Any, first: Any, second: Any, x: Tensor) -> dict[str, Any]:

@@ -8,6 +8,7 @@ import pytest
 import torch
 import transformers
 from checkpoints import ATTENTION, EXPERTS, block_fp8, compressed, gpt_oss, plain_model, tensors_in
+from ranks import run_on_ranks
 from test_quantized_formats import FORMATS, assert_same_tensors
 from transformers import AutoModelForCausalLM
 from transformers.quantizers.base import HfQuantizer
@@ -18,6 +19,7 @@ from groupmm.torch import QuantizedWeights
 from groupmm.transformers import quantize_experts, set_options
 
 TOKENS = torch.arange(24).view(2, 12) * 5 % 64
+BLOCK_FP8 = "FP8", "FP8 with part blocks"
 WRITERS = {
     "gpt-oss": gpt_oss,
     "gpt-oss with a plain layer": functools.partial(gpt_oss, layers="1"),
@@ -85,7 +87,7 @@ def test_a_checkpoint_stays_packed_matches_and_saves_its_bytes(device, name, tmp
     assert 2 * packed.nbytes <= plain.nbytes
     assert not packed.requires_grad
     # Hopper rounds the activations of block FP8 to three bits.
-    bound = 2**-3 if name.startswith("FP8") and device != "cpu" else 2**-5
+    bound = 2**-3 if name in BLOCK_FP8 and device != "cpu" else 2**-5
     assert_close(logits_and_gradients(model, device), logits_and_gradients(widened, device), bound)
     validate_quantization_for_training(model)
 
@@ -105,6 +107,55 @@ def test_a_packed_model_compiles_generates_and_is_copied(device, name, tmp_path)
     x, ids = torch.randn(12, 128, device=device).bfloat16(), tokens.T % 2
     compiled = torch.compile(experts, fullgraph=True, backend="aot_eager")
     assert torch.equal(compiled(x, ids, x[:, :2]), experts(x, ids, x[:, :2]))
+
+
+@pytest.mark.parametrize("name", BLOCK_FP8)
+def test_block_fp8_has_fp8_activations_on_hopper(name, tmp_path, monkeypatch):
+    folders, native, scales = WRITERS[name](tmp_path), groupmm._native.moe, []
+    monkeypatch.setattr(groupmm.transformers, "_is_hopper", lambda _: True)
+    monkeypatch.setattr(groupmm._native, "moe", lambda x: scales.append(x.scale_in) or native(x))
+    found = logits_and_gradients(load(folders.packed), "cpu")
+    assert_close(found, logits_and_gradients(load(folders.widened, "eager"), "cpu"), 2**-3)
+    assert [scale is not None for scale in scales] == [True, True]
+
+
+@pytest.mark.parametrize("name", ["gpt-oss", "FP8"])
+def test_a_layer_is_offloaded(name, tmp_path):
+    pytest.importorskip("accelerate")
+    folder, parts = (
+        WRITERS[name](tmp_path).packed,
+        ("embed_tokens", "layers.0", "norm", "rotary_emb"),
+    )
+    places = {f"model.{x}": "cpu" for x in parts} | {"lm_head": "cpu", "model.layers.1": "disk"}
+    model = load(folder, device_map=places, offload_folder=tmp_path / "disk")
+    assert last_experts(model).down_proj.is_meta
+    assert torch.equal(model(TOKENS).logits, load(folder)(TOKENS).logits)
+
+
+ON_TWO_RANKS = """
+import sys, groupmm, torch, transformers
+groupmm.transformers.register()
+torch.distributed.init_process_group("gloo")
+config = transformers.distributed.DistributedConfig(ep_size=2, tp_size=2, tp_plan={})
+for folder in sys.argv[1:]:
+    whole, model = (
+        transformers.AutoModelForCausalLM.from_pretrained(
+            folder, experts_implementation="groupmm", distributed_config=x
+        )
+        for x in (None, config)
+    )
+    codes = model.model.layers[0].mlp.experts.down_proj.to_local()
+    expected, found = (x(torch.arange(24).view(2, 12)).logits for x in (whole, model))
+    assert (len(codes), codes.itemsize) == (1, 1)
+    assert (found - expected).norm() < 2**-5 * expected.norm()
+"""
+
+
+def test_expert_parallelism_shards_scales_with_their_codes(tmp_path, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    folders = [WRITERS[name](tmp_path / name).packed for name in ("gpt-oss", "FP8", "NVFP4")]
+    (tmp_path / "program.py").write_text(ON_TWO_RANKS)
+    run_on_ranks(2, tmp_path / "program.py", *folders)
 
 
 def test_a_base_model_and_another_type_load(tmp_path):
