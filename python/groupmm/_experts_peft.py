@@ -172,7 +172,7 @@ def _means_the_same(is_transposed: bool) -> bool:
         config = peft.LoraConfig(
             r=2, target_modules=[], target_parameters=["0.stack"], init_lora_weights=False
         )
-        wrapper = peft.inject_adapter_in_model(config, model)[0]
+        [wrapper] = peft.inject_adapter_in_model(config, model).children()
         a, b, scale = _adapter_of(wrapper, ["default"])
         with torch.autocast("cpu", enabled=False):
             return torch.allclose(wrapper(torch.zeros(1)), scale * a @ b, atol=1e-3)

@@ -227,7 +227,7 @@ class _Projection(NamedTuple):
         if self.adapter is None:
             return result
         a, b, scale = self.adapter
-        of_shrink = options | {"out_dtype": rows.dtype, "alpha": scale}
+        of_shrink: dict[str, Any] = options | {"out_dtype": rows.dtype, "alpha": scale}
         shrunk = grouped_mm(rows, a.to(rows.dtype), offs, **of_shrink)
         return result + grouped_mm(shrunk, b.to(rows.dtype), offs, **options)
 

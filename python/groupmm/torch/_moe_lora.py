@@ -7,9 +7,9 @@ from torch import Tensor
 from .._errors import ArgumentTypeError, ArgumentValueError, NotDifferentiableError
 from ._call import SEQUENCES
 
-FACTORS = "lora_in_a", "lora_in_b", "lora_out_a", "lora_out_b"
+FACTORS: tuple[str, ...] = "lora_in_a", "lora_in_b", "lora_out_a", "lora_out_b"
 FIELDS = *FACTORS, "lora_ids", "lora_in_scale", "lora_out_scale"
-SCHEMA = (
+SCHEMA: str = (
     ", ".join(f"Tensor? {name}=None" for name in (*FACTORS, "lora_ids"))
     + ", float lora_in_scale=1.0, float lora_out_scale=1.0"
 )
@@ -28,7 +28,9 @@ def _factors(name: str, given: Any) -> tuple[Any, Any]:
     return given[0], given[1]
 
 
-def fields(lora_in: Any, lora_out: Any, lora_ids: Any, lora_scale: Any) -> tuple[Any, ...]:
+def fields(
+    lora_in: Any, lora_out: Any, lora_ids: Any, lora_scale: Any
+) -> tuple[Any, Any, Any, Any, Any, Any, Any]:
     """The values of `FIELDS`."""
     if lora_in is None and lora_out is None and lora_ids is None and lora_scale is None:
         return _NONE
