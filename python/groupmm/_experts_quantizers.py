@@ -87,7 +87,8 @@ class _Packing(HfQuantizer):
         for path, (module, wanted) in experts.items():
             if tensors := checkpoints.quantized_tensors(stored, path, module, is_apart):
                 if wanted != NAME:
-                    raise UnsupportedOptionError("{} is given to another implementation", path)
+                    rule = 'the packed experts {} have the implementation "{}", and not "{}"'
+                    raise UnsupportedOptionError(rule, path, wanted, NAME)
                 layers[path] = tensors
         return layers
 
