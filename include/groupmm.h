@@ -54,7 +54,8 @@ typedef enum groupmm_dtype {
   GROUPMM_I64 = 5,
   GROUPMM_E4M3 = 6,      /* OCP's FP8, up to 448 */
   GROUPMM_E4M3_FNUZ = 7, /* that of AMD's gfx942, up to 240 */
-  GROUPMM_E8M0 = 8       /* a power of two, for a layer's scales */
+  GROUPMM_E8M0 = 8,      /* a power of two, for scales */
+  GROUPMM_U8 = 9         /* the bytes of quantised weights */
 } groupmm_dtype;
 
 #define GROUPMM_MAX_RANK 4
@@ -95,6 +96,39 @@ typedef enum groupmm_scaling {
   GROUPMM_BLOCK_SCALES = 3   /* [T, K / 128] and [G, K / 128, N / 128] */
 } groupmm_scaling;
 
+/* The tensors of each format, as checkpoints store them. 4-bit codes are contiguous along K, and a
+ * byte has the even K in its low nibble. Scales in E8M0, and those of NVFP4, may be given as U8. */
+typedef enum groupmm_weight_format {
+  GROUPMM_MXFP4 = 1, /* U8 [E, N, K / 2], and E8M0 scales [E, N, K / 32] */
+  /* U8 [E, N, K / 2], E4M3 scales [E, N, K / 16], and F32 `global_scales` [E] or [E, N]. */
+  GROUPMM_NVFP4 = 2,
+  /* Unsigned codes in I32 [E, N, K / 8], and BF16, F16 or F32 scales [E, N, K / g], where g is K or
+   * a multiple of 32. Any `zero_points` are I32 [E, N / 8, K / g], rounded up and packed along N.
+   * Without them, each is 8. */
+  GROUPMM_INT4 = 3,
+  /* Either E4M3, [E, N, K]. The scales are as a layer's `scale_in`, with K last, or [E, N, K / g].
+   */
+  GROUPMM_FP8 = 4
+} groupmm_weight_format;
+
+/* Stands for a stack [E, K, N], beside rows of BF16, F16 or F32. A weight is (code - zero point) *
+ * (scale * global scale) in F32, rounded to the rows' type. */
+typedef struct groupmm_quantized {
+  size_t struct_size;
+  groupmm_weight_format format;
+  int32_t is_transposed; /* whether it stands for [E, N, K], as the gradient of the rows needs */
+  groupmm_tensor packed, scales;
+  groupmm_tensor global_scales, zero_points; /* left as zeros unless the format has them */
+} groupmm_quantized;
+
+/* How other libraries store int4 weights. All have `scales` [E, K / g, N], and I32 `qzeros`
+ * [E, K / g, N / 8]. */
+typedef enum groupmm_int4_layout {
+  GROUPMM_GPTQ = 1,    /* `qweight` is I32 [E, K / 8, N], and each zero point is stored less one */
+  GROUPMM_GPTQ_V2 = 2, /* the same, with the zero points as they are */
+  GROUPMM_AWQ = 3      /* `qweight` is I32 [E, K, N / 8], with a word's even columns first */
+} groupmm_int4_layout;
+
 typedef struct groupmm_problem {
   size_t struct_size;
   groupmm_form form;
@@ -111,6 +145,9 @@ typedef struct groupmm_problem {
   groupmm_tensor scale_a, scale_b;
   groupmm_scaling scaling;
   int32_t reserved;
+  /* If set, these take the place of `b` in ragged rows or a batch, or of `a` in ragged columns.
+   * That operand is left as zeros. */
+  const groupmm_quantized* quantized;
 } groupmm_problem;
 
 typedef struct groupmm_options {
@@ -209,8 +246,9 @@ typedef enum groupmm_pass { GROUPMM_FORWARD = 1, GROUPMM_BACKWARD = 2 } groupmm_
 typedef struct groupmm_lora {
   /* [E, K, r] and [E, r, N], in the type of `x` or F32. With 1 for E, all experts share one. */
   groupmm_tensor a, b;
-  groupmm_tensor da, db; /* the backward pass writes those that are set, or with `accumulate` adds */
-  float scale;           /* not 0 */
+  groupmm_tensor da,
+      db;      /* the backward pass writes those that are set, or with `accumulate` adds */
+  float scale; /* not 0 */
   int32_t reserved;
 } groupmm_lora;
 
@@ -238,7 +276,7 @@ typedef struct groupmm_moe {
   groupmm_tensor expert_ids, expert_weights;
   groupmm_operand w_in, w_out;      /* [E, H, W] and [E, I, H] */
   groupmm_tensor bias_in, bias_out; /* [E, W] and [E, H]; each may be left as zeros */
-  /* The scales of FP8 weights of [E, K, N], or left as zeros. Those are for inference only. They
+  /* The scales of FP8 weights of [E, K, N], or left as zeros. Those get no gradients. They
    * are F32, BF16, F16 or E8M0, and their shape says what one covers, with quotients rounded up:
    * [E, K / b, N / b] for blocks of 128, 64 or 32; [E, K / b, 2, I / b] where gates and ups have
    * blocks apart; [E, K / 32, N]; [E, N] for each channel; [E, 2] for gates and ups; or [E]. */
@@ -271,9 +309,12 @@ typedef struct groupmm_moe {
   groupmm_tensor x_scale;
   /* With `lora_in`, each row of `saved` has r more columns, rounded up to a multiple of 64. */
   groupmm_lora lora_in, lora_out;
-  /* For inference, or left as zeros: each token's adapter, as I32 or I64 in the shape of `x` less H.
-   * Factors are then [S, E, K, r] and [S, E, r, N]. An id that is negative, or S or more, is none. */
+  /* For inference, or left as zeros: each token's adapter, as I32 or I64 in the shape of `x` less
+   * H. Factors are then [S, E, K, r] and [S, E, r, N]. An id that is negative, or S or more, is
+   * none. */
   groupmm_tensor lora_ids;
+  /* If set, these take the place of `w_in` and `w_out`, which are left as zeros. */
+  const groupmm_quantized *quantized_in, *quantized_out;
 } groupmm_moe;
 
 typedef enum groupmm_routing_step {
@@ -347,8 +388,14 @@ typedef struct groupmm_sparse {
 
 /* Each sets the size, and the defaults. */
 #ifdef __cplusplus
-#define GROUPMM_PROBLEM_INIT \
-  {sizeof(groupmm_problem), {}, {}, {}, {}, {}, {}, {}, {}, 0, {}, {}, {}, 0}
+#define GROUPMM_PROBLEM_INIT                                                      \
+  {                                                                               \
+    sizeof(groupmm_problem), {}, {}, {}, {}, {}, {}, {}, {}, 0, {}, {}, {}, 0, {} \
+  }
+#define GROUPMM_QUANTIZED_INIT                       \
+  {                                                  \
+    sizeof(groupmm_quantized), {}, 0, {}, {}, {}, {} \
+  }
 #define GROUPMM_SEGMENTS_INIT {sizeof(groupmm_segments), {}, {}, {}, {}, 0, {}, {}, {}, {}, 0, 0}
 #define GROUPMM_QUANTIZATION_INIT                    \
   {                                                  \
@@ -357,13 +404,14 @@ typedef struct groupmm_sparse {
 /* clang-format off */
 #define GROUPMM_MOE_INIT \
   {sizeof(groupmm_moe), {}, {}, {}, 0, 0, {}, {}, {}, {}, {}, {}, {}, {}, {}, \
-   {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, 0, 0, 0, 0, 0, {}, {}, {}, {}}
+   {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, {}, 0, 0, 0, 0, 0, {}, {}, {}, {}, {}, {}}
 #define GROUPMM_ROUTING_INIT {sizeof(groupmm_routing), {}, {}, 0, {}, {}, {}, {}, {}, {}, {}, {}, {}}
 #define GROUPMM_INDEXING_INIT {sizeof(groupmm_indexing), {}, {}, {}, {}}
 #define GROUPMM_SPARSE_INIT {sizeof(groupmm_sparse), {}, {}, {}, {}, {}, {}, 0, 0}
 /* clang-format on */
 #else
 #define GROUPMM_PROBLEM_INIT {.struct_size = sizeof(groupmm_problem)}
+#define GROUPMM_QUANTIZED_INIT {.struct_size = sizeof(groupmm_quantized)}
 #define GROUPMM_SEGMENTS_INIT {.struct_size = sizeof(groupmm_segments)}
 #define GROUPMM_QUANTIZATION_INIT {.struct_size = sizeof(groupmm_quantization)}
 #define GROUPMM_MOE_INIT {.struct_size = sizeof(groupmm_moe)}
@@ -417,6 +465,21 @@ groupmm_status groupmm_quantization_workspace_bytes(const groupmm_quantization* 
 groupmm_status groupmm_quantization_run(const groupmm_quantization* quantization,
                                         const groupmm_options* options, void* workspace,
                                         size_t workspace_bytes, void* stream);
+
+/* Queues the writing of what `weights` stand for to `out`, which has that shape and is BF16, F16 or
+ * F32. It is as groupmm_run, but needs no workspace. */
+groupmm_status groupmm_dequantize(const groupmm_quantized* weights, const groupmm_tensor* out,
+                                  groupmm_device device, void* stream);
+
+/* Fills the tensors of `to` with the nearest values to finite `weights` of [E, K, N]. The shape of
+ * its scales decides the size of a block, and it has no zero points. All are in host memory. */
+groupmm_status groupmm_quantize_weights(const groupmm_tensor* weights, const groupmm_quantized* to);
+
+/* Fills the tensors of `to`, which is GROUPMM_INT4 with zero points, from those of another layout.
+ * All are in host memory. `g_idx` is [E, K] or NULL, and is refused if it has act-order. */
+groupmm_status groupmm_repack_int4(groupmm_int4_layout layout, const groupmm_tensor* qweight,
+                                   const groupmm_tensor* scales, const groupmm_tensor* qzeros,
+                                   const groupmm_tensor* g_idx, const groupmm_quantized* to);
 
 /* For either pass of a layer. `alpha` must be 1, and only the backward pass takes `accumulate`. The
  * workspace does not depend on the ids' values, and carries nothing from one pass to the other. */

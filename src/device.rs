@@ -193,9 +193,10 @@ impl Device {
         for (index, kernel) in self.fitting_kernels() {
             if self.may_use(index)? { &mut passed } else { &mut failed }.push(kernel);
         }
-        // A layer does without a fused activation, and without a slot GEMM.
+        // A layer does without a fused activation, and without a slot GEMM. Weights can be widened.
         failed.retain(|kernel| {
             !matches!(kernel.operation, Operation::ActivatedGemm | Operation::SlotGemm)
+                && !kernel.has_quantized_weights()
                 && !passed.iter().any(|other| other.stands_in_for(kernel))
         });
         if failed.is_empty() {

@@ -7,9 +7,9 @@ use groupmm::{
     Tensor, raw,
 };
 
-use crate::fp8;
 use crate::sizes::sized;
 use crate::types::*;
+use crate::{fp8, quantized};
 
 const RUNTIMES: [(groupmm_runtime, BackendKind); 3] = [
     (GROUPMM_CPU, BackendKind::Cpu),
@@ -18,7 +18,7 @@ const RUNTIMES: [(groupmm_runtime, BackendKind); 3] = [
 ];
 
 /// `raw::tensor` or `raw::tensor_mut`.
-type Maker<T> = unsafe fn(Device, usize, DType, &[usize], &[usize]) -> Result<T>;
+pub type Maker<T> = unsafe fn(Device, usize, DType, &[usize], &[usize]) -> Result<T>;
 
 pub fn invalid<T>(message: impl Into<String>) -> Result<T> {
     Err(Error::InvalidArgument(message.into()))
@@ -75,6 +75,7 @@ pub unsafe fn tensor<T>(
         GROUPMM_E4M3 => DType::E4m3,
         GROUPMM_E4M3_FNUZ => DType::E4m3Fnuz,
         GROUPMM_E8M0 => DType::E8m0,
+        GROUPMM_U8 => DType::U8,
         other => {
             let message = format!("`{name}.dtype` is {other}, which is no groupmm_dtype");
             return Err(Error::InvalidType(message));
@@ -158,15 +159,18 @@ pub fn is_absent<T>(operand: &Operand<T>) -> bool {
     operand.as_slice().is_empty()
 }
 
+fn one<'a>(name: &str, operand: Operand<Tensor<'a>>) -> Result<Tensor<'a>> {
+    match operand {
+        Operand::One(tensor) => Ok(tensor),
+        Operand::List(_) => invalid(format!("this form needs a tensor in `{name}.tensor`")),
+    }
+}
+
 fn product<'a>(
     form: groupmm_form,
     [a, b]: [Operand<Tensor<'a>>; 2],
     groups: Option<Groups<'a>>,
 ) -> Result<Product<'a>> {
-    let one = |name, operand| match operand {
-        Operand::One(tensor) => Ok(tensor),
-        Operand::List(_) => invalid(format!("this form needs a tensor in `{name}.tensor`")),
-    };
     match (form, groups) {
         (GROUPMM_RAGGED_ROWS, Some(groups)) => Product::ragged_rows(one("a", a)?, b, groups),
         (GROUPMM_RAGGED_DEPTH, Some(groups)) => {
@@ -187,6 +191,29 @@ fn product<'a>(
         (GROUPMM_COLUMN_SUMS, groups) if is_absent(&b) => Product::column_sums(a, groups),
         (GROUPMM_COLUMN_SUMS, _) => invalid("GROUPMM_COLUMN_SUMS takes no `b`"),
         _ => invalid(format!("`form` is {form}, which is no groupmm_form")),
+    }
+}
+
+/// # Safety
+/// As for [`plan`].
+unsafe fn quantized_product<'a>(problem: &groupmm_problem, device: Device) -> Result<Product<'a>> {
+    let (a, b) = (("a", &problem.a), ("b", &problem.b));
+    // SAFETY: the caller's promise covers each call.
+    unsafe {
+        let weights = |named| quantized::weights(named, problem.quantized, device);
+        let rows = |(name, given)| operand(name, given, device, raw::tensor);
+        match (problem.form, groups(problem, device)?) {
+            (GROUPMM_RAGGED_ROWS, Some(groups)) => {
+                Product::ragged_rows(one("a", rows(a)?)?, weights(b)?, groups)
+            }
+            (GROUPMM_RAGGED_COLUMNS, Some(groups)) => {
+                Product::ragged_columns(weights(a)?, one("b", rows(b)?)?, groups)
+            }
+            (GROUPMM_BATCHED, None) => Product::batched(rows(a)?, weights(b)?),
+            _ => invalid(
+                "`quantized` needs ragged rows or ragged columns with `offs` or `sizes`, or a batch without",
+            ),
+        }
     }
 }
 
@@ -222,12 +249,15 @@ pub unsafe fn plan<'a>(
         let (problem, options) = (sized("problem", problem)?, options(settings)?);
         let device = device_from(problem.device)?;
         let input = |name, given| operand(name, given, device, raw::tensor);
-        let operands = [input("a", &problem.a)?, input("b", &problem.b)?];
-        let groups = groups(&problem, device)?;
-        let mut product = match problem.is_scaled() {
-            true => fp8::product(&problem, device, operands, groups)?,
-            false => product(problem.form, operands, groups)?,
-        };
+        let operands = || Ok::<_, Error>([input("a", &problem.a)?, input("b", &problem.b)?]);
+        let mut product = match (problem.is_scaled(), problem.quantized.is_null()) {
+            (true, true) => fp8::product(&problem, device, operands()?, groups(&problem, device)?),
+            (false, true) => product(problem.form, operands()?, groups(&problem, device)?),
+            (false, false) => quantized_product(&problem, device),
+            (true, false) => invalid(
+                "`quantized` has its own scales, so set no `scaling`, `scale_a` or `scale_b`",
+            ),
+        }?;
         let bias = input("bias", &problem.bias)?;
         if !is_absent(&bias) {
             product = product.with_bias(bias)?;

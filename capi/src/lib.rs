@@ -4,6 +4,7 @@
 mod arguments;
 mod fp8;
 mod moe;
+mod quantized;
 mod routing;
 mod segments;
 mod sizes;
@@ -132,6 +133,39 @@ pub unsafe extern "C" fn groupmm_moe_explain(
             Ok(text.len() + 1)
         })
     })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn groupmm_dequantize(
+    weights: *const groupmm_quantized,
+    out: *const groupmm_tensor,
+    device: groupmm_device,
+    stream: *mut c_void,
+) -> groupmm_status {
+    // SAFETY: the header asks of the tensors and the stream what `raw` does.
+    guard(|| unsafe { raw::run(&mut quantized::dequantize(weights, out, device)?, stream, 0, 0) })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn groupmm_quantize_weights(
+    weights: *const groupmm_tensor,
+    to: *const groupmm_quantized,
+) -> groupmm_status {
+    // SAFETY: the header asks for structs that describe live host memory.
+    guard(|| unsafe { quantized::quantize(weights, to) })
+}
+
+#[unsafe(no_mangle)]
+pub unsafe extern "C" fn groupmm_repack_int4(
+    layout: groupmm_int4_layout,
+    qweight: *const groupmm_tensor,
+    scales: *const groupmm_tensor,
+    qzeros: *const groupmm_tensor,
+    g_idx: *const groupmm_tensor,
+    to: *const groupmm_quantized,
+) -> groupmm_status {
+    // SAFETY: the header asks for structs that describe live host memory.
+    guard(|| unsafe { quantized::repack(layout, [qweight, scales, qzeros, g_idx], to) })
 }
 
 #[unsafe(no_mangle)]

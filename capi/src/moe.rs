@@ -5,6 +5,7 @@ use groupmm::{Activation, Device, Experts, Groups, Lora, Moe, MoeGradients, Plan
 use crate::arguments::{
     device_from, invalid, is_absent, is_set, operand, optional, options, tensor,
 };
+use crate::quantized;
 use crate::sizes::sized;
 use crate::types::*;
 
@@ -35,10 +36,11 @@ fn activation(given: &groupmm_moe) -> Result<Activation> {
 /// As for [`raw::tensor`], of the weights, the biases and the scales.
 unsafe fn experts<'a>(given: &groupmm_moe, device: Device) -> Result<Experts<'a>> {
     // SAFETY: the caller's promise.
-    let weights = |name, given| unsafe { operand(name, given, device, raw::tensor) };
+    let weights = |plain, quantized| unsafe { quantized::weights(plain, quantized, device) };
     // SAFETY: the caller's promise.
     let table = |name, given| unsafe { optional(name, given, device, raw::tensor) };
-    let (w_in, w_out) = (weights("w_in", &given.w_in)?, weights("w_out", &given.w_out)?);
+    let w_in = weights(("w_in", &given.w_in), given.quantized_in)?;
+    let w_out = weights(("w_out", &given.w_out), given.quantized_out)?;
     let mut experts = Experts::new(w_in, w_out, activation(given)?);
     if let Some(bias) = table("bias_in", &given.bias_in)? {
         experts = experts.bias_in(bias);

@@ -37,11 +37,13 @@ macro_rules! growing {
 
 growing! {
     groupmm_options { accumulate, keep_tail, batch_invariant, allow_tf32, max_sms, rows_hint; rows_hint }
-    groupmm_problem { bias, sizes, offs, groups_on_host, scale_a, scale_b, scaling; reserved }
+    groupmm_problem { bias, sizes, offs, groups_on_host, scale_a, scale_b, scaling, quantized; quantized }
+    groupmm_quantized { ; zero_points }
     groupmm_segments { ids, ranks, scales, tables_on_host; reserved }
     groupmm_quantization { ; scales }
     groupmm_moe {
-        dy, dx, d_expert_weights, dw_in, dw_out, d_bias_in, d_bias_out, expert_map; lora_ids
+        dy, dx, d_expert_weights, dw_in, dw_out, d_bias_in, d_bias_out, expert_map, quantized_in;
+        quantized_out
     }
     groupmm_routing { ; d_expert_weights }
     groupmm_indexing { ; columns }

@@ -40,6 +40,7 @@ pub const GROUPMM_I64: groupmm_dtype = 5;
 pub const GROUPMM_E4M3: groupmm_dtype = 6;
 pub const GROUPMM_E4M3_FNUZ: groupmm_dtype = 7;
 pub const GROUPMM_E8M0: groupmm_dtype = 8;
+pub const GROUPMM_U8: groupmm_dtype = 9;
 pub type groupmm_dtype = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
@@ -86,6 +87,35 @@ pub const GROUPMM_TENSOR_SCALES: groupmm_scaling = 1;
 pub const GROUPMM_ROW_SCALES: groupmm_scaling = 2;
 pub const GROUPMM_BLOCK_SCALES: groupmm_scaling = 3;
 pub type groupmm_scaling = ::std::os::raw::c_uint;
+pub const GROUPMM_MXFP4: groupmm_weight_format = 1;
+pub const GROUPMM_NVFP4: groupmm_weight_format = 2;
+pub const GROUPMM_INT4: groupmm_weight_format = 3;
+pub const GROUPMM_FP8: groupmm_weight_format = 4;
+pub type groupmm_weight_format = ::std::os::raw::c_uint;
+#[repr(C)]
+#[derive(Debug, Copy, Clone)]
+pub struct groupmm_quantized {
+    pub struct_size: usize,
+    pub format: groupmm_weight_format,
+    pub is_transposed: i32,
+    pub packed: groupmm_tensor,
+    pub scales: groupmm_tensor,
+    pub global_scales: groupmm_tensor,
+    pub zero_points: groupmm_tensor,
+}
+impl Default for groupmm_quantized {
+    fn default() -> Self {
+        let mut s = ::std::mem::MaybeUninit::<Self>::uninit();
+        unsafe {
+            ::std::ptr::write_bytes(s.as_mut_ptr(), 0, 1);
+            s.assume_init()
+        }
+    }
+}
+pub const GROUPMM_GPTQ: groupmm_int4_layout = 1;
+pub const GROUPMM_GPTQ_V2: groupmm_int4_layout = 2;
+pub const GROUPMM_AWQ: groupmm_int4_layout = 3;
+pub type groupmm_int4_layout = ::std::os::raw::c_uint;
 #[repr(C)]
 #[derive(Debug, Copy, Clone)]
 pub struct groupmm_problem {
@@ -103,6 +133,7 @@ pub struct groupmm_problem {
     pub scale_b: groupmm_tensor,
     pub scaling: groupmm_scaling,
     pub reserved: i32,
+    pub quantized: *const groupmm_quantized,
 }
 impl Default for groupmm_problem {
     fn default() -> Self {
@@ -284,6 +315,8 @@ pub struct groupmm_moe {
     pub lora_in: groupmm_lora,
     pub lora_out: groupmm_lora,
     pub lora_ids: groupmm_tensor,
+    pub quantized_in: *const groupmm_quantized,
+    pub quantized_out: *const groupmm_quantized,
 }
 impl Default for groupmm_moe {
     fn default() -> Self {

@@ -144,7 +144,7 @@ static void test_earlier_sizes(void) {
 
   REFUSED(p.struct_size += 8, INVALID_ARGUMENT, "at least as new as the header");
   REFUSED(p.struct_size -= 4, INVALID_ARGUMENT, "no earlier header");
-  REFUSED(p.struct_size -= 16, INVALID_ARGUMENT, "no earlier header");
+  REFUSED(END_BEFORE(p, scale_b.shape), INVALID_ARGUMENT, "no earlier header");
   REFUSED(END_BEFORE(p, out), INVALID_ARGUMENT, "no earlier header");
   REFUSED(END_BEFORE(o, alpha), INVALID_ARGUMENT, "no earlier header");
   REFUSED(END_BEFORE(o, max_sms), INVALID_ARGUMENT, "no earlier header");

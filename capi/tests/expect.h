@@ -16,6 +16,13 @@ static int failures;
 #define FAILS(call, status, words) \
   EXPECT((call) == GROUPMM_##status && strstr(groupmm_last_error(), words))
 
+#define HOLDS(array, ...)                                           \
+  do {                                                              \
+    const float expected[] = {__VA_ARGS__};                         \
+    for (size_t i = 0; i < sizeof expected / sizeof *expected; ++i) \
+      EXPECT((array)[i] == expected[i]);                            \
+  } while (0)
+
 /* Makes a struct that of an earlier header, which garbage follows. */
 #define END_BEFORE(given, field)                                            \
   ((given).struct_size = (size_t)((char*)&(given).field - (char*)&(given)), \
@@ -23,6 +30,11 @@ static int failures;
 
 static groupmm_tensor dense(void* data, int32_t rank, int64_t i, int64_t j, int64_t k) {
   groupmm_tensor tensor = {data, GROUPMM_F32, rank, {i, j, k}, {j * k, k, 1}};
+  return tensor;
+}
+
+static inline groupmm_tensor typed(groupmm_dtype dtype, groupmm_tensor tensor) {
+  tensor.dtype = dtype;
   return tensor;
 }
 

@@ -23,18 +23,6 @@ static groupmm_status multiply(const groupmm_problem* problem) {
   return groupmm_run(problem, NULL, workspace, sizeof workspace, NULL);
 }
 
-#define HOLDS(array, ...)                                           \
-  do {                                                              \
-    const float expected[] = {__VA_ARGS__};                         \
-    for (size_t i = 0; i < sizeof expected / sizeof *expected; ++i) \
-      EXPECT((array)[i] == expected[i]);                            \
-  } while (0)
-
-static groupmm_tensor typed(groupmm_dtype dtype, groupmm_tensor tensor) {
-  tensor.dtype = dtype;
-  return tensor;
-}
-
 /* Two tokens of width 1 with two slots each, and two experts. The last slot's is elsewhere. */
 static float x[] = {1, 2}, w_in[] = {3, 1}, w_out[] = {10, 4}, weights[] = {0.5, 2, 1, 9}, y[2];
 static int32_t ids[] = {0, 1, 0, 7};

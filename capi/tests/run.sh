@@ -16,7 +16,7 @@ export LD_LIBRARY_PATH=$work/prefix/lib${LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}
 export CXXFLAGS='-Wall -Wextra -Wpedantic -Werror'
 read -ra groupmm <<< "$(PKG_CONFIG_PATH=prefix/lib/pkgconfig pkg-config --cflags --libs groupmm)"
 
-for test in api experts sparse; do
+for test in api experts quantized sparse; do
   cc -std=c99 -Wall -Wextra -Wpedantic -Werror $test.c "${groupmm[@]}" -lm -o $test
   ./$test
 done

@@ -1,70 +1,52 @@
 //! Weights that may be quantised. Those come as an object that has a checkpoint's tensors.
 
-use groupmm::{GroupWeights, Operand, Options, QuantizedWeights, Tensor};
+use groupmm::{GroupWeights, Operand, Options, QuantizedWeights, Tensor, WeightFormat};
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::types::PyList;
 
 use crate::call::launch;
-use crate::errors::{bad_type, bad_value, raise};
+use crate::errors::{bad_type, raise};
 use crate::field::{Field, field};
 use crate::tensors::{Held, Name, Object, Torch, map_each};
 
-#[derive(Clone, Copy)]
-enum Format {
-    Mxfp4,
-    Nvfp4,
-    Int4,
-    Fp8,
-}
-
-const FORMATS: &[(&str, Format)] = &[
-    ("mxfp4", Format::Mxfp4),
-    ("nvfp4", Format::Nvfp4),
-    ("int4", Format::Int4),
-    ("fp8", Format::Fp8),
+const FORMATS: &[(&str, WeightFormat)] = &[
+    ("mxfp4", WeightFormat::Mxfp4),
+    ("nvfp4", WeightFormat::Nvfp4),
+    ("int4", WeightFormat::Int4),
+    ("fp8", WeightFormat::Fp8),
 ];
 
 pub struct Quantized<'py> {
-    format: Format,
-    /// The codes, the scales, and any global scales or zero points.
+    format: WeightFormat,
+    /// The codes, the scales, and then any global scales and any zero points.
     tensors: Vec<Held<'py>>,
+    has_global_scales: bool,
     is_transposed: bool,
 }
 
 impl<'py> Quantized<'py> {
     fn read(given: &Object<'py>) -> PyResult<Self> {
         let (torch, format) = (Torch::get(given.py())?, field!(given, "format").pick(FORMATS)?);
-        let (global, zeros) = (field!(given, "global_scales"), field!(given, "zero_points"));
-        let (packed, scales) = (field!(given, "packed"), field!(given, "scales"));
-        let (packed, last, unused) = match format {
-            Format::Mxfp4 => (packed, None, global.given().or(zeros.given())),
-            Format::Nvfp4 => (packed, Some(&global), zeros.given()),
-            Format::Int4 => (packed, zeros.given(), global.given()),
-            Format::Fp8 => {
-                (Field { name: "weights", ..packed }, None, global.given().or(zeros.given()))
-            }
-        };
-        if let Some(Field { name, .. }) = unused {
-            return Err(bad_value(format!("`{name}` is given, but this format has none")));
-        }
-        let fields = [&packed, &scales].into_iter().chain(last);
+        let name = if format == WeightFormat::Fp8 { "weights" } else { "packed" };
+        let required = [Field { name, ..field!(given, "packed") }, field!(given, "scales")];
+        let optional = [field!(given, "global_scales"), field!(given, "zero_points")];
+        let fields = required.iter().chain(optional.iter().filter_map(Field::given));
         let tensors = fields.map(|field| torch.stored(Name(field.name, None), &field.value));
-        let is_transposed = field!(given, "is_transposed").value.is_truthy()?;
-        Ok(Self { format, tensors: tensors.collect::<PyResult<_>>()?, is_transposed })
+        Ok(Self {
+            format,
+            tensors: tensors.collect::<PyResult<_>>()?,
+            has_global_scales: optional[0].given().is_some(),
+            is_transposed: field!(given, "is_transposed").value.is_truthy()?,
+        })
     }
 
     fn checked(&self) -> PyResult<QuantizedWeights<'_>> {
-        let (packed, scales) = (self.tensors[0].input()?, self.tensors[1].input()?);
-        let last = self.tensors.get(2).map(Held::input).transpose()?;
-        let weights = match self.format {
-            Format::Mxfp4 => QuantizedWeights::mxfp4(packed, scales),
-            Format::Nvfp4 => {
-                QuantizedWeights::nvfp4(packed, scales, last.expect("it has been read"))
-            }
-            Format::Int4 => QuantizedWeights::int4(packed, scales, last),
-            Format::Fp8 => QuantizedWeights::fp8(packed, scales),
-        };
+        let required = (self.tensors[0].input()?, self.tensors[1].input()?);
+        let mut rest = self.tensors[2..].iter().map(Held::input);
+        let global_scales = self.has_global_scales.then(|| rest.next()).flatten().transpose()?;
+        let weights =
+            QuantizedWeights::new(self.format, required, global_scales, rest.next().transpose()?);
         weights.map(|it| if self.is_transposed { it.transposed() } else { it }).map_err(raise)
     }
 }

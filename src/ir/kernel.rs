@@ -218,13 +218,11 @@ impl Kernel {
     }
 
     /// Whether both of its operands have scales.
-    #[cfg(feature = "cli")]
     pub(crate) fn is_quantized(&self) -> bool {
         self.formats[0][0].scales.is_some()
     }
 
     /// Whether only its weights have.
-    #[cfg(feature = "cli")]
     pub(crate) fn has_quantized_weights(&self) -> bool {
         !self.is_quantized() && self.formats[0][1].scales.is_some()
     }

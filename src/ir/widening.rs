@@ -103,26 +103,32 @@ impl Gemm {
         part
     }
 
-    /// The steps that widen its weights and multiply by them, for so many groups at a time.
-    pub fn with_widening(&self, scratch: &mut Scratch, groups_at_once: usize) -> Vec<Work> {
+    /// Gives `take` the steps that widen its weights and multiply by them, for so many groups at a time.
+    pub fn with_widening<E>(
+        &self,
+        scratch: &mut Scratch,
+        groups_at_once: usize,
+        mut take: impl FnMut(Work) -> Result<(), E>,
+    ) -> Result<(), E> {
         if self.reads_no_weights() {
-            return vec![Work::Gemm(self.widened(0))];
+            return take(Work::Gemm(self.widened(0)));
         }
         let (Shape { m, n, k }, groups) = (self.geometry.shape, self.geometry.groups);
         let (dtype, max_sms) = (self.a.dtype(), self.hints.max_sms);
-        let (aux, mut works) = (|kind| Work::Aux(Aux { dtype, kind, max_sms }), Vec::new());
-        let (mut whole, is_ragged) = (self.clone(), self.geometry.form == Form::RaggedRows);
-        let bounds = is_ragged.then(|| match self.geometry.offsets.clone() {
-            Offsets::Scratch(ends) => ends - size_of::<i32>(),
+        let aux = |kind| Work::Aux(Aux { dtype, kind, max_sms });
+        let mut whole = self.clone();
+        let bounds = match self.geometry.offsets.clone() {
+            _ if self.geometry.form != Form::RaggedRows => None,
+            Offsets::Scratch(ends) => Some(ends - size_of::<i32>()),
             // The caller's are read once, so that all steps agree on which groups have rows.
             offsets => {
                 let routing = Routing::new(scratch, [m, 0, groups]);
                 let sorted = RouteSorted { routing, offsets, capacity: 0, weights: None };
-                works.push(aux(AuxKind::RouteSorted(sorted)));
+                take(aux(AuxKind::RouteSorted(sorted)))?;
                 whole.geometry.offsets = Offsets::Scratch(routing.ends());
-                routing.bounds
+                Some(routing.bounds)
             }
-        });
+        };
         let offset = scratch.reserve(groups_at_once * self.widened_bytes());
         for first in (0..groups).step_by(groups_at_once) {
             let part = whole.of_groups(first..groups.min(first + groups_at_once), bounds);
@@ -136,10 +142,10 @@ impl Gemm {
                 }
                 let bounds = bounds.map(|bounds| bounds + (first + group) * size_of::<i32>());
                 let widen = Widen::new(step, (k, n), from, to.skip(group, dtype));
-                works.push(aux(AuxKind::Widen(Widen { bounds, ..widen })));
+                take(aux(AuxKind::Widen(Widen { bounds, ..widen })))?;
             }
-            works.push(Work::Gemm(part.widened(offset)));
+            take(Work::Gemm(part.widened(offset)))?;
         }
-        works
+        Ok(())
     }
 }

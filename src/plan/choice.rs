@@ -6,6 +6,7 @@ use super::{Step, Steps};
 use crate::backend::Queue;
 use crate::device::Device;
 use crate::error::{Error, Result, refuse};
+use crate::host::TryGrow;
 use crate::ir::{Aux, Gemm, Kernel, Operation, Scratch, Work};
 use crate::options::Options;
 use crate::select::{self, Refusal};
@@ -185,18 +186,18 @@ impl Chooser {
         let (start, mut end, mut all) = (scratch.bytes, scratch.bytes, Steps::new());
         for step in steps {
             let Some(gemm) = &step.quantized else {
-                all.push(step);
+                all.try_push(step)?;
                 continue;
             };
             scratch.bytes = start;
             let at_once = select::groups_to_widen(gemm, self.device.info(), room);
-            for work in gemm.with_widening(scratch, at_once) {
+            gemm.with_widening(scratch, at_once, |work| {
                 // One kernel serves all ranges, so that their length changes no bit.
-                all.push(match work {
+                all.try_push(match work {
                     Work::Gemm(_) => Step { work, quantized: step.quantized.clone(), ..step },
                     Work::Aux(_) => self.step(work)?,
-                });
-            }
+                })
+            })?;
             end = end.max(scratch.bytes);
         }
         scratch.bytes = end;

@@ -68,8 +68,10 @@ impl Plan<'_> {
         }
         if plan.steps.iter().any(|step| step.quantized.is_some()) {
             let Self { steps, scratch, widening_bytes, .. } = &mut plan;
-            let (bytes, rest) = (scratch.bytes, scratch.bytes + own + 2 * WORKSPACE_ALIGNMENT);
-            let room = scratch.limit.map(|limit| limit.saturating_sub(rest));
+            let (bytes, rest) = (scratch.bytes, scratch.bytes + own + WORKSPACE_ALIGNMENT - 1);
+            let room = scratch.limit.map(|limit| {
+                limit.saturating_sub(rest) / WORKSPACE_ALIGNMENT * WORKSPACE_ALIGNMENT
+            });
             *steps = chooser.add_widening(std::mem::take(steps), scratch, room)?;
             *widening_bytes = scratch.bytes - bytes;
         }

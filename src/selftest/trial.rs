@@ -6,6 +6,7 @@ use std::{panic, thread};
 use crate::backend::cpu::CPU;
 use crate::backend::{Launch, Queue};
 use crate::error::{Error, Result};
+use crate::host::TryGrow;
 use crate::ir::{DType, DeviceInfo, Format, Hints, Kernel, Layout, Matrix, Operand, Placement};
 use crate::ir::{ScaleFormat, Scratch, Stack, Typed, U4, WHOLE, Work};
 
@@ -168,17 +169,19 @@ impl Trial {
 
     /// Returns the memory as these steps leave it on the CPU.
     pub fn on_the_cpu(&self, steps: &[Work]) -> Result<Vec<u8>> {
-        let mut scratch = self.scratch.clone();
-        let steps = Vec::from_iter(steps.iter().flat_map(|work| match work.as_gemm() {
-            Some(gemm) if gemm.has_quantized_weights() => gemm.with_widening(&mut scratch, 1),
-            _ => vec![work.clone()],
-        }));
+        let (mut scratch, mut plain) = (self.scratch.clone(), Vec::new());
+        for work in steps {
+            match work.as_gemm().filter(|gemm| gemm.has_quantized_weights()) {
+                Some(gemm) => gemm.with_widening(&mut scratch, 1, |work| plain.try_push(work))?,
+                None => plain.push(work.clone()),
+            }
+        }
         let run = || {
             let (mut words, len) =
                 (vec![0u64; scratch.bytes / size_of::<u64>()], self.memory.len());
             bytemuck::cast_slice_mut(&mut words)[..len].copy_from_slice(&self.memory);
             let (scratch, device) = (words.as_mut_ptr().expose_provenance(), DeviceInfo::default());
-            for work in &steps {
+            for work in &plain {
                 let launch = Launch { scratch, ..Launch::new(work, 0, &device) };
                 // SAFETY: it touches only the trial's memory, and is done when it returns.
                 unsafe { CPU.launch(Queue::default(), launch) }?;

@@ -5,7 +5,7 @@ use std::ptr;
 use crate::ir::{DType, Matrix, Number, Typed, with_element};
 
 #[derive(Clone, Copy)]
-pub(super) struct Elements {
+pub(crate) struct Elements {
     address: usize,
     strides: [usize; 2],
     dtype: DType,

@@ -3,7 +3,8 @@
 mod activation;
 mod auxiliary;
 mod block;
-mod elements;
+pub(crate) mod conversions;
+pub(crate) mod elements;
 mod indexing;
 mod sparse;
 mod tiles;

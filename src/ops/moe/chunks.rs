@@ -44,12 +44,12 @@ impl<'a> Moe<'a> {
                 planner.begin(first..end);
                 plan_chunk(&mut planner)?;
             }
-            let mut bytes = planner.scratch_bytes();
+            let (mut bytes, mut widening) = (planner.scratch_bytes(), 0);
             if bytes <= limit || chunks == most {
                 let plan = planner.finish()?;
                 // Each chunk widens the weights again, so the usual bound leaves those out.
                 let exempt = if self.workspace_limit.is_none() { plan.widening_bytes } else { 0 };
-                bytes = plan.workspace_bytes() - exempt;
+                (bytes, widening) = (plan.workspace_bytes() - exempt, plan.widening_bytes - exempt);
                 if bytes <= limit || (chunks == most && self.workspace_limit.is_none()) {
                     return Ok(plan);
                 }
@@ -58,7 +58,8 @@ impl<'a> Moe<'a> {
                 refuse!("the workspace is limited to {limit} bytes, but the layer needs {bytes}");
             }
             // Part of the workspace does not shrink with the chunks, so this is never too many.
-            chunks = (chunks.saturating_mul(bytes) / limit.max(1)).clamp(chunks + 1, most);
+            let room = limit.saturating_sub(widening).max(1);
+            chunks = (chunks.saturating_mul(bytes - widening) / room).clamp(chunks + 1, most);
         }
     }
 }

@@ -1,6 +1,12 @@
 //! Weights in 4 or 8 bits, as checkpoints store them, for rows that stay in 16 or 32.
 
+mod conversions;
+
 use std::marker::PhantomData;
+
+pub use conversions::Int4Layout;
+
+use smallvec::{SmallVec, smallvec};
 
 use super::output;
 use super::product::views;
@@ -12,7 +18,21 @@ use crate::view::View;
 use crate::{DType, Error, MAX_DIMENSION, Operand, Options, Plan, Result, Tensor, TensorMut};
 
 /// The K of a block of NVFP4.
-pub(super) const NVFP4_DEPTH: usize = 16;
+const NVFP4_DEPTH: usize = 16;
+
+/// A kind of [`QuantizedWeights`]. Each has a constructor of its name, which says what its tensors are.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum WeightFormat {
+    /// FP4, with a power of two for each 32 weights.
+    Mxfp4,
+    /// FP4, with an FP8 scale for each 16 weights, and global scales.
+    Nvfp4,
+    /// Integers of 4 bits, with scales and perhaps zero points.
+    Int4,
+    /// E4M3, with scales.
+    Fp8,
+}
 
 /// Stands for a stack `[E, K, N]`, and borrows a checkpoint's tensors. Those have K as their last
 /// dimension, and a byte of 4-bit codes has the even K in its low nibble.
@@ -40,7 +60,7 @@ pub struct QuantizedWeights<'a> {
     groups: usize,
     extent: Extent,
     /// Every tensor that `operand` reaches.
-    views: Vec<View>,
+    views: SmallVec<[View; 3]>,
     tensors: PhantomData<Tensor<'a>>,
 }
 
@@ -115,7 +135,7 @@ impl<'a> Builder<'a> {
         let group_stride = by_columns(&codes).group_stride * per_code;
         let stack = Stack { first: Matrix::at(codes.address, strides), group_stride };
         let operand = ir::Operand::new(element, Placement::Stack(stack));
-        let (groups, views, tensors) = (groups.len, vec![codes], PhantomData);
+        let (groups, views, tensors) = (groups.len, smallvec![codes], PhantomData);
         Ok(Self {
             weights: QuantizedWeights { operand, groups, extent, views, tensors },
             validator,
@@ -154,6 +174,26 @@ impl<'a> Builder<'a> {
 }
 
 impl<'a> QuantizedWeights<'a> {
+    /// Calls the constructor of `format`, and refuses a tensor that it lacks.
+    pub fn new(
+        format: WeightFormat,
+        (packed, scales): (Tensor<'a>, Tensor<'a>),
+        global_scales: Option<Tensor<'a>>,
+        zero_points: Option<Tensor<'a>>,
+    ) -> Result<Self> {
+        match (format, global_scales, zero_points) {
+            (WeightFormat::Mxfp4, None, None) => Self::mxfp4(packed, scales),
+            (WeightFormat::Nvfp4, Some(global), None) => Self::nvfp4(packed, scales, global),
+            (WeightFormat::Int4, None, zero_points) => Self::int4(packed, scales, zero_points),
+            (WeightFormat::Fp8, None, None) => Self::fp8(packed, scales),
+            (WeightFormat::Nvfp4, None, _) => refuse!("NVFP4 needs `global_scales`"),
+            (WeightFormat::Nvfp4, ..) | (_, None, _) => {
+                refuse!("`zero_points` is given, but only int4 has them")
+            }
+            _ => refuse!("`global_scales` is given, but only NVFP4 has them"),
+        }
+    }
+
     /// E2M1 codes in u8 `[E, N, K / 2]`, and E8M0 `scales` or their bytes, `[E, N, K / 32]`.
     pub fn mxfp4(packed: Tensor<'a>, scales: Tensor<'a>) -> Result<Self> {
         let builder = Builder::new(("packed", packed.0), &[DType::U8], DType::E2m1)?;
