@@ -60,6 +60,8 @@ fn a_wrong_tensor_is_named_with_the_right_one() {
         W::int4(packed(), floats(&[2, 5, 3]), Some(words(&[2, 5, 3]))),
         "must be [2, 1, 3]",
     );
+    let endless = Tensor::strided(&[0f32], 0, &[2, 5, usize::MAX], &[0; 3]).unwrap();
+    assert_refused(W::int4(packed(), endless, None), "must be [2, 5, 96 / g]");
     let fp8 = zeros(&[E4m3(0)], &[2, 301, 200]);
     assert_refused(W::fp8(fp8, floats(&[2, 2, 3])), "needs [2, 3, 2] for blocks of 128");
     let given = (packed(), bytes(&[2, 5, 3]));
@@ -191,6 +193,16 @@ fn quantising_gives_the_nearest_values(
     let error =
         norm(&mut given.iter().zip(&found).map(|(x, y)| x - y)) / norm(&mut given.iter().copied());
     assert!(error < if format == WeightFormat::Fp8 { 0.04 } else { 0.14 }, "{error}");
+    Ok(())
+}
+
+#[test]
+fn quantising_nothing_writes_nothing() -> Result<()> {
+    let (mut codes, mut scales) = ([E4m3(0); 0], [7f32; 4]);
+    let empty = TensorMut::strided(&mut scales, 0, &[1, 2, 0], &[2, 1, 1])?;
+    let to = (TensorMut::new(&mut codes, &[1, 127, 0])?, empty);
+    QuantizedWeights::quantize(floats(&[1, 0, 127]), WeightFormat::Fp8, to, None)?;
+    assert_eq!(scales, [7.0; 4]);
     Ok(())
 }
 

@@ -99,6 +99,10 @@ pub(crate) unsafe fn quantize(
     to: &Operand,
     [groups, k, n]: [usize; 3],
 ) -> Result<()> {
+    // Its scales may then be empty too, whatever blocks its format has.
+    if k == 0 || n == 0 {
+        return Ok(());
+    }
     let places = || (0..n).flat_map(|col| (0..k).map(move |row| [row, col]));
     // SAFETY: the caller's promise.
     let weights = |group| unsafe { matrix(from, group, dtype) };
@@ -113,7 +117,7 @@ pub(crate) unsafe fn quantize(
         let (weights, target) = (weights(group), unsafe { Target::new(to, group) });
         let [down, across] = target.format.blocks((k, n));
         // A scale for the whole matrix is described as each column's, with no stride.
-        let across = if to.scales.first.col_stride == 0 { across.min(1) } else { across };
+        let across = if to.scales.first.col_stride == 0 { 1 } else { across };
         let block = |at| {
             let [row, col] = target.format.place(at);
             [row, col.min(across - 1)]

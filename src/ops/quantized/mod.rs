@@ -240,7 +240,9 @@ impl<'a> QuantizedWeights<'a> {
         let (depth, blocks) = match scales.0.shape()[..] {
             [e, cols, blocks] if [e, cols] == [groups, n] && k == 0 && blocks == 0 => (UNIT, 0),
             [e, cols, blocks]
-                if [e, cols] == [groups, n] && k > 0 && k.is_multiple_of(blocks * UNIT) =>
+                if [e, cols] == [groups, n]
+                    && k > 0
+                    && k.is_multiple_of(blocks.saturating_mul(UNIT)) =>
             {
                 (k / blocks, blocks)
             }
