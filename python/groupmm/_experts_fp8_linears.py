@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations import finegrained_fp8
 
+from ._experts_weights import refuse_cast
 from .torch import QuantizedWeights, grouped_mm
 
 
@@ -26,6 +27,7 @@ def _has_fp8_kernel() -> bool:
 
 
 def _as_stack(linear: Any) -> QuantizedWeights:
+    refuse_cast("an FP8 layer's weight", linear.weight)
     return QuantizedWeights.fp8(linear.weight[None], linear.weight_scale_inv[None])
 
 
@@ -33,7 +35,7 @@ class FP8Linear(finegrained_fp8.FP8Linear):
     has_kernel = False
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.has_kernel and input.is_cuda:
+        if self.has_kernel and input.is_cuda and self.weight.dtype.itemsize == 1:
             return super().forward(input)
         bias = None if self.bias is None else self.bias[None]
         return grouped_mm(input, _as_stack(self), sizes=[math.prod(input.shape[:-1])], bias=bias)
@@ -45,7 +47,7 @@ class FP8GroupedLinear(finegrained_fp8.FP8GroupedLinear):
     has_kernel = False
 
     def forward(self, x: Tensor) -> Tensor:
-        if self.has_kernel and x.is_cuda:
+        if self.has_kernel and x.is_cuda and self.weight.dtype.itemsize == 1:
             return super().forward(x)
         weight = _as_stack(self).dequantize(x.dtype)[0].mT.view(self.n_groups, -1, x.shape[-1])
         y = torch.einsum("...gk,gnk->...gn", x, weight)

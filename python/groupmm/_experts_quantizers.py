@@ -24,6 +24,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from . import ArgumentError, UnsupportedOptionError
 from . import _experts_checkpoints as checkpoints
 from . import _experts_fp8_linears as linears
+from . import _experts_widened_linears as widened
 from ._experts_selection import NAME, experts_of, select_everywhere
 from ._experts_weights import check_fp8_config, hold
 
@@ -178,38 +179,16 @@ class _CompressedTensors(_Packing, CompressedTensorsHfQuantizer):  # type: ignor
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> None:
         """A hook would widen them in the first call, but PEFT calls a model without its hooks."""
-        from compressed_tensors.compressors import decompress_module
-
+        widened.leave_activations_plain(model)
         if any(parameter.is_meta for parameter in model.parameters()):
             # Offloaded layers are left to that hook, which marks its config as decompressed.
             self.compressor.quantization_config = copy.deepcopy(self.compressor.quantization_config)
             return
-        for module in model.modules():
-            if getattr(module, "quantization_status", None) == "compressed":
-                if (codes := getattr(module, "weight_packed", None)) is not None:
-                    module.stored_codes = codes.data.cpu() if codes.dtype == torch.uint8 else None
-                decompress_module(module)
+        widened.widen(model)
         self.compressor.remove_decompression_hook(model)
 
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
-        from compressed_tensors.compressors import BaseCompressor
-
-        state = model.state_dict()
-        for path, module in model.named_modules():
-            is_widened = getattr(module, "quantization_status", None) == "decompressed"
-            if is_widened and (scheme := module.quantization_scheme).weights is not None:
-                names = [name for name, _ in module.named_parameters(recurse=False)]
-                widened = {name: state.pop(f"{path}.{name}") for name in names}
-                compressor = BaseCompressor.get_value_from_registry(scheme.format)
-                packed = compressor.compress(widened, scheme)
-                # Of all codes, only FP4's negative zero does not come back. The layer may also
-                # have been trained since.
-                if (codes := getattr(module, "stored_codes", None)) is not None:
-                    stored = packed | {"weight_packed": codes.to(module.weight.device)}
-                    is_same = compressor.decompress(stored, scheme)["weight"].equal(module.weight)
-                    packed = stored if is_same else packed
-                state |= {f"{path}.{name}": x for name, x in packed.items()}
-        return state, {}
+        return widened.state_to_save(model, self.quantization_config.quantization_config), {}
 
 
 class _Fp8(_Packing, FineGrainedFP8HfQuantizer):

@@ -102,6 +102,13 @@ def _multipliers(divisors: Tensor, n: int) -> Tensor:
     return divisors.unsqueeze(2).expand(experts, parts, n // parts).reciprocal().flatten(1)
 
 
+def refuse_cast(name: str, tensor: Tensor) -> None:
+    """For a tensor of 8-bit numbers, which `to(dtype)` widens as it does any other."""
+    if tensor.dtype.itemsize > 1:
+        rule = "{} must have an 8-bit type, and not {}; do not cast a quantised model"
+        raise UnsupportedOptionError(rule, name, tensor.dtype)
+
+
 def _packed(module: Any, name: str, scales: Tensor) -> QuantizedWeights:
     """It is made for each call, since offloading and sharding replace the parameters."""
     values = getattr(module, name)
@@ -109,10 +116,8 @@ def _packed(module: Any, name: str, scales: Tensor) -> QuantizedWeights:
         return QuantizedWeights.int4(values, scales, getattr(module, f"{name}_zero_point", None))
     if values.dtype in _FP8:
         return _fp8(module, name, values, scales)
-    if values.dtype.itemsize > 1:
-        raise UnsupportedOptionError(
-            f"`{name}` has scales, but is {values.dtype}; do not cast a quantised model"
-        )
+    refuse_cast(name, values)
+    refuse_cast(f"{name}'s scales", scales)
     if scales.dtype not in _FP8:
         return QuantizedWeights.mxfp4(values, scales)
     if (multipliers := getattr(module, f"{name}_scale_2", None)) is None:

@@ -157,6 +157,17 @@ class ModuleOfBits(torch.nn.Module):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
         return super()._apply(lambda x: fn(_bits(x)).view(x.dtype), recurse)  # type: ignore[no-untyped-call]
 
+    def _load_from_state_dict(
+        self, state_dict: Any, prefix: str, local_metadata: Any, *rest: Any
+    ) -> None:
+        """PyTorch would convert another type's values, and so change the bits of E8M0 scales."""
+        errors, is_assigned = rest[-1], local_metadata.get("assign_to_params_buffers")
+        for name, own in () if is_assigned else self.named_buffers(remove_duplicate=False):
+            if (given := getattr(state_dict.get(prefix + name), "dtype", own.dtype)) != own.dtype:
+                errors.append(f"`{prefix}{name}` is {given}, but must be {own.dtype}")
+                return
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *rest)
+
     def __getstate__(self) -> dict[str, Any]:
         """PyTorch cannot unpickle an FP8 tensor."""
         held = {name: x if x is None else (_bits(x), x.dtype) for name, x in self._buffers.items()}

@@ -222,6 +222,17 @@ def test_a_module_moves_and_saves_them_but_never_casts_them(device, format):
     assert not list(second.parameters())
 
 
+def test_a_state_dict_of_another_type_is_refused_and_not_converted():
+    weights, other = (QuantizedWeights.quantize(torch.randn(2, 64, 8), "mxfp4") for _ in range(2))
+    before, state = weights.dequantize(), other.state_dict()
+    state["scales"] = state["scales"].view(torch.float8_e8m0fnu)
+    with pytest.raises(RuntimeError, match=r"`scales` is torch\.float8_e8m0fnu, but must be"):
+        weights.load_state_dict(state)
+    assert torch.equal(weights.dequantize(), before)
+    weights.load_state_dict(state, assign=True)
+    assert torch.equal(weights.dequantize(), other.dequantize())
+
+
 def zeros(*shape, dtype=torch.uint8):
     return torch.zeros(shape, dtype=dtype)
 
@@ -242,6 +253,11 @@ PLAIN, Q = torch.ones(2, 48, 8), QuantizedWeights
         (lambda: Q.int4(WORDS, SCALES, -SCALES.to(torch.int8)), ValueError, "add 8"),
         (lambda: Q.int4(WORDS, SCALES, SCALES), TypeError, "must hold integers"),
         (lambda: Q.int4(WORDS, SCALES, WORDS), ValueError, r"`zero_points`.*\[2, 2, 2\]"),
+        (
+            lambda: Q.int4(WORDS, SCALES, zeros(2, 2, 16)),
+            ValueError,
+            r"`zero_points`.*\[2, 16, 2\]",
+        ),
         (lambda: Q.fp8(PLAIN, torch.ones(2)), TypeError, "`weights`"),
         (lambda: Q.gptq(WORDS.mT, SCALES, WORDS), ValueError, r"\[2, 64/g, 16\]"),
         (lambda: Q.gptq(WORDS.mT, SCALES.mT, WORDS), ValueError, r"`qzeros`.*\[2, 2, 2\]"),

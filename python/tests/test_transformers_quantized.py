@@ -40,7 +40,7 @@ WRITERS = {
         f"{preset} everywhere": functools.partial(
             compressed, preset=preset, targets=f"{EXPERTS}|{ATTENTION}"
         )
-        for preset in ("W4A16_ASYM", "NVFP4A16")
+        for preset in ("W4A16_ASYM", "NVFP4", "FP8_DYNAMIC")
     },
 }
 
@@ -164,6 +164,31 @@ def test_a_base_model_and_another_type_load(tmp_path):
     found, expected = (transformers.AutoModel.from_pretrained(x, **options) for x in folders)
     assert found.layers[0].mlp.experts.down_proj.dtype == torch.uint8
     torch.testing.assert_close(found(TOKENS)[0], expected(TOKENS)[0], rtol=1e-4, atol=1e-4)
+
+
+def test_widened_layers_have_the_model_s_type(tmp_path):
+    folders = WRITERS["NVFP4 everywhere"](tmp_path)
+    found, expected = (load(x, dtype=torch.float32) for x in folders)
+    assert_close(logits_and_gradients(found, "cpu"), logits_and_gradients(expected, "cpu"))
+    found.save_pretrained(tmp_path / "saved")
+    assert tensors_in(tmp_path / "saved").keys() == tensors_in(folders.packed).keys()
+
+
+@pytest.mark.parametrize("preset", ["W4A16_ASYM", "NVFP4"])
+def test_a_widened_layer_that_has_changed_is_saved_as_it_is(preset, tmp_path):
+    model = load(WRITERS[f"{preset} everywhere"](tmp_path).packed)
+    weight = model.model.layers[0].self_attn.q_proj.weight.data
+    for folder, values in ("changed", weight + 2**-9), ("changed back", weight.clone()):
+        weight.copy_(values)
+        model.save_pretrained(tmp_path / folder)
+        assert torch.equal(load(tmp_path / folder)(TOKENS).logits, model(TOKENS).logits)
+        assert "model.layers.0.self_attn.k_proj.weight_packed" in tensors_in(tmp_path / folder)
+
+
+@pytest.mark.parametrize("name", ["FP8", "FP8_BLOCK", "NVFP4"])
+def test_a_cast_is_named_as_the_fault(name, tmp_path):
+    with pytest.raises(ValueError, match="do not cast"):
+        load(WRITERS[name](tmp_path).packed).to(torch.bfloat16)(TOKENS)
 
 
 def test_a_request_to_widen_is_followed(tmp_path):

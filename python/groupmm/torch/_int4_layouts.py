@@ -79,10 +79,11 @@ def plus(words: Tensor, number: int) -> Tensor:
     return pack_nibbles((unpack_nibbles(words) + number % 16) & 15, torch.int32)
 
 
-def packed_zero_points(zero_points: Tensor) -> Tensor:
+def packed_zero_points(zero_points: Tensor, shape: tuple[int, ...]) -> Tensor:
     """[E, N, K/g] gives [E, N/8, K/g]."""
     if zero_points.dtype.is_floating_point or zero_points.dtype == torch.bool:
         raise ArgumentTypeError(f"`zero_points` is {zero_points.dtype}, but must hold integers")
+    _require("zero_points", zero_points, shape, "[E, N, K/g]")
     if has_values(zero_points) and ((zero_points < 0) | (zero_points > 15)).any():
         raise ArgumentValueError(
             f"`zero_points` ranges from {zero_points.min()} to {zero_points.max()}, but must hold "

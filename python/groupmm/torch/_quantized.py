@@ -143,9 +143,11 @@ class QuantizedWeights(_pytorch.ModuleOfBits):
         unpacked = None
         if zero_points is not None:
             [zero_points] = _frozen(zero_points=zero_points)
-            are_words = zero_points.dtype == torch.int32 and zero_points.shape[1:2] == (1,)
-            if zero_points.shape == scales.shape and scales.dim() == 3 and not are_words:
-                unpacked, zero_points = zero_points.dtype, layouts.packed_zero_points(zero_points)
+            is_unpacked = zero_points.shape == scales.shape and scales.shape[1:2] != (1,)
+            if is_unpacked or zero_points.dtype != torch.int32:
+                _checked(Packed("int4", packed, scales))
+                unpacked = zero_points.dtype
+                zero_points = layouts.packed_zero_points(zero_points, scales.shape)
         weights = Packed("int4", packed, scales, None, zero_points)
         return cls(_checked(weights), "", unpacked)
 
@@ -211,7 +213,7 @@ class QuantizedWeights(_pytorch.ModuleOfBits):
         stores them. `group_size` is by default the largest of 128, 64 and 32 that divides K for
         int4, and is fixed for the others. It waits for the device, to refuse NaN and infinity.
         """
-        [weights] = _frozen(weights=weights)
+        require_tensors(weights=weights)
         if not isinstance(format, str) or format not in FORMATS:
             names = ", ".join(f'"{name}"' for name in FORMATS)
             raise ArgumentValueError(f"`format` is {{}}, but must be one of {names}", repr(format))
@@ -221,9 +223,8 @@ class QuantizedWeights(_pytorch.ModuleOfBits):
             shape = list(weights.shape)
             raise ArgumentValueError(f"`weights` has shape {shape}, but must be [E, K, N]")
         size, parts = _group_size(format, weights.shape[1], group_size), []
-        for index, expert in enumerate(
-            torch.split(weights.mT, 1)
-        ):  # which bounds the memory in f32
+        # One expert at a time bounds the memory in f32.
+        for index, expert in enumerate(torch.split(weights.detach().mT, 1)):
             if _pytorch.has_values(expert) and not expert.isfinite().all():
                 raise ArgumentValueError(f"`weights[{index}]` has NaN or infinity")
             parts.append(FORMATS[format][0](expert.float().contiguous(), weights.dtype, size))
