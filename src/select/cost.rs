@@ -75,6 +75,16 @@ mod stream_k {
     pub const ROWS: f64 = 8.0;
 }
 
+mod round_robin {
+    pub const START: f64 = 7000.0;
+    /// Dequantising a tile costs as much as so many more rows would.
+    pub const ROW_OVERHEAD: f64 = 118.0;
+    /// Finding and storing a tile costs as much as this much more K would.
+    pub const K_OVERHEAD: f64 = 256.0;
+    /// What a short last turn adds on average, in turns.
+    pub const LAST_TURN: f64 = 0.4;
+}
+
 /// What `batch_invariant` assumes of each group, so that the row count cannot change the kernel.
 const INVARIANT_ROWS: usize = 256;
 
@@ -112,7 +122,8 @@ pub(super) fn cycles(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> f64 {
         (None, Schedule::Decode { ctas_per_sm, has_n_loop }) => {
             decode_cycles(kernel, (ctas_per_sm, has_n_loop), gemm, device)
         }
-        (None, Schedule::StreamK | Schedule::RoundRobin) => stream_k_cycles(kernel, gemm, device),
+        (None, Schedule::StreamK) => stream_k_cycles(kernel, gemm, device),
+        (None, Schedule::RoundRobin) => round_robin_cycles(kernel, gemm, device),
         (None, Schedule::Persistent { .. }) => best_splits(kernel, gemm, device).1,
     }
 }
@@ -335,10 +346,21 @@ fn stream_k_cycles(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> f64 {
         let tiles = (groups * m_tiles * n_tiles).max(1.0);
         (n_tiles, tiles / (tiles / sms).ceil())
     };
-    let bytes = |lines: f64| groups * lines * k * gemm.b.dtype().bytes() as f64;
-    let memory = TRAFFIC * memory_cycles(bytes(m_tiles * n), device);
-    let loads = bytes(m_tiles * n + n_tiles * m) / (busy * LONE_SM * bytes_per_cycle(device));
+    let [a, b] = [(&gemm.a, n_tiles * m), (&gemm.b, m_tiles * n)]
+        .map(|(operand, lines)| groups * lines * k * operand.dtype().bits() as f64 / 8.0);
+    let memory = TRAFFIC * memory_cycles(b, device);
+    let loads = (a + b) / (busy * LONE_SM * bytes_per_cycle(device));
     let macs = groups * (m + m_tiles * ROWS / 2.0).max(ROWS) * n_tiles * tile_n * k;
     let start = if gemm.slots.is_some() { START_ON_SLOTS } else { START_ON_OFFSETS };
     start + memory.max(loads).max(macs / (busy * kernel.macs_per_cycle as f64))
+}
+
+/// Dequantising and the MMAs take turns on an SM, beside memory.
+fn round_robin_cycles(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> f64 {
+    use round_robin::*;
+    let ((group, _), (m_tiles, tiles)) = (typical_group(gemm), tiles(kernel, gemm));
+    let turns = (tiles / device.sms_within(gemm.hints.max_sms) as f64 + LAST_TURN).max(1.0);
+    let rows = group.m as f64 / m_tiles + ROW_OVERHEAD;
+    let tile_macs = rows * kernel.tile.n as f64 * (group.k as f64 + K_OVERHEAD);
+    START + overlapped([turns * tile_macs / kernel.macs_per_cycle as f64, traffic(gemm, device)])
 }

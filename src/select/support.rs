@@ -4,7 +4,9 @@ use std::fmt;
 
 use crate::ir::{Adapters, DType, DeviceInfo, Features, Form, Gemm, Kernel, Layout, Operand};
 use crate::ir::{BLOCK, ExtraK, STREAM_K_MOST_GROUPS, STREAM_K_MOST_SLOTS};
-use crate::ir::{Format, OperandRule, Operation, RankDim, ScaleFormat, Schedule, Shape, Table};
+use crate::ir::{
+    Format, OperandRule, Operation, RankDim, ScaleFormat, Schedule, Shape, Stack, Table,
+};
 
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) enum Refusal {
@@ -13,6 +15,7 @@ pub(crate) enum Refusal {
     Form,
     Input(DType),
     Scales(Option<ScaleFormat>),
+    StridedScales,
     Output(DType),
     Lacks(Features),
     Tf32,
@@ -54,6 +57,9 @@ impl fmt::Display for Refusal {
             Self::Input(dtype) => write!(f, "it takes {dtype} inputs"),
             Self::Scales(Some(format)) => write!(f, "it takes no {format} scales"),
             Self::Scales(None) => write!(f, "it takes other scales"),
+            Self::StridedScales => {
+                write!(f, "the weights' scales or zero points are not contiguous along K")
+            }
             Self::Output(dtype) => write!(f, "it does not write {dtype}"),
             Self::Lacks(features) => {
                 let names = Vec::from_iter(features.iter_names().map(|(name, _)| name));
@@ -160,18 +166,30 @@ pub(super) fn check(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> Result
     let rounds = matches!(kernel.operation, Operation::ActivatedGemm | Operation::SlotGemm);
     needs(!rounds || gemm.epilogue.token_dtype != Some(DType::F32), Refusal::Output(DType::F32))?;
     if matches!(kernel.schedule, Schedule::StreamK) {
-        check_stream_k(kernel, gemm, device)?;
+        needs(!gemm.hints.batch_invariant, Refusal::BatchInvariance)?;
+    }
+    if matches!(kernel.schedule, Schedule::StreamK | Schedule::RoundRobin) {
+        check_tables(kernel, gemm, device)?;
+        needs(!gemm.has_quantized_weights() || has_tables_along_k(gemm), Refusal::StridedScales)?;
     }
     // A decode kernel serves all outputs in one launch, of the code for one layout.
     let layout = kernel.is_for_decode().then(|| weights_layout(gemm));
     gemm.outputs().try_for_each(|output| Side::all(output)[1].has_layout(layout))
 }
 
+/// Whether each column's scales are contiguous, and likewise any zero points.
+fn has_tables_along_k(Gemm { b, geometry, .. }: &Gemm) -> bool {
+    b.format.scales.is_none_or(|format| {
+        let is_contiguous = |table: Stack| table.first.row_stride == 1;
+        format.block[0] >= geometry.shape.k
+            || is_contiguous(b.scales) && (!format.has_zero_points || is_contiguous(b.zero_points))
+    })
+}
+
 /// Its tables lie in shared memory, and it counts k-blocks in 32 bits.
-fn check_stream_k(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> Result<(), Refusal> {
+fn check_tables(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> Result<(), Refusal> {
     let (Shape { m, n, k }, groups) = (gemm.geometry.shape, gemm.geometry.groups);
     let at_most = |count: usize, most, what| needs(count <= most, Refusal::TooMany { what, most });
-    needs(!gemm.hints.batch_invariant, Refusal::BatchInvariance)?;
     let m_tiles = if let Some(rows) = gemm.slots {
         let token_dtype = gemm.epilogue.token_dtype.expect("a slot GEMM is a layer's");
         at_most(m, STREAM_K_MOST_SLOTS, "slots")?;

@@ -4,6 +4,7 @@
 
 #include "experts/activation.cuh"
 #include "tiles.cuh"
+#include "upcast.cuh"
 
 namespace groupmm::decode::stream_k {
 
@@ -16,9 +17,10 @@ class Epilogue {
   static constexpr int kPairs = Config::kPairs;
 
  public:
-  // A tile's bias, whose loads are not waited for until it is used.
+  // A tile's bias and NVFP4's global scales, whose loads are not waited for until they are used.
   struct Bias {
     uint32_t bits[Config::kMmasN][2];
+    float global_scales[2];
   };
 
   // A sum keeps each slot's row in `terms` until the CTA has them all.
@@ -32,30 +34,29 @@ class Epilogue {
 
   __device__ __forceinline__ Bias read_bias(const Cursor& at) const {
     Bias bias{};
+    const auto col = [&](int i) {
+      return params_.columns.of(min(own_pair(at) + i / 2 * 8, at.end_pair - 1), i % 2);
+    };
+    if (has_global_scales()) {
+      const gmm_stack& all = params_.quantized.global_scales;
+      const float* own = static_cast<float*>(all.first.data) + at.m_tile.group * all.group_stride;
+      for (int i = 0; i < 2; ++i) bias.global_scales[i] = own[col(i) * all.first.col_stride];
+    }
     if (params_.output.biased_groups == 0) return bias;
     const Tile whole{.group = at.m_tile.group, .n = INT32_MAX};
 #pragma unroll
     for (int i = 0; i < 2 * Config::kMmasN; ++i) {
-      bias.bits[i / 2][i % 2] = params_.output.bias_bits(
-          whole, params_.columns.of(min(own_pair(at) + i / 2 * 8, at.end_pair - 1), i % 2));
+      bias.bits[i / 2][i % 2] = params_.output.bias_bits(whole, col(i));
     }
     return bias;
   }
 
   __device__ __forceinline__ void store(const Cursor& at, const Bias& bits,
                                         Accumulators<Config> acc) const {
-    const Output& output = params_.output;
-    const auto value = [&](uint32_t own) {
-      return params_.scales.bias_is_f16 ? output.bias_value<f16>(own)
-                                        : output.bias_value<bf16>(own);
-    };
     Row bias;
 #pragma unroll
-    for (int n = 0; n < Config::kMmasN; ++n) {
-      bias[n] = output.biased_groups > 0 ? float2{value(bits.bits[n][0]), value(bits.bits[n][1])}
-                                         : float2{};
-    }
-    const float alpha = effective_alpha(output.alpha, params_.k);
+    for (int n = 0; n < Config::kMmasN; ++n) bias[n] = bias_of(bits, n);
+    const float2 alpha = alpha_of(bits);
     // The accumulators move down the array, so that an activation's code need exist only once.
 #pragma unroll(Config::kMayActivate ? 1 : 2 * Config::kMmasM)
     for (int i = 0; i < 2 * Config::kMmasM; ++i) {
@@ -65,8 +66,8 @@ class Epilogue {
 #pragma unroll
       for (int n = 0; n < Config::kMmasN; ++n) {
         const auto& pair = acc.values[0][n];
-        row[n] = {fmaf(alpha, i % 2 ? pair[0][1] : pair[0][0], bias[n].x),
-                  fmaf(alpha, i % 2 ? pair[1][1] : pair[1][0], bias[n].y)};
+        row[n] = {fmaf(alpha.x, i % 2 ? pair[0][1] : pair[0][0], bias[n].x),
+                  fmaf(alpha.y, i % 2 ? pair[1][1] : pair[1][0], bias[n].y)};
       }
       if (own < at.m_tile.rows) put(at, scheduler_.row_of_d(at.m_tile.first_row + own), row);
       if (i % 2 == 0) continue;
@@ -104,6 +105,30 @@ class Epilogue {
   }
 
  private:
+  __device__ bool has_global_scales() const {
+    return Config::kDequantizes && params_.quantized.codes == Codes::kNvfp4;
+  }
+
+  // For the two columns of one of a lane's MMAs.
+  __device__ __forceinline__ float2 bias_of(const Bias& bits, int n) const {
+    const Output& output = params_.output;
+    const auto value = [&](uint32_t own) {
+      return params_.scales.bias_is_f16 ? output.bias_value<f16>(own)
+                                        : output.bias_value<bf16>(own);
+    };
+    return output.biased_groups > 0 ? float2{value(bits.bits[n][0]), value(bits.bits[n][1])}
+                                    : float2{};
+  }
+
+  __device__ __forceinline__ float2 alpha_of(const Bias& bits) const {
+    const auto of = [&](float global_scale) {
+      const float alpha = params_.output.alpha;
+      return effective_alpha(
+          has_global_scales() ? alpha * nvfp4_factor<Input>(global_scale) : alpha, params_.k);
+    };
+    return {of(bits.global_scales[0]), of(bits.global_scales[1])};
+  }
+
   __device__ int pairs_across() const { return params_.tiles_across * kPairs; }
 
   // That of this lane's first MMA. Each further MMA's lies 8 later.

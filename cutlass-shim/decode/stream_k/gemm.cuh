@@ -1,6 +1,8 @@
 // The host code of the stream-K kernel, and its instances.
 #pragma once
 
+#include <numeric>
+
 #include "../config.cuh"
 #include "kernel.cuh"
 
@@ -9,7 +11,9 @@ namespace groupmm::decode::stream_k {
 // A slot GEMM's tiles are narrow, so that a few experts have enough of them for all SMs.
 template <class Input>
 using OnSlots = Config<Input, SlotScheduler, 16, 16, /*most warps=*/12>;
-using Quantizing = Config<e4m3, SlotScheduler, 8, 16, /*most warps=*/12, /*quantizes=*/true>;
+using Quantizing = Config<e4m3, SlotScheduler, 8, 16, /*most warps=*/12, Operands::kResidentA>;
+template <class Input>
+using Dequantizing = Config<Input, SlotScheduler, 8, 16, /*most warps=*/12, Operands::kQuantizedB>;
 template <class Input>
 using OnOffsets = Config<Input, OffsetScheduler, 32, 32, /*most warps=*/8>;
 
@@ -18,6 +22,57 @@ inline int most_shared_bytes(const Job& job) {
   check(cudaDeviceGetAttribute(&bytes, cudaDevAttrMaxSharedMemoryPerBlockOptin, job.queue.device),
         "asking for the size of shared memory");
   return bytes;
+}
+
+template <class Arguments>
+void reserve_shared(void (*kernel)(Arguments), int bytes) {
+  check(cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, bytes),
+        "reserving shared memory");
+}
+
+inline int bits_of_b(const gmm_gemm& gemm) {
+  const gmm_dtype element = gemm.b.format.element;
+  return element == GMM_E2M1 || element == GMM_U4 ? 4 : element == GMM_E4M3 ? 8 : 16;
+}
+
+// Sets all that depends on the format of a quantised B.
+inline void take_quantized_b(const gmm_gemm& gemm, Params& params) {
+  const gmm_operand& b = gemm.b;
+  const gmm_format& format = b.format;
+  const int bits = bits_of_b(gemm), k = gemm.shape.k, stage_k = kRowBytes * 8 / bits;
+  const int block_k = format.block_rows == GMM_WHOLE ? round_up(k + 1, stage_k) : format.block_rows;
+  // A k-block may begin within a block.
+  const int most_blocks = ceil_div(stage_k + block_k - std::gcd(stage_k, block_k), block_k);
+  const auto table = [&](const gmm_stack& stack, int bytes) {
+    return BlockTable{static_cast<const char*>(stack.first.data),
+                      stack.group_stride * bytes,
+                      stack.first.col_stride * bytes,
+                      bytes,
+                      k > 0 ? ceil_div(k, block_k) * bytes : -kVectorBytes,
+                      round_up((most_blocks - 1) * bytes, kVectorBytes) + kVectorBytes};
+  };
+  QuantizedB& own = params.quantized;
+  own.codes = format.element == GMM_E4M3 ? Codes::kFp8
+              : format.element == GMM_U4
+                  ? (format.scale == gemm.a.format.element ? Codes::kInt4 : Codes::kInt4InF32)
+              : format.scale == GMM_E8M0 ? Codes::kMxfp4
+                                         : Codes::kNvfp4;
+  own.row_bytes = int64_t(k) * bits / 8;
+  own.stage_k = stage_k;
+  own.block_k = block_k;
+  own.scales = table(b.scales, format.scale == GMM_E4M3 ? 1 : scale_bytes(format.scale));
+  if (format.has_zero_points) own.zero_points = table(b.zero_points, sizeof(int32_t));
+  own.global_scales = b.global_scales;
+  own.table_bytes =
+      kTables - kOrigins + kMmaCols * (own.scales.stage_bytes + own.zero_points.stage_bytes);
+
+  params.b.first.col_stride = b.first.col_stride * bits / 8;
+  params.b.group_stride = b.group_stride * bits / 8;
+  params.k_blocks = std::max(1, ceil_div(k, stage_k));
+  params.scale_cols = format.block_cols == GMM_WHOLE ? INT_MAX : format.block_cols;
+  params.scales.b_dtype = format.scale;
+  params.scales.split_col = format.split_col;
+  params.scales.split_block = ceil_div<unsigned>(format.split_col, params.scale_cols.divisor);
 }
 
 // All but `warps`, for a grid that takes the tiles in turn.
@@ -42,6 +97,7 @@ Params params_for(const Job& job, Setup& setup, int tile_rows) {
     params.scales = Scales::of(gemm);
     params.scale_cols = params.scales.block_cols;
   }
+  if constexpr (Config::kDequantizes) take_quantized_b(gemm, params);
   params.scales.bias_is_f16 = gemm.epilogue.bias.format.element == GMM_F16;
   if (const gmm_activation* activation = gemm.epilogue.activation) {
     params.has_activation = true;
@@ -59,15 +115,14 @@ Grid lay_out(Arguments<Config>& arguments, int terms_bytes, int shared_bytes) {
   arguments.terms_offset = Config::Scheduler::storage_bytes(arguments.scheduler);
   arguments.resident_offset = round_up(arguments.terms_offset + terms_bytes, kLineBytes);
   const int resident_bytes = arguments.resident_rows * ResidentA::pitch(params);
-  arguments.stages_offset = round_up(arguments.resident_offset + resident_bytes, kLineBytes);
+  arguments.stages_offset = round_up(arguments.resident_offset + resident_bytes,
+                                     Config::kDequantizes ? kRowBytes : kLineBytes);
   const int warp_bytes = kStages * Stage<Config>::bytes(params);
   const int warps =
       std::min(Config::kMostWarps, (shared_bytes - arguments.stages_offset) / warp_bytes);
   if (warps < 1) throw std::invalid_argument("shared memory has no room for a stream-K warp");
   params.warps = warps;
-  check(cudaFuncSetAttribute(gemm_kernel<Config>, cudaFuncAttributeMaxDynamicSharedMemorySize,
-                             shared_bytes),
-        "reserving shared memory");
+  reserve_shared(gemm_kernel<Config>, shared_bytes);
   return {unsigned(params.ctas), unsigned(warps * kWarpSize),
           size_t(arguments.stages_offset + warps * warp_bytes)};
 }
@@ -96,9 +151,8 @@ inline int share_columns(Params& params, int slots, int tile_pairs, int most_byt
 }
 
 // Only a stack of dense matrices has pieces that are sure to lie within it.
-template <class Input>
-SlotScheduler::Prefetch plan_prefetch(const gmm_gemm& gemm, const Grid& grid,
-                                      int64_t resident_bytes) {
+inline SlotScheduler::Prefetch plan_prefetch(const gmm_gemm& gemm, const Grid& grid,
+                                             int64_t resident_bytes) {
   // What memory delivers while a CTA starts. Loading and quantising a resident A takes about as
   // long as loading twice its size would.
   constexpr int64_t kStartBytes = 32 << 10;
@@ -107,9 +161,9 @@ SlotScheduler::Prefetch plan_prefetch(const gmm_gemm& gemm, const Grid& grid,
   const int count = experts::slots_of(slots), warps = grid.threads / kWarpSize;
   const int64_t pieces = ceil_div<int64_t>(grid.ctas * warps, count) * slots.tokens;
   const int64_t stride =
-      int64_t(gemm.shape.k) * gemm.shape.n * sizeof(Input) / pieces / kLineBytes * kLineBytes;
+      int64_t(gemm.shape.k) * gemm.shape.n * bits_of_b(gemm) / 8 / pieces / kLineBytes * kLineBytes;
   const int64_t bytes = std::min(stride, (kStartBytes + 2 * resident_bytes) / warps);
-  return {count, int64_t(gemm.b.group_stride * sizeof(Input)), stride, unsigned(bytes)};
+  return {count, gemm.b.group_stride * bits_of_b(gemm) / 8, stride, unsigned(bytes)};
 }
 
 template <class Config>
@@ -121,17 +175,19 @@ void launch_config_on_slots(const Job& job) {
   const int count = experts::slots_of(slots), shared_bytes = most_shared_bytes(job);
   const bool sums = !gemm.epilogue.activation;
   Setup setup(job);
+  // Rows of A fill the stages beside a quantised B, so few rows to an expert allow more warps.
+  const bool is_short = Config::kDequantizes && count <= 2 * slots.experts;
   // An expert has more rows than there are tokens only if a token repeats its id.
   Arguments<Config> arguments{
-      params_for<Config>(job, setup, std::min(slots.tokens, Config::kBlockM))};
+      params_for<Config>(job, setup, std::min(slots.tokens, Config::kBlockM >> is_short))};
   setup.finish_without_tiles();
   arguments.resident_rows = !Config::kQuantizes ? 0 : sums ? count : slots.tokens;
   const int terms_bytes =
       sums ? share_columns(arguments.params, count, Config::kPairs, shared_bytes / 6) : 0;
   const Grid grid = lay_out(arguments, terms_bytes, shared_bytes);
-  const int resident_bytes = arguments.stages_offset - arguments.resident_offset;
-  arguments.scheduler = {slots, slots.top_k,
-                         plan_prefetch<typename Config::Input>(gemm, grid, resident_bytes), sums};
+  const int resident_bytes =
+      Config::kQuantizes ? arguments.stages_offset - arguments.resident_offset : 0;
+  arguments.scheduler = {slots, slots.top_k, plan_prefetch(gemm, grid, resident_bytes), sums};
   enqueue(job, gemm_kernel<Config>, grid, arguments);
 }
 
@@ -144,13 +200,19 @@ void launch_on_slots(const Job& job) {
 }
 
 template <class Config>
-Kernel describe(const std::string& method, int tile_rows, gmm_operation operation) {
+gmm_shape tile_of(int rows = Config::kBlockM) {
+  return {rows, Config::kBlockN, Config::kBlockK};
+}
+
+template <class Config>
+Kernel describe(const std::string& method, gmm_shape tile, gmm_operation operation,
+                const std::string& architecture = "sm80") {
   using Input = typename Config::Input;
-  // FP8 is upcast first, which halves the rate.
-  constexpr unsigned kMacsPerCycle = kIsFp8<Input> ? 500 : 1000;
-  const gmm_shape tile{tile_rows, Config::kBlockN, Config::kBlockK};
+  // FP8 is upcast first, which halves the rate, and dequantising halves it again.
+  constexpr unsigned kMacsPerCycle = Config::kDequantizes ? 260 : kIsFp8<Input> ? 500 : 1000;
   Kernel kernel = describe_gemm<Input>(
-      "sm80_" + name_of<Input>() + "_" + method + "_" + name_of(tile), tile, kMacsPerCycle);
+      architecture + "_" + name_of<Input>() + "_" + method + "_" + name_of(tile), tile,
+      kMacsPerCycle);
   kernel.operation = operation;
   kernel.schedule = GMM_STREAM_K;
   kernel.is_tuned = true;
@@ -167,12 +229,18 @@ Kernel describe(const std::string& method, int tile_rows, gmm_operation operatio
   kernel.a = {GMM_ROW_MAJOR, kVectorBytes / sizeof(Input), UINT32_MAX};
   kernel.b = {GMM_COLUMN_MAJOR, kVectorBytes / sizeof(Input), UINT32_MAX};
   kernel.d = kVectorRows;
+  if constexpr (Config::kDequantizes) {
+    kernel.inputs = quantized_formats<Input>();
+    kernel.features &= ~GMM_TAKES_OPERAND_LISTS;
+    kernel.features |= GMM_TAKES_ANY_BLOCK_COLS | GMM_TAKES_ANY_BLOCK_ROWS;
+    kernel.b.contiguous_multiple = kLaneK;
+  }
   return kernel;
 }
 
 template <class Input>
 Kernel slot_instance() {
-  Kernel kernel = describe<OnSlots<Input>>("slots", OnSlots<Input>::kBlockM, GMM_SLOT_GEMM);
+  Kernel kernel = describe<OnSlots<Input>>("slots", tile_of<OnSlots<Input>>(), GMM_SLOT_GEMM);
   if (kIsFp8<Input>) kernel.features |= GMM_TAKES_UNQUANTIZED_A;
   kernel.launch = launch_on_slots<Input>;
   kernel.preload = [] {
@@ -182,13 +250,22 @@ Kernel slot_instance() {
   return kernel;
 }
 
+template <class Input>
+Kernel dequantizing_instance() {
+  using Config = Dequantizing<Input>;
+  Kernel kernel = describe<Config>("quantized_slots", tile_of<Config>(), GMM_SLOT_GEMM);
+  kernel.launch = launch_config_on_slots<Config>;
+  kernel.preload = [] { groupmm::preload(gemm_kernel<Config>); };
+  return kernel;
+}
+
 // In 16 bits it is only worth its place with an activation, since sliced-K is as fast without. In
 // FP8 the launch that quantises the activations computes them too.
 template <class Input>
 Kernel offset_instance(int tile_rows) {
-  Kernel kernel = kIsFp8<Input>
-                      ? describe<OnOffsets<Input>>("stream_k", tile_rows, GMM_GEMM)
-                      : describe<OnOffsets<Input>>("activated", tile_rows, GMM_ACTIVATED_GEMM);
+  const gmm_shape tile = tile_of<OnOffsets<Input>>(tile_rows);
+  Kernel kernel = kIsFp8<Input> ? describe<OnOffsets<Input>>("stream_k", tile, GMM_GEMM)
+                                : describe<OnOffsets<Input>>("activated", tile, GMM_ACTIVATED_GEMM);
   kernel.features |= GMM_TAKES_GATHER;
   if constexpr (kIsFp8<Input>) {
     kernel.features |= GMM_TAKES_ALPHA;
@@ -203,7 +280,9 @@ Kernel offset_instance(int tile_rows) {
 // With shorter tiles the same code has room for more warps.
 template <class Input>
 std::vector<Kernel> kernels(unsigned /*architecture*/) {
-  return {slot_instance<Input>(), offset_instance<Input>(16), offset_instance<Input>(32)};
+  std::vector all{slot_instance<Input>(), offset_instance<Input>(16), offset_instance<Input>(32)};
+  if constexpr (!kIsFp8<Input>) all.push_back(dequantizing_instance<Input>());
+  return all;
 }
 
 }  // namespace groupmm::decode::stream_k

@@ -5,6 +5,7 @@
 // k-blocks by the warp that began it.
 #pragma once
 
+#include "dequantizer.cuh"
 #include "epilogue.cuh"
 #include "mma.cuh"
 #include "offset_scheduler.cuh"
@@ -38,12 +39,14 @@ __device__ __forceinline__ void compute(const Params& params,
   Cursor at;
   at.tile = params.k_blocks.divmod(at.k_block, warp * each);
 
-  Producer<Config> producer(params, scheduler, tiles, at, left);
+  std::conditional_t<Config::kDequantizes, QuantizedProducer<Config>, Producer<Config>> producer(
+      params, scheduler, tiles, at, left);
 #pragma unroll 1
   for (int stage = 0; stage < warp_bytes; stage += one_stage) producer.load(stages + stage);
   prepare();
 
-  WarpMma<Config> mma(params, resident_a);
+  std::conditional_t<Config::kDequantizes, DequantizingMma<Config>, WarpMma<Config>> mma(
+      params, resident_a);
   Sums borrowed{};  // of a tile that an earlier warp began
 #pragma unroll 1
   for (int stage = 0;; ++at.tile, at.k_block = 0) {
@@ -53,12 +56,19 @@ __device__ __forceinline__ void compute(const Params& params,
       mma.enter_m_tile(scheduler, at.m_tile);
     const auto bias = owns ? epilogue.read_bias(at) : typename Epilogue<Config>::Bias{};
     Sums acc{};
+    const auto mainloop = [&](auto... codes) {
 #pragma unroll 1
-    for (int k_block = at.k_block; k_block < at.k_block + count; ++k_block) {
-      cutlass::arch::cp_async_wait<kStages - 1>();
-      mma.multiply(stages + stage, k_block, acc);
-      producer.load(stages + stage);
-      stage = stage + one_stage == warp_bytes ? 0 : stage + one_stage;
+      for (int k_block = at.k_block; k_block < at.k_block + count; ++k_block) {
+        cutlass::arch::cp_async_wait<kStages - 1>();
+        mma.multiply(stages + stage, k_block, acc, codes...);
+        producer.load(stages + stage, codes...);
+        stage = stage + one_stage == warp_bytes ? 0 : stage + one_stage;
+      }
+    };
+    if constexpr (Config::kDequantizes) {
+      with_codes(params.quantized, mainloop);
+    } else {
+      mainloop();
     }
     left -= count;
     if (!owns) borrowed = acc;

@@ -2,11 +2,10 @@
 // and accumulates in f32.
 #pragma once
 
-#include <cute/arch/copy_sm75.hpp>
-
 #include "../../sm80/mainloop.cuh"
 #include "resident_a.cuh"
 #include "tiles.cuh"
+#include "upcast.cuh"
 
 namespace groupmm::decode::stream_k {
 
@@ -82,12 +81,6 @@ class WarpMma {
     }
   }
 
-  __device__ __forceinline__ static void read(uint32_t from, sm80::Fragment& to) {
-    cute::SM75_U32x4_LDSM_N::copy(
-        *static_cast<const cute::uint128_t*>(__cvta_shared_to_generic(from)), to[0], to[1], to[2],
-        to[3]);
-  }
-
   // Adds the products of each row's `part`th run of so many bytes.
   template <int kMmasM, int kBytes>
   __device__ __forceinline__ void add_bytes(const char* a, const char* stage, int part,
@@ -99,15 +92,15 @@ class WarpMma {
 #pragma unroll
       for (int m = 0; m < kMmasM; ++m) {
         const uint32_t first = __cvta_generic_to_shared(a) + read_rows_[m];
-        read(Config::kQuantizes ? first + part * ResidentA::kBlockBytes + byte
-                                : moved(first + part * kBytes, 0, byte),
-             rows[m]);
+        read_fragment(Config::kQuantizes ? first + part * ResidentA::kBlockBytes + byte
+                                         : moved(first + part * kBytes, 0, byte),
+                      rows[m]);
       }
 #pragma unroll
       for (int i = 0; i < 2 * Config::kMmasN; ++i) {
         const int half = i / Config::kMmasN, n = i % Config::kMmasN;
         sm80::Fragment cols;
-        read(moved(b + part * kBytes, n * kMmaCols, byte + half * kReadBytes / 2), cols);
+        read_fragment(moved(b + part * kBytes, n * kMmaCols, byte + half * kReadBytes / 2), cols);
 #pragma unroll
         for (int m = 0; m < kMmasM; ++m) mma(cols, rows[m] + 2 * half, acc.values[m][n]);
       }
@@ -131,28 +124,6 @@ class WarpMma {
     } else {
       fma(b[0], b[1], b[2], b[3], a[0], a[1]);
     }
-  }
-
-  // Four E4M3 values.
-  __device__ __forceinline__ static uint2 as_f16(uint32_t four) {
-    uint2 pairs;
-#if __CUDA_ARCH__ >= 890
-    asm("{ .reg .b16 low, high; mov.b32 {low, high}, %2;\n"
-        "  cvt.rn.f16x2.e4m3x2 %0, low; cvt.rn.f16x2.e4m3x2 %1, high; }"
-        : "=r"(pairs.x), "=r"(pairs.y)
-        : "r"(four));
-#else
-    // The fields move into those of an f16 that is 2^8 times smaller. Only NaN's carry a bit when
-    // one is added, and that bit fills the exponent.
-    const auto upcast = [](uint32_t high_bytes) {
-      const uint32_t fields = high_bytes >> 1 & 0x3f803f80;
-      uint32_t pair = high_bytes & 0x80008000 | fields | (fields + 0x00800080) & 0x40004000;
-      asm("mul.f16x2 %0, %0, %1;" : "+r"(pair) : "r"(0x5c005c00));
-      return pair;
-    };
-    pairs = {upcast(four << 8), upcast(four)};
-#endif
-    return pairs;
   }
 
   template <int kMmasM>

@@ -60,12 +60,13 @@ class OffsetScheduler {
 
   // A whole warp calls it. Two votes find the group: one among the chunks of 32, and one in that.
   __device__ MTile m_tile(int index) const {
+    const int own = thread_index() % kWarpSize;
     static_assert(kMostGroups <= kWarpSize * kWarpSize);
     const auto ends_later = [&](int group) {
       return before_[min(group + 1, arguments_.groups.groups)].m_tiles > index;
     };
-    const int first = first_lane_with(ends_later((lane() + 1) * kWarpSize - 1)) * kWarpSize;
-    const int group = first + first_lane_with(ends_later(first + lane()));
+    const int first = first_lane_with(ends_later((own + 1) * kWarpSize - 1)) * kWarpSize;
+    const int group = first + first_lane_with(ends_later(first + own));
     const int row = before_[group].rows + (index - before_[group].m_tiles) * tile_rows_;
     return {group, row, min(tile_rows_, before_[group + 1].rows - row)};
   }

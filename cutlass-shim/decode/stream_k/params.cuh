@@ -4,12 +4,9 @@
 #include <cutlass/fast_math.h>
 
 #include "../address.cuh"
-#include "scales.cuh"
+#include "quantized_b.cuh"
 
 namespace groupmm::decode::stream_k {
-
-// A k-block has this much of each row, since memory is slower on shorter reads.
-constexpr int kRowBytes = 256, kRowVectors = kRowBytes / kVectorBytes;
 
 // Of L2, and of the banks of shared memory.
 constexpr int kLineBytes = 128;
@@ -19,20 +16,29 @@ constexpr int kMmaRows = 8, kMmaCols = 16;
 
 constexpr int kStages = 2;
 
-// With `kQuantizes`, A is in 16 bits and resident: see resident_a.cuh.
+enum class Operands {
+  kAlike,       // both have the input's type
+  kResidentA,   // A is in 16 bits, and is quantised here: see resident_a.cuh
+  kQuantizedB,  // see quantized_b.cuh
+  kSharedA,     // the same, but A is not in a warp's stages: see ../round_robin/
+};
+
 template <class Input_, class Scheduler_, int kBlockM_, int kBlockN_, int kMostWarps_,
-          bool kQuantizes_ = false>
+          Operands kOperands = Operands::kAlike>
 struct Config {
   using Input = Input_;
   using Scheduler = Scheduler_;
   static constexpr int kBlockM = kBlockM_, kBlockN = kBlockN_, kMostWarps = kMostWarps_;
-  static constexpr bool kQuantizes = kQuantizes_;
-  static constexpr int kBlockK = kRowBytes / sizeof(Input);
+  static constexpr bool kQuantizes = kOperands == Operands::kResidentA;
+  static constexpr bool kDequantizes = kOperands >= Operands::kQuantizedB;
+  static constexpr bool kStagesA = !kQuantizes && kOperands != Operands::kSharedA;
+  // A quantised B with 8-bit codes has half of this k-block.
+  static constexpr int kBlockK = kDequantizes ? 2 * kRowBytes : kRowBytes / sizeof(Input);
   static constexpr int kMmasM = kBlockM / kMmaRows, kMmasN = kBlockN / kMmaCols;
   static constexpr int kPairs = kBlockN / 2;  // of columns: see `Columns`
   // Sorted rows in FP8 leave the activation to the launch that quantises it.
   static constexpr bool kMayActivate = Scheduler::kReadsIds || !kIsFp8<Input>;
-  static_assert(kBlockM <= kWarpSize, "a lane holds the address of one row of A");
+  static_assert(!kStagesA || kBlockM <= kWarpSize, "a lane holds the address of one row of A");
 };
 
 // Lane `4 * g + t` has rows `2 * t` and `2 * t + 1` of an MMA, for two columns that depend on `g`.
@@ -73,6 +79,15 @@ struct Params {
 
   bool has_activation;
   gmm_formula formula;
+
+  QuantizedB quantized;
+
+  // The block of B's scales along N that has this column.
+  __device__ int scale_block_of(int col) const {
+    const bool is_after = col >= scales.split_col;
+    return scale_cols.div(col - (is_after ? scales.split_col : 0)) +
+           (is_after ? scales.split_block : 0);
+  }
 };
 
 __device__ inline int ceil_div(int value, const cutlass::FastDivmod& by) {

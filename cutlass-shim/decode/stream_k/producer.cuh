@@ -50,13 +50,9 @@ class Producer {
     first_col_ = params_.columns.of(pair_in(first_row_), 0);
     pairs_left_ = at_.end_pair - pair_in(first_row_);
     if constexpr (kIsFp8<Input>) {
-      const Scales& scales = params_.scales;
       const int own =
           params_.columns.of(min(pair_in(lane()), at_.end_pair - 1), unsigned(lane()) / 8 % 2);
-      const bool is_after = own >= scales.split_col;
-      const int block = params_.scale_cols.div(own - (is_after ? scales.split_col : 0));
-      scales_of_b_ =
-          scales.b_address(at_.m_tile.group, 0, block + (is_after ? scales.split_block : 0));
+      scales_of_b_ = params_.scales.b_address(at_.m_tile.group, 0, params_.scale_block_of(own));
     }
   }
 
@@ -100,14 +96,8 @@ class Producer {
 #pragma unroll
     for (int i = 0; i < Config::kBlockM / kRowsAtOnce; ++i) {
       if (i > 0 && i * kRowsAtOnce % kMmaRows == 0 && i * kRowsAtOnce >= at_.m_tile.rows) break;
-      asm volatile(
-          "{ .reg .pred is_there, is_past;\n"
-          "  setp.ge.s32 is_there, %2, 0; setp.ge.s32 is_past, %3, %4;\n"
-          "  @is_there cp.async.cg.shared.global [%0], [%1], 16, is_past; }" ::"r"(
-              moved(to, i * kRowsAtOnce, 0)),
-          "l"(strided_at(origin, params_.a_ld_bytes, rows_[i])), "r"(rows_[i]), "r"(k),
-          "r"(params_.k)
-          : "memory");
+      copy_row_of_a(moved(to, i * kRowsAtOnce, 0), strided_at(origin, params_.a_ld_bytes, rows_[i]),
+                    rows_[i], k, params_.k);
     }
   }
 
