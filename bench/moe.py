@@ -20,6 +20,8 @@ from groupmm.torch import moe
 
 DEVICE = "cuda"
 OURS = "groupmm"
+# A plain sum of as many bytes as the live weights have, which shows the speed of memory.
+READ = "read"
 # In FP8 the input of each of the two GEMMs is rounded to three bits.
 FP8_TOLERANCE = 2**-4
 KERNEL_NAME_WIDTH = 140
@@ -34,7 +36,8 @@ def ours(case: Case) -> Forward:
     options = {"activation": case.shape.activation, "bias_in": up.bias, "bias_out": down.bias}
     if up.scale is not None and down.scale is not None:
         options |= {"scale_in": up.scale.mT, "scale_out": down.scale.mT}
-    return lambda: moe(case.x, up.weight.mT, down.weight.mT, case.ids, case.weights, **options)
+    w_in, w_out = up.stack(), down.stack()
+    return lambda: moe(case.x, w_in, w_out, case.ids, case.weights, **options)
 
 
 def checked_candidates(
@@ -70,6 +73,8 @@ def kept_mib(forward: Forward) -> float:
 
 def measure(case: Case, arguments: argparse.Namespace) -> Row:
     candidates, failures = checked_candidates(case, arguments)
+    if case.shape.suite in moe_cases.FORMATS:
+        candidates[READ] = Candidate(torch.zeros(case.live_bytes() // 4, device=DEVICE).sum, None)
     if arguments.eager:
         steps = {name: candidate.run for name, candidate in candidates.items()}
         times = timing.eager_microseconds(steps, arguments.rounds)
@@ -77,6 +82,8 @@ def measure(case: Case, arguments: argparse.Namespace) -> Row:
         times = timing.gpu_microseconds(candidates, arguments.rounds)
     row: Row = {"suite": case.shape.suite, "name": case.shape.name, "tokens": len(case.x)}
     row |= {"backward": case.backward, "us": times, "failures": failures}
+    if READ in times:
+        row["live_bytes"] = case.live_bytes()
     if case.backward:
         layers = {OURS: ours, **moe_peers.PEERS}
         row["kept_mib"] = {name: kept_mib(layers[name](case)) for name in times if name in layers}
@@ -109,6 +116,8 @@ def describe(row: Row) -> Iterator[str]:
     line = f"  {label(row):34}" + "  ".join(f"{name} {us:.1f}" for name, us in row["us"].items())
     if ratio := speedup(row):
         line += f"  {ratio:.3f}x"
+    if READ in row["us"] and (us := row["us"].get(OURS)):
+        line += f"  {row['live_bytes'] / us / 1e6:.2f} TB/s, {row['us'][READ] / us:.0%} of {READ}"
     if kept := row.get("kept_mib"):
         line += "  keeps " + " / ".join(f"{mib:.0f}" for mib in kept.values()) + " MiB"
     yield line

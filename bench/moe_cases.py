@@ -9,8 +9,12 @@ import numpy
 import torch
 from torch import Tensor
 
+from groupmm.torch import QuantizedWeights
+
 DEFAULT = Path(__file__).with_name("moe.json")
-SUITES = "bf16", "fp8", "training"
+# The suites with quantised weights beside bf16 tokens, and their formats.
+FORMATS = {"mxfp4": "mxfp4", "nvfp4": "nvfp4", "int4": "int4", "fp8-weights": "fp8"}
+SUITES = "bf16", "fp8", "training", *FORMATS
 BLOCK = 128
 RESULTS = "y", "dx", "d_expert_weights", "dw_in", "dw_out"
 
@@ -51,14 +55,23 @@ class Projection:
         weight = torch.empty(shape.experts, n, k, dtype=torch.bfloat16, device=device)
         self.scale: Tensor | None = None
         self.bias: Tensor | None = None
+        self.quantized: QuantizedWeights | None = None
         if shape.suite == "fp8":
             self.weight = weight.normal_().to(torch.float8_e4m3fn)
             blocks = shape.experts, -(-n // BLOCK), -(-k // BLOCK)
             self.scale = (torch.rand(blocks, device=device) + 0.5) * k**-0.5
+        elif shape.suite in FORMATS:
+            stack = weight.normal_(std=k**-0.5).mT
+            self.quantized = QuantizedWeights.quantize(stack, FORMATS[shape.suite])
+            self.weight = self.quantized.dequantize().mT
         else:
             self.weight = weight.normal_(std=k**-0.5).requires_grad_()
         if shape.activation == "gpt_oss":
             self.bias = weight.new_empty(shape.experts, n).normal_(std=0.25)
+
+    def stack(self) -> Tensor | QuantizedWeights:
+        """As `moe` takes it."""
+        return self.weight.mT if self.quantized is None else self.quantized
 
     def widened(self, expert: int) -> Tensor:
         weight = self.weight.detach()[expert].float()
@@ -107,6 +120,11 @@ class Case:
         self.x.requires_grad_(backward)
         self.weights.requires_grad_(backward)
         self.inputs = self.x, self.weights, self.up.weight, self.down.weight
+
+    def live_bytes(self) -> int:
+        """Of the weights of the experts that have rows."""
+        nbytes = self.up.stack().nbytes + self.down.stack().nbytes
+        return int(nbytes * self.ids.unique().numel() // self.shape.experts)
 
     def step(self, forward: Forward) -> list[Tensor]:
         """The first of `RESULTS`, or with a backward pass all of them."""

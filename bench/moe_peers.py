@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from moe_cases import BLOCK, Case, Forward
+from moe_cases import BLOCK, FORMATS, Case, Forward
 from torch import Tensor
 
 
@@ -42,7 +42,7 @@ def _vllm_arguments(case: Case) -> tuple[dict[str, Any], Any]:
 
 
 def vllm_triton(case: Case) -> Forward | None:
-    if case.backward:
+    if case.backward or case.shape.suite in FORMATS:
         return None
     arguments, quant = _vllm_arguments(case)
     from vllm.model_executor.layers.fused_moe.fused_moe import fused_experts
@@ -118,7 +118,7 @@ def sonicmoe(case: Case) -> Forward | None:
 
 def transformers_grouped_mm(case: Case) -> Forward | None:
     shape = case.shape
-    if shape.suite == "fp8":
+    if shape.suite in ("fp8", *FORMATS):
         return None
     import transformers
     from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts

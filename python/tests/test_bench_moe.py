@@ -49,6 +49,16 @@ def test_groupmm_passes_the_check(bench, tmp_path, suite, cases, activation):
     assert [list(row["us"]) for row in rows] == [["groupmm", "A=1 B=2"]] * cases
 
 
+@pytest.mark.parametrize(
+    ("suite", "bits"), [("mxfp4", 4.25), ("nvfp4", 4.5), ("int4", 4.125), ("fp8-weights", 8)]
+)
+def test_quantised_weights_are_timed_beside_a_plain_read(bench, tmp_path, capsys, suite, bits):
+    one_token, _ = run(bench, tmp_path, suite, "gpt_oss", "--peers")
+    weights = SMALL["top_k"] * 3 * SMALL["hidden"] * SMALL["intermediate"]
+    assert one_token["live_bytes"] == pytest.approx(weights * bits / 8, rel=0.05)
+    assert "200% of read" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(("suite", "activation"), [("bf16", "gpt_oss"), ("training", "swiglu")])
 def test_a_peer_is_checked_and_compared(bench, tmp_path, capsys, suite, activation):
     pytest.importorskip("transformers")
