@@ -1,4 +1,8 @@
-"""Time adapters on Qwen3-30B-A3B's experts: training through PEFT, and decoding from a bank."""
+"""Measure adapters on experts.
+
+`training` times a step of Qwen3-30B-A3B's experts through PEFT, and `decoding` their forward pass
+with a bank. `memory` trains a whole model of gpt-oss-20b's shape, with random MXFP4 experts.
+"""
 
 import argparse
 import copy
@@ -7,9 +11,11 @@ from collections.abc import Callable
 from typing import Any
 
 import moe_cases
+import peft
 import timing
 import torch
-from moe import KERNEL_NAME_WIDTH, positive
+import transformers
+from moe import DEVICE, KERNEL_NAME_WIDTH, positive
 from moe_cases import Case, Experts
 from timing import Candidate
 from torch import Tensor, nn
@@ -22,12 +28,13 @@ SHAPE = next(it for it in moe_cases.read(moe_cases.DEFAULT) if it.name == "qwen3
 TOLERANCE = 2 * timing.TOLERANCE
 
 
+def lora(rank: int) -> peft.LoraConfig:
+    targets = ["experts.gate_up_proj", "experts.down_proj"]
+    return peft.LoraConfig(r=rank, target_modules=[], target_parameters=targets)
+
+
 def modules(experts: Experts, rank: int) -> dict[str, nn.Module]:
     """Frozen experts of transformers, alone and with adapters. PEFT's default is f32."""
-    import peft
-    import transformers
-
-    groupmm.transformers.register()
     config = transformers.Qwen3MoeConfig(
         hidden_size=SHAPE.hidden,
         moe_intermediate_size=SHAPE.intermediate,
@@ -44,11 +51,9 @@ def modules(experts: Experts, rank: int) -> dict[str, nn.Module]:
     frozen.down_proj.copy_(experts.down.weight.detach())
     packed = copy.deepcopy(model)
     groupmm.transformers.quantize_experts(packed, "mxfp4")
-    targets = ["experts.gate_up_proj", "experts.down_proj"]
-    lora = peft.LoraConfig(r=rank, target_modules=[], target_parameters=targets)
 
     def adapted(base: Any, is_f32: bool) -> nn.Module:
-        own = peft.get_peft_model(copy.deepcopy(base), lora, autocast_adapter_dtype=is_f32)
+        own = peft.get_peft_model(copy.deepcopy(base), lora(rank), autocast_adapter_dtype=is_f32)
         for parameter in own.parameters():
             if parameter.requires_grad:
                 nn.init.normal_(parameter, std=0.03)
@@ -105,7 +110,8 @@ def report(candidates: dict[str, Candidate], arguments: argparse.Namespace, trai
             print(f"    {start:9.1f}{duration:9.1f}  {kernel[:KERNEL_NAME_WIDTH]}")
 
 
-def training(experts: Experts, arguments: argparse.Namespace) -> None:
+def training(arguments: argparse.Namespace) -> None:
+    experts = Experts(SHAPE, DEVICE)
     layers = modules(experts, arguments.rank)
     size = sum(parameter.nbytes for parameter in trained(layers["f32 adapters"])) / 2**20
     for tokens in arguments.tokens or (2048, 8192):
@@ -118,7 +124,8 @@ def training(experts: Experts, arguments: argparse.Namespace) -> None:
 
 
 @torch.no_grad()
-def decoding(experts: Experts, arguments: argparse.Namespace) -> None:
+def decoding(arguments: argparse.Namespace) -> None:
+    experts = Experts(SHAPE, DEVICE)
     weights, rank = (experts.up.weight.mT, experts.down.weight.mT), arguments.rank
     for tokens in arguments.tokens or (16, 64):
         print(f"decoding {tokens} tokens")
@@ -150,9 +157,31 @@ def decoding(experts: Experts, arguments: argparse.Namespace) -> None:
         report({name: Candidate(run, None) for name, run in runs.items()}, arguments, False)
 
 
+def memory(arguments: argparse.Namespace) -> None:
+    config = transformers.GptOssConfig(num_hidden_layers=24, num_local_experts=32)
+    with torch.device(DEVICE):
+        model = transformers.AutoModelForCausalLM.from_config(
+            config, dtype=torch.bfloat16, experts_implementation="groupmm"
+        )
+        groupmm.transformers.quantize_experts(model, "mxfp4")
+        model = peft.get_peft_model(model, lora(arguments.rank)).train()
+    model.activation_checkpointing_enable()
+    optimizer = torch.optim.AdamW(trained(model))
+    for tokens in arguments.tokens or (2048,):
+        text = torch.randint(config.vocab_size, (1, tokens), device=DEVICE)
+        torch.cuda.reset_peak_memory_stats()
+        for _ in range(2):  # The second has the optimiser's state.
+            loss = model(text, labels=text, use_cache=False).loss
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+        peak = torch.cuda.max_memory_allocated() / 2**30
+        print(f"gpt-oss-20b on {tokens} tokens: loss {loss.item():.2f}, peak {peak:.1f} GiB in all")
+
+
 def main() -> None:
-    suites = {"training": training, "decoding": decoding}
-    parser = argparse.ArgumentParser(description=__doc__)
+    suites = {"training": training, "decoding": decoding, "memory": memory}
+    parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("suites", nargs="+", choices=suites)
     parser.add_argument("--tokens", nargs="+", type=positive, help="in place of a suite's own")
     parser.add_argument("--rank", type=positive, default=16)
@@ -161,9 +190,9 @@ def main() -> None:
     arguments = parser.parse_args()
     print(f"{torch.cuda.get_device_name()}, PyTorch {torch.__version__}; times in microseconds")
     torch.manual_seed(0)
-    experts = Experts(SHAPE, "cuda")
+    groupmm.transformers.register()
     for suite in arguments.suites:
-        suites[suite](experts, arguments)
+        suites[suite](arguments)
 
 
 if __name__ == "__main__":

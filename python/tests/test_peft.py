@@ -117,7 +117,7 @@ def test_a_gate_of_the_modules_own():
 def test_gradient_checkpointing(use_reentrant):
     model = adapted().train()
     expected = step(model)
-    model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+    model.activation_checkpointing_enable({"use_reentrant": use_reentrant})
     assert_close(step(model), expected, roundings=0)
 
 

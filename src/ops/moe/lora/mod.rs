@@ -195,6 +195,9 @@ impl<'a> Moe<'a> {
             count <= MAX_GROUPS,
             "`{name}` has {count} matrices; the limit is {MAX_GROUPS} (2^20)"
         );
+        // Strides of 0 can give it more elements than a copy could have addresses.
+        let elements = count.saturating_mul(rows * cols);
+        require!(elements < 1 << 56, "`{name}` has shape {:?}, which is too large", view.shape());
         Ok(factor)
     }
 
