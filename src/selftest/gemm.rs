@@ -171,7 +171,7 @@ pub(super) fn other_scales(
         if features.contains(Features::ANY_BLOCK_ROWS)
             && format.block[0] == ScaleFormat::LISTED_DEPTH
         {
-            format.block[0] = if pair % 2 == 0 { 2 * format.block[0] } else { WHOLE };
+            format.block[0] = if pair.is_multiple_of(2) { 2 * format.block[0] } else { WHOLE };
         }
         if features.contains(Features::ANY_BLOCK_COLS) && !b.element.is_packed() {
             (format.block[1], format.split_col) = (ScaleFormat::LISTED_DEPTH, n / 2);

@@ -66,6 +66,7 @@ pub struct QuantizedWeights<'a> {
 
 /// A matrix of weights for each group. Every call that takes one converts to it.
 #[derive(Debug, Clone)]
+#[non_exhaustive]
 pub enum GroupWeights<'a> {
     /// A stack or a list.
     Plain(Operand<Tensor<'a>>),
