@@ -310,8 +310,8 @@ typedef struct groupmm_moe {
   /* With `lora_in`, each row of `saved` has r more columns, rounded up to a multiple of 64. */
   groupmm_lora lora_in, lora_out;
   /* For inference, or left as zeros: each token's adapter, as I32 or I64 in the shape of `x` less
-   * H. Factors are then [S, E, K, r] and [S, E, r, N]. An id that is negative, or S or more, is
-   * none. */
+   * H. Factors are then [S, E, K, r] and [S, E, r, N]. A negative id is none. One of S or more is
+   * an error on the CPU, and none on a GPU. */
   groupmm_tensor lora_ids;
   /* If set, these take the place of `w_in` and `w_out`, which are left as zeros. */
   const groupmm_quantized *quantized_in, *quantized_out;

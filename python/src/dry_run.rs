@@ -66,6 +66,6 @@ pub fn table_entry(Name(name, _): Name, dtype: DType) -> Option<usize> {
     static NO_ADAPTER: i64 = -1;
     static ZERO: i64 = 0;
     let is_table = name == "scales" || matches!(dtype, DType::I32 | DType::I64);
-    let value = if name == "ids" { &NO_ADAPTER } else { &ZERO };
+    let value = if matches!(name, "ids" | "lora_ids") { &NO_ADAPTER } else { &ZERO };
     is_table.then(|| std::ptr::from_ref(value).expose_provenance())
 }

@@ -118,7 +118,7 @@ fn type_rule(Name(name, _): Name, dtype: &Object<'_>) -> &'static str {
             "MXFP4 and other packed weights need their scales, in a QuantizedWeights"
         }
         "offs" | "sizes" | "ids" | "ranks" | "counts" | "expert_ids" | "expert_map"
-        | "row_starts" | "columns" => "must be int32 or int64",
+        | "lora_ids" | "row_starts" | "columns" => "must be int32 or int64",
         "scale_in" | "scale_out" | "x_scale" => {
             "must be float32, bfloat16, float16 or float8_e8m0fnu"
         }

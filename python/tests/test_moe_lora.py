@@ -160,13 +160,26 @@ def test_a_bank_may_have_any_strides(device):
     assert_close({"y": adapted(**given)}, expected_of_bank(**given), torch.bfloat16)
 
 
-def test_an_id_past_the_bank_has_no_adapter(device):
-    given = bank(device)
+def test_an_id_past_the_bank_has_no_adapter_on_a_gpu(gpu):
+    given = bank(gpu)
     given["lora_ids"][:4] = torch.tensor([3, 2**32, -(2**63), 2**63 - 1])
     assert_close({"y": adapted(**given)}, expected_of_bank(**given), torch.bfloat16)
-    if given["x"].is_cuda:
-        with pytest.raises(ValueError, match="ids"):
-            groupmm.torch.check_device()
+    with pytest.raises(ValueError, match="id"):
+        groupmm.torch.check_device()
+
+
+@pytest.mark.parametrize("form", ["sizes", "counts"])
+def test_the_cpu_refuses_such_an_id_unless_its_row_has_no_expert(form):
+    given = bank("cpu", tokens=2 * E)
+    with pytest.raises(ValueError, match="`lora_ids` has 3, but the banks have 3 adapters"):
+        adapted(**given | {"lora_ids": torch.full([2 * E], 3)})
+    del given["expert_ids"], given["expert_weights"]
+    given["lora_ids"][-1] = 3
+    if form == "counts":
+        given |= {name: given[name].unflatten(0, (E, 2)) for name in ("x", "lora_ids")}
+    assert not adapted(**given, **{form: [2, 2, 2, 1]}).flatten(0, -2)[-1].any()
+    with pytest.raises(ValueError, match="`lora_ids` has 3"):
+        adapted(**given, **{form: [2, 2, 2, 2]})
 
 
 def test_a_token_keeps_its_bits_in_any_batch(device):

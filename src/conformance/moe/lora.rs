@@ -242,7 +242,10 @@ pub fn moe_lora_forms(context: &Context) -> Verdict {
     let empty = [(&[0, 0][..], [16, 8]), (&[], [16, 8]), (&[3, 2], [0, 8]), (&[3, 2], [16, 0])];
     let shared = Adapters { shared: [[true, false]; 2], ..plain };
     let empty = empty.map(|(sizes, widths)| Layer::new(sizes, 2, widths).adapted(shared));
-    each(context, varied(layers.into_iter().chain(empty), &GATINGS), verify)
+    // Its second GEMM could write the result itself, but in f16 must not add to that.
+    let sorted = Layer::new(&[9, 5], 2, [24, 16]).sorted(false, false).unweighted();
+    let sorted = Layer { input: DType::F16, is_real: true, ..sorted }.adapted(plain);
+    each(context, varied(layers.into_iter().chain(empty), &GATINGS).chain([sorted]), verify)
 }
 
 /// With few rows for their adapters each is a segment, and with many they are sorted.

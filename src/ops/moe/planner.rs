@@ -336,8 +336,10 @@ impl<'p> Planner<'p> {
         dtype: DType,
         tokens: Tokens,
     ) -> Result<()> {
+        // An adapter may be added to the stored result, which must then be as wide as the rows.
+        let is_wide_enough = projection.update.is_none() || tokens.typed.dtype == dtype;
         // With no experts there is no GEMM, which would zero the tail.
-        if self.layer.experts > 0 && self.are_rows(tokens, self.layer.dtype) {
+        if self.layer.experts > 0 && is_wide_enough && self.are_rows(tokens, self.layer.dtype) {
             let mut gemm = self.projected(a, projection, tokens.typed);
             gemm.epilogue.keep_tail = self.keep_tail;
             return self.multiply_adapted(gemm);

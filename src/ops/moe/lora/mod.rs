@@ -7,9 +7,10 @@ mod factors;
 use std::marker::PhantomData;
 
 pub(super) use self::factors::{Rows, Update};
-use super::{Moe, take_column};
+use super::{Form, Moe, take_column};
 use crate::error::{refuse, require};
-use crate::ir::{Axis, Bank, Matrix, Typed};
+use crate::ir::{Axis, Bank, Matrix, Offsets, Typed};
+use crate::ops::table::host_values;
 use crate::view::View;
 use crate::{DType, Error, MAX_GROUPS, Result, Tensor, TensorMut};
 
@@ -65,7 +66,8 @@ impl<'a> Lora<'a> {
 
     /// Gives each token an adapter of its own, for inference. Each factor is then a bank of S
     /// adapters: `[S, E, K, r]` or `[S, E, r, N]`. The ids are i32 or i64, and have the device of
-    /// `x` and its shape less H. A token has no adapter if its id is negative, or S or more.
+    /// `x` and its shape less H. A token has no adapter if its id is negative. One of S or more is
+    /// an error on the CPU, and counts as negative on a GPU.
     #[must_use]
     pub fn ids(self, ids: Tensor<'a>) -> Self {
         Self { ids: Some(ids.0), ..self }
@@ -168,8 +170,34 @@ impl<'a> Moe<'a> {
             let (shape, integers) = (self.x_shape(), &[DType::I32, DType::I64]);
             let (named, shape) = (("lora_ids", ids), &shape[..shape.len() - 1]);
             checked.ids = Some(take_column(&mut self.validator, named, integers, shape)?);
+            self.check_host_ids(ids, count.unwrap_or(0))?;
         }
         Ok(Self { lora: checked, ..self })
+    }
+
+    /// Refuses an id past the bank, on the CPU. That of a token with no expert may be anything.
+    fn check_host_ids(&self, ids: &View, adapters: usize) -> Result<()> {
+        let check = |line: usize, len: usize| {
+            let address = ids.address + ids.dtype.bytes_of(line * ids.axes[0].stride);
+            let axes = [Axis { len, ..ids.axes[ids.axes.len() - 1] }].into_iter().collect();
+            let line = View { address, axes, ..*ids };
+            match host_values::<i64>(&line).find(|&id| id >= adapters as i64) {
+                Some(id) => refuse!("`lora_ids` has {id}, but the banks have {adapters} adapters"),
+                None => Ok(()),
+            }
+        };
+        match &self.form {
+            Form::Ids { .. } => check(0, self.tokens),
+            Form::Sorted(Offsets::Host(ends)) => {
+                check(0, ends.last().map_or(0, |&end| end as usize))
+            }
+            Form::Batched { offsets: Offsets::Host(ends), .. } => {
+                let sizes =
+                    ends.iter().zip([0].iter().chain(ends.iter())).map(|(end, start)| end - start);
+                sizes.enumerate().try_for_each(|(expert, size)| check(expert, size as usize))
+            }
+            Form::Sorted(_) | Form::Batched { .. } => Ok(()),
+        }
     }
 
     /// A bank has so many `adapters`.
@@ -182,7 +210,8 @@ impl<'a> Moe<'a> {
         let shape = |experts| Vec::from_iter(adapters.into_iter().chain([experts, rows, cols]));
         require!(
             view.has_shape(&shape(self.experts)) || view.has_shape(&shape(1)),
-            "`{name}` has shape {:?}, but {} `lora_ids` must be {:?}, or {:?} for all experts",
+            "`{name}` has shape {:?}, but {} `lora_ids` must be {:?}, or {:?} for all experts; \
+             A ends in K x r, and B in r x N",
             view.shape(),
             if adapters.is_some() { "with" } else { "without" },
             shape(self.experts),
