@@ -4,13 +4,17 @@ use crate::ir::DeviceInfo;
 use crate::ir::dense_strides;
 use crate::ir::{BLOCK, Gemm};
 use crate::view::View;
-use crate::{DType, Device, Groups, Operand, Options, Product, Scaling, Tensor};
+use crate::{DType, Device, Groups, Operand, Options, Product, QuantizedWeights, Scaling, Tensor};
 
 /// Its architecture, its SMs, and the KiB of shared memory that a CTA may have.
 pub type Card = (u32, usize, usize);
 
 pub fn described((architecture_id, sms, shared_kib): Card) -> DeviceInfo {
     DeviceInfo { architecture_id, sms, shared_bytes: shared_kib << 10, ..DeviceInfo::default() }
+}
+
+fn view(place: usize, dtype: DType, shape: &[usize]) -> View {
+    View::new(Device::cpu(), place << 36, dtype, shape, &dense_strides(shape)).unwrap()
 }
 
 /// A linear layer whose weights are stored `[G, N, K]`, on addresses that are never read.
@@ -34,9 +38,6 @@ impl<'a> Layer<'a> {
     pub fn passes(self) -> [Gemm; 3] {
         let Self { sizes, k, n, input, has_bias, has_lists } = self;
         let (groups, rows) = (sizes.len(), sizes.iter().sum::<i64>() as usize);
-        let view = |place: usize, dtype, shape: &[usize]| {
-            View::new(Device::cpu(), place << 36, dtype, shape, &dense_strides(shape)).unwrap()
-        };
         let stack = |place: usize, dtype, shape: &[usize]| match has_lists {
             true => Operand::List((0..groups).map(|g| view(place + g, dtype, shape)).collect()),
             false => Operand::One(view(place, dtype, &[&[groups], shape].concat())),
@@ -83,9 +84,6 @@ pub fn for_each_training_layer(mut visit: impl FnMut(Layer<'_>)) {
 /// The layer's forward pass in FP8.
 pub fn in_fp8(Layer { sizes, k, n, input, .. }: Layer, scaling: Scaling) -> Gemm {
     let (groups, rows) = (sizes.len(), sizes.iter().sum::<i64>() as usize);
-    let view = |place: usize, dtype, shape: &[usize]| {
-        View::new(Device::cpu(), place << 36, dtype, shape, &dense_strides(shape)).unwrap()
-    };
     let tensor = |place, dtype, shape: &[usize]| Tensor::from_view(view(place, dtype, shape));
     let of_weights = match scaling {
         Scaling::Tensor => vec![groups],
@@ -97,4 +95,17 @@ pub fn in_fp8(Layer { sizes, k, n, input, .. }: Layer, scaling: Scaling) -> Gemm
     let product = Product::fp8(a, b, Groups::sizes(sizes), scaling).unwrap();
     let out = Operand::One(view(5, DType::Bf16, &[rows, n]));
     product.into_gemm(out, &Options::default())
+}
+
+/// The layer's forward pass with MXFP4 weights. Their scales are contiguous along K, or else along N.
+pub fn in_mxfp4(Layer { sizes, k, n, input, .. }: Layer, along_k: bool, options: &Options) -> Gemm {
+    let (groups, rows) = (sizes.len(), sizes.iter().sum::<i64>() as usize);
+    let tensor = |place, dtype, shape: &[usize]| Tensor::from_view(view(place, dtype, shape));
+    let scales = match along_k {
+        true => tensor(3, DType::U8, &[groups, n, k / 32]),
+        false => tensor(3, DType::U8, &[groups, k / 32, n]).transposed(),
+    };
+    let b = QuantizedWeights::mxfp4(tensor(2, DType::U8, &[groups, n, k / 2]), scales).unwrap();
+    let product = Product::ragged_rows(tensor(1, input, &[rows, k]), b, Groups::sizes(sizes));
+    product.unwrap().into_gemm(Operand::One(view(4, input, &[rows, n])), options)
 }

@@ -2,12 +2,12 @@
 
 use rstest::rstest;
 
-use super::layer::{Card, Layer, described, for_each_training_layer, in_fp8};
+use super::layer::{Card, Layer, described, for_each_training_layer, in_fp8, in_mxfp4};
 use crate::backend::{Backend, cutlass};
 use crate::ir::Gemm;
 use crate::ir::{DeviceInfo, Kernel};
-use crate::select::{Refusal, basis, choose, estimate};
-use crate::{DType, Scaling, Support};
+use crate::select::{Refusal, basis, choose, estimate, widen_cycles};
+use crate::{DType, Options, Scaling, Support};
 
 const A100: Card = (80, 108, 163);
 const A10: Card = (86, 72, 99);
@@ -164,4 +164,49 @@ fn fp8_is_upcast_unless_it_is_ocp_s_on_hopper(
         assert_eq!(kernel.name.starts_with("sm90_e4m3_"), is_native, "{}", kernel.name);
         assert_eq!((kernel.input, kernel.upcasts), (input, !is_native));
     });
+}
+
+/// The kernel that takes the weights as they are, unless widening them is estimated to be faster.
+fn unless_widened(gemm: &Gemm, card: Card) -> Option<&'static str> {
+    let (device, widened, direct) = (described(card), gemm.widened(0), chosen(gemm, card));
+    let rival = estimate(chosen(&widened, card), &widened, &device).unwrap();
+    let is_faster = estimate(direct, gemm, &device).unwrap() <= rival + widen_cycles(gemm, &device);
+    is_faster.then_some(&direct.name)
+}
+
+#[rstest]
+#[case::short(H100, &[8; 32], 2880, 5760, Some("sm90_bf16_quantized_64x256x128"))]
+#[case::middling(H100, &[128; 32], 2880, 5760, Some("sm90_bf16_quantized_128x192x128"))]
+#[case::long(H100, &[512; 128], 2048, 1536, Some("sm90_bf16_quantized_128x192x128"))]
+#[case::longer(H100, &[2048; 32], 2880, 5760, None)]
+#[case::short_on_ampere(A100, &[8; 32], 2880, 5760, Some("sm80_bf16_quantized_64x128x128"))]
+#[case::short_on_ada(L40S, &[8; 32], 2880, 5760, Some("sm80_bf16_quantized_64x128x128"))]
+#[case::long_on_ampere(A100, &[1024; 32], 2880, 5760, None)]
+#[ignore = "it needs every NVIDIA kernel, which ci/test.sh --full builds"]
+fn quantised_weights_are_widened_only_for_long_groups(
+    #[case] card: Card,
+    #[case] sizes: &[i64],
+    #[case] k: usize,
+    #[case] n: usize,
+    #[case] expected: Option<&str>,
+) {
+    let gemm = in_mxfp4(Layer::plain(sizes, k, n), true, &Options::default());
+    assert_eq!(unless_widened(&gemm, card), expected);
+}
+
+#[rstest]
+#[ignore = "it needs every NVIDIA kernel, which ci/test.sh --full builds"]
+fn batch_invariance_keeps_quantised_weights_packed(#[values(1, 4096)] rows: i64) {
+    let options = Options { batch_invariant: true, ..Options::default() };
+    let gemm = in_mxfp4(Layer::plain(&[rows; 32], 2880, 5760), true, &options);
+    assert_eq!(unless_widened(&gemm, H100), Some("sm90_bf16_quantized_128x192x128"));
+}
+
+#[test]
+#[ignore = "it needs every NVIDIA kernel, which ci/test.sh --full builds"]
+fn scales_that_are_strided_along_k_are_refused() {
+    let layer = Layer::plain(&[8; 32], 2880, 5760);
+    let [along_k, along_n] = [true, false].map(|it| in_mxfp4(layer, it, &Options::default()));
+    let refusal = estimate(chosen(&along_k, H100), &along_n, &described(H100));
+    assert_eq!(refusal, Err(Refusal::StridedScales));
 }
