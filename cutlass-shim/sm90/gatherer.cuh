@@ -168,13 +168,21 @@ __device__ __forceinline__ void run_gather_warp(const Params& params, SharedStor
   TileReader tiles(params);
   StageState pipe;
   for (Tile tile; tiles.next(shared, tile);) {
-    Gatherer<kGather, kMajorA>(params.gathered, tile, warp).run([&](auto copy) {
+    const auto fill = [&](auto copy) {
       shared.empty[pipe.index].wait(pipe.phase ^ 1);
       copy(cute::cast_smem_ptr_to_uint(shared.stages[pipe.index].b));
       cutlass::arch::cpasync_barrier_arrive_noinc(
           reinterpret_cast<uint64_t*>(&shared.full[pipe.index]));
       pipe.advance();
-    });
+    };
+    const int whole_k = tile.k;
+    if (kMajorA == Major::K) tile.k = min(whole_k, params.own_k);
+    Gatherer<kGather, kMajorA>(params.gathered, tile, warp).run(fill);
+    // The TMA warp loads any extra K.
+#pragma unroll 1
+    for (int k = round_up(tile.k, kBoxSize); kMajorA == Major::K && k < whole_k; k += kBoxSize) {
+      fill([](uint32_t) {});
+    }
   }
 }
 

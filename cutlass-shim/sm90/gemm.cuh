@@ -81,7 +81,8 @@ Kernel instance() {
   static_assert(kTileM <= kMaxRows && kTileM % kBoxSize == 0);
   Kernel kernel = describe_dense<Input>("", kTileM);
   kernel.outputs = kDtypeSet<Input, f32>;
-  kernel.features = kAllForms | kLinearEpilogue | GMM_TAKES_OPERAND_LISTS | GMM_TAKES_SPLIT_K;
+  kernel.features =
+      kAllForms | kLinearEpilogue | GMM_TAKES_OPERAND_LISTS | GMM_TAKES_SPLIT_K | GMM_TAKES_EXTRA_K;
   kernel.launch = launch<Input>;
   kernel.preload = preload<Input>;
   return kernel;

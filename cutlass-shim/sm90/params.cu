@@ -76,6 +76,17 @@ Params prepare(const Job& job, StoreConfig stores) {
   if (clips_rows) tiling.half_tiles_from = half_tiles_from(job);
   if (has_align_skip) tiling.start_alignment = kMapAlignment / bytes_of(gemm.a.format.element);
   params.tiles = setup.finish(tiling);
+  params.own_k = INT32_MAX;
+  if (const gmm_extra_k* extra = gemm.extra) {
+    gmm_gemm second = gemm;
+    second.a = extra->a;
+    second.b = extra->b;
+    second.shape.k = extra->k;
+    params.extra_a = map_operand(second, Role::kA, kBoxSize, setup);
+    params.extra_b = map_operand(second, Role::kB, kBoxSize, setup);
+    params.own_k = gemm.shape.k;
+    params.tiles.groups.shape.k = round_up(gemm.shape.k, kBoxSize) + extra->k;
+  }
   return params;
 }
 

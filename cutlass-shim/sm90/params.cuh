@@ -37,6 +37,9 @@ struct Params {
   bool splits_narrow_tiles;  // see `split_n_across_ctas` in scheduler.cuh
   bool d_uses_tma;           // otherwise `output.d` is written element by element
   Gathered gathered;         // it takes the place of `a` or `b`
+  // With extra K, a tile's K has that after this much of `a` and `b`, which ends a k-block.
+  int own_k;
+  MappedOperand extra_a, extra_b;
 };
 
 // How a kernel stores D.

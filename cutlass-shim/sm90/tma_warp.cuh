@@ -10,6 +10,9 @@ namespace groupmm::sm90 {
 // needs 3,000 to 5,000 cycles to find a tile, and the shortest k-block takes 550.
 constexpr int kClaimAheadKBlocks = 10;
 
+template <class Input, Major kMajorA>
+constexpr bool kTakesExtraK = !kIsFp8<Input> && kMajorA == Major::K;
+
 template <Major kMajor, bool kMulticast>
 __device__ __forceinline__ void load_box(const TmaCoord& from, int mn, int k, Box& to,
                                          TransactionBarrier& barrier) {
@@ -52,7 +55,7 @@ __device__ __forceinline__ void run_tma_warp(const Params& params, SharedStorage
       for (int i = 0; i < kConsumers; ++i) cols[i] = box_col(params, tile, cta_col(), i);
     }
 
-    const auto load_k_block = [&](int k) {
+    const auto load_k_block = [&](int k, bool is_extra = false) {
       Stage& stage = shared.stages[pipe.index];
       TransactionBarrier& barrier = tma_barrier[pipe.index];
       shared.empty[pipe.index].wait(pipe.phase ^ 1);
@@ -62,6 +65,11 @@ __device__ __forceinline__ void run_tma_warp(const Params& params, SharedStorage
 #pragma unroll
       for (int i = 0; i < kConsumers && !kSplitsRows<kGather>; ++i) {
         if (i < b_boxes) load_box<kMajorB, false>(b, cols[i], k, stage.b[i], barrier);
+      }
+#pragma unroll
+      for (int i = 0; i < kConsumers && kSplitsRows<kGather> && is_extra; ++i) {
+        if (i < a_boxes)
+          load_box<kMajorA, false>(a, tile.row + i * kBoxSize, k, stage.b[i], barrier);
       }
       // The two CTAs load alternate boxes of the operand that they share, and multicast each.
 #pragma unroll
@@ -75,12 +83,20 @@ __device__ __forceinline__ void run_tma_warp(const Params& params, SharedStorage
         }
       }
     };
+    const int own_k = kTakesExtraK<Input, kMajorA> ? min(tile.k, params.own_k) : tile.k;
     int k = 0;
 #pragma unroll 1
-    for (; k < tile.k - kClaimAheadKBlocks * kBlockK; k += kBlockK) load_k_block(k);
+    for (; k < own_k - kClaimAheadKBlocks * kBlockK; k += kBlockK) load_k_block(k);
     tiles.release(shared);
 #pragma unroll 1
-    for (; k < tile.k; k += kBlockK) load_k_block(k);
+    for (; k < own_k; k += kBlockK) load_k_block(k);
+    if (!kTakesExtraK<Input, kMajorA> || k >= tile.k) continue;
+    // Extra K is never gathered.
+    a.move_to(params.extra_a, tile, length);
+    b.move_to(params.extra_b, tile, length);
+    a_boxes = row_boxes(tile);
+#pragma unroll 1
+    for (int extra = 0; extra < tile.k - k; extra += kBlockK) load_k_block(extra, true);
   }
 }
 

@@ -122,7 +122,7 @@ fn variants(kernel: &Kernel, cases: &[(Case, Layout)], index: usize) -> Vec<Vari
             ..plain
         });
     }
-    if kernel.always_gathers() {
+    if kernel.always_gathers() && kernel.takes(Features::RAGGED_K) {
         variants.extend(variants.clone().into_iter().map(|it| Variant { gathers_b: true, ..it }));
     }
     variants

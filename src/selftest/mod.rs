@@ -4,6 +4,7 @@
 
 mod activated;
 mod auxiliary;
+mod extra_k;
 mod gemm;
 mod slots;
 mod sparse;
@@ -15,7 +16,7 @@ use self::trial::Trial;
 use crate::backend::shim::Shim;
 use crate::backend::{Backend, Launch, Queue};
 use crate::error::{Error, Result};
-use crate::ir::{DeviceInfo, Kernel, Operation, WORKSPACE_ALIGNMENT};
+use crate::ir::{DeviceInfo, Features, Kernel, Operation, WORKSPACE_ALIGNMENT};
 
 /// Enough for any trial, and for any kernel's own workspace after it.
 const MEMORY_BYTES: usize = 8 << 20;
@@ -33,7 +34,13 @@ struct Buffers {
 }
 
 /// Small ones that try all that the kernel has declared. Each is made when its turn comes.
-fn trials(kernel: &Kernel) -> Box<dyn Iterator<Item = Result<Trial>> + '_> {
+fn trials(kernel: &Kernel) -> impl Iterator<Item = Result<Trial>> {
+    let again = kernel.takes(Features::EXTRA_K).then(|| of_its_operation(kernel));
+    let extra = again.into_iter().flatten().filter_map(|it| it.map(extra_k::trial).transpose());
+    of_its_operation(kernel).chain(extra)
+}
+
+fn of_its_operation(kernel: &Kernel) -> Box<dyn Iterator<Item = Result<Trial>> + '_> {
     match kernel.operation {
         Operation::Gemm | Operation::BiasGradient => Box::new(gemm::trials(kernel).map(Ok)),
         Operation::ActivatedGemm => Box::new(activated::trials(kernel).map(Ok)),

@@ -71,7 +71,7 @@ std::vector<Kernel> kernels(unsigned /*architecture*/) {
   kernel.operation = GMM_ACTIVATED_GEMM;
   kernel.outputs = kDtypeSet<Input>;
   kernel.features = GMM_TAKES_RAGGED_ROWS | GMM_TAKES_OPERAND_LISTS | GMM_TAKES_HIDDEN |
-                    (kGathers ? GMM_TAKES_GATHER : GMM_TAKES_BIAS);
+                    GMM_TAKES_EXTRA_K | (kGathers ? GMM_TAKES_GATHER : GMM_TAKES_BIAS);
   if (kGathers) kernel.macs_per_cycle *= 0.97;
   kernel.a = kGathers ? gathered_rule(GMM_ROW_MAJOR) : gmm_operand_rule{.layout = GMM_ROW_MAJOR};
   kernel.d = {.layout = GMM_ROW_MAJOR, .contiguous_multiple = kVectorCols};
