@@ -133,6 +133,8 @@ def test_a_graph_replays_a_form_with_new_tokens(gpu, form):
     with torch.cuda.graph(graph):
         found = with_gradients(moe, given)
     given["x"].normal_()
+    if "expert_map" in given:  # The new map makes some foreign slots local.
+        given["expert_weights"].nan_to_num_(0.5)
     for name in {"expert_map", "sizes", "counts"} & given.keys():
         if torch.is_tensor(given[name]):
             given[name].clamp_(max=2)

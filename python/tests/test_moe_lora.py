@@ -165,7 +165,7 @@ def test_an_id_past_the_bank_has_no_adapter_on_a_gpu(gpu):
     given["lora_ids"][:4] = torch.tensor([3, 2**32, -(2**63), 2**63 - 1])
     assert_close({"y": adapted(**given)}, expected_of_bank(**given), torch.bfloat16)
     with pytest.raises(ValueError, match="id"):
-        groupmm.torch.check_device()
+        groupmm.check_device(gpu)
 
 
 @pytest.mark.parametrize("form", ["sizes", "counts"])

@@ -51,7 +51,10 @@ impl Format {
 
     /// What a kernel lists for operands in these formats, and the features that it needs besides.
     pub fn listed([a, b]: [Self; 2]) -> ([Self; 2], Features) {
-        let Some(of_b) = b.scales else { return ([a, b], Features::empty()) };
+        // Each format of E2M1 has one block, for which a kernel may have code of its own.
+        let Some(of_b) = b.scales.filter(|_| b.element != DType::E2m1) else {
+            return ([a, b], Features::empty());
+        };
         let Some(of_a) = a.scales else {
             let (listed, features) = of_b.listed_alone();
             return ([a, Self { scales: Some(listed), ..b }], features);

@@ -166,7 +166,7 @@ pub(super) fn other_scales(
     pair: usize,
     n: usize,
 ) -> Format {
-    let Some(mut format) = b.scales else { return b };
+    let Some(mut format) = b.scales.filter(|_| b.element != DType::E2m1) else { return b };
     if a.scales.is_none() {
         if features.contains(Features::ANY_BLOCK_ROWS)
             && format.block[0] == ScaleFormat::LISTED_DEPTH
