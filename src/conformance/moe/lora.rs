@@ -79,7 +79,12 @@ impl Factors {
         };
         let ids =
             given.bank.map(|_| Array::new(stream, layer.ids, &layer.token_shape(), layer.tables));
-        Ok(Self { pairs: [pair(0)?, pair(1)?], ids: ids.transpose()? })
+        let mut ids = ids.transpose()?;
+        if let Some(ids) = &mut ids {
+            // Planning on the CPU checks them.
+            ids.upload_integers(stream, &vec![-1; layer.kept_tokens()])?;
+        }
+        Ok(Self { pairs: [pair(0)?, pair(1)?], ids })
     }
 
     /// A factor, or its gradient.
