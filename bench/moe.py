@@ -36,8 +36,8 @@ def ours(case: Case) -> Forward:
     options = {"activation": case.shape.activation, "bias_in": up.bias, "bias_out": down.bias}
     if up.scale is not None and down.scale is not None:
         options |= {"scale_in": up.scale.mT, "scale_out": down.scale.mT}
-    w_in, w_out = up.stack(), down.stack()
-    return lambda: moe(case.x, w_in, w_out, case.ids, case.weights, **options)
+    # A view made earlier would tie the weights' gradients to a stream that no graph captures.
+    return lambda: moe(case.x, up.stack(), down.stack(), case.ids, case.weights, **options)
 
 
 def checked_candidates(
