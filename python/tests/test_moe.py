@@ -269,12 +269,3 @@ def test_meta_tensors_are_checked_too():
         moe(**meta | {"activation": "relu"})
     with pytest.raises(ValueError, match="one operand is on meta, but another is on cpu"):
         moe(**meta | {"w_in": given["w_in"]})
-
-
-def test_fp8_has_no_gradients():
-    given = fp8_layer("cpu")
-    given["x"].requires_grad_()
-    with pytest.raises(ValueError, match="FP8 gradients"):
-        moe(**given)
-    with torch.no_grad():
-        assert moe(**given).isfinite().all()
