@@ -37,7 +37,7 @@ def fields(
     if lora_in is None and lora_out is None and lora_scale is not None:
         raise ArgumentValueError("`lora_scale` is set, but `lora_in` and `lora_out` are not")
     scales = 1.0 if lora_scale is None else lora_scale
-    scales = scales if isinstance(scales, list | tuple) else (scales, scales)
+    scales = scales if isinstance(scales, SEQUENCES) else (scales, scales)
     if len(scales) != 2 or any(isinstance(scale, Tensor) for scale in scales):
         raise ArgumentTypeError(
             "`lora_scale` must be a number, or one for `lora_in` and one for `lora_out`"

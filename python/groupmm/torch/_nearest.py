@@ -58,9 +58,10 @@ def _int4(weights: Tensor, dtype: torch.dtype, size: int) -> tuple[Tensor, ...]:
 
 def _fp8(weights: Tensor, _: torch.dtype, size: int) -> tuple[Tensor, ...]:
     """Its blocks are square."""
-    n, k = weights.shape[1:]
-    padded = grouped(pad(weights, (0, -k % size, 0, -n % size)), size)
-    blocks = grouped(padded, size, 1)
+    experts, n, k = weights.shape
+    padded = weights.new_zeros(experts, n + -n % size, k + -k % size)
+    padded[:, :n, :k] = weights
+    blocks = grouped(grouped(padded, size), size, 1)
     scales = (blocks.abs().amax((2, 4), keepdim=True) / _E4M3_MAX).clamp(min=_TINY)
     values = (blocks / scales).clamp(-_E4M3_MAX, _E4M3_MAX).flatten(3).flatten(1, 2)
     return values[:, :n, :k].contiguous().to(torch.float8_e4m3fn), scales[:, :, 0, :, 0]

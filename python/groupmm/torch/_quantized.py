@@ -284,7 +284,7 @@ class QuantizedWeights(_pytorch.ModuleOfBits):
         self, device: torch.device | str | int, non_blocking: bool = False
     ) -> QuantizedWeights:
         """The same weights on that device. As with a tensor, these stay where they are."""
-        if not isinstance(device, torch.device | str | int):
+        if not isinstance(device, (torch.device, str, int)):
             rule = "`device` is {}, but must be a device; dequantize() gives another type"
             raise ArgumentTypeError(rule, repr(device))
         moved = [x.to(device, non_blocking=non_blocking) for x in self._operand().tensors]
