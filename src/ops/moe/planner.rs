@@ -45,7 +45,7 @@ fn from_row(Typed { matrix, dtype }: Typed, row: usize) -> Typed {
     Matrix { address, ..matrix }.typed(dtype)
 }
 
-fn matrix_of(scratch: &ir::Operand) -> Matrix {
+pub(super) fn matrix_of(scratch: &ir::Operand) -> Matrix {
     let Placement::Stack(stack) = scratch.placement else { unreachable!("scratch is one matrix") };
     stack.first
 }

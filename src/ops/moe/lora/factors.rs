@@ -5,7 +5,7 @@ use super::{Adapter, Factor};
 use crate::ir::{self, AuxKind, Bank, Convert, ExtraK, Gemm, Layout, Matrix, Offsets, Placement};
 use crate::ir::{Stack, Typed};
 use crate::ops::moe::Projection;
-use crate::ops::moe::planner::{Planner, Tokens};
+use crate::ops::moe::planner::{Planner, Tokens, matrix_of};
 use crate::{DType, Result};
 
 /// What the tuned kernels need of an operand's address and strides.
@@ -25,8 +25,7 @@ impl Rows {
     }
 
     pub fn sorted(rows: &ir::Operand) -> Self {
-        let Placement::Stack(stack) = rows.placement else { unreachable!("rows are one matrix") };
-        Self::Sorted(stack.first.typed(rows.dtype()))
+        Self::Sorted(matrix_of(rows).typed(rows.dtype()))
     }
 }
 
