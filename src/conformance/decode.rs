@@ -4,8 +4,8 @@ use super::shapes::across;
 use super::spec::{BY_COLUMNS, BY_ROWS, Call, OffsetsFormat};
 use super::subject::Subject;
 use super::{Context, Shortfall, Spec, Verdict, ensure};
+use crate::Stream;
 use crate::ir::Features;
-use crate::{Error, Stream};
 
 /// These cases test only the small-M kernels and the library's own choice.
 fn needs_small_m_kernel(context: &Context) -> Verdict {
@@ -75,7 +75,7 @@ pub fn one_bad_offset(context: &Context) -> Verdict {
         fixture.write_offsets(&stream, &ends)?;
         fixture.launch(&stream)?;
         fixture.verify(&stream)?;
-        let flagged = matches!(context.device.check(), Err(Error::BadOffsets(_)));
+        let flagged = context.take_flag();
         ensure!(flagged, "the end of group {bad} did not set the flag");
     }
     Ok(())

@@ -105,6 +105,11 @@ impl Context {
         if self.device.is_cpu() { Err(Shortfall::Skipped("it needs a GPU".into())) } else { Ok(()) }
     }
 
+    /// Whether a call since the last check has set the device's flag, which this clears.
+    fn take_flag(&self) -> bool {
+        matches!(self.device.check(), Err(Error::BadOffsets(_)))
+    }
+
     /// Adapts `spec` to the kernel under test, if that kernel does this kind of work.
     fn adapt(&self, mut spec: Spec) -> Verdict<Spec> {
         let Some(kernel) = self.kernel else { return Ok(spec) };

@@ -37,7 +37,7 @@ pub fn bad_device_offsets(context: &Context) -> Verdict {
             fixture.write_offsets(&stream, &given)?;
             fixture.launch(&stream)?;
             fixture.verify(&stream)?;
-            let flagged = matches!(context.device.check(), Err(Error::BadOffsets(_)));
+            let flagged = context.take_flag();
             ensure!(flagged, "{given:?} did not set the flag");
             context.device.check()?;
         }

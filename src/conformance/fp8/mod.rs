@@ -13,7 +13,7 @@ use super::spec::{Arrangement, BY_COLUMNS, BY_ROWS, Call, OffsetsFormat, Order, 
 use super::streams::replay_anew;
 use super::subject::Subject;
 use super::{Context, Spec, Verdict, each_accepted, ensure};
-use crate::{DType, Error, Operand, Scaling, Stream};
+use crate::{DType, Operand, Scaling, Stream};
 
 pub(super) const SCALINGS: [Scaling; 3] = [Scaling::Tensor, Scaling::Row, Scaling::Block];
 const DENSE: Arrangement = Arrangement(Order::RowMajor, Padding::None);
@@ -229,7 +229,7 @@ pub fn fp8_bad_device_offsets(context: &Context) -> Verdict {
             fixture.write_offsets(stream, &given)?;
             fixture.launch(stream)?;
             fixture.verify(stream)?;
-            let flagged = matches!(context.device.check(), Err(Error::BadOffsets(_)));
+            let flagged = context.take_flag();
             ensure!(flagged, "{given:?} did not set the flag");
             Ok(())
         })

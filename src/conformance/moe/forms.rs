@@ -3,11 +3,11 @@
 
 use super::layer::{Form, Layer};
 use super::{GATINGS, each, real, varied, verify};
+use crate::DType;
 use crate::conformance::offsets::BAD_OFFSETS;
 use crate::conformance::spec::{Arrangement, BY_COLUMNS, Order, Padding};
 use crate::conformance::subject::Subject;
 use crate::conformance::{Context, Verdict, ensure};
-use crate::{DType, Error};
 
 const ODD: Arrangement = Arrangement(Order::RowMajor, Padding::Odd);
 /// The outer dimensions of a 3-D tensor then have no single stride.
@@ -111,7 +111,7 @@ pub fn moe_bad_device_offsets(context: &Context) -> Verdict {
         each(context, [layer], |fixture, stream| {
             fixture.tables.on_device.upload_integers(stream, &given)?;
             verify(fixture, stream)?;
-            let flagged = matches!(context.device.check(), Err(Error::BadOffsets(_)));
+            let flagged = context.take_flag();
             ensure!(flagged, "{given:?} did not set the flag");
             Ok(())
         })

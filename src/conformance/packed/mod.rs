@@ -13,7 +13,7 @@ use super::spec::{Arrangement, BY_COLUMNS, BY_ROWS, Call, OffsetsFormat, Order, 
 use super::streams::replay_anew;
 use super::subject::Subject;
 use super::{Context, Spec, Verdict, each_accepted, ensure};
-use crate::{DType, Error, Stream};
+use crate::{DType, Stream};
 
 fn gemm(packing: Packing, sizes: &[usize], n: usize, k: usize) -> Spec {
     Spec { n, k, packing: Some(packing), ..Spec::new(Call::Rows, sizes) }
@@ -195,7 +195,7 @@ pub fn packed_bad_device_offsets(context: &Context) -> Verdict {
         fixture.write_offsets(&stream, &given)?;
         fixture.launch(&stream)?;
         fixture.verify(&stream)?;
-        let flagged = matches!(context.device.check(), Err(Error::BadOffsets(_)));
+        let flagged = context.take_flag();
         ensure!(flagged, "{given:?} did not set the flag");
         Ok(())
     })

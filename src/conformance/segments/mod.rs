@@ -12,7 +12,7 @@ use super::subject::Subject;
 use super::{Context, Shortfall, Verdict, each_accepted, ensure};
 use crate::ir::Features;
 use crate::ir::Operation;
-use crate::{DType, Error, Options, RankDim, Stream};
+use crate::{DType, Options, RankDim, Stream};
 
 const SHRINK: Call = Call::Gemm(RankDim::N);
 const EXPAND: Call = Call::Gemm(RankDim::K);
@@ -193,7 +193,7 @@ pub fn bad_device_adapters(context: &Context) -> Verdict {
         }
         let batch = fixture.batch.clone();
         verify(fixture, stream)?;
-        let flagged = matches!(context.device.check(), Err(Error::BadOffsets(_)));
+        let flagged = context.take_flag();
         ensure!(flagged == is_bad, "the flag is {flagged} after {batch:?}");
         Ok(())
     })

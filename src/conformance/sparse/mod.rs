@@ -16,7 +16,7 @@ use super::subject::Subject;
 use super::{Context, Shortfall, Verdict, each_accepted, ensure};
 use crate::ir::Operation;
 use crate::ops::Mode;
-use crate::{DType, Error, Options, Stream};
+use crate::{DType, Options, Stream};
 
 fn fixture(context: &Context, stream: &mut Stream, mut task: Task) -> Verdict<Fixture> {
     if let Some(kernel) = context.kernel {
@@ -232,7 +232,7 @@ pub fn sparse_bad_device_indices(context: &Context) -> Verdict {
             fixture.write_indices(stream, indices)?;
             fixture.update(stream)?;
             verify(fixture, stream)?;
-            let flagged = matches!(context.device.check(), Err(Error::BadOffsets(_)));
+            let flagged = context.take_flag();
             ensure!(flagged, "{indices:?} did not set the flag");
         }
         fixture.refill(stream)?;
