@@ -16,7 +16,7 @@ HIP = TOOLCHAIN / "hip/usr"
 # The magic string and a 64-bit count. The shim's own code has the string too.
 BUNDLE = re.compile(rb"__CLANG_OFFLOAD_BUNDLE__([^\0])\0{7}")
 INSTRUCTION = re.compile(r"^\t(\w+) ?(.*?) *// ([0-9A-F]+):", re.MULTILINE)
-REGISTERS = re.compile(r"\b([vas])(?:(\d+)\b|\[(\d+):(\d+)\])|\b(vcc)(_lo|_hi)?\b")
+REGISTERS = re.compile(r"\b([vas])(?:(\d+)\b|\[(\d+):(\d+)\])|\b(vcc)(_lo|_hi)?\b|\b(m0)\b")
 NO_RESULT = re.compile(r"s_(cmp|bitcmp|cbranch)|\w+_store_|ds_(write|add_u)")
 TWO_RESULTS = re.compile(r"v_(\w+_co_|div_scale|mad_[iu]64)")
 READS_ITS_RESULT = re.compile(r"v_(fmac|mac|writelane|fma_mix(lo|hi))|s_(addk|mulk)")
@@ -42,6 +42,10 @@ class Instruction(NamedTuple):
     @property
     def is_vector_memory(self) -> bool:
         return self.name.startswith(("global_", "buffer_", "flat_", "scratch_"))
+
+    @property
+    def loads_into_lds(self) -> bool:
+        return self.text.endswith(" lds")
 
 
 def llvm(tool: str, *arguments: str | Path) -> str:
@@ -69,7 +73,9 @@ def _registers(operand: str) -> Registers:
     match = REGISTERS.search(operand)
     if not match:
         return frozenset()
-    bank, only, first, last, vcc, half = match.groups()
+    bank, only, first, last, vcc, half, m0 = match.groups()
+    if m0:
+        return frozenset([m0])
     if vcc:
         return frozenset([vcc + half] if half else ["vcc_lo", "vcc_hi"])
     return frozenset(f"{bank}{i}" for i in range(int(only or first), int(only or last) + 1))
@@ -78,6 +84,8 @@ def _registers(operand: str) -> Registers:
 @functools.cache
 def _effects(name: str, text: str) -> tuple[tuple[Registers, ...], Registers, Registers]:
     operands = tuple(map(_registers, text.split(", ")))
+    if text.endswith(" lds"):
+        return operands, frozenset(), _registers("m0").union(*operands)
     is_silent_atomic = "_atomic_" in name and not re.search(r"\b(glc|sc0)\b", text)
     results = 0 if is_silent_atomic or NO_RESULT.match(name) else 1 + bool(TWO_RESULTS.match(name))
     sources = operands if READS_ITS_RESULT.match(name) else operands[results:]

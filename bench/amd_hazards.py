@@ -49,7 +49,7 @@ def _reads_of(*prefixes: str) -> Callable[[Instruction], Registers | None]:
 
 def _of_mfma(mfma: Instruction, architecture: str) -> Iterator[Hazard]:
     match = re.fullmatch(r"v_mfma_f32_(16x16|32x32)x\d+_?(\w+)", mfma.name)
-    if not match or mfma.name.startswith("v_mfma_f32_16x16x128"):
+    if not match or (match[2] == "f8f6f4" and re.search("cbsz|blgp", mfma.text)):
         raise ValueError(f"the passes of {mfma} are not known")
     is_f32 = match[2] == "f32"
     is_slow = is_f32 or architecture == "gfx90a" or match[2] == "f8f6f4"
@@ -102,6 +102,8 @@ def _hazards(it: Instruction, architecture: str) -> Iterator[Hazard]:
         yield from _of_mfma(it, architecture)
     elif _is_valu(it):
         yield from _of_valu(it, architecture)
+    elif "m0" in it.writes:
+        yield Hazard("a new M0", 1, it.writes, _reads_of("buffer_"))
     elif it.is_vector_memory and it.name.endswith(("store_dwordx3", "store_dwordx4")):
         data = it.operands[0 if it.name.startswith("buffer_") else 1]
         yield Hazard(

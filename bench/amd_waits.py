@@ -12,7 +12,7 @@ from collections.abc import Iterator
 
 from amd_code import Instruction
 
-# It stands for what an LDS access touches. That must be finished before a barrier.
+# It stands for what an LDS access or a load into LDS touches. A barrier must find that done.
 LDS = "LDS"
 IN_ORDER = {"vmcnt": "vector", "lgkmcnt": "LDS"}
 ANY_ORDER = {"vmcnt": "flat vector", "lgkmcnt": "scalar or flat"}
@@ -44,7 +44,8 @@ def _after(instruction: Instruction, pending: Pending) -> Pending:
         step = queue in IN_ORDER.values()
         pending = {key: later + (step and key[0] == queue) for key, later in pending.items()}
         pending |= {(queue, register): 0 for register in instruction.writes}
-        if queue == IN_ORDER["lgkmcnt"] and "permute" not in instruction.name:
+        is_lds_access = queue == IN_ORDER["lgkmcnt"] and "permute" not in instruction.name
+        if is_lds_access or instruction.loads_into_lds:
             pending[queue, LDS] = 0
     return pending
 

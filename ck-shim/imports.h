@@ -33,6 +33,7 @@ static_assert(sizeof(DeviceProperties) == sizeof(hipDeviceProp_tR0600));
 // Each returns a `hipError_t`.
 #define GROUPMM_IMPORTS(X)                                                                  \
   X(hipDeviceSynchronize)                                                                   \
+  X(hipDeviceGetAttribute, int*, hipDeviceAttribute_t, int)                                 \
   X(hipEventCreate, hipEvent_t*)                                                            \
   X(hipEventDestroy, hipEvent_t)                                                            \
   X(hipEventElapsedTime, float*, hipEvent_t, hipEvent_t)                                    \

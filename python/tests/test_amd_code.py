@@ -8,6 +8,8 @@ import pytest
 LOAD, STORE = "global_load_dword v1, v[2:3], off", "global_store_dword v[2:3], v4, off"
 USE = "v_add_u32_e32 v5, v1, v1"
 MFMA = "v_mfma_f32_16x16x16_f16 v[4:7], v[0:1], v[2:3], v[8:11]"
+TO_LDS = "buffer_load_dwordx4 v1, s[4:7], 0 offen lds"
+FP8_MFMA = "v_mfma_f32_16x16x128_f8f6f4 v[4:7], v[8:15], v[8:15], 0"
 READ_RESULT = "v_mov_b32_e32 v0, v5"
 
 
@@ -57,6 +59,9 @@ def faults(monkeypatch):
             [USE],
         ),
         ("gfx942", ["ds_write_b32 v0, v1"], "s_waitcnt lgkmcnt(0)", "s_nop 0", ["s_barrier"]),
+        ("gfx950", [TO_LDS, USE], "s_waitcnt vmcnt(0)", "s_waitcnt lgkmcnt(0)", ["s_barrier"]),
+        ("gfx950", [], "s_mov_b32 s0, 0", "s_mov_b32 m0, 0", [TO_LDS]),
+        ("gfx950", [FP8_MFMA], "s_nop 11", "s_nop 10", [READ_RESULT]),
         ("gfx90a", [MFMA.replace("_f16", "f16")], "s_nop 10", "s_nop 9", [READ_RESULT]),
         ("gfx942", [MFMA], "s_nop 6", "s_nop 5", [READ_RESULT]),
         ("gfx950", [MFMA], "s_nop 7", "s_nop 6", [READ_RESULT]),

@@ -57,6 +57,19 @@ pub extern "C" fn hipGetDevicePropertiesR0600(out: Out<DeviceProperties>, device
     produce(out, || Device::get(device).map(DeviceProperties::of))
 }
 
+/// It knows one attribute, the number of XCDs, which HIP has from version 7 on.
+#[unsafe(no_mangle)]
+pub extern "C" fn hipDeviceGetAttribute(value: Out<i32>, attribute: i32, device: i32) -> Status {
+    const NUMBER_OF_XCCS: i32 = 10018;
+    produce(value, || {
+        Device::get(device)?;
+        if attribute != NUMBER_OF_XCCS || setting("GROUPMM_EMULATOR_VERSION", VERSION)? < VERSION {
+            return Err(Error::INVALID_VALUE);
+        }
+        setting("GROUPMM_EMULATOR_XCDS", 2)
+    })
+}
+
 /// This thread's device.
 #[unsafe(no_mangle)]
 pub extern "C" fn hipGetDevice(device: Out<i32>) -> Status {

@@ -5,7 +5,7 @@ use super::syntax::Syntax;
 use super::transfer::{self, Access, Addressing};
 use super::value::Value;
 use super::{Decoded, Table, on_memory};
-use crate::machine::{Context, Fault, Lanes, Wave, active_lanes};
+use crate::machine::{Context, Fault, Lanes, M0, Wave, active_lanes};
 
 pub fn define(t: &mut Table) {
     scalar_load::<4>(t, "s_load_dword");
@@ -193,6 +193,24 @@ impl Addressing for Buffer {
             base: base + u64::from(self.scalar_offset.uniform(wave)),
             records,
             offsets,
+        })
+    }
+
+    /// Section 9.1.9 of the CDNA 4 document: the immediate offset moves both addresses, and a lane
+    /// that is out of range writes zeros.
+    fn load_to_lds<const N: usize>(syntax: &mut Syntax) -> Decoded {
+        const M0_BITS: u32 = (1 << 18) - 1;
+        if N != 16 {
+            return Err("a load of under 16 bytes into LDS".into());
+        }
+        let buffer = Self::decode(syntax)?;
+        on_memory(move |wave, context| {
+            let addresses = buffer.resolve(wave)?;
+            let first = (wave.sgprs[M0] & M0_BITS) + buffer.offset;
+            active_lanes(wave.exec()).try_for_each(|lane| {
+                let bytes = addresses.read::<N>(lane, context)?;
+                context.lds.fill(first + (N * lane) as u32, bytes)
+            })
         })
     }
 }

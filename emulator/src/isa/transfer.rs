@@ -13,6 +13,11 @@ pub trait Addressing: Sized + Send + Sync + 'static {
 
     fn decode(syntax: &mut Syntax) -> Decoded<Self>;
     fn resolve(&self, wave: &Wave) -> Result<Self::Addresses, Fault>;
+
+    /// Decodes a load of `N` bytes that has the `lds` modifier.
+    fn load_to_lds<const N: usize>(_: &mut Syntax) -> Decoded {
+        Err("a load into LDS".into())
+    }
 }
 
 pub trait Access {
@@ -86,6 +91,9 @@ pub fn define<A: Addressing>(
 
 fn load<A: Addressing, const N: usize>(t: &mut Table, name: String, placement: Placement) {
     t.add(&name, move |syntax| {
+        if syntax.flag("lds") {
+            return A::load_to_lds::<N>(syntax);
+        }
         let (first, addressing) = (syntax.vgprs(N.div_ceil(4))?, A::decode(syntax)?);
         on_memory(move |wave, context| {
             gather::<N>(&addressing.resolve(wave)?, wave, first, placement, context)

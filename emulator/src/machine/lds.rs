@@ -2,7 +2,8 @@
 //!
 //! A *turn* is one wave's run from one barrier to the next. Turns are numbered as they happen, so
 //! comparing a byte's stamp with the first turn of the workgroup, or of the *phase* since the last
-//! barrier, tells who touched it. Nothing has to be cleared in between.
+//! barrier, tells who touched it. Nothing has to be cleared in between. A phase's first turn is
+//! no wave's: it stamps the loads from global memory, which may land at any time in the phase.
 
 use std::hint;
 
@@ -39,10 +40,11 @@ impl Lds {
     }
 
     pub(super) fn begin_phase(&mut self, waves: usize) {
-        if usize::from(self.turn) + waves >= usize::from(Turn::MAX) {
+        if usize::from(self.turn) + waves + 1 >= usize::from(Turn::MAX) {
             self.renumber();
         }
-        self.phase_start = self.turn + 1;
+        self.turn += 1;
+        self.phase_start = self.turn;
     }
 
     pub(super) fn begin_turn(&mut self) {
@@ -80,6 +82,20 @@ impl Lds {
             }
         }
         self.written[at..at + N].fill(self.turn);
+        self.bytes[at..at + N].copy_from_slice(&bytes);
+        Ok(())
+    }
+
+    /// For a load from global memory. It races with any access in its phase, even its own wave's.
+    #[inline(always)]
+    pub fn fill<const N: usize>(&mut self, address: u32, bytes: [u8; N]) -> Result<(), Fault> {
+        let at = self.bounded(address, N)?;
+        for (stamps, other) in [(&self.written, "wrote"), (&self.read, "read")] {
+            if any(&stamps[at..at + N], |stamp| stamp >= self.phase_start) {
+                return Err(Fault::LdsRace { address: at, other });
+            }
+        }
+        self.written[at..at + N].fill(self.phase_start);
         self.bytes[at..at + N].copy_from_slice(&bytes);
         Ok(())
     }

@@ -56,6 +56,25 @@ fn buffers_check_each_dword_and_leave_out_the_scalar_offset() {
     assert_fails(run(64, &(descriptor(1000) + store)), "overruns");
 }
 
+/// "CDNA4 Instruction Set Architecture", 9.1.9: lane i writes at M0 + the immediate offset + 16 i.
+#[test]
+fn a_load_into_lds_lands_by_the_next_barrier() {
+    let run = |before: &str, after: &str| {
+        let body = format!(
+            "{} v_lshlrev_b32 v2, 4, v0; v_sub_u32 v3, 32, v2; s_mov_b32 m0, 64; {before}
+             buffer_load_dwordx4 v3, s[4:7], 0 offen offset:16 lds; {after}
+             ds_read_b128 v[4:7], v2 offset:80; global_store_dwordx4 v2, v[4:7], s[4:5]",
+            descriptor(48)
+        );
+        let kernel = Kernel::assemble("gfx950", &body);
+        let _device = use_device("gfx950");
+        kernel.run([1, 3], &Vec::from_iter(1..=12))
+    };
+    assert_eq!(run("", "s_barrier").unwrap(), [0, 0, 0, 0, 9, 10, 11, 12, 5, 6, 7, 8]);
+    assert_fails(run("", ""), "wrote");
+    assert_fails(run("ds_write_b32 v2, v0 offset:80", "s_barrier"), "wrote");
+}
+
 #[test]
 fn lds_has_bounds() {
     let write = |offset| run(1, &format!("ds_write_b32 v1, v0 offset:{offset}"));
