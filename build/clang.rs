@@ -37,6 +37,8 @@ pub fn build_shim(
             return Err(format!("{}: `// build:` takes only `slow` here", source.display()).into());
         }
         let mut command = start();
+        // Otherwise OFFLOAD_BUNDLER_COMPRESS would override `--no-offload-compress`.
+        command.env("OFFLOAD_BUNDLER_IGNORE_ENV_VAR", "1");
         // An installed ROCm has a ck_tile of its own, which must come later.
         command.arg("-isystem").arg(&toolchain.ck_tile);
         command.arg("-isystem").arg(clang.root.join("include"));

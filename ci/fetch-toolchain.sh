@@ -4,7 +4,8 @@
 #
 # With no argument it fetches what this machine's GPUs need, or `cuda` if it has none. Both need
 # python3 with pip. `hip` needs unzip, and without ROCm 6.4 or later, Debian 12 and micromamba.
-# `manylinux` is only for ci/wheel.sh, and needs micromamba.
+# `manylinux` is only for ci/wheel.sh, and needs micromamba. `hip-compilers` and `hip-runtimes` are
+# only for the tests, and need Debian 12 on x86-64.
 set -euo pipefail
 
 here=$(dirname "$(realpath "$0")")
@@ -25,29 +26,67 @@ pinned() {
   sed -n "s/^$1 //p" "$pins"
 }
 
-# Usage: unpack_debian RELEASE [APT OPTIONS]. Nothing is installed, so it needs no root.
+# Usage: unpack_debian RELEASE [FURTHER SUITE]. Nothing is installed, so it needs no root.
 unpack_debian() {
+  needs apt-get
   local release=$1 state=$PWD/downloads/$1
   mkdir -p "$state/lists/partial"
   touch "$state/status"
   local apt=(apt-get -qq -o Dir::State::lists="$state/lists" -o Dir::State::status="$state/status"
-    -o Dir::Cache="$state" -o APT::Sandbox::User="$(id -un)" "${@:2}")
+    -o Dir::Cache="$state" -o APT::Sandbox::User="$(id -un)")
+  if [[ $release != bookworm ]]; then
+    local mirror suite keys=/usr/share/keyrings/debian-archive-keyring.gpg
+    # shellcheck disable=SC2016 # apt expands it
+    mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' 'Release: bookworm' | sed -n 1p)
+    for suite; do echo "deb [signed-by=$keys] $mirror $suite main"; done > "$state/sources.list"
+    apt+=(-o Dir::Etc::sourcelist="$state/sources.list" -o Dir::Etc::sourceparts=-)
+  fi
   "${apt[@]}" update
   (cd "$state" && pinned "$release" | xargs "${apt[@]}" download)
   find "$state" -maxdepth 1 -name '*.deb' -exec dpkg -x {} . \;
 }
 
-fetch_hip() {
-  needs apt-get micromamba
-  unpack_debian bookworm
-  local mirror keys=/usr/share/keyrings/debian-archive-keyring.gpg
-  # shellcheck disable=SC2016 # apt expands it
-  mirror=$(apt-get indextargets --no-release-info --format '$(REPO_URI)' 'Release: bookworm' | sed -n 1p)
-  echo "deb [signed-by=$keys] $mirror trixie main" > downloads/trixie.list
-  unpack_debian trixie -o Dir::Etc::sourcelist="$PWD/downloads/trixie.list" -o Dir::Etc::sourceparts=-
+unpack_device_libraries() {
+  needs micromamba
   micromamba create -yq -p "$PWD/downloads/conda" -c conda-forge --no-deps "$(pinned conda-forge)"
   cp -rL downloads/conda/lib/amdgcn .
-  rm -rf downloads
+}
+
+fetch_hip() {
+  unpack_device_libraries
+  unpack_debian bookworm
+  unpack_debian trixie
+}
+
+# Each version of HIP gets a folder of its own, such as hip-7, so that a program finds only one.
+fetch_hip-runtimes() {
+  unpack_debian sid experimental
+  for version in 6 7; do
+    mkdir hip-$version
+    mv usr/lib/x86_64-linux-gnu/libamdhip64.so.$version* hip-$version
+  done
+}
+
+# Each compiler gets a folder such as clang-23, which has the layout of an installed ROCm.
+fetch_hip-compilers() {
+  unpack_device_libraries
+  unpack_debian bookworm
+  unpack_debian sid experimental
+  local libraries=usr/lib/x86_64-linux-gnu version
+  local final=$toolchains/hip-compilers/$libraries
+  # LD_LIBRARY_PATH would give the newer glibc to the system's linker too, which clang starts.
+  find $libraries -maxdepth 1 -type f -name 'lib*.so.*' ! -name 'libc.so.*' \
+    -exec usr/bin/patchelf --set-rpath "$final" {} +
+  for version in 23 24; do
+    usr/bin/patchelf --set-interpreter "$final/ld-linux-x86-64.so.2" --set-rpath "$final" \
+      usr/lib/llvm-$version/bin/{clang,clang-linker-wrapper,clang-offload-bundler,lld,llvm-offload-binary}
+    # HIP 7.2's headers call functions that these compilers no longer declare. A ROCm's own match.
+    cp usr/lib/llvm-22/lib/clang/22/include/__clang_hip_libdevice_declares.h \
+      usr/lib/llvm-$version/lib/clang/$version/include
+    mkdir clang-$version
+    ln -s ../usr/lib/llvm-$version clang-$version/llvm
+    ln -s ../usr/{include,share} ../amdgcn clang-$version
+  done
 }
 
 # Only the headers and the package's name are kept.
@@ -72,6 +111,7 @@ fetch() {
     partial=$(mktemp -d "$toolchains/.partial.XXXXXX")
     trap 'rm -rf "$partial"' EXIT
     (cd "$partial" && "fetch_$1")
+    rm -rf "$partial/downloads"
     cp "$pins" "$partial/pins.txt"
     chmod a+rx "$partial"
     rm -rf "${toolchains:?}/$1"
@@ -86,15 +126,14 @@ fetch_for_amd() {
 }
 
 case $#:${1:-} in
-  1:cuda) fetch cuda ;;
+  1:cuda | 1:manylinux | 1:hip-compilers | 1:hip-runtimes) fetch "$1" ;;
   1:hip) fetch_for_amd ;;
-  1:manylinux) fetch manylinux ;;
   0:)
     if has_nvidia_gpu || ! has_amd_gpu; then fetch cuda; fi
     if has_amd_gpu || has_rocm; then fetch_for_amd; fi
     ;;
   *)
-    echo "usage: $0 [cuda|hip|manylinux]" >&2
+    echo "usage: $0 [cuda|hip|manylinux|hip-compilers|hip-runtimes]" >&2
     exit 2
     ;;
 esac

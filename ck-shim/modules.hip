@@ -40,8 +40,10 @@ std::string_view code_object(const char* bundle, std::string_view architecture) 
     std::memcpy(&value, std::exchange(next, next + sizeof value), sizeof value);
     return value;
   };
-  const bool is_bundle = std::string_view(bundle, kMagic.size()) == kMagic;
-  for (uint64_t left = is_bundle ? number() : 0; left > 0; --left) {
+  if (std::string_view(bundle, kMagic.size()) != kMagic) {
+    throw std::runtime_error("the compiler did not store this build's code as a plain bundle");
+  }
+  for (uint64_t left = number(); left > 0; --left) {
     const uint64_t offset = number(), size = number(), name_size = number();
     const std::string_view name(std::exchange(next, next + name_size), name_size);
     if (name.ends_with(architecture)) return {bundle + offset, size};

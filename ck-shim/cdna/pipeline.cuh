@@ -3,7 +3,23 @@
 
 #include "kernels.cuh"  // first: it configures ck_tile
 
+// These builtins take vectors of `short`. ck_tile passes vectors of `__bf16`, which clang 23 no
+// longer converts. Its three modifiers are a literal 0, and no other number is a `nullptr_t`.
+#define GROUPMM_ON_BITS(builtin)                                                          \
+  [](auto a, auto b, auto c, std::nullptr_t, std::nullptr_t, std::nullptr_t) {            \
+    using Bits = short __attribute__((ext_vector_type(4)));                               \
+    return builtin(__builtin_bit_cast(Bits, a), __builtin_bit_cast(Bits, b), c, 0, 0, 0); \
+  }
+#define __builtin_amdgcn_mfma_f32_32x32x8bf16_1k \
+  GROUPMM_ON_BITS(__builtin_amdgcn_mfma_f32_32x32x8bf16_1k)
+#define __builtin_amdgcn_mfma_f32_16x16x16bf16_1k \
+  GROUPMM_ON_BITS(__builtin_amdgcn_mfma_f32_16x16x16bf16_1k)
+#define __builtin_amdgcn_mfma_f32_4x4x4bf16_1k \
+  GROUPMM_ON_BITS(__builtin_amdgcn_mfma_f32_4x4x4bf16_1k)
 #include <ck_tile/ops/gemm.hpp>
+#undef __builtin_amdgcn_mfma_f32_32x32x8bf16_1k
+#undef __builtin_amdgcn_mfma_f32_16x16x16bf16_1k
+#undef __builtin_amdgcn_mfma_f32_4x4x4bf16_1k
 
 #include "../epilogue.cuh"
 
