@@ -79,15 +79,8 @@ impl<const IS_FNUZ: bool> Format for E4m3<IS_FNUZ> {
     const PER_REGISTER: usize = 4;
 
     fn upcast(register: &Lanes<u32>, index: usize) -> Lanes<f32> {
-        let smallest = if IS_FNUZ { 1.0 / 1024.0 } else { 1.0 / 512.0 };
-        register.map(|bits| {
-            let byte = bits >> (8 * index) & 0xff;
-            let (sign, exponent, fraction) = (byte >> 7, byte >> 3 & 0xf, byte & 7);
-            let is_nan = if IS_FNUZ { byte == 0x80 } else { byte & 0x7f == 0x7f };
-            let units = if exponent == 0 { fraction } else { (8 + fraction) << exponent >> 1 };
-            let unit = if sign == 0 { smallest } else { -smallest };
-            if is_nan { f32::NAN } else { units as f32 * unit }
-        })
+        let format = if IS_FNUZ { Fp8::Fnuz } else { Fp8::Ocp };
+        register.map(|bits| format.value((bits >> (8 * index)) as u8))
     }
 }
 

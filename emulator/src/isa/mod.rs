@@ -16,6 +16,7 @@ mod integer;
 mod lanewise;
 mod local;
 mod matrix;
+mod narrow;
 mod operand;
 mod packed;
 mod scalar;
@@ -44,6 +45,7 @@ static OPCODES: LazyLock<Table> = LazyLock::new(|| {
     integer::define(&mut table);
     local::define(&mut table);
     matrix::define(&mut table);
+    narrow::define(&mut table);
     packed::define(&mut table);
     scalar::define(&mut table);
     table

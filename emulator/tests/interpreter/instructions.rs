@@ -84,6 +84,28 @@ fn parts_of_registers_are_selected() {
     ]);
 }
 
+/// From its lowest byte up, `OLD` is the OCP codes of -4, -3, -2 and -1 times 2^-9. As E2M1, its
+/// nibbles are 2, -0, 1.5, -0, 1, -0, 0.5 and -0.
+#[test]
+fn narrow_formats_are_converted() {
+    check_cases(&[
+        ("v_cvt_pk_f32_fp8 v[2:3], v2", |_| (-4.0 / 512_f32).to_bits()),
+        ("v_cvt_pk_f32_fp8_sdwa v[4:5], v2 src0_sel:WORD_1; v_mov_b32 v2, v5", |_| {
+            (-1.0 / 512_f32).to_bits()
+        }),
+        ("v_mov_b32 v2, 0x7e; v_cvt_pk_f32_fp8 v[2:3], v2", |_| 448_f32.to_bits()),
+        ("v_cvt_scalef32_pk_bf16_fp4 v2, v2, 1.0", |_| 0x8000_4000),
+        ("v_cvt_scalef32_pk_bf16_fp4 v2, v2, 4.0 op_sel:[1,0,0]", |_| 0x8000_40c0),
+        ("v_cvt_scalef32_pk_f16_fp4 v2, v2, 0.5 op_sel:[0,1,0]", |_| 0x8000_3800),
+        ("v_mov_b32 v3, -3.0; v_cvt_scalef32_pk_f32_fp4 v[2:3], v2, v3 op_sel:[1,1,0]", |_| {
+            1_f32.to_bits()
+        }),
+        ("v_cvt_scalef32_pk_f32_fp4 v[4:5], v0, 2.0; v_mov_b32 v2, v5", |lane| {
+            (lane as f32 / 16.0).floor().to_bits()
+        }),
+    ]);
+}
+
 #[test]
 fn memory_instructions_place_their_bytes() {
     check_cases(&[
