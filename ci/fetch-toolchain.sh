@@ -5,7 +5,7 @@
 # With no argument it fetches what this machine's GPUs need, or `cuda` if it has none. Both need
 # python3 with pip. `hip` needs unzip, and without ROCm 6.4 or later, Debian 12 and micromamba.
 # `manylinux` is only for ci/wheel.sh, and needs micromamba. `hip-compilers` and `hip-runtimes` are
-# only for the tests, and need Debian 12 on x86-64.
+# only for the tests, go into target/toolchain, and need Debian 12 on x86-64.
 set -euo pipefail
 
 here=$(dirname "$(realpath "$0")")
@@ -126,7 +126,8 @@ fetch_for_amd() {
 }
 
 case $#:${1:-} in
-  1:cuda | 1:manylinux | 1:hip-compilers | 1:hip-runtimes) fetch "$1" ;;
+  1:cuda | 1:manylinux) fetch "$1" ;;
+  1:hip-compilers | 1:hip-runtimes) toolchains=$test_toolchains fetch "$1" ;;
   1:hip) fetch_for_amd ;;
   0:)
     if has_nvidia_gpu || ! has_amd_gpu; then fetch cuda; fi

@@ -2,9 +2,12 @@
 # What this machine has, as the build sees it.
 
 # shellcheck disable=SC2034
-toolchains=$(realpath -m "${GROUPMM_TOOLCHAIN_DIR:-${XDG_CACHE_HOME:-$HOME/.cache}/groupmm/toolchain}")
+toolchains=$(realpath -m "${GROUPMM_TOOLCHAIN_DIR:-${XDG_CACHE_HOME:-${HOME:-}/.cache}/groupmm/toolchain}")
 # shellcheck disable=SC2034
 manylinux_cxx=$toolchains/manylinux/conda/bin/x86_64-conda-linux-gnu-g++
+# Those that only some tests need. The build watches the other folder, and would start again.
+# shellcheck disable=SC2034
+test_toolchains=$(realpath -m "${BASH_SOURCE[0]}/../../target/toolchain")
 rocm=${ROCM_PATH:-/opt/rocm}
 
 has_nvidia_gpu() {

@@ -2,6 +2,7 @@
 //!
 //! The layouts are those of LLVM's "User Guide for AMDGPU Backend".
 
+use std::fmt::Display;
 use std::ops::Range;
 use std::sync::{Arc, OnceLock};
 
@@ -53,6 +54,8 @@ struct Argument {
 pub struct Kernel {
     pub(crate) metadata: Metadata,
     descriptor: [u32; 16],
+    /// Where the descriptor is in the loaded image.
+    pub(crate) descriptor_offset: u64,
     code: Range<u64>,
     fp8: Fp8,
     elf: Arc<[u8]>,
@@ -62,17 +65,36 @@ pub struct Kernel {
 impl Kernel {
     pub(super) fn new(metadata: Metadata, elf: &Elf, bytes: Arc<[u8]>) -> Result<Self, Unusable> {
         let (start, code) = symbol(elf, &metadata.name)?;
-        let words = symbol(elf, &metadata.descriptor)?.1.as_chunks().0;
-        let words: &[_; 16] = words.try_into().map_err(|_| "malformed kernel descriptor")?;
+        let (descriptor_offset, words) = symbol(elf, &metadata.descriptor)?;
+        let words: &[_; 16] =
+            words.as_chunks().0.try_into().map_err(|_| "malformed kernel descriptor")?;
         let (descriptor, code) = (words.map(u32::from_le_bytes), start..start + code.len() as u64);
         let machine = elf.elf_header().e_flags(LittleEndian).0 as u8;
         let fp8 = if machine == EF_AMDGPU_MACH_AMDGCN_GFX950 { Fp8::Ocp } else { Fp8::Fnuz };
-        Ok(Self { metadata, descriptor, code, fp8, elf: bytes, decoded: OnceLock::new() })
+        Ok(Self {
+            metadata,
+            descriptor,
+            descriptor_offset,
+            code,
+            fp8,
+            elf: bytes,
+            decoded: OnceLock::new(),
+        })
     }
 
     /// The mangled name.
     pub fn name(&self) -> &str {
         &self.metadata.name
+    }
+
+    /// The name comes last, since a mangled one can run to thousands of characters.
+    pub(crate) fn blame(&self, cause: impl Display) -> String {
+        format!("{cause}; in kernel {:.200}", self.name())
+    }
+
+    /// Of the kernarg segment. The compiler may widen a load up to the segment's alignment.
+    pub(crate) fn segment_bytes(&self) -> usize {
+        self.metadata.argument_bytes.next_multiple_of(16)
     }
 
     /// Decodes the kernel, and counts its instructions.
@@ -99,7 +121,6 @@ impl Kernel {
             (self.metadata.scratch_bytes != 0 || bit(properties, 11), "scratch memory"),
             (self.metadata.lanes != LANES, "waves of 32 lanes"),
             (resources1 >> 12 & 0xf != 0, "a rounding mode other than nearest even"),
-            (properties >> 16 != 0, "preloaded arguments"),
             (bit(resources2, 10), "the workgroup information register"),
         ];
         if let Some((_, feature)) = unsupported.iter().find(|(is_used, _)| *is_used) {
@@ -107,7 +128,8 @@ impl Kernel {
         }
 
         // The enabled user registers come first: the scratch buffer, and pointers to the dispatch
-        // packet, the queue and the arguments. Those of no use here are left as junk.
+        // packet, the queue and the arguments. Those of no use here are left as junk. So are any
+        // preloaded arguments: the code begins by loading them, for firmware that does not.
         let mut next = 0;
         let mut allot = |is_enabled: bool, count| {
             next += if is_enabled { count } else { 0 };
@@ -132,9 +154,7 @@ impl Kernel {
         threads: u32,
         mut copy: impl FnMut(usize, &mut [u8]),
     ) -> Vec<u8> {
-        // The compiler may widen a load up to the segment's alignment.
-        let segment_bytes = self.metadata.argument_bytes.next_multiple_of(16);
-        let mut bytes = vec![0; Dispatch::PACKET_BYTES + segment_bytes];
+        let mut bytes = vec![0; Dispatch::PACKET_BYTES + self.segment_bytes()];
         let (packet, segment) = bytes.split_at_mut(Dispatch::PACKET_BYTES);
         let set = |field: &mut [u8], value: u32| {
             field.iter_mut().zip(value.to_le_bytes()).for_each(|(byte, value)| *byte = value);

@@ -1,4 +1,5 @@
-//! The memory that kernels may touch. A device address is the host address of the same byte.
+//! The memory that kernels may touch. A device address is the host address of the same byte, except
+//! in an [aliased](Region::aliased) region.
 
 #![allow(unsafe_code)]
 
@@ -31,6 +32,8 @@ pub struct Region {
     start: u64,
     size: u64,
     kind: Kind,
+    /// What turns a device address into the host's.
+    host_offset: u64,
     mapping: Option<Arc<MmapRaw>>,
 }
 
@@ -41,18 +44,32 @@ impl Region {
         fill(&mut mapping[..size]);
         let mapping = MmapRaw::from(mapping);
         let start = mapping.as_mut_ptr() as u64;
-        Ok(Self { start, size: size as u64, kind, mapping: Some(Arc::new(mapping)) })
+        Ok(Self {
+            start,
+            size: size as u64,
+            kind,
+            host_offset: 0,
+            mapping: Some(Arc::new(mapping)),
+        })
     }
 
     /// # Safety
     /// The range stays valid for as long as kernels or copies use it.
     pub unsafe fn host(start: u64, size: u64) -> Self {
-        Self { start, size, kind: Kind::Host, mapping: None }
+        Self { start, size, kind: Kind::Host, host_offset: 0, mapping: None }
+    }
+
+    /// Memory that kernels see at `start`, and the host at `host_start`.
+    ///
+    /// # Safety
+    /// The host's range stays valid for as long as kernels use it, and no copy uses it.
+    pub unsafe fn aliased(start: u64, size: u64, host_start: u64, kind: Kind) -> Self {
+        Self { start, size, kind, host_offset: host_start.wrapping_sub(start), mapping: None }
     }
 
     pub fn part(&self, offset: u64, size: u64, kind: Kind) -> Self {
         assert!(offset + size <= self.size, "a part lies within its region");
-        Self { start: self.start + offset, size, kind, mapping: self.mapping.clone() }
+        Self { start: self.start + offset, size, kind, mapping: self.mapping.clone(), ..*self }
     }
 
     pub fn start(&self) -> u64 {
@@ -115,6 +132,7 @@ fn fits(address: u64, bytes: usize, start: u64, size: u64) -> bool {
 struct CheckedRange {
     start: u64,
     size: u64,
+    host_offset: u64,
     writable: bool,
 }
 
@@ -149,16 +167,16 @@ impl<'a> View<'a> {
 
     #[inline(always)]
     pub fn read<const N: usize>(&mut self, address: u64) -> Result<[u8; N], Fault> {
-        self.check(address, N, false)?;
+        let on_host = self.check(address, N, false)?;
         // SAFETY: the range is in the arguments or in a region that `recent` keeps alive.
-        Ok(unsafe { (address as *const [u8; N]).read() })
+        Ok(unsafe { (on_host as *const [u8; N]).read() })
     }
 
     #[inline(always)]
     pub fn write<const N: usize>(&mut self, address: u64, bytes: [u8; N]) -> Result<(), Fault> {
-        self.check(address, N, true)?;
+        let on_host = self.check(address, N, true)?;
         // SAFETY: the range is in a writable region that `recent` keeps alive.
-        unsafe { (address as *mut [u8; N]).write(bytes) };
+        unsafe { (on_host as *mut [u8; N]).write(bytes) };
         Ok(())
     }
 
@@ -170,37 +188,39 @@ impl<'a> View<'a> {
         change: impl Fn(u64) -> u64,
     ) -> Result<u64, Fault> {
         assert!(matches!(bytes, 4 | 8));
-        self.check(address, bytes, true)?;
+        let on_host = self.check(address, bytes, true)?;
         if !address.is_multiple_of(bytes as u64) {
             return Err(Fault::Misaligned { address, alignment: bytes as u64 });
         }
         let order = Ordering::SeqCst;
         let (Ok(old) | Err(old)) = if bytes == 4 {
             // SAFETY: the value is aligned, and in a writable region that `recent` keeps alive.
-            let value = unsafe { AtomicU32::from_ptr(address as *mut u32) };
+            let value = unsafe { AtomicU32::from_ptr(on_host as *mut u32) };
             let old = value.fetch_update(order, order, |old| Some(change(old.into()) as u32));
             old.map(u64::from).map_err(u64::from)
         } else {
             // SAFETY: as above.
-            let value = unsafe { AtomicU64::from_ptr(address as *mut u64) };
+            let value = unsafe { AtomicU64::from_ptr(on_host as *mut u64) };
             value.fetch_update(order, order, |old| Some(change(old)))
         };
         Ok(old)
     }
 
+    /// Gives the host's address.
     #[inline(always)]
-    fn check(&mut self, address: u64, bytes: usize, writes: bool) -> Result<(), Fault> {
+    fn check(&mut self, address: u64, bytes: usize, writes: bool) -> Result<u64, Fault> {
         if !self.current.allows(address, bytes, writes) {
             self.select_range(address, bytes, writes)?;
         }
-        Ok(())
+        Ok(address.wrapping_add(self.current.host_offset))
     }
 
     #[cold]
     fn select_range(&mut self, address: u64, bytes: usize, writes: bool) -> Result<(), Fault> {
         let (start, size) = (self.arguments.as_ptr() as u64, self.arguments.len() as u64);
         let recent = self.recent.iter().flatten().map(|(range, _)| *range);
-        let mut known = recent.chain([CheckedRange { start, size, writable: false }]);
+        let mut known =
+            recent.chain([CheckedRange { start, size, host_offset: 0, writable: false }]);
         self.current = match known.find(|range| range.allows(address, bytes, false)) {
             Some(range) => range,
             None => self.validate(Region::find(address, bytes)?, address)?,
@@ -220,7 +240,8 @@ impl<'a> View<'a> {
         if owner != self.device {
             return Err(Fault::OtherDevice { address, owner });
         }
-        let range = CheckedRange { start: region.start, size: region.size, writable };
+        let Region { start, size, host_offset, .. } = region;
+        let range = CheckedRange { start, size, host_offset, writable };
         self.misses += 1;
         self.recent[self.misses % self.recent.len()] = Some((range, region));
         Ok(range)

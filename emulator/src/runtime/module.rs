@@ -149,9 +149,8 @@ impl Function {
         Ok(Launch { function: self, workgroups, threads, arguments })
     }
 
-    /// The name comes last, since a mangled one can run to thousands of characters.
     fn blame(&self, error: Error, cause: impl std::fmt::Display) -> Error {
-        error.because(format_args!("{cause}; in kernel {:.200}", self.kernel.name()))
+        error.because(self.kernel.blame(cause))
     }
 }
 

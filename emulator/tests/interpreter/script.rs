@@ -40,7 +40,12 @@ fn the_script_is_transparent() {
 #[test]
 fn the_script_explains_misuse() {
     let folder = Folder::new();
-    for arguments in [&["gfx942"][..], &["cargo", "test"]] {
+    for arguments in [
+        &["gfx942"][..],
+        &["cargo", "test"],
+        &["--hip=5", "gfx942", "true"],
+        &["--hip=7", "gfx942,gfx950", "true"],
+    ] {
         let (status, stdout, stderr) = folder.run(&[], arguments);
         assert!(status == 2 && stdout.is_empty() && stderr.starts_with("usage:"), "{stderr}");
     }
