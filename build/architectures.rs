@@ -1,11 +1,12 @@
 //! Which architectures to compile. They are numbered as in their names: 90 for sm90, and 0x90a for
 //! gfx90a.
 
+#[path = "../src/backend/kfd.rs"]
+mod kfd;
 #[path = "../src/ir/supported.rs"]
 mod supported;
 
 use std::collections::BTreeSet;
-use std::fs;
 use std::process::Command;
 
 pub type Architectures = BTreeSet<u32>;
@@ -61,13 +62,8 @@ pub const AMD: Vendor = Vendor {
     runs_on: |built, gpu| built == gpu,
     parse: parse_amd,
     name: |number| format!("gfx{number:x}"),
-    present: || {
-        let nodes = fs::read_dir("/sys/class/kfd/kfd/topology/nodes").into_iter().flatten();
-        let describe = |node: fs::DirEntry| fs::read_to_string(node.path().join("properties")).ok();
-        let found = nodes.flatten().filter_map(|node| amd_node_architecture(&describe(node)?));
-        // A desktop's integrated GPU does not count.
-        found.filter(|number| AMD.all.contains(number)).collect()
-    },
+    // A desktop's integrated GPU does not count.
+    present: || kfd::architectures().filter(|number| AMD.all.contains(number)).collect(),
 };
 
 /// Takes `sm90`, `sm_90a`, `sm_100f`, `90` and `9.0` alike.
@@ -79,13 +75,6 @@ fn parse_nvidia(name: &str) -> Option<u32> {
 /// Takes `gfx942` and `gfx942:sramecc+:xnack-` alike, since the kernels suit any such features.
 pub fn parse_amd(name: &str) -> Option<u32> {
     u32::from_str_radix(name.strip_prefix("gfx")?.split(':').next()?, 16).ok()
-}
-
-/// The driver writes gfx90a as 90010, and a CPU's node as 0.
-fn amd_node_architecture(properties: &str) -> Option<u32> {
-    let version = properties.lines().find_map(|line| line.strip_prefix("gfx_target_version "))?;
-    let version: u32 = version.parse().ok().filter(|&version| version > 0)?;
-    parse_amd(&format!("gfx{}{:x}{:x}", version / 10_000, version / 100 % 100, version % 100))
 }
 
 impl Vendor {

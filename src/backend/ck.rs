@@ -1,15 +1,16 @@
 //! What is particular to AMD: the embedded shim, and the HIP runtime that it is attached to.
 
 use std::env;
-use std::ffi::{OsStr, c_int};
+use std::ffi::c_int;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
 use libloading::Library;
 
+use super::libraries::{loaded_libraries, provider_of};
 use super::loader::Runtime;
 use super::shim::Shim;
-use super::{Probe, Unavailable, loader, version_name};
+use super::{Probe, Unavailable, kfd, loader, version_name};
 use crate::ir::BackendKind;
 
 const IMAGE: &[u8] = include_bytes!(concat!(env!("OUT_DIR"), "/ck-shim.so"));
@@ -27,41 +28,24 @@ pub(crate) static SHIM: LazyLock<Result<Shim, String>> = LazyLock::new(|| {
     Shim::embedded(BackendKind::Ck, IMAGE, key, absence)
 });
 
-/// The process's shared libraries, in the order in which they were loaded.
-#[cfg(target_os = "linux")]
-fn loaded_libraries() -> Vec<PathBuf> {
-    use std::ffi::{CStr, c_void};
-    use std::os::unix::ffi::OsStrExt;
-
-    unsafe extern "C" fn add(info: *mut libc::dl_phdr_info, _: usize, to: *mut c_void) -> c_int {
-        // SAFETY: the loader passes a library with its terminated name, and the vector from below.
-        let (name, files) =
-            unsafe { (CStr::from_ptr((*info).dlpi_name), &mut *to.cast::<Vec<PathBuf>>()) };
-        files.push(OsStr::from_bytes(name.to_bytes()).into());
-        0
-    }
-    let mut files = Vec::<PathBuf>::new();
-    // SAFETY: `add` is called only until this returns, and takes its argument for such a vector.
-    unsafe { libc::dl_iterate_phdr(Some(add), (&raw mut files).cast()) };
-    files
-}
-
-#[cfg(not(target_os = "linux"))]
-fn loaded_libraries() -> Vec<PathBuf> {
-    Vec::new()
-}
-
 /// The caller's streams and pointers mean something only to the runtime that made them, and wheels
-/// bring their own under any name and folder. If there are several, PyTorch's counts. A symbol is
-/// also looked up in a library's dependencies, so PyTorch's own library stands for its runtime.
-/// Otherwise the first counts, since that is the one that later libraries are linked to.
+/// bring their own under any name and folder. Of several, the one that gets PyTorch's calls counts.
+/// That is a global one that came before PyTorch, or else the one that PyTorch is linked to. A symbol
+/// is also looked up in a library's dependencies, so PyTorch's own library stands for that one.
 fn loaded_runtime() -> Option<PathBuf> {
-    let files = loaded_libraries();
-    let first_named = |prefix| {
-        let has_prefix = |name: &OsStr| name.to_string_lossy().starts_with(prefix);
-        files.iter().find(|file| file.file_name().is_some_and(has_prefix)).cloned()
+    let is_named = |file: &Path, prefix| {
+        file.file_name().is_some_and(|name| name.to_string_lossy().starts_with(prefix))
     };
-    first_named("libc10_hip.so").or_else(|| first_named("libamdhip64"))
+    let files = loaded_libraries();
+    let is_runtime = |file: &PathBuf| is_named(file, "libamdhip64");
+    let global = provider_of(c"hipMalloc").filter(is_runtime);
+    let gets_the_calls =
+        |file: &&PathBuf| Some(*file) == global.as_ref() || is_named(file, "libc10_hip.so");
+    files
+        .iter()
+        .find(gets_the_calls)
+        .or_else(|| files.iter().find(|file| is_runtime(file)))
+        .cloned()
 }
 
 fn open_runtime() -> Result<Runtime, String> {
@@ -110,12 +94,20 @@ pub(crate) fn probe() -> Probe {
         )));
     }
     shim.attach(&runtime).map_err(Unavailable::despite_a_driver)?;
-    // A runtime leaves out the GPUs that it does not know.
-    let or_update = match version {
-        Some(FIRST_WITH_GFX950..) => "",
-        _ => ", and for an MI350 (gfx950), that this is HIP 7 or later",
-    };
-    shim.probe(&format!(
-        "the HIP runtime shows no GPU; check HIP_VISIBLE_DEVICES and access to /dev/kfd{or_update}"
-    ))
+    let found = shim
+        .probe("the HIP runtime shows no GPU; check HIP_VISIBLE_DEVICES and access to /dev/kfd");
+    // A runtime leaves out the GPUs that it does not know, and gives no reason.
+    match version {
+        Some(old @ ..FIRST_WITH_GFX950)
+            if found.is_err() && kfd::architectures().any(|present| present == 0x950) =>
+        {
+            Err(Unavailable::despite_a_driver(format!(
+                "the runtime is HIP {}, but this machine's MI350 (gfx950) needs HIP {} or later; \
+                 update ROCm, or PyTorch if it brought this runtime",
+                version_name(old),
+                version_name(FIRST_WITH_GFX950)
+            )))
+        }
+        _ => found,
+    }
 }

@@ -7,6 +7,8 @@ pub(crate) mod ck;
 pub(crate) mod cpu;
 pub(crate) mod cutlass;
 mod fork;
+mod kfd;
+mod libraries;
 mod loader;
 pub(crate) mod shim;
 

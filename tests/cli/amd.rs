@@ -15,6 +15,11 @@ use crate::support::{Folder, RUN, file, folder};
 use crate::{A, B, OFFS};
 
 const WITH_EMULATOR: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/ci/with-emulator.sh");
+const KFD_TOPOLOGY: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/ci/kfd-topology.sh");
+const TWO_RUNTIMES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fakes/two_runtimes.c");
+/// For `prepared_by`. It makes an empty library of PyTorch's, which is linked to the interpreter.
+const LINK_PYTORCH: &str = "cc -shared -xc /dev/null -xnone \
+                            -Wl,--no-as-needed,-rpath,$(dirname $hip) $hip -o libc10_hip.so";
 const ON_AMD: (&str, &str) = ("GROUPMM_BACKEND", "ck");
 
 /// A runtime that has no call but the one for its version.
@@ -211,10 +216,7 @@ fn the_runtime_that_the_process_has_wins() {
 #[case::that_of_pytorch("./libamdhip64-1a2b.so ./libc10_hip.so ./libamdhip64-3c4d.so")]
 #[ignore = "it needs the AMD kernels"]
 fn of_several_runtimes_one_is_taken(#[case] loaded: &str) {
-    let folder = prepared_by(&format!(
-        "cc -shared -xc /dev/null -xnone -Wl,--no-as-needed,-rpath,$(dirname $hip) $hip \
-         -o libc10_hip.so; export LD_PRELOAD=\"{loaded}\""
-    ));
+    let folder = prepared_by(&format!("{LINK_PYTORCH}; export LD_PRELOAD=\"{loaded}\""));
     for name in ["libamdhip64-1a2b.so", "libamdhip64-3c4d.so"] {
         fake_runtime(&folder, name, "50700000");
     }
@@ -222,15 +224,35 @@ fn of_several_runtimes_one_is_taken(#[case] loaded: &str) {
     assert_eq!(folder.result("out"), [3.0, 30.0, 50.0]);
 }
 
+/// The other runtime has another soname, and comes first. If it is global, the loader binds
+/// PyTorch's calls to it, whatever PyTorch is linked to.
 #[rstest]
-#[case::hip_6("60400000", true)]
-#[case::hip_7("70000000", false)]
+#[case::local("RTLD_LOCAL", "hip:0")]
+#[case::global("RTLD_GLOBAL", "the runtime is HIP 5.7")]
 #[ignore = "it needs the AMD kernels"]
-fn a_runtime_that_does_not_know_gfx950_is_suspected(#[case] version: &str, #[case] is_old: bool) {
-    let variables = [("GROUPMM_EMULATOR_VERSION", version), ("HIP_VISIBLE_DEVICES", "-1")];
-    let (_, stdout, _) = emulating("gfx950").run(&["devices"], &variables);
-    assert!(stdout.contains("the HIP runtime shows no GPU"), "{stdout}");
-    assert_eq!(stdout.contains("HIP 7 or later"), is_old, "{stdout}");
+fn the_runtime_that_gets_the_calls_of_pytorch_is_taken(#[case] scope: &str, #[case] shown: &str) {
+    let folder = prepared_by(&format!(
+        "{LINK_PYTORCH}; cc -shared -fPIC -DSCOPE={scope} {TWO_RUNTIMES} -o load.so; \
+         cc -shared -fPIC -DOTHER -Wl,-soname,libamdhip64.so.5 {TWO_RUNTIMES} -o libamdhip64.so.5; \
+         export LD_PRELOAD=./load.so"
+    ));
+    let (_, stdout, stderr) = folder.run(&["devices"], &[]);
+    assert!(stdout.contains(shown), "{stdout}{stderr}");
+}
+
+#[rstest]
+#[case::hip_6("60400000", "gfx950", "HIP 6.4, but this machine's MI350 (gfx950) needs HIP 7.0")]
+#[case::hip_7("70000000", "gfx950", "check HIP_VISIBLE_DEVICES")]
+#[case::another_gpu("60400000", "gfx942", "check HIP_VISIBLE_DEVICES")]
+#[ignore = "it needs the AMD kernels"]
+fn a_runtime_that_does_not_know_gfx950_is_named(
+    #[case] version: &str,
+    #[case] present: &str,
+    #[case] cause: &str,
+) {
+    let folder = prepared_by(&format!("{KFD_TOPOLOGY} {present} .; export HSA_MODEL_TOPOLOGY=."));
+    let variables = [ON_AMD, ("GROUPMM_EMULATOR_VERSION", version), ("HIP_VISIBLE_DEVICES", "-1")];
+    folder.fails(&RUN, &variables, cause);
 }
 
 #[rstest]
