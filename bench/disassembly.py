@@ -1,11 +1,11 @@
 """Checks the AMD kernels' machine code, and counts the tuned ones' registers, LDS and instructions.
 
-    python bench/disassembly.py target/release/groupmm [--stock]
+    python bench/disassembly.py target/release/groupmm [--stock] [--baseline OTHER]
 
-It fails if any kernel lacks a wait or a wait state, or if a tuned one spills or has less occupancy
-than its launch assumes. With `--stock` it also builds ck_tile's own kernel for each tile, which
-takes minutes, and fails if our loop is longer.
-It uses the toolchain of `ci/fetch-toolchain.sh hip`.
+It fails if any kernel lacks a wait or a wait state, or spills to memory. Every kernel with an MFMA
+is a tuned one, unless it is in the namespace `fallback`. It must then use only the fastest MFMA for
+its operands, have 16-byte loads and no spill in its main loops, and have the occupancy that its
+launch assumes. It uses the toolchain of `ci/fetch-toolchain.sh hip`.
 """
 
 import argparse
@@ -14,13 +14,15 @@ import re
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from amd_code import HIP, TOOLCHAIN, Instruction, code_objects, instructions, listings, llvm
 from amd_hazards import missing_wait_states
+from amd_loops import Loop, is_load, is_mfma, main_loops, slow_loads, slow_mfmas
 from amd_waits import missing_waits
 
 REPOSITORY = Path(__file__).resolve().parents[1]
@@ -29,80 +31,116 @@ REPOSITORY = Path(__file__).resolve().parents[1]
 CONFIG = re.compile(
     r"6ConfigI(DF16[b_]|DB8_)\w+?LayoutsE(\d)ELi(\d+)ELi(\d+)ELi(\d+)ELb(\d)ELi(\d)E"
 )
-# What the FP8 instances read. On gfx90a they are empty, and the shim does not list them.
+# What its FP8 instances read. On gfx90a they are empty, and the shim does not list them.
 NATIVE_FP8 = {"gfx942": "e4m3fnuz", "gfx950": "e4m3"}
-KINDS = {"v_mfma": "mfma", "buffer_load": "load", "ds_": "lds"}
-REGISTERS_PER_SIMD = 512
-
-# A kernel's architecture, metadata and code.
-Disassembled = tuple[str, dict[str, str], list[Instruction]]
+# A kernel's first template argument of such a type is that of A. Without one, it is f32.
+INPUT = re.compile(r"(?P<sixteen>DF16[b_])|DB8_|4E4m3")
+REGISTERS_PER_SIMD, THREADS_PER_CU_WAVE = 512, 4 * 64
+# How much longer than the baseline's a kernel's main loops may be.
+TOLERANCE = 1.1
 
 
 @dataclass(frozen=True)
 class Kernel:
     architecture: str
-    input: str
-    tile: str
-    ctas_per_cu: int
-    registers: int
-    lds_bytes: int
-    spills: int
-    loop: Counter[str]
+    metadata: dict[str, str]
+    code: list[Instruction]
+
+    @property
+    def symbol(self) -> str:
+        return self.metadata["name"]
+
+    @property
+    def is_tuned(self) -> bool:
+        return any(map(is_mfma, self.code)) and "8fallback" not in self.symbol
+
+    @property
+    def operand_bits(self) -> int:
+        found = INPUT.search(self.symbol)
+        return 32 if not found else 16 if found["sixteen"] else 8
+
+    @cached_property
+    def tile(self) -> str | None:
+        """Only ck_tile's kernels have it in their symbols."""
+        if not (config := CONFIG.search(self.symbol)):
+            return None
+        _, layouts, m, n, k, padded, _ = config.groups()
+        return f"{('rc', 'rr', 'cr')[int(layouts)]}_{m}x{n}x{k}{'_padded' * int(padded)}"
+
+    @cached_property
+    def name(self) -> str:
+        if config := CONFIG.search(self.symbol):
+            dtype = {"DF16b": "bf16", "DF16_": "f16"}.get(config[1]) or NATIVE_FP8[
+                self.architecture
+            ]
+            return f"{self.architecture}_{dtype}_{self.tile}"
+        name = llvm("llvm-cxxfilt", "--no-params", self.symbol).strip()
+        return f"{self.architecture} " + re.sub(
+            r"groupmm::|std::|\(anonymous namespace\)::", "", name
+        )
+
+    @cached_property
+    def loops(self) -> list[Loop]:
+        return main_loops(self.code)
+
+    @property
+    def instructions_per_mfma(self) -> float:
+        """In the main loops. Unlike their length, it does not depend on how they are unrolled."""
+        return sum(map(len, self.loops)) / sum(is_mfma(it) for loop in self.loops for it in loop)
+
+    def count(self, field: str) -> int:
+        return int(self.metadata[field])
 
     @property
     def occupancy(self) -> int:
-        """CTAs on a CU. Each has one wave on each of its four SIMDs."""
+        """CTAs on a CU, whose four SIMDs share a CTA's waves."""
         lds_bytes = (160 if self.architecture == "gfx950" else 64) * 1024
-        return min(REGISTERS_PER_SIMD // (-(-self.registers // 8) * 8), lds_bytes // self.lds_bytes)
+        waves = REGISTERS_PER_SIMD // (-(-self.count("vgpr_count") // 8) * 8)
+        by_registers = waves * THREADS_PER_CU_WAVE // self.count("max_flat_workgroup_size")
+        return min(by_registers, lds_bytes // max(self.count("group_segment_fixed_size"), 1))
 
 
-def main_loop(code: list[Instruction]) -> Counter[str]:
-    """The instructions of the shortest loop that multiplies, by kind."""
-    loops = [
-        Counter(kind_of(it.name) for it in code[start : end + 1])
-        for end, last in enumerate(code)
-        for start in last.successors
-        if start <= end
-    ]
-    return min((loop for loop in loops if loop["mfma"] and loop["load"]), key=Counter.total)
-
-
-def kind_of(name: str) -> str:
-    return next((kind for start, kind in KINDS.items() if name.startswith(start)), "other")
-
-
-def every_kernel(binary: Path) -> Iterator[Disassembled]:
+def every_kernel(binary: Path) -> Iterator[Kernel]:
     for architecture, code_object in code_objects(binary.read_bytes()):
         with tempfile.NamedTemporaryFile() as file:
             Path(file.name).write_bytes(code_object)
             listing_of = listings(Path(file.name))
             for notes in llvm("llvm-readelf", "--notes", file.name).split("- .agpr_count")[1:]:
                 fields = dict(re.findall(r"^    \.(\w+): +(\S+)$", notes, re.MULTILINE))
-                yield architecture, fields, instructions(listing_of[fields["name"]])
+                yield Kernel(architecture, fields, instructions(listing_of[fields["name"]]))
 
 
-def tuned_kernels(kernels: Iterable[Disassembled]) -> Iterator[Kernel]:
-    for architecture, fields, code in kernels:
-        config = CONFIG.search(fields["name"])
-        if config and (config[1] != "DB8_" or architecture in NATIVE_FP8):
-            yield describe(architecture, config, fields, code)
+def faults_of(kernel: Kernel) -> Iterator[str]:
+    yield from missing_waits(kernel.code)
+    yield from missing_wait_states(kernel.code, kernel.architecture)
+    if kernel.count("private_segment_fixed_size"):
+        yield "it spills to memory"
+    if not kernel.is_tuned:
+        return
+    yield from slow_mfmas(kernel.code, kernel.architecture, kernel.operand_bits)
+    of_loops = [list(slow_loads(loop)) for loop in kernel.loops] or [["it has no main loop"]]
+    # The small-M kernel is a fallback too, with a further loop for any strides.
+    if "7small_m" not in kernel.symbol or all(of_loops):
+        yield from (fault for faults in of_loops for fault in faults)
+    if kernel.count("vgpr_spill_count"):
+        yield "it spills vector registers"
+    config = CONFIG.search(kernel.symbol)
+    # Scalar registers spill into the lanes of a vector register.
+    in_loops = {it.name for loop in kernel.loops for it in loop}
+    if kernel.count("sgpr_spill_count") and (
+        config or {"v_readlane_b32", "v_writelane_b32"} & in_loops
+    ):
+        yield "it spills scalar registers"
+    if kernel.occupancy < (ctas := int(config[7]) if config else 1):
+        yield f"it is launched with {ctas} CTAs on a CU"
 
 
-def describe(
-    architecture: str, config: re.Match[str], fields: dict[str, str], code: list[Instruction]
-) -> Kernel:
-    dtype, layouts, m, n, k, padded, ctas = config.groups()
-    spills = ("sgpr_spill_count", "vgpr_spill_count", "private_segment_fixed_size")
-    return Kernel(
-        architecture,
-        {"DF16b": "bf16", "DF16_": "f16"}.get(dtype) or NATIVE_FP8[architecture],
-        f"{('rc', 'rr', 'cr')[int(layouts)]}_{m}x{n}x{k}{'_padded' * int(padded)}",
-        int(ctas),
-        int(fields["vgpr_count"]),
-        int(fields["group_segment_fixed_size"]),
-        sum(int(fields[name]) for name in spills),
-        main_loop(code),
-    )
+def slower_than(kernel: Kernel, baseline: Kernel | None) -> Iterator[str]:
+    if not baseline:
+        yield "the baseline lacks it"
+    elif kernel.loops and kernel.instructions_per_mfma > TOLERANCE * baseline.instructions_per_mfma:
+        ours, theirs = kernel.instructions_per_mfma, baseline.instructions_per_mfma
+        yield f"its main loops have {ours:.2f} instructions for each MFMA, against {theirs:.2f}"
 
 
 def stock_kernels(architecture: str) -> list[Kernel]:
@@ -117,52 +155,71 @@ def stock_kernels(architecture: str) -> list[Kernel]:
     with tempfile.TemporaryDirectory() as folder:
         bundle = Path(folder, "stock")
         llvm("clang++", *flags, REPOSITORY / "bench/stock_ck_tile.hip", "-o", bundle)
-        return list(tuned_kernels(every_kernel(bundle)))
+        return [kernel for kernel in every_kernel(bundle) if kernel.is_tuned]
 
 
-def main() -> int:
+def kind_of(instruction: Instruction) -> str:
+    if is_mfma(instruction) or is_load(instruction):
+        return "mfma" if is_mfma(instruction) else "load"
+    return "lds" if instruction.name.startswith("ds_") else "other"
+
+
+def row(kernel: Kernel, stock_length: int | None) -> str:
+    """Of several main loops, it shows the shortest with the most MFMAs."""
+    counts = [Counter(map(kind_of, loop)) for loop in kernel.loops]
+    loop = max(counts, key=lambda it: (it["mfma"], -it.total()), default=Counter())
+    cells = [kernel.name, kernel.count("vgpr_count")]
+    cells += [kernel.count("group_segment_fixed_size") // 1024, kernel.occupancy]
+    cells += [loop[kind] for kind in ("mfma", "load", "lds", "other")]
+    return "".join(f"| {cell} " for cell in (*cells, loop.total(), stock_length or "")) + "|"
+
+
+def parse_arguments() -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     parser.add_argument(
         "binary", type=Path, help="a program or library that embeds the AMD kernels"
     )
-    parser.add_argument("--stock", action="store_true", help="compare with ck_tile's own kernels")
-    arguments = parser.parse_args()
-    disassembled = list(every_kernel(arguments.binary))
-    kernels = sorted(tuned_kernels(disassembled), key=lambda k: (k.architecture, k.input))
-    architectures = {kernel.architecture for kernel in kernels if arguments.stock}
+    parser.add_argument(
+        "--stock",
+        action="store_true",
+        help="build ck_tile's own kernels, which takes minutes, and fail if our loop is longer",
+    )
+    parser.add_argument(
+        "--baseline",
+        type=Path,
+        help="fail if main loops are over 10%% longer than in this build by another compiler",
+    )
+    return parser.parse_args()
+
+
+def main() -> int:
+    arguments = parse_arguments()
+    kernels = list(every_kernel(arguments.binary))
+    tuned = [kernel for kernel in kernels if kernel.is_tuned]
+    tuned.sort(key=lambda kernel: (kernel.architecture, kernel.name))
+    architectures = {kernel.architecture for kernel in tuned if arguments.stock}
     with ThreadPoolExecutor(os.cpu_count()) as pool:
         built = pool.map(stock_kernels, architectures)
-        stock = {(k.architecture, k.tile): k.loop.total() for some in built for k in some}
+        stock = {(k.architecture, k.tile): min(map(len, k.loops)) for some in built for k in some}
 
-    faults = [] if kernels else [f"{arguments.binary} has no tuned AMD kernel"]
-    for architecture, fields, code in disassembled:
-        for fault in *missing_waits(code), *missing_wait_states(code, architecture):
-            faults.append(f"{architecture} {fields['name']}: {fault}")
+    faults = [] if tuned else [f"{arguments.binary} has no tuned AMD kernel"]
+    faults += [f"{kernel.name}: {fault}" for kernel in kernels for fault in faults_of(kernel)]
+    if arguments.baseline:
+        baseline = {k.name: k for k in every_kernel(arguments.baseline) if k.is_tuned}
+        faults += [
+            f"{k.name}: {why}" for k in tuned for why in slower_than(k, baseline.get(k.name))
+        ]
     print(
         "| Kernel | Registers | LDS KiB | Occupancy | MFMA | Loads | LDS | Other | Loop | Stock |"
     )
     print("|---" * 10 + "|")
-    for kernel in kernels:
-        name, loop = f"{kernel.architecture}_{kernel.input}_{kernel.tile}", kernel.loop
+    for kernel in tuned:
         theirs = stock.get((kernel.architecture, kernel.tile))
-        columns = [name, kernel.registers, kernel.lds_bytes // 1024, kernel.occupancy]
-        columns += [
-            loop["mfma"],
-            loop["load"],
-            loop["lds"],
-            loop["other"],
-            loop.total(),
-            theirs or "",
-        ]
-        print("".join(f"| {cell} " for cell in columns) + "|")
-        if kernel.spills:
-            faults.append(f"{name} spills")
-        if kernel.occupancy < kernel.ctas_per_cu:
-            faults.append(f"{name} is launched with {kernel.ctas_per_cu} CTAs on a CU")
-        if theirs and loop.total() > theirs:
-            faults.append(f"{name} has a longer loop than stock ck_tile")
+        print(row(kernel, theirs))
+        if theirs and min(map(len, kernel.loops)) > theirs:
+            faults.append(f"{kernel.name}: its loop is longer than stock ck_tile's")
     sys.stderr.writelines(f"{fault}\n" for fault in faults)
     return 1 if faults else 0
 

@@ -4,8 +4,8 @@ source ci/machine.sh
 
 # In the order in which they start: the longest first, so that no core is idle at the end.
 default_jobs=(cpu hip-gfx942 lint c-api kernels)
-full_jobs=(cuda-compiled torch-oldest torch-newest hip-gfx90a hip-gfx950 packages hip-loading candle
-  emulator fuzz-compiled hip-compiled)
+full_jobs=(hip-clang-23 hip-clang-24 hip-7-gfx942 hip-7-gfx950 hip-6-gfx942 cuda-compiled torch-oldest
+  torch-newest hip-gfx90a hip-gfx950 packages hip-loading candle emulator fuzz-compiled hip-compiled)
 gpu_jobs=(cuda-gpu cuda-stand-ins hip-gpu)
 # shellcheck disable=SC2034
 all_jobs=("${default_jobs[@]}" "${full_jobs[@]}" "${gpu_jobs[@]}" hip-mutants fuzz)
@@ -31,7 +31,7 @@ use_architectures_of() {
   local cuda=sm90,sm100 hip=gfx942 job
   for job; do
     case $job in
-      hip-gfx942 | hip-mutants) ;;
+      hip-gfx942 | hip-7-gfx942 | hip-mutants) ;;
       cuda-*) cuda=all ;;
       hip-*) hip=all ;;
     esac
@@ -137,6 +137,32 @@ job_hip-gfx90a() { interpret gfx90a; }
 job_hip-gfx942() { interpret gfx942; }
 job_hip-gfx950() { interpret gfx950; }
 
+# Usage: behind_real_hip VERSION ARCH ARGUMENTS..., where the arguments are the command's.
+behind_real_hip() {
+  fetch_for_tests hip-runtimes
+  GROUPMM_BACKEND=ck ci/with-emulator.sh --hip="$1" "$2" target/debug/groupmm "${@:3}"
+}
+
+job_hip-7-gfx942() { behind_real_hip 7 gfx942 check --quick; }
+job_hip-7-gfx950() { behind_real_hip 7 gfx950 check --quick; }
+
+job_hip-6-gfx942() {
+  behind_real_hip 6 gfx942 check --quick
+  behind_real_hip 6 gfx950 devices | grep 'MI350 (gfx950) needs HIP 7'
+}
+
+# Usage: with_clang VERSION ARGUMENTS..., where the arguments are those of bench/disassembly.py. The
+# build takes the compiler for an installed ROCm's.
+with_clang() {
+  fetch_for_tests hip-compilers
+  ROCM_PATH=$test_toolchains/hip-compilers/clang-$1 GROUPMM_CUDA_ARCHS=none \
+    cargo build --locked --target-dir "target/clang-$1"
+  python bench/disassembly.py "target/clang-$1/debug/groupmm" "${@:2}"
+}
+
+job_hip-clang-23() { with_clang 23; }
+job_hip-clang-24() { with_clang 24 --baseline target/debug/groupmm; }
+
 job_hip-loading() {
   cargo test --locked --test cli -- --ignored --skip gfx90a --skip gfx942 --skip gfx950
   HIP_PATH=$(hip_headers) ci/with-emulator.sh gfx942 \
@@ -197,6 +223,11 @@ has_kernels() {
   for architecture; do
     grep --count --word-regexp "$architecture" <<< "$listing"
   done
+}
+
+# Other jobs may be fetching the same part.
+fetch_for_tests() {
+  flock "ci/$1-toolchain.txt" ci/fetch-toolchain.sh "$1"
 }
 
 # Usage: from_conda_forge NAME=VERSION. It goes into target/conda/NAME.
