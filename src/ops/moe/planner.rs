@@ -9,7 +9,7 @@ use crate::ir::{Geometry, Hints, Layout, Matrix, Offsets, Permutation, Permute, 
 use crate::ir::{Quantize, Route, RouteSorted, Routing, Scratch, Shape, Slots, Source, Stack};
 use crate::ir::{Typed, Work, unweighted};
 use crate::plan::Chooser;
-use crate::{DType, Error, Kernel, Options, Plan, Result, select};
+use crate::{DType, Kernel, Options, Plan, Result, select};
 
 /// Scratch rows begin on multiples of this many elements, which suits vector loads of any type.
 const ROW_ALIGNMENT: usize = 16;
@@ -279,8 +279,26 @@ impl<'p> Planner<'p> {
         select::gather_cycles(gathering, self.chooser.device.info())
     }
 
-    /// Each row's token, as the operand of [`Planner::project_and_activate`]. That GEMM gathers them
-    /// itself if this is estimated to be faster.
+    /// Each row's token, as an operand of the GEMM that `of` makes. That GEMM gathers them itself if its
+    /// `cycles` are then fewer.
+    fn operand_of(
+        &mut self,
+        tokens: Tokens,
+        of: impl Fn(&Self, ir::Operand) -> Gemm,
+        cycles: impl Fn(&Self, &Gemm) -> Result<f64>,
+    ) -> Result<ir::Operand> {
+        let dtype = tokens.typed.dtype;
+        if let Some(indexed) = self.indexed_if_moved(tokens) {
+            let rows = Self::any_rows(self.layer.first.k, dtype);
+            let [gathering, plain] = [indexed.clone(), rows.into()].map(|rows| of(self, rows));
+            if cycles(self, &gathering)? < cycles(self, &plain)? + self.gather_cycles(&gathering) {
+                return Ok(indexed);
+            }
+        }
+        Ok(self.gather(tokens, dtype).into())
+    }
+
+    /// The same, for [`Planner::project_and_activate`].
     pub fn gather_for(
         &mut self,
         tokens: Tokens,
@@ -288,38 +306,24 @@ impl<'p> Planner<'p> {
         activation: ActivationArgs,
     ) -> Result<ir::Operand> {
         let dtype = tokens.typed.dtype;
-        if let Some(indexed) = self.indexed_if_moved(tokens) {
-            let [rows, activations] =
-                [projection.k, activation.width].map(|it| Self::any_rows(it, dtype).into());
-            let of_result = activation.backward.map_or(dtype, |_| unweighted(dtype));
-            let result = Self::any_rows(projection.n, of_result);
-            let [gathering, plain] = [indexed, rows].map(|a| self.projected(a, projection, result));
-            let cycles =
-                |gemm| Ok::<_, Error>(self.fused_if_faster(gemm, activation, &activations)?.0);
-            if cycles(&gathering)? < cycles(&plain)? + self.gather_cycles(&gathering) {
-                return Ok(gathering.a);
-            }
-        }
-        Ok(self.gather(tokens, dtype).into())
+        let activations = Self::any_rows(activation.width, dtype).into();
+        let of_result = activation.backward.map_or(dtype, |_| unweighted(dtype));
+        let result = Self::any_rows(projection.n, of_result);
+        self.operand_of(
+            tokens,
+            |planner, rows| planner.projected(rows, projection, result),
+            |planner, gemm| Ok(planner.fused_if_faster(gemm, activation, &activations)?.0),
+        )
     }
 
-    /// Adds the GEMM that `of` makes from each row's token. It gathers them itself if this is estimated to be faster.
+    /// Adds the GEMM that `of` makes from each row's token.
     pub fn multiply_tokens(
         &mut self,
         tokens: Tokens,
         of: impl Fn(&Self, ir::Operand) -> Gemm,
     ) -> Result<()> {
-        let dtype = tokens.typed.dtype;
-        if let Some(indexed) = self.indexed_if_moved(tokens) {
-            let rows = Self::any_rows(self.layer.first.k, dtype);
-            let [gathering, plain] = [indexed, rows.into()].map(|rows| of(self, rows));
-            if self.cycles(&gathering)? < self.cycles(&plain)? + self.gather_cycles(&gathering) {
-                self.multiply(gathering);
-                return Ok(());
-            }
-        }
-        let rows = self.gather(tokens, dtype);
-        self.multiply(of(self, rows.into()));
+        let rows = self.operand_of(tokens, &of, Self::cycles)?;
+        self.multiply(of(self, rows));
         Ok(())
     }
 
