@@ -32,7 +32,7 @@ pub(crate) enum Form {
 }
 
 /// `a` is m x k, `b` is k x n, and `d` is m x n.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
 pub(crate) struct Shape {
     pub m: usize,
     pub n: usize,
@@ -137,7 +137,7 @@ pub(crate) enum SplitK {
 }
 
 /// The caller's options that bear on which kernel runs, and on how many SMs.
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub(crate) struct Hints {
     pub batch_invariant: bool,
     pub allow_tf32: bool,

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::ranking::ranking;
 use super::{Step, Steps};
 use crate::backend::Queue;
 use crate::device::Device;
@@ -22,22 +23,29 @@ pub(crate) struct Chooser {
     named: Option<(String, &'static str)>,
 }
 
-/// Among those that `fit`.
+/// The cycles and the index of the cheapest among those that `fit`. Only a winner is self-tested.
 fn trusted_kernel(
     device: Device,
     gemm: &Gemm,
-    fits: impl Fn(usize) -> bool,
-) -> Result<Option<usize>> {
-    let mut failure = None;
-    let chosen = select::choose(device.backend().kernels(), gemm, device.info(), |index| {
+    fits: impl Fn(f64, usize) -> bool,
+) -> Result<Option<(f64, usize)>> {
+    for (cycles, index) in ranking(device, gemm) {
         // An error ends the search, since a slower kernel would give other bits than a retry.
-        fits(index) && device.may_use(index).map_err(|error| failure = Some(error)).unwrap_or(true)
-    });
-    failure.map_or(Ok(chosen), Err)
+        if fits(cycles, index) && device.may_use(index)? {
+            return Ok(Some((cycles, index)));
+        }
+    }
+    Ok(None)
+}
+
+/// Whether or not that kernel passes its self-test.
+fn least_cycles(device: Device, gemm: &Gemm) -> Option<f64> {
+    ranking(device, gemm).first().map(|&(cycles, _)| cycles)
 }
 
 fn best_kernel(device: Device, gemm: &Gemm, fits: impl Fn(usize) -> bool) -> Result<usize> {
-    trusted_kernel(device, gemm, fits)?.ok_or_else(|| {
+    let found = trusted_kernel(device, gemm, |_, index| fits(index))?;
+    found.map(|(_, index)| index).ok_or_else(|| {
         Error::Unavailable(format!("each kernel for {gemm}, on {device} failed its self-test"))
     })
 }
@@ -109,9 +117,8 @@ impl Chooser {
             }
             Some((Operation::Aux, _)) if gemm.slots.is_some() => None,
             // A layer does without a fused kernel that fails its self-test.
-            _ if gemm.is_fused() => trusted_kernel(device, gemm, |_| true)?
-                .and_then(|index| cycles(&device.backend().kernels()[index])),
-            _ => device.kernels().filter_map(cycles).min_by(f64::total_cmp),
+            _ if gemm.is_fused() => trusted_kernel(device, gemm, |_, _| true)?.map(|it| it.0),
+            _ => least_cycles(device, gemm),
         })
     }
 
@@ -125,14 +132,9 @@ impl Chooser {
             None | Some(Err(Refusal::Operation)) => {}
             Some(forced) => return Ok(matches!(forced, Err(Refusal::Input(_)))),
         }
-        let widened = gemm.widened(0);
-        let plain = device.kernels().filter_map(|it| select::estimate(it, &widened, info).ok());
-        let rival = plain.fold(f64::INFINITY, f64::min) + select::widen_cycles(gemm, info);
-        let is_as_fast = |index: usize| {
-            select::estimate(&device.backend().kernels()[index], gemm, info)
-                .is_ok_and(|it| it <= rival)
-        };
-        Ok(trusted_kernel(device, gemm, is_as_fast)?.is_none())
+        let plain = least_cycles(device, &gemm.widened(0)).unwrap_or(f64::INFINITY);
+        let rival = plain + select::widen_cycles(gemm, info);
+        Ok(trusted_kernel(device, gemm, |cycles, _| cycles <= rival)?.is_none())
     }
 
     fn aux_kernel(&self, aux: &Aux) -> Result<usize> {

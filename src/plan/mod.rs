@@ -3,6 +3,7 @@
 
 mod choice;
 mod explain;
+mod ranking;
 
 use std::marker::PhantomData;
 use std::sync::Arc;

@@ -228,6 +228,13 @@ pub(crate) fn gather_cycles(gemm: &Gemm, device: &DeviceInfo) -> f64 {
     AUX_START + persistent::TRAFFIC * memory_cycles(bytes, device)
 }
 
+/// What reading the output adds to a GEMM that accumulates. That is the same for each of its kernels.
+pub(crate) fn rereading_cycles(gemm: &Gemm, device: &DeviceInfo) -> f64 {
+    let (group, groups) = typical_group(gemm);
+    let bytes = gemm.d.dtype().bytes_of(groups * group.m * group.n) as f64;
+    persistent::TRAFFIC * memory_cycles(bytes, device)
+}
+
 /// The longest of limits that run side by side, and a little more if another comes near it.
 fn overlapped<const N: usize>(limits: [f64; N]) -> f64 {
     limits.iter().map(|cycles| cycles.powi(4)).sum::<f64>().sqrt().sqrt()

@@ -6,7 +6,7 @@ mod split_k;
 mod support;
 mod widening;
 
-pub(crate) use self::cost::{AUX_START, activate_cycles, gather_cycles};
+pub(crate) use self::cost::{AUX_START, activate_cycles, gather_cycles, rereading_cycles};
 pub(crate) use self::support::Refusal;
 pub(crate) use self::widening::{groups_to_widen, widen_cycles};
 use crate::ir::{DeviceInfo, Gemm, Kernel, Shape, SplitK};
@@ -47,19 +47,27 @@ pub(crate) fn basis(kernel: &Kernel, gemm: &Gemm) -> String {
     )
 }
 
-/// The index of the cheapest kernel that serves the GEMM and is `trusted`, which may be slow and is
-/// asked only about a winner. A tie goes to the earlier kernel.
-pub(crate) fn choose(
-    kernels: &[Kernel],
-    gemm: &Gemm,
-    device: &DeviceInfo,
-    mut trusted: impl FnMut(usize) -> bool,
-) -> Option<usize> {
-    let mut able: smallvec::SmallVec<[_; 8]> = (kernels.iter().enumerate())
+/// The cycles and the index of each kernel that serves a GEMM, from the cheapest on.
+pub(crate) type Ranking = smallvec::SmallVec<[(f64, usize); 8]>;
+
+/// A tie goes to the earlier kernel.
+pub(crate) fn rank(kernels: &[Kernel], gemm: &Gemm, device: &DeviceInfo) -> Ranking {
+    let mut able: Ranking = (kernels.iter().enumerate())
         .filter_map(|(index, kernel)| Some((estimate(kernel, gemm, device).ok()?, index)))
         .collect();
     able.sort_by(|x, y| x.0.total_cmp(&y.0));
-    able.into_iter().map(|(_, index)| index).find(|&index| trusted(index))
+    able
+}
+
+/// The index of the cheapest kernel that serves the GEMM and is `trusted`.
+#[cfg(test)]
+fn choose(
+    kernels: &[Kernel],
+    gemm: &Gemm,
+    device: &DeviceInfo,
+    trusted: impl Fn(usize) -> bool,
+) -> Option<usize> {
+    rank(kernels, gemm, device).into_iter().map(|(_, index)| index).find(|&index| trusted(index))
 }
 
 #[cfg(test)]

@@ -249,6 +249,10 @@ impl<'p> Planner<'p> {
         Matrix { is_scratch: false, ..Self::any_rows(cols, dtype).matrix }.typed(dtype)
     }
 
+    pub fn device(&self) -> &'static ir::DeviceInfo {
+        self.chooser.device.info()
+    }
+
     /// It is infinite if no kernel serves the GEMM.
     pub fn cycles(&self, gemm: &Gemm) -> Result<f64> {
         Ok(self.chooser.estimate(gemm)?.unwrap_or(f64::INFINITY))
@@ -276,7 +280,7 @@ impl<'p> Planner<'p> {
 
     /// Of an auxiliary kernel that does the GEMM's gathering for it.
     pub fn gather_cycles(&self, gathering: &Gemm) -> f64 {
-        select::gather_cycles(gathering, self.chooser.device.info())
+        select::gather_cycles(gathering, self.device())
     }
 
     /// Each row's token, as an operand of the GEMM that `of` makes. That GEMM gathers them itself if its
@@ -401,7 +405,7 @@ impl<'p> Planner<'p> {
         activation: ActivationArgs,
         d: &ir::Operand,
     ) -> Result<(f64, Option<Gemm>)> {
-        let (dtypes, device) = ([self.layer.dtype, d.dtype()], self.chooser.device.info());
+        let (dtypes, device) = ([self.layer.dtype, d.dtype()], self.device());
         let apart = self.apart_if_faster(plain)?.0
             + select::activate_cycles(plain, &activation, dtypes, device);
         let Some(fused) = self.fused(plain, activation, d) else { return Ok((apart, None)) };

@@ -6,7 +6,7 @@ use crate::ir::{self, AuxKind, Bank, Convert, ExtraK, Gemm, Layout, Matrix, Offs
 use crate::ir::{Stack, Typed};
 use crate::ops::moe::Projection;
 use crate::ops::moe::planner::{Planner, Tokens, matrix_of};
-use crate::{DType, Result};
+use crate::{DType, Result, select};
 
 /// What the tuned kernels need of an operand's address and strides.
 const ALIGNMENT_BYTES: usize = 16;
@@ -154,7 +154,9 @@ impl Planner<'_> {
     pub fn apart_if_faster(&self, gemm: &Gemm) -> Result<(f64, Option<[Gemm; 2]>)> {
         let together = self.cycles(gemm)?;
         let Some(both) = gemm.apart() else { return Ok((together, None)) };
-        let apart = self.cycles(&both[0])? + self.cycles(&both[1])?;
+        let apart = self.cycles(&both[0])?
+            + self.cycles(&both[1])?
+            + select::rereading_cycles(&both[1], self.device());
         Ok(if together < apart { (together, None) } else { (apart, Some(both)) })
     }
 
