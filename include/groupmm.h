@@ -481,6 +481,14 @@ groupmm_status groupmm_repack_int4(groupmm_int4_layout layout, const groupmm_ten
                                    const groupmm_tensor* scales, const groupmm_tensor* qzeros,
                                    const groupmm_tensor* g_idx, const groupmm_quantized* to);
 
+/* Writes E4M3_FNUZ weights and scales that stand for exactly the same values as the given E4M3
+ * ones, for the matrix cores of an MI300. Each output has the shape of its input, and the scales
+ * have one type: F32, BF16, F16, E8M0 or U8. All are in host memory. A scale is refused if its
+ * double would overflow. */
+groupmm_status groupmm_fp8_to_fnuz(const groupmm_tensor* weights, const groupmm_tensor* scales,
+                                   const groupmm_tensor* to_weights,
+                                   const groupmm_tensor* to_scales);
+
 /* For either pass of a layer. `alpha` must be 1, and only the backward pass takes `accumulate`. The
  * workspace does not depend on the ids' values, and carries nothing from one pass to the other. */
 groupmm_status groupmm_moe_workspace_bytes(const groupmm_moe* moe, const groupmm_options* options,

@@ -59,7 +59,7 @@ pub use ir::{BackendKind, DType, E4m3, E4m3Fnuz, E8m0, Element, Kernel, RankDim,
 pub use ir::{MAX_DIMENSION, MAX_GROUPS, Scaling};
 pub use ops::{Activation, Experts, Moe, MoeGradients, NamedActivation, Routing, quantize_fp8};
 pub use ops::{BlockLayout, Groups, Lora, Product, Segments, Sparse, Weights, dds, dsd, lora, sdd};
-pub use ops::{GroupWeights, Int4Layout, QuantizedWeights, WeightFormat};
+pub use ops::{GroupWeights, Int4Layout, QuantizedWeights, WeightFormat, fp8_to_fnuz};
 pub use options::Options;
 pub use plan::{Explanation, Plan};
 pub use stream::{Buffer, Stream};

@@ -273,3 +273,13 @@ fn other_layouts_keep_their_values(
     assert_refused(repack(&g_idx), "`g_idx[1]` puts the groups out of order, but act-order");
     Ok(())
 }
+
+#[test]
+fn quantising_refuses_a_scale_that_its_type_cannot_hold() -> Result<()> {
+    let (mut packed, mut scales) = ([0u8; 16], [groupmm::f16::ZERO]);
+    let to = (TensorMut::new(&mut packed, &[1, 1, 16])?, TensorMut::new(&mut scales, &[1, 1, 1])?);
+    let weights = Tensor::new(&[7e5f32; 32], &[1, 32, 1])?;
+    let outcome = QuantizedWeights::quantize(weights, WeightFormat::Int4, to, None);
+    assert_refused(outcome, "needs a scale of 1e5, but `scales` is f16");
+    Ok(())
+}

@@ -156,6 +156,17 @@ pub unsafe extern "C" fn groupmm_quantize_weights(
 }
 
 #[unsafe(no_mangle)]
+pub unsafe extern "C" fn groupmm_fp8_to_fnuz(
+    weights: *const groupmm_tensor,
+    scales: *const groupmm_tensor,
+    to_weights: *const groupmm_tensor,
+    to_scales: *const groupmm_tensor,
+) -> groupmm_status {
+    // SAFETY: the header asks for structs that describe live host memory.
+    guard(|| unsafe { quantized::to_fnuz([weights, scales, to_weights, to_scales]) })
+}
+
+#[unsafe(no_mangle)]
 pub unsafe extern "C" fn groupmm_repack_int4(
     layout: groupmm_int4_layout,
     qweight: *const groupmm_tensor,

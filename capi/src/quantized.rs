@@ -148,3 +148,18 @@ pub unsafe fn repack(
         _ => invalid("`to` must be GROUPMM_INT4, with `zero_points` and no `global_scales`"),
     }
 }
+
+/// # Safety
+/// As for [`dequantize`].
+pub unsafe fn to_fnuz(
+    [weights, scales, to_weights, to_scales]: [*const groupmm_tensor; 4],
+) -> Result<()> {
+    // SAFETY: the caller's promise.
+    let input = |name, given| unsafe { pointed_at(name, given, Device::cpu(), raw::tensor) };
+    // SAFETY: likewise.
+    let output = |name, given| unsafe { pointed_at(name, given, Device::cpu(), raw::tensor_mut) };
+    groupmm::fp8_to_fnuz(
+        (input("weights", weights)?, input("scales", scales)?),
+        (output("to_weights", to_weights)?, output("to_scales", to_scales)?),
+    )
+}

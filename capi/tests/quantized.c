@@ -141,11 +141,24 @@ static void test_conversions(void) {
         INVALID_ARGUMENT, "act-order");
 }
 
+static void test_fnuz(void) {
+  uint8_t ocp[] = {0x7e, 0x80, 0xff, 0x81}, fnuz[4];
+  float scale = 0.5, doubled;
+  const groupmm_tensor from = typed(GROUPMM_E4M3, dense(ocp, 3, 1, 1, 4));
+  const groupmm_tensor to = typed(GROUPMM_E4M3_FNUZ, dense(fnuz, 3, 1, 1, 4));
+  const groupmm_tensor given = dense(&scale, 1, 1, 1, 1), found = dense(&doubled, 1, 1, 1, 1);
+  EXPECT(groupmm_fp8_to_fnuz(&from, &given, &to, &found) == GROUPMM_OK);
+  EXPECT(fnuz[0] == 0x7e && fnuz[1] == 0 && fnuz[2] == 0x80 && fnuz[3] == 0x81 && doubled == 1);
+  scale = 3e38f;
+  FAILS(groupmm_fp8_to_fnuz(&from, &given, &to, &found), INVALID_ARGUMENT, "too large");
+}
+
 int main(void) {
   for (int i = 0; i < 32; ++i) ones[i] = 1;
   test_each_format();
   test_the_other_forms();
   test_a_frozen_layer();
   test_conversions();
+  test_fnuz();
   return report();
 }

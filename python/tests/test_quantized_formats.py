@@ -2,7 +2,10 @@
 
 import copy
 import io
+import math
+import pathlib
 import pickle
+import zlib
 
 import pytest
 import torch
@@ -10,9 +13,9 @@ from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
 import groupmm
-from groupmm.torch import QuantizedWeights
+from groupmm.torch import QuantizedWeights, fp8_to_fnuz
 
-FP8, E8M0 = torch.float8_e4m3fn, torch.float8_e8m0fnu
+FP8, FNUZ, E8M0 = torch.float8_e4m3fn, torch.float8_e4m3fnuz, torch.float8_e8m0fnu
 FORMATS = "mxfp4", "nvfp4", "int4", "fp8"
 E2M1 = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6], dtype=torch.float64)
 BYTES = torch.arange(256, dtype=torch.uint8)
@@ -277,3 +280,62 @@ def test_a_wrong_argument_is_named(build, error, message):
     with pytest.raises(error, match=message) as caught:
         build()
     assert isinstance(caught.value, groupmm.ArgumentError)
+
+
+def words(*shape):
+    """As in tests/conversions.rs."""
+    index = torch.arange(math.prod(shape))
+    return (index * index % 65521 * 2654435761 + index * 40503).int().view(shape)
+
+
+def converted(name):
+    if name in FORMATS:
+        # Each row of 32 has its own magnitude, and many weights are ties.
+        exponents = words(2, 160, 8, 1) % 40 - 30
+        weights = (words(2, 160, 8, 32) % 255 - 127) * torch.exp2(exponents) * (exponents != 0)
+        return QuantizedWeights.quantize(weights.flatten(2).mT.bfloat16(), name)
+    scales, qzeros = words(2, 2, 160).float(), words(2, 2, 20)
+    if name == "awq":
+        return QuantizedWeights.awq(words(2, 256, 20), scales, qzeros)
+    return QuantizedWeights.gptq(words(2, 32, 160), scales, qzeros, checkpoint_format=name)
+
+
+@pytest.mark.parametrize("name", [*FORMATS, "gptq", "gptq_v2", "awq"])
+def test_conversions_give_the_bytes_that_the_core_s_give(name):
+    recorded = pathlib.Path(__file__).parents[2] / "tests/conversions.txt"
+    if not recorded.exists():
+        pytest.skip("it needs the repository")
+    sums = [f"{zlib.crc32(bytes(bits(x).tolist())):08x}" for x in converted(name).buffers()]
+    assert " ".join([name, *sums]) in recorded.read_text().splitlines()
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16, E8M0, torch.uint8])
+def test_fnuz_has_the_same_values_for_every_code_and_scale(device, dtype):
+    if dtype.itemsize == 1:
+        scales, overflows = BYTES.view(dtype), BYTES == 254
+    else:
+        scales = (
+            torch.arange(2**16)
+            .short()
+            .view(torch.float16 if dtype == torch.float16 else torch.bfloat16)
+        )
+        scales = scales.float() * (1 + 2**-20) if dtype == torch.float32 else scales
+        overflows = scales.isfinite() & (scales.abs() > torch.finfo(dtype).max / 2)
+
+    def values(tensor):
+        return tensor.cpu().view(E8M0 if tensor.dtype == torch.uint8 else tensor.dtype).double()
+
+    def some(chosen):
+        return scales.view(torch.uint8).view(len(scales), -1)[chosen].view(dtype).to(device)
+
+    weights, fitting = BYTES.view(FP8).view(16, 16).mT.to(device), some(~overflows)
+    halved, doubled = fp8_to_fnuz(weights, fitting)
+    assert (halved.dtype, halved.stride(), doubled.dtype) == (FNUZ, weights.stride(), dtype)
+    exactly = {"rtol": 0, "atol": 0, "equal_nan": True}
+    torch.testing.assert_close(2 * values(halved), values(weights), **exactly)
+    torch.testing.assert_close(values(doubled), 2 * values(fitting), **exactly)
+    for scale in some(overflows)[:: max(int(overflows.sum()) // 7, 1)]:
+        with pytest.raises(ValueError, match=r"`scales\[0\]` is too large to be doubled"):
+            fp8_to_fnuz(weights, scale)
+    with pytest.raises(TypeError, match=r"`weights` is torch.float8_e4m3fnuz"):
+        fp8_to_fnuz(halved, doubled)

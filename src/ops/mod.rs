@@ -23,7 +23,7 @@ pub use lora::lora;
 pub use moe::{Experts, Lora, Moe, MoeGradients};
 pub use product::Product;
 pub use quantize::quantize_fp8;
-pub use quantized::{GroupWeights, Int4Layout, QuantizedWeights, WeightFormat};
+pub use quantized::{GroupWeights, Int4Layout, QuantizedWeights, WeightFormat, fp8_to_fnuz};
 pub use routing::Routing;
 pub use segments::{Segments, Weights};
 #[cfg(feature = "cli")]

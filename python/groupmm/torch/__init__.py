@@ -19,6 +19,7 @@ Each function takes those of these keyword options that apply to it:
 
 from ._autocast import compute_dtype
 from ._block_layout import BlockLayout
+from ._fnuz import fp8_to_fnuz
 from ._fp8 import fp8_grouped_mm, quantize_fp8
 from ._grouped import Explanation, bias_gradient, explain, grouped_mm, grouped_wgrad, list_mm
 from ._moe import explain_moe, moe, moe_workspace_bytes
@@ -41,6 +42,7 @@ __all__ = [
     "explain",
     "explain_moe",
     "fp8_grouped_mm",
+    "fp8_to_fnuz",
     "grouped_mm",
     "grouped_wgrad",
     "list_mm",

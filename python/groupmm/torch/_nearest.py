@@ -1,7 +1,8 @@
 """Rounds weights to the nearest values of a format.
 
 Each function takes f32 weights [1, N, K], the type that they had, and the size of a group along K.
-It returns the arguments of that format's constructor.
+It returns the arguments of that format's constructor. These run on any device. The core has its
+own for the host, and `tests/conversions.txt` holds both to the same bytes.
 """
 
 import math
@@ -35,7 +36,7 @@ def _e2m1(values: Tensor) -> Tensor:
 def _mxfp4(weights: Tensor, dtype: torch.dtype, size: int) -> tuple[Tensor, ...]:
     """The least power of two that clips nothing, unless a value could then overflow `dtype`."""
     groups = grouped(weights, size)
-    fraction, exponent = groups.abs().amax(-1).frexp()
+    fraction, exponent = groups.abs().amax(-1).clamp(min=_TINY).frexp()
     greatest = math.floor(math.log2(min(torch.finfo(dtype).max, 2**128) / _E2M1_MAX))
     exponent = (exponent - 3 + (fraction > _E2M1_MAX / 8)).clamp(-126, greatest)
     return _e2m1(_divided(groups, exponent.float().exp2())), (exponent + 127).to(torch.uint8)

@@ -138,7 +138,11 @@ pub(crate) unsafe fn quantize(
             (0..count).for_each(|col| target.global_scales.set(0, col, global));
         }
         for (index, scale) in scales.enumerate() {
-            target.scales.set(index % down, index / down, scale / global);
+            let (i, j, dtype) = (index % down, index / down, target.format.dtype);
+            target.scales.set(i, j, scale / global);
+            if !target.scales.get(i, j).is_finite() {
+                refuse!("`weights[{group}]` needs a scale of {scale:e}, but `scales` is {dtype}");
+            }
         }
         for col in 0..n {
             target.set_column(col, k, |row| {

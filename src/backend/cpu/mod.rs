@@ -101,7 +101,7 @@ fn layout(bytes: usize) -> Result<Layout> {
 ///
 /// A forked child has its parent's pools but none of their threads, and would wait for ever. Nobody
 /// can tell which process started the global pool, so that is never used from outside.
-fn on_threads(work: impl FnOnce() + Send) -> Result<()> {
+pub(crate) fn on_threads(work: impl FnOnce() + Send) -> Result<()> {
     static OWN: OnceLock<(u32, Result<ThreadPool>)> = OnceLock::new();
     let start = || {
         let pool = ThreadPoolBuilder::new().build();

@@ -1,10 +1,12 @@
 //! Weights in 4 or 8 bits, as checkpoints store them, for rows that stay in 16 or 32.
 
 mod conversions;
+mod fnuz;
 
 use std::marker::PhantomData;
 
 pub use conversions::Int4Layout;
+pub use fnuz::fp8_to_fnuz;
 
 use smallvec::{SmallVec, smallvec};
 
