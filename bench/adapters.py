@@ -71,15 +71,20 @@ def trained(module: nn.Module) -> list[Tensor]:
     return [parameter for parameter in module.parameters() if parameter.requires_grad]
 
 
-def step(module: nn.Module, case: Case) -> list[Tensor]:
-    y = module(case.x, case.ids, case.weights)
-    return [y.detach(), *torch.autograd.grad(y, [case.x, case.weights, *trained(module)], case.dy)]
+def step_of(module: nn.Module, case: Case) -> Callable[[], list[Tensor]]:
+    inputs = [case.x, case.weights, *trained(module)]
+
+    def step() -> list[Tensor]:
+        y = module(case.x, case.ids, case.weights)
+        return [y.detach(), *torch.autograd.grad(y, inputs, case.dy)]
+
+    return step
 
 
 def check_against_stock_peft(module: Any, case: Case) -> None:
-    found, config = step(module, case), module.get_base_layer().config
+    found, config = step_of(module, case)(), module.get_base_layer().config
     config._experts_implementation = "grouped_mm"
-    expected = step(module, case)
+    expected = step_of(module, case)()
     config._experts_implementation = "groupmm"
     for index, pair in enumerate(zip(found, expected, strict=True)):
         timing.check_close(f"result {index}", *pair, TOLERANCE)
@@ -119,7 +124,7 @@ def training(arguments: argparse.Namespace) -> None:
         case = Case(experts, tokens, backward=True)
         for name in "f32 adapters", "bf16 adapters":
             check_against_stock_peft(layers[name], case)
-        steps = {name: functools.partial(step, layer, case) for name, layer in layers.items()}
+        steps = {name: step_of(layer, case) for name, layer in layers.items()}
         report({name: Candidate(run, None) for name, run in steps.items()}, arguments, True)
 
 

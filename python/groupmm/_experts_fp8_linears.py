@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations import finegrained_fp8
 
+from ._experts_frozen import refusing_gradients
 from ._experts_weights import refuse_cast
 from .torch import QuantizedWeights, grouped_mm
 
@@ -31,6 +32,10 @@ def _as_stack(linear: Any) -> QuantizedWeights:
     return QuantizedWeights.fp8(linear.weight[None], linear.weight_scale_inv[None])
 
 
+def _is_frozen(key: str) -> bool:
+    return key.startswith("weight")
+
+
 class FP8Linear(finegrained_fp8.FP8Linear):
     has_kernel = False
 
@@ -38,7 +43,8 @@ class FP8Linear(finegrained_fp8.FP8Linear):
         if self.has_kernel and input.is_cuda and self.weight.dtype.itemsize == 1:
             return super().forward(input)
         bias = None if self.bias is None else self.bias[None]
-        return grouped_mm(input, _as_stack(self), sizes=[math.prod(input.shape[:-1])], bias=bias)
+        y = grouped_mm(input, _as_stack(self), sizes=[math.prod(input.shape[:-1])], bias=bias)
+        return refusing_gradients(y, self, _is_frozen)
 
 
 class FP8GroupedLinear(finegrained_fp8.FP8GroupedLinear):
@@ -51,6 +57,7 @@ class FP8GroupedLinear(finegrained_fp8.FP8GroupedLinear):
             return super().forward(x)
         weight = _as_stack(self).dequantize(x.dtype)[0].mT.view(self.n_groups, -1, x.shape[-1])
         y = torch.einsum("...gk,gnk->...gn", x, weight)
+        y = refusing_gradients(y, self, _is_frozen)
         return y if self.bias is None else y + self.bias.view(self.n_groups, -1)
 
 

@@ -34,18 +34,21 @@ class _Offer:
         self.adapter, self.is_taken = adapter, False
 
 
-def _adapter_of(wrapper: Any, names: list[str]) -> Adapter:
+def joined(adapters: list[Adapter]) -> Adapter:
     """Several adapters are one of all their ranks."""
-    found = []
+    if len(adapters) == 1:
+        return adapters[0]
+    scaled = torch.cat([it.a * it.scale for it in adapters], 2)
+    return Adapter(scaled, torch.cat([it.b for it in adapters], 1), 1.0)
+
+
+def _adapter_of(wrapper: Any, names: list[str]) -> Adapter:
+    found, experts = [], wrapper.num_experts
     for name in names:
         a, b = wrapper.lora_A[name].weight, wrapper.lora_B[name].weight
-        a = a.unflatten(0, (wrapper.num_experts, -1)).mT
-        b = b.unflatten(1, (-1, wrapper.num_experts)).permute(2, 1, 0)
-        found.append(Adapter(a, b, wrapper.scaling[name]))
-    if len(found) == 1:
-        return found[0]
-    scaled = torch.cat([it.a * it.scale for it in found], 2)
-    return Adapter(scaled, torch.cat([it.b for it in found], 1), 1.0)
+        a, b = a.view(experts, -1, a.shape[1]), b.view(b.shape[0], -1, experts)
+        found.append(Adapter(a.mT, b.permute(2, 1, 0), wrapper.scaling[name]))
+    return joined(found)
 
 
 def _refusal(reason: str) -> UnsupportedOptionError:
@@ -66,7 +69,7 @@ def take_adapter(module: Any, name: str) -> Adapter | None:
             raise _refusal(
                 f"it has merged an adapter into {name} by a way that groupmm does not know"
             )
-    offer: _Offer | None = getattr(module, _OFFERS, {}).get(name)
+    offer: _Offer | None = vars(module).get(_OFFERS, {}).get(name)
     if offer is None:
         return None
     offer.is_taken = True
@@ -103,12 +106,14 @@ def _offering(wrapper: Any, active: list[str]) -> Iterator[None]:
         yield
         return
     module, offer = wrapper.get_base_layer(), _Offer(_adapter_of(wrapper, names))
-    others = getattr(module, _OFFERS, {})
-    setattr(module, _OFFERS, {**others, wrapper.parameter_name: offer})
+    # A module's own `setattr` is slow.
+    attributes = vars(module)
+    others = attributes.get(_OFFERS, {})
+    attributes[_OFFERS] = {**others, wrapper.parameter_name: offer}
     try:
         yield
     finally:
-        setattr(module, _OFFERS, others)
+        attributes[_OFFERS] = others
     if not offer.is_taken:
         raise _refusal(f"a {type(module).__name__} ran without groupmm, and so without its adapter")
 

@@ -23,6 +23,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from . import ArgumentError, UnsupportedOptionError
 from . import _experts_checkpoints as checkpoints
+from . import _experts_fnuz as fnuz
 from . import _experts_fp8_linears as linears
 from . import _experts_widened_linears as widened
 from ._experts_selection import NAME, experts_of, select_everywhere
@@ -224,9 +225,16 @@ class _Fp8(_Packing, FineGrainedFP8HfQuantizer):
         linears.finish(model)
         return super()._process_model_after_weight_loading(model, **keywords)  # type: ignore[no-untyped-call]
 
+    def postprocess_model(self, model: Any, **keywords: Any) -> Any:
+        found = super().postprocess_model(model, **keywords)
+        for module, _ in experts_of(model).values():
+            fnuz.convert(module)
+        return found
+
     def get_state_dict_and_metadata(self, model: Any) -> tuple[dict[str, Tensor], dict[str, str]]:
         """transformers gives scales the types that its kernels take."""
         state = model.state_dict()
+        fnuz.restore(model, state)
         for name, dtype in self.stored_types.items():
             if name.endswith("scale_inv") and name in state:
                 is_bits = dtype == torch.uint8

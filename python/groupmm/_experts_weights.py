@@ -11,15 +11,12 @@ import torch
 from torch import Tensor, nn
 
 from . import UnsupportedOptionError
+from ._experts_torchao import FP8, FP8_BLOCKS, Weights, is_of_torchao, is_weight_only, transpose_of
 from .torch import QuantizedWeights
 
 PROJECTIONS = "gate_up_proj", "up_proj", "down_proj"
 # As compressed-tensors, gpt-oss and block FP8 name them.
 _SCALES = "_scale", "_scales", "_scale_inv"
-_FP8 = torch.float8_e4m3fn, torch.float8_e4m3fnuz
-_FP8_BLOCKS = (), (128, 128), (64, 64), (32, 32), (1, 32)
-# A tensor of torchao's has one of these if it also changes the activations.
-_OF_ACTIVATIONS = "act_quant_kwargs", "activation_quantization", "act_pre_scale"
 
 
 def projections(module: Any) -> tuple[str, str]:
@@ -34,12 +31,8 @@ def _scales(module: Any, name: str) -> Tensor | None:
     return None
 
 
-def _is_of_torchao(weight: Tensor) -> bool:
-    return type(weight).__module__.startswith("torchao.") and hasattr(weight, "qdata")
-
-
 def is_quantized(module: Any, name: str) -> bool:
-    return _scales(module, name) is not None or _is_of_torchao(getattr(module, name))
+    return _scales(module, name) is not None or is_of_torchao(getattr(module, name))
 
 
 def is_packed_here(module: nn.Module) -> bool:
@@ -72,7 +65,7 @@ def by_parameter(name: str, weights: QuantizedWeights) -> dict[str, Tensor]:
 
 def check_fp8_config(blocks: Any, activation_scheme: str) -> None:
     """The blocks are read from the scales' shape, which could stand for others than these."""
-    if tuple(blocks or ()) not in _FP8_BLOCKS or activation_scheme != "dynamic":
+    if tuple(blocks or ()) not in FP8_BLOCKS or activation_scheme != "dynamic":
         raise UnsupportedOptionError(
             f"FP8 experts have blocks of {blocks} and {activation_scheme} activation scales, but "
             "the scales must be dynamic, and any blocks 128 x 128, 64 x 64, 32 x 32 or 1 x 32"
@@ -114,68 +107,28 @@ def _packed(module: Any, name: str, scales: Tensor) -> QuantizedWeights:
     values = getattr(module, name)
     if values.dtype == torch.int32:
         return QuantizedWeights.int4(values, scales, getattr(module, f"{name}_zero_point", None))
-    if values.dtype in _FP8:
+    if values.dtype in FP8:
         return _fp8(module, name, values, scales)
     refuse_cast(name, values)
     refuse_cast(f"{name}'s scales", scales)
-    if scales.dtype not in _FP8:
+    if scales.dtype not in FP8:
         return QuantizedWeights.mxfp4(values, scales)
     if (multipliers := getattr(module, f"{name}_scale_2", None)) is None:
         multipliers = _multipliers(getattr(module, f"{name}_global_scale"), values.shape[1])
     return QuantizedWeights.nvfp4(values, scales, multipliers)
 
 
-def _is_weight_only(weight: Any) -> bool:
-    if getattr(weight, "activation_dtype", None) in _FP8:
-        return False
-    return all(getattr(weight, name, None) is None for name in _OF_ACTIVATIONS)
-
-
-def _shared_with_torchao(weight: Any) -> QuantizedWeights | None:
-    """The transpose of a weight-only tensor, in its own memory, if the kernels take its format."""
-    kind, codes, scales = type(weight).__name__, weight.qdata, weight.scale
-    if codes.stride(-1) != 1 or getattr(weight, "is_swizzled_scales", False):
-        return None
-    experts, n, k = weight.shape
-    if kind == "Float8Tensor" and codes.dtype in _FP8:
-        block = tuple(weight.block_size[1:])
-        if block in _FP8_BLOCKS or block in ((1, k), (n, k)):
-            return QuantizedWeights.fp8(codes, scales.expand(experts, -1, -1))
-    if kind == "NVFP4Tensor":
-        whole = weight.per_tensor_scale
-        whole = codes.new_ones(1, dtype=torch.float32) if whole is None else whole.flatten()
-        return QuantizedWeights.nvfp4(codes, scales, whole.expand(experts))
-    if kind == "MXTensor" and weight.block_size == 32:
-        if weight.elem_dtype == torch.float4_e2m1fn_x2:
-            return QuantizedWeights.mxfp4(codes, scales.view(experts, n, -1))
-        if weight.elem_dtype in _FP8:
-            return QuantizedWeights.fp8(codes, scales.view(experts, n, -1))
-    return None
-
-
-def _widened_from_torchao(weight: Any) -> Tensor:
-    """As torchao's own layers do for each call."""
-    if type(weight).__name__ == "Int4Tensor":  # which has no method for it
-        pairs = weight.qdata.view(torch.int8)
-        codes = torch.stack((pairs << 4 >> 4, pairs >> 4), -1)
-        scales, offsets = (x.mT.float().unsqueeze(-1) for x in (weight.scale, weight.zero_point))
-        groups: Tensor = codes.view(*scales.shape[:-1], -1) * scales + offsets
-        return groups.flatten(-2).to(weight.dtype)
-    # Every tensor has PyTorch's own method of that name, which is for other types.
-    if type(weight).dequantize is Tensor.dequantize:
-        rule = "experts cannot be torchao's {}, whose layout is that of one kernel"
-        raise UnsupportedOptionError(rule, type(weight).__name__)
-    widened: Tensor = weight.dequantize()
-    return widened
-
-
-def stack_of(module: Any, name: str) -> Tensor | QuantizedWeights:
+def weights_of(module: Any, name: str) -> Weights:
     """The projection as [E, K, N]."""
     if (scales := _scales(module, name)) is not None:
-        return _packed(module, name, scales)
+        return Weights(_packed(module, name, scales))
     weight: Tensor = getattr(module, name)
-    if _is_of_torchao(weight) and _is_weight_only(weight):
-        if (shared := _shared_with_torchao(weight)) is not None:
-            return shared.mT if module.is_transposed else shared
-        weight = _widened_from_torchao(weight)
-    return weight if module.is_transposed else weight.mT
+    if is_of_torchao(weight) and is_weight_only(weight):
+        return transpose_of(weight).mT if module.is_transposed else transpose_of(weight)
+    return Weights(weight if module.is_transposed else weight.mT)
+
+
+def is_frozen(module: Any, key: str) -> bool:
+    """Whether the parameter of that name is part of a quantised projection."""
+    names = [x for x in projections(module) if key.startswith(x) and key != f"{x}_bias"]
+    return bool(names) and is_quantized(module, names[0])

@@ -11,11 +11,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from . import ArgumentValueError, UnsupportedOptionError
+from ._experts_fnuz import tuned_fp8_type
+from ._experts_frozen import refusing_gradients
 from ._experts_loading import keep_experts_packed, quantizers
-from ._experts_peft import Adapter, lora_arguments, serve_peft, take_adapter
+from ._experts_peft import Adapter, joined, lora_arguments, serve_peft, take_adapter
 from ._experts_selection import NAME, check_models, experts_of
-from ._experts_weights import by_parameter, hold, is_quantized, projections, stack_of
-from ._pytorch import PLAIN, is_foreign
+from ._experts_weights import by_parameter, hold, is_frozen, is_quantized, projections, weights_of
+from ._pytorch import PLAIN, has_values, is_foreign
 from .torch import QuantizedWeights, Routing, compute_dtype, grouped_mm, moe
 
 __all__ = ["quantize_experts", "register", "set_options"]
@@ -110,12 +112,14 @@ def quantize_experts(model: nn.Module, format: str, *, group_size: int | None = 
         if is_quantized(module, name) or is_elsewhere:
             rule = "{}.{} is quantised, sharded or offloaded, but must be a plain parameter"
             raise UnsupportedOptionError(rule, path, name)
-        quantized(stack_of(module, name)[:0])
+        if has_values(weight) and not weight.isfinite().all():
+            raise ArgumentValueError("{}.{} has NaN or infinity", path, name)
+        quantized(weights_of(module, name).stack[:0])
     if isinstance(root, PreTrainedModel):
         root.set_experts_implementation(NAME)
     held: dict[str, Tensor] = {}
     for path, module, name in weights:
-        tensors = by_parameter(name, quantized(stack_of(module, name)))
+        tensors = by_parameter(name, quantized(weights_of(module, name).stack))
         hold(module, tensors, has_halves_apart=False)
         module.config._experts_implementation = NAME
         held |= {f"{path}.{key}": tensor.to("meta") for key, tensor in tensors.items()}
@@ -234,25 +238,21 @@ class _Projection(NamedTuple):
 
 def _projection(module: Any, name: str) -> _Projection:
     bias = getattr(module, f"{name}_bias") if module.has_bias else None
-    adapter = take_adapter(module, name)
-    return _Projection(stack_of(module, name), bias, adapter)
-
-
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
-def _is_hopper(device: torch.device) -> bool:
-    is_nvidia = device.type == "cuda" and not torch.version.hip
-    return is_nvidia and torch.cuda.get_device_capability(device)[0] == 9
+    (stack, offsets), adapter = weights_of(module, name), take_adapter(module, name)
+    if offsets is not None:
+        adapter = joined([Adapter(*offsets, 1.0), *([adapter] if adapter else [])])
+    return _Projection(stack, bias, adapter)
 
 
 def _has_fp8_units(x: Tensor, weights: QuantizedWeights) -> bool:
-    """Hopper's tuned FP8 kernels take scales for 128 elements of K, or more."""
+    """The tuned FP8 kernels take scales for 128 elements of K, or more."""
     is_coarse = weights.scales.dim() < 3 or weights.scales.shape[-1] <= -(-x.shape[-1] // 128)
-    return is_coarse and _is_hopper(x.device)
+    return is_coarse and weights.packed.dtype == tuned_fp8_type(x.device)
 
 
 def _weights(module: Any, first: Any, second: Any, x: Tensor) -> dict[str, Any]:
     """Block FP8 is meant for FP8 activations. Those are less exact, so they must be faster."""
-    formats = [getattr(weights, "format", None) for weights in (first, second)]
+    formats = [isinstance(it, QuantizedWeights) and it.format for it in (first, second)]
     is_block_fp8 = formats == ["fp8", "fp8"] and hasattr(module, "down_proj_scale_inv")
     if not (is_block_fp8 and _has_fp8_units(x, first)):
         return {"w_in": first, "w_out": second}
@@ -289,7 +289,9 @@ def _forward(
             **activation,
             **options,
         )
-    return y.to(hidden_states.dtype)
+    if len(plain) < 2 or any(type(getattr(module, x)) not in PLAIN for x in projections(module)):
+        y = refusing_gradients(y, module, lambda key: is_frozen(module, key))
+    return y if y.dtype == hidden_states.dtype else y.to(hidden_states.dtype)
 
 
 def _step_by_step(

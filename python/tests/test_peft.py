@@ -14,7 +14,7 @@ from torch.nn.utils import parametrize
 
 import groupmm
 from groupmm import _experts_peft
-from groupmm._experts_weights import stack_of
+from groupmm._experts_weights import weights_of
 
 peft = pytest.importorskip("peft")
 ParamWrapper = peft.tuners.lora.ParamWrapper
@@ -182,7 +182,7 @@ def test_quantised_experts_match_stock_peft_on_the_same_values(device, name, for
     groupmm.transformers.quantize_experts(base, form)
     packed, plain = (model.model.layers[0].mlp.experts for model in (base, stock))
     for weight in "gate_up_proj", "down_proj":
-        values = stack_of(packed, weight).dequantize(torch.bfloat16)
+        values = weights_of(packed, weight).stack.dequantize(torch.bfloat16)
         getattr(plain, weight).data.copy_(values if plain.is_transposed else values.mT)
 
     model = peft.get_peft_model(base, config())

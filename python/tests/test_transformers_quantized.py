@@ -9,12 +9,15 @@ import torch
 import transformers
 from checkpoints import ATTENTION, EXPERTS, block_fp8, compressed, gpt_oss, plain_model, tensors_in
 from ranks import run_on_ranks
+from safetensors.torch import load_file, save_file
 from test_quantized_formats import FORMATS, assert_same_tensors
 from transformers import AutoModelForCausalLM
 from transformers.quantizers.base import HfQuantizer
 from transformers.trainer_utils import validate_quantization_for_training
 
 import groupmm
+from groupmm import _experts_torchao
+from groupmm._experts_weights import weights_of
 from groupmm.torch import QuantizedWeights
 from groupmm.transformers import quantize_experts, set_options
 
@@ -112,11 +115,75 @@ def test_a_packed_model_compiles_generates_and_is_copied(device, name, tmp_path)
 @pytest.mark.parametrize("name", BLOCK_FP8)
 def test_block_fp8_has_fp8_activations_on_hopper(name, tmp_path, monkeypatch):
     folders, native, scales = WRITERS[name](tmp_path), groupmm._native.moe, []
-    monkeypatch.setattr(groupmm.transformers, "_is_hopper", lambda _: True)
+    monkeypatch.setattr(groupmm.transformers, "tuned_fp8_type", lambda _: torch.float8_e4m3fn)
     monkeypatch.setattr(groupmm._native, "moe", lambda x: scales.append(x.scale_in) or native(x))
     found = logits_and_gradients(load(folders.packed), "cpu")
     assert_close(found, logits_and_gradients(load(folders.widened, "eager"), "cpu"), 2**-3)
     assert [scale is not None for scale in scales] == [True, True]
+
+
+@pytest.fixture
+def on_mi300(monkeypatch):
+    for module in "_experts_fnuz", "transformers":
+        monkeypatch.setattr(f"groupmm.{module}.tuned_fp8_type", lambda _: torch.float8_e4m3fnuz)
+
+
+def change_checkpoint(folder, key, change):
+    [file] = folder.glob("*.safetensors")
+    tensors = {name: x.clone() for name, x in load_file(file).items()}
+    change(tensors[f"model.layers.1.mlp.experts.1.down_proj.{key}"].flatten())
+    save_file(tensors, file, {"format": "pt"})
+
+
+@pytest.mark.usefixtures("on_mi300")
+@pytest.mark.parametrize("name", BLOCK_FP8)
+def test_block_fp8_becomes_fnuz_on_an_mi300_and_saves_its_bytes(name, tmp_path, monkeypatch):
+    folders, native, scales = WRITERS[name](tmp_path), groupmm._native.moe, []
+    monkeypatch.setattr(groupmm._native, "moe", lambda x: scales.append(x.scale_in) or native(x))
+    model = load(folders.packed)
+    expected = logits_and_gradients(load(folders.widened, "eager"), "cpu")
+    assert_close(logits_and_gradients(model, "cpu"), expected, 2**-3)
+    assert [scale is not None for scale in scales] == [True, True]
+
+    every_code = torch.arange(256, dtype=torch.uint8)
+    change_checkpoint(
+        folders.packed, "weight", lambda x: x.view(torch.uint8)[:256].copy_(every_code)
+    )
+    with monkeypatch.context() as elsewhere:
+        elsewhere.setattr("groupmm._experts_fnuz.tuned_fp8_type", lambda _: None)
+        model.load_state_dict(load(folders.packed).state_dict())
+    for index, converted in enumerate([load(folders.packed), model]):
+        assert last_experts(converted).down_proj.dtype == torch.float8_e4m3fnuz
+        converted.save_pretrained(tmp_path / str(index))
+        assert_same_tensors(tensors_in(tmp_path / str(index)), tensors_in(folders.packed))
+
+
+@pytest.mark.usefixtures("on_mi300")
+def test_experts_whose_scales_would_overflow_stay_as_they_are(tmp_path):
+    folder = block_fp8(tmp_path).packed
+    change_checkpoint(folder, "weight_scale_inv", lambda x: x.fill_(2.0**127))
+    layers = [layer.mlp.experts for layer in load(folder).model.layers]
+    assert [x.gate_up_proj.dtype for x in layers] == [torch.float8_e4m3fnuz, torch.float8_e4m3fn]
+
+
+@pytest.mark.parametrize(
+    ("name", "key"),
+    [
+        ("FP8", "mlp.experts.down_proj"),
+        ("FP8", "mlp.experts.gate_up_proj_scale_inv"),
+        ("FP8", "self_attn.q_proj.weight"),
+        ("NVFP4", "mlp.experts.down_proj_global_scale"),
+    ],
+)
+def test_a_quantised_parameter_refuses_its_gradient(name, key, tmp_path):
+    model = load(WRITERS[name](tmp_path).packed)
+    expected = model(TOKENS).logits
+    model.model.layers[0].get_parameter(key).requires_grad_()
+    found = model(TOKENS).logits
+    assert torch.equal(found, expected)
+    torch.autograd.grad(found.sum(), model.model.embed_tokens.weight, retain_graph=True)
+    with pytest.raises(groupmm.NotDifferentiableError, match=key.rpartition(".")[2]):
+        found.sum().backward()
 
 
 @pytest.mark.parametrize("name", ["gpt-oss", "FP8"])
@@ -256,6 +323,9 @@ def test_a_refusal_to_quantize_leaves_the_model_as_it_was():
     model = plain_model("Mixtral", intermediate_size=48)
     with pytest.raises(ValueError, match="K = 48"):
         quantize_experts(model, "mxfp4")
+    last_experts(model).down_proj.data[-1, 0, 0] = torch.nan
+    with pytest.raises(ValueError, match="down_proj has NaN"):
+        quantize_experts(model, "fp8")
     assert {x.dtype for x in model.parameters()} == {torch.bfloat16}
     with pytest.raises(ValueError, match="has no experts"):
         quantize_experts(model.lm_head, "mxfp4")
@@ -279,6 +349,14 @@ def test_options_reach_every_call(hidden_act, monkeypatch):
     )
 
 
+INTX = {
+    "int4": (torch.int4, "SYMMETRIC"),
+    "int3 with zero points": (torch.int3, "ASYMMETRIC"),
+    "int4 with float zero points": (torch.int4, "ASYMMETRIC"),
+}
+TORCHAO = ["fp8", "whole fp8", "mxfp4", "mxfp8", "nvfp4", *INTX, "Int4Tensor", "int8"]
+
+
 def torchao_tensor(kind, weight):
     quantization = pytest.importorskip("torchao.quantization")
     from torchao.prototype.mx_formats.mx_tensor import MXTensor
@@ -289,24 +367,66 @@ def torchao_tensor(kind, weight):
         return MXTensor.to_mx(weight, element, 32)
     if kind == "nvfp4":
         return NVFP4Tensor.to_nvfp4(weight, per_tensor_scale=weight.new_tensor(0.01).float())
-    if kind == "int4":
-        return quantization.IntxUnpackedToInt8Tensor.from_hp(weight, [1, 1, 32], torch.int4)
+    if kind in INTX:
+        element, mapping = INTX[kind]
+        tensor = quantization.IntxUnpackedToInt8Tensor.from_hp(
+            weight, [1, 1, 32], element, mapping_type=quantization.MappingType[mapping]
+        )
+        tensor.zero_point = tensor.zero_point + (weight.new_tensor(0.25) if "float" in kind else 0)
+        return tensor
+    if kind == "Int4Tensor":
+        # Making one needs mslk, which has weights of `code * scale + zero_point`.
+        codes = torch.randint(256, weight[..., ::2].shape, device=weight.device).to(torch.int8)
+        scales, zeros = (torch.rand_like(weight[..., ::32].mT) / 64 for _ in range(2))
+        return quantization.Int4Tensor(codes, scales, zeros, [1, 1, 32], weight.shape)
     if kind == "int8":
         return quantization.Int8Tensor.from_hp(weight, quantization.PerRow())
     granularity = quantization.PerRow() if kind == "fp8" else quantization.PerTensor()
     return quantization.Float8Tensor.from_hp(weight, granularity=granularity)
 
 
-@pytest.mark.parametrize("name", ["GptOss", "Mixtral"])
-@pytest.mark.parametrize("kind", ["fp8", "whole fp8", "mxfp4", "mxfp8", "nvfp4", "int4", "int8"])
-def test_torchao_s_weight_only_tensors_run(device, kind, name):
+def torchao_models(kind, name, device):
+    """One whose experts are of that kind, and one that has them widened."""
     model = plain_model(name, num_hidden_layers=1).to(device)
     widened, experts = copy.deepcopy(model), last_experts(model)
     model.set_experts_implementation("groupmm")
     for key in "gate_up_proj", "down_proj":
         tensor = torchao_tensor(kind, getattr(experts, key).data)
         setattr(experts, key, torch.nn.Parameter(tensor, requires_grad=False))
-        getattr(last_experts(widened), key).data.copy_(tensor.dequantize())
-    stack = groupmm._experts_weights.stack_of(experts, "down_proj")
-    assert isinstance(stack, QuantizedWeights) != kind.startswith("int")
+        getattr(last_experts(widened), key).data.copy_(_experts_torchao._widened(tensor))
+    return model, widened
+
+
+@pytest.mark.parametrize("name", ["GptOss", "Mixtral"])
+@pytest.mark.parametrize("kind", TORCHAO)
+def test_torchao_s_weight_only_tensors_run(device, kind, name):
+    model, widened = torchao_models(kind, name, device)
+    with torch.inference_mode():
+        stack = weights_of(last_experts(model), "down_proj").stack
+    assert isinstance(stack, QuantizedWeights) != (kind == "int8")
     assert_close(logits_and_gradients(model, device), logits_and_gradients(widened, device))
+    last_experts(model).down_proj.requires_grad_()
+    with pytest.raises(groupmm.NotDifferentiableError, match="down_proj requires grad"):
+        logits_and_gradients(model, device)
+
+
+@pytest.mark.parametrize("kind", ["int4", "Int4Tensor"])
+def test_torchao_s_4_bit_integers_are_repacked_only_when_they_change(kind):
+    (model, _), (other, _) = (torchao_models(kind, "Mixtral", "cpu") for _ in range(2))
+    first, second = (weights_of(last_experts(model), "down_proj") for _ in range(2))
+    assert first is second
+    last_experts(other).down_proj.qdata.neg_()
+    model.load_state_dict(other.state_dict())
+    assert torch.equal(model(TOKENS).logits, other(TOKENS).logits)
+
+
+def test_an_adapter_joins_torchao_s_offsets():
+    peft = pytest.importorskip("peft")
+    targets, found = ["experts.gate_up_proj", "experts.down_proj"], []
+    config = peft.LoraConfig(target_modules=[], target_parameters=targets, init_lora_weights=False)
+    for model in torchao_models("Int4Tensor", "Mixtral", "cpu"):
+        torch.manual_seed(0)
+        adapted = peft.get_peft_model(model, config)
+        adapted(TOKENS, labels=TOKENS).loss.backward()
+        found.append({key: x.grad for key, x in adapted.named_parameters() if x.requires_grad})
+    assert_close(*found)
