@@ -2,16 +2,20 @@
 //! library, and each flaw that the fuzzer adds tries one of its rules.
 
 mod gemm;
+mod quantized;
 
 use groupmm::DType;
 use libfuzzer_sys::arbitrary::Unstructured;
 
 pub use self::gemm::{Form, Operands};
+pub use self::quantized::Quantized;
 
 const ARENA_BYTES: usize = 1 << 17;
 pub const FLOATS: [DType; 3] = [DType::F32, DType::Bf16, DType::F16];
-const DTYPES: [DType; 7] =
-    [DType::F32, DType::Bf16, DType::F16, DType::I32, DType::I64, DType::E4m3, DType::E4m3Fnuz];
+const DTYPES: [DType; 9] = {
+    use DType::*;
+    [F32, Bf16, F16, I32, I64, E4m3, E4m3Fnuz, E8m0, U8]
+};
 
 /// The fuzzer's bytes. Once they run out, each choice is the first and there are no more flaws.
 pub struct Choices<'a>(Unstructured<'a>);
@@ -99,9 +103,20 @@ impl<'a> Arena<'a> {
     }
 
     fn describe(&mut self, dtype: DType, shape: &[usize], is_output: bool) -> Described {
+        let order = (self.choices.below(shape.len()), self.choices.one_of(&[1, 1, 2]));
+        self.describe_in(order, dtype, shape, is_output)
+    }
+
+    /// Its densest axis is `first` from the end, with a stride of `span`.
+    fn describe_in(
+        &mut self,
+        (first, mut span): (usize, usize),
+        dtype: DType,
+        shape: &[usize],
+        is_output: bool,
+    ) -> Described {
         let (base, choices) = (self.base(), &mut self.choices);
-        let (mut strides, mut span) = (vec![0; shape.len()], choices.one_of(&[1, 1, 2]));
-        let first = choices.below(shape.len());
+        let mut strides = vec![0; shape.len()];
         for axis in (0..shape.len()).map(|i| (2 * shape.len() - 1 - i - first) % shape.len()) {
             (strides[axis], span) = (span, span * shape[axis].max(1));
         }
@@ -178,6 +193,14 @@ impl<'a> Arena<'a> {
     /// output may then share a byte with another operand, and no other byte may change. The next
     /// call has operands of its own.
     pub fn verify(&mut self, workspace_bytes: usize, run: impl FnOnce(usize)) {
+        self.attempt(workspace_bytes, |workspace| {
+            run(workspace);
+            true
+        });
+    }
+
+    /// The same for a call that may yet be refused, where `run` returns whether it was accepted.
+    pub fn attempt(&mut self, workspace_bytes: usize, run: impl FnOnce(usize) -> bool) {
         let operands = std::mem::take(&mut self.operands);
         let (mut readers, mut writers) = (vec![false; ARENA_BYTES], vec![false; ARENA_BYTES]);
         let (mut overlaps, mut outputs) = (false, Vec::new());
@@ -189,12 +212,12 @@ impl<'a> Arena<'a> {
                 outputs.extend(is_output.then_some(byte));
             }
         }
-        assert!(!overlaps, "an output overlaps, among {operands:?}");
         if workspace_bytes > 1 << 24 {
             return;
         }
         let (mut expected, mut workspace) = (self.bytes().to_vec(), vec![0xffu8; workspace_bytes]);
-        run(workspace.as_mut_ptr().expose_provenance());
+        let is_accepted = run(workspace.as_mut_ptr().expose_provenance());
+        assert!(!(overlaps && is_accepted), "an output overlaps, among {operands:?}");
         let after = self.bytes();
         outputs.into_iter().for_each(|byte| expected[byte] = after[byte]);
         let stray = || (0..ARENA_BYTES).find(|&byte| expected[byte] != after[byte]);

@@ -1,5 +1,8 @@
-//! The C API's structs for GEMMs, FP8, segments, layers, routings, quantising and block-sparse GEMMs.
+//! The C API's structs for GEMMs, FP8, segments, layers, routings, block-sparse GEMMs, and quantised
+//! weights and their conversions.
 #![no_main]
+
+mod quantized;
 
 use std::ffi::c_void;
 use std::ptr;
@@ -31,6 +34,8 @@ fn in_c(it: Described) -> groupmm_tensor {
         DType::I64 => GROUPMM_I64,
         DType::E4m3 => GROUPMM_E4M3,
         DType::E4m3Fnuz => GROUPMM_E4M3_FNUZ,
+        DType::E8m0 => GROUPMM_E8M0,
+        DType::U8 => GROUPMM_U8,
         other => unreachable!("the C API has no {other}"),
     };
     let (data, rank) = (ptr::with_exposed_provenance_mut(it.address), it.shape.len() as i32);
@@ -165,6 +170,31 @@ impl Maker<'_> {
         self.call(&call, groupmm_workspace_bytes, groupmm_run);
     }
 
+    /// An adapter for weights of `[E, K, N]`, or none. With `bank` it has so many.
+    fn lora(
+        &mut self,
+        (dtype, pass): (DType, groupmm_pass),
+        [e, k, n]: [usize; 3],
+        bank: Option<usize>,
+    ) -> groupmm_lora {
+        if self.0.choices.below(3) < 2 {
+            return groupmm_lora::default();
+        }
+        let (rank, dtype) =
+            (self.0.choices.one_of(&[2, 8, 0, 65]), self.0.choices.one_of(&[dtype, DType::F32]));
+        let [(a, da), (b, db)] = [[k, rank], [rank, n]].map(|[rows, cols]| {
+            let experts = self.0.choices.one_of(&[e, e, 1]);
+            let shape = Vec::from_iter(bank.into_iter().chain([experts, rows, cols]));
+            let gradient = match pass {
+                GROUPMM_BACKWARD => self.maybe(|maker| maker.output(dtype, &shape)),
+                _ => groupmm_tensor::default(),
+            };
+            (self.input(dtype, &shape), gradient)
+        });
+        let scale = self.0.choices.one_of(&[0.5, 0.5, 0.5, 0.0, f32::NAN]);
+        groupmm_lora { a, b, da, db, scale, reserved: -1 }
+    }
+
     fn segments(&mut self, dtype: DType) {
         let ([t, k, rank], adapters, form) =
             (self.lengths(), self.0.choices.below(4), self.variant(3));
@@ -197,7 +227,9 @@ impl Maker<'_> {
     }
 
     fn layer(&mut self, dtype: DType) {
-        let ([t, h, inner], [e, top_k]) = (self.lengths(), [4, 3].map(|n| self.0.choices.below(n)));
+        let ([t], [e, top_k]) = (self.lengths(), [4, 3].map(|n| self.0.choices.below(n)));
+        let is_packed = self.0.choices.flag();
+        let [h, inner] = if is_packed { self.blocks() } else { self.lengths() };
         let (pass, activation) = (self.variant(2), self.variant(14));
         let w =
             if (GROUPMM_SILU..=GROUPMM_RELU2).contains(&activation) { inner } else { 2 * inner };
@@ -211,7 +243,7 @@ impl Maker<'_> {
         let [of_x, of_y] = [&tokens, if is_unsummed { &slots } else { &tokens }]
             .map(|outer| [outer, &[h][..]].concat());
         let rows = slots.iter().product();
-        let is_fp8 = self.0.choices.flag();
+        let is_fp8 = if is_packed { self.0.choices.is_flawed() } else { self.0.choices.flag() };
         let weights = if is_fp8 { DType::E4m3 } else { dtype };
         let mut call = groupmm_moe {
             struct_size: size_of::<groupmm_moe>(),
@@ -225,12 +257,27 @@ impl Maker<'_> {
             expert_map: self.maybe(|maker| maker.ids(&[e], e + 1)),
             is_unsummed: is_unsummed.into(),
             workspace_limit: self.0.choices.one_of(&[0, 0, 1, 4096, 1 << 16]),
-            w_in: one(self.input(weights, &[e, h, w])),
-            w_out: one(self.input(weights, &[e, inner, h])),
             bias_in: self.maybe(|maker| maker.input(dtype, &[e, w])),
             bias_out: self.maybe(|maker| maker.input(dtype, &[e, h])),
             ..Default::default()
         };
+        let shapes = [[e, h, w], [e, inner, h]];
+        let packed = shapes.map(|shape| {
+            (is_packed && self.0.choices.below(4) < 3).then(|| self.quantized(shape, false))
+        });
+        [call.quantized_in, call.quantized_out] =
+            packed.each_ref().map(|it| it.as_ref().map_or(ptr::null(), ptr::from_ref));
+        [call.w_in, call.w_out] = [0, 1].map(|gemm| match packed[gemm] {
+            None => one(self.input(weights, &shapes[gemm])),
+            Some(_) => groupmm_operand::default(),
+        });
+        let bank = self.0.choices.one_of(&[None, None, None, Some(2), Some(0)]);
+        [call.lora_in, call.lora_out] = shapes.map(|shape| self.lora((dtype, pass), shape, bank));
+        if let Some(adapters) = bank {
+            call.lora_ids = self.ids(&tokens, adapters);
+        }
+        let rank = call.lora_in.a.shape[2 + usize::from(bank.is_some())].clamp(0, 65) as usize;
+        let saved = [rows, w + rank.next_multiple_of(64)];
         match form {
             0 => call.expert_ids = self.ids(&slots, e + 1),
             1 => call.offs = self.ends(e, t),
@@ -252,13 +299,13 @@ impl Maker<'_> {
             }
         }
         if pass == GROUPMM_BACKWARD {
-            (call.saved, call.dy) = (self.input(dtype, &[rows, w]), self.input(dtype, &of_y));
+            (call.saved, call.dy) = (self.input(dtype, &saved), self.input(dtype, &of_y));
             let mut gradient = |shape: &[usize]| self.maybe(|maker| maker.output(dtype, shape));
             (call.dx, call.d_expert_weights) = (gradient(&of_x), gradient(&slots));
             (call.dw_in, call.dw_out) = (one(gradient(&[e, h, w])), one(gradient(&[e, inner, h])));
             (call.d_bias_in, call.d_bias_out) = (gradient(&[e, w]), gradient(&[e, h]));
         } else {
-            call.saved = self.maybe(|maker| maker.output(dtype, &[rows, w]));
+            call.saved = self.maybe(|maker| maker.output(dtype, &saved));
             call.y = self.output(dtype, &of_y);
         }
         self.call(&call, groupmm_moe_workspace_bytes, groupmm_moe_run);
@@ -371,6 +418,8 @@ libfuzzer_sys::fuzz_target!(|bytes: &[u8]| {
         Maker::routing,
         Maker::quantization,
         Maker::sparse,
+        Maker::quantized_gemm,
+        Maker::conversion,
     ];
     let (make, dtype) = (maker.0.choices.one_of(&kinds), maker.0.choices.one_of(&FLOATS));
     make(&mut maker, dtype);
