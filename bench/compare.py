@@ -9,7 +9,7 @@ from typing import Any
 import torch
 import workloads
 from experiments import EXPERIMENTS, PEERS, Case, Experiment
-from timing import gpu_microseconds, wall_microseconds
+from timing import check, eager_microseconds, gpu_microseconds, wall_microseconds
 
 from groupmm.torch import explain
 
@@ -22,6 +22,10 @@ def measure(experiment: Experiment, workload: dict[str, Any], op: str) -> dict[s
     candidates = experiment.candidates(case)
     if experiment.clock == "gpu":
         times = gpu_microseconds(candidates, experiment.rounds)
+    elif experiment.clock == "eager":
+        check("groupmm", candidates["groupmm"])
+        steps = {name: candidate.run for name, candidate in candidates.items()}
+        times = eager_microseconds(steps, experiment.rounds)
     else:
         times = wall_microseconds(
             candidates, experiment.rounds, HOST_CALLS if experiment.clock == "host" else 1

@@ -1,5 +1,6 @@
 """The candidates that each experiment times side by side, and the ratios that it reports."""
 
+import importlib.util
 import itertools
 import re
 from collections.abc import Callable, Sequence
@@ -9,7 +10,7 @@ from typing import Any
 import stock_cutlass
 import torch
 from peers import mm_loop
-from timing import Candidate
+from timing import Candidate, check
 from torch import Tensor
 
 from groupmm.torch import explain, grouped_mm, list_mm
@@ -56,6 +57,13 @@ class Case:
         out = torch.empty_like(self.reference)
         return self.checked(lambda: mm_loop(self.a, self.b, self.spans, out, streams))
 
+    def aiter(self) -> Candidate:
+        """Its Triton kernels, as version 0.1.7 has them."""
+        from aiter.ops.triton.gmm import gmm, ptgmm
+
+        multiply, sizes = ptgmm if self.op == "wgrad" else gmm, self.offs.new_tensor(self.sizes)
+        return self.checked(lambda: multiply(self.a, self.b, sizes, self.a.dtype))
+
     def balanced(self) -> tuple[Tensor, Tensor]:
         """The same arithmetic in equal groups."""
         groups = len(self.sizes)
@@ -92,6 +100,20 @@ def peers(case: Case) -> Candidates:
     live = sum(size > 0 for size in case.sizes) * case.b[0].numel()
     words, word = (case.b.new_zeros(count, dtype=torch.float32) for count in (live // 2, 1))
     return found | {"read": Candidate(words.sum, None), "empty": Candidate(word.zero_, None)}
+
+
+def parity(case: Case) -> Candidates:
+    """The peers of either vendor. One that fails on this GPU is named, and left out."""
+    found, makers = {"groupmm": case.ours()}, {"torch": case.pytorch, "loop": case.loop}
+    if torch.version.hip and importlib.util.find_spec("aiter"):
+        makers["aiter"] = case.aiter
+    for name, make in makers.items():
+        try:
+            check(name, candidate := make())
+            found[name] = candidate
+        except Exception as error:  # the other candidates are still worth their time
+            print(f"    {name} FAILED: {type(error).__name__}: {error}")
+    return found
 
 
 def kernels(case: Case) -> Candidates:
@@ -218,16 +240,21 @@ class Experiment:
     suite: str = "train"
     ops: Sequence[str] = ("fwd", "dgrad", "wgrad")
     dtype: torch.dtype = torch.bfloat16
-    # "gpu" replays graphs, "host" times eager calls to a GPU, and "cpu" computes on the host.
+    # "gpu" replays graphs, and "eager" waits for a run of calls. "host" does not wait for the GPU,
+    # and "cpu" computes on the host.
     clock: str = "gpu"
     rounds: int = 40
 
 
 PEERS = ["torch", "cublas_loop", "cublas_4_streams", "triton"]
 _OVER_PEERS = [("groupmm", peer) for peer in [*PEERS, "best_peer"]]
+_OVER_PARITY = [("groupmm", peer) for peer in ("loop", "torch", "aiter")]
 
 EXPERIMENTS = {
     "train": Experiment(peers, [*_OVER_PEERS, ("groupmm", "dense")]),
+    # A graph cannot capture `torch._grouped_mm` where that reads its offsets on the host.
+    "parity": Experiment(parity, _OVER_PARITY, clock="eager", rounds=5),
+    "parity-decode": Experiment(parity, _OVER_PARITY, "decode", ["fwd"], clock="eager", rounds=5),
     "portable": Experiment(
         sm80,
         list(itertools.product(("163_kib", "99_kib"), ("stock_large", "stock_small"))),

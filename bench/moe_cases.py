@@ -9,7 +9,7 @@ import numpy
 import torch
 from torch import Tensor
 
-from groupmm.torch import QuantizedWeights
+from groupmm.torch import QuantizedWeights, fp8_to_fnuz
 
 DEFAULT = Path(__file__).with_name("moe.json")
 # The suites with quantised weights beside bf16 tokens, and their formats.
@@ -60,6 +60,8 @@ class Projection:
             self.weight = weight.normal_().to(torch.float8_e4m3fn)
             blocks = shape.experts, -(-n // BLOCK), -(-k // BLOCK)
             self.scale = (torch.rand(blocks, device=device) + 0.5) * k**-0.5
+            if torch.version.hip and "gfx942" in torch.cuda.get_device_properties().gcnArchName:
+                self.weight, self.scale = fp8_to_fnuz(self.weight, self.scale)
         elif shape.suite in FORMATS:
             stack = weight.normal_(std=k**-0.5).mT
             self.quantized = QuantizedWeights.quantize(stack, FORMATS[shape.suite])
@@ -80,7 +82,7 @@ class Projection:
         scale = self.scale[expert].repeat_interleave(BLOCK, 0).repeat_interleave(BLOCK, 1)
         return weight * scale[: weight.shape[0], : weight.shape[1]]
 
-    def biased(self, rows: Tensor, expert: int) -> Tensor:
+    def biased(self, rows: Tensor, expert: int | Tensor) -> Tensor:
         return rows if self.bias is None else rows + self.bias[expert]
 
 

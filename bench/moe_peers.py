@@ -1,4 +1,4 @@
-"""Other libraries' expert layers, as vLLM 0.36, SonicMoE 0.1.2 and transformers 5.27 call them.
+"""The expert layers of PyTorch, vLLM 0.36, SonicMoE 0.1.2, transformers 5.27 and aiter 0.1.7.
 
 Each function gives a forward pass on the case's own tensors, or None if the peer has no such layer.
 """
@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from moe_cases import BLOCK, FORMATS, Case, Forward
+from moe_cases import BLOCK, FORMATS, Case, Forward, Projection
 from torch import Tensor
 
 
@@ -142,14 +142,74 @@ def transformers_grouped_mm(case: Case) -> Forward | None:
     return lambda: module(case.x, ids, case.weights)
 
 
+def _in_bf16(projection: Projection) -> Tensor:
+    """PyTorch gets quantised weights widened, and that is not timed."""
+    if projection.scale is None:
+        return projection.weight
+    return torch.stack([projection.widened(e).bfloat16() for e in range(len(projection.weight))])
+
+
+def torch_loop(case: Case) -> Forward:
+    """A loop over the experts that have rows. It waits for the device, so it needs `--eager`."""
+    stacks, top_k = (_in_bf16(case.up), _in_bf16(case.down)), case.shape.top_k
+
+    def forward() -> Tensor:
+        (ids, slots), y = case.ids.flatten().sort(), torch.zeros_like(case.x, dtype=torch.float32)
+        live, counts = ids.unique_consecutive(return_counts=True)
+        (w_in, w_out), sizes, tokens = (x.unbind() for x in stacks), counts.tolist(), slots // top_k
+        rows = []
+        for expert, x in zip(live.tolist(), case.x[tokens].split(sizes), strict=True):
+            h = case.experts.activate(case.up.biased(x @ w_in[expert].T, expert))
+            rows.append(case.down.biased(h @ w_out[expert].T, expert))
+        weighted = torch.cat(rows) * case.weights.view(-1, 1)[slots]
+        return y.index_add(0, tokens, weighted).bfloat16()
+
+    return forward
+
+
+def torch_grouped_mm(case: Case) -> Forward:
+    w_in, w_out = _in_bf16(case.up), _in_bf16(case.down)
+    experts = torch.arange(len(w_in), dtype=torch.int32, device=w_in.device)
+
+    def forward() -> Tensor:
+        (ids, slots), y = case.ids.flatten().sort(), torch.zeros_like(case.x, dtype=torch.float32)
+        offs = torch.searchsorted(ids, experts, right=True, out_int32=True)
+        tokens = slots // case.shape.top_k
+        h = case.up.biased(torch._grouped_mm(case.x[tokens], w_in.mT, offs), ids)
+        rows = case.down.biased(torch._grouped_mm(case.experts.activate(h), w_out.mT, offs), ids)
+        return y.index_add(0, tokens, rows * case.weights.view(-1, 1)[slots]).bfloat16()
+
+    return forward
+
+
+def aiter_fused_moe(case: Case) -> Forward | None:
+    """Its kernels read weights that were shuffled beforehand."""
+    if case.shape.suite not in ("bf16", "fp8") or case.shape.activation != "swiglu":
+        return None
+    from aiter import QuantType
+    from aiter.fused_moe import fused_moe
+    from aiter.ops.shuffle import shuffle_weight
+
+    weights = [shuffle_weight(it.weight.detach(), layout=(16, 16)) for it in (case.up, case.down)]
+    scales = {"w1_scale": case.up.scale, "w2_scale": case.down.scale}
+    kind = QuantType.No if case.up.scale is None else QuantType.per_128x128
+    return lambda: fused_moe(case.x, *weights, case.weights, case.ids, quant_type=kind, **scales)
+
+
 # Each name begins with that of the package it needs.
 PEERS: dict[str, Callable[[Case], Forward | None]] = {
     "vllm-triton": vllm_triton,
     "vllm-deepgemm": vllm_deepgemm,
     "sonicmoe": sonicmoe,
     "transformers": transformers_grouped_mm,
+    "aiter": aiter_fused_moe,
+    "torch-loop": torch_loop,
+    "torch-grouped-mm": torch_grouped_mm,
 }
 
 
 def installed() -> list[str]:
-    return [name for name in PEERS if importlib.util.find_spec(name.partition("-")[0])]
+    """PyTorch's own are timed only when they are named. Without ROCm, aiter is another package."""
+    left_out = ("torch",) if torch.version.hip else ("torch", "aiter")
+    names = [name for name in PEERS if not name.startswith(left_out)]
+    return [name for name in names if importlib.util.find_spec(name.partition("-")[0])]

@@ -13,6 +13,13 @@ GPU_BACKENDS = ("cuda", "cutlass", "ck", "hip", "rocm")
 os.environ["TORCHINDUCTOR_FX_GRAPH_CACHE"] = "0"
 
 
+def pytest_itemcollected(item):
+    """`pytest -m gpu` runs the tests that need one."""
+    parameters = item.callspec.params if hasattr(item, "callspec") else {}
+    if "gpu" in item.fixturenames or parameters.get("device") == "cuda":
+        item.add_marker("gpu")
+
+
 @pytest.fixture
 def gpu():
     if not torch.cuda.is_available():

@@ -68,6 +68,15 @@ def test_a_peer_is_checked_and_compared(bench, tmp_path, capsys, suite, activati
     assert "at worst 2.000x (a x 5)" in capsys.readouterr().out
 
 
+@pytest.mark.parametrize(
+    ("suite", "activation"), [("fp8", "swiglu"), ("mxfp4", "gpt_oss"), ("training", "swiglu")]
+)
+def test_pytorch_s_layers_pass_the_check(bench, tmp_path, suite, activation):
+    peers = ["torch-loop", *["torch-grouped-mm"] * hasattr(torch.nn.functional, "grouped_mm")]
+    for row in run(bench, tmp_path, suite, activation, "--peers", *peers, "--tokens", "5"):
+        assert set(peers) < row["us"].keys()
+
+
 def test_a_wrong_gradient_is_not_timed(bench, tmp_path, monkeypatch):
     def wrong(case):
         return lambda: bench.ours(case)() + (case.x - case.x.detach())
