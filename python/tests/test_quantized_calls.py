@@ -219,3 +219,17 @@ def test_calls_that_cannot_take_them_refuse_them(device):
     ):
         with pytest.raises(groupmm.ArgumentError):
             call()
+
+
+def test_scales_that_are_made_to_require_grad_are_refused():
+    weights, x = QuantizedWeights.quantize(torch.randn(2, 32, 32), "int4"), torch.randn(3, 32)
+    weights.scales.requires_grad_()
+    for call in (
+        weights.dequantize,
+        lambda: grouped_mm(x, weights, sizes=[1, 2]),
+        lambda: moe(x, weights, weights, sizes=[1, 2], activation="relu"),
+    ):
+        with pytest.raises(RuntimeError, match="is quantised and so frozen"):
+            call()
+        with torch.no_grad():
+            call()

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from .. import _native, _pytorch
-from .._errors import ArgumentTypeError, ArgumentValueError, rename_operands
+from .._errors import ArgumentTypeError, ArgumentValueError, NotDifferentiableError, rename_operands
 from . import _int4_layouts as layouts
 from ._call import as_list, require_tensors
 from ._nearest import FORMATS
@@ -235,7 +235,7 @@ class QuantizedWeights(_pytorch.ModuleOfBits):
         """The stack that it stands for, as activations of `dtype` are multiplied by it."""
         if dtype not in _PLAIN_TYPES:
             raise ArgumentTypeError("`dtype` is {}, but must be bf16, f16 or f32", dtype)
-        stack: Tensor = _DEQUANTIZE(Dequantize(self._operand(), dtype))
+        stack: Tensor = _DEQUANTIZE(Dequantize(as_operand("weights", self), dtype))
         return stack
 
     def tensors(self) -> dict[str, Tensor]:
@@ -324,4 +324,12 @@ def _repacked(packed: Tensor, scales: Tensor, qzeros: Tensor) -> Packed:
 
 def as_operand(name: str, given: Any) -> Any:
     """A user's tensor, sequence of them or `QuantizedWeights`, as a call holds it."""
-    return given._operand() if isinstance(given, QuantizedWeights) else as_list(name, given)
+    if not isinstance(given, QuantizedWeights):
+        return as_list(name, given)
+    operand = given._operand()
+    # Its methods detach them, so only a later change to one of its buffers gets here.
+    for tensor in operand.tensors:
+        if tensor.requires_grad and torch.is_grad_enabled():
+            rule = "is quantised and so frozen, but one of its tensors requires grad"
+            raise NotDifferentiableError(f"`{name}` {rule}")
+    return operand
