@@ -52,21 +52,26 @@ def _cycles(code: list[Instruction], within: set[int]) -> Iterator[set[int]]:
             yield part
 
 
-def main_loops(code: list[Instruction], within: set[int] | None = None) -> list[Loop]:
+def main_loops(code: list[Instruction]) -> list[Loop]:
     """The innermost loops that both load from global memory and multiply.
 
     A branch backwards need not close a loop, since the compiler may put rare blocks anywhere.
     """
-    loops = []
-    for cycle in sorted(
-        _cycles(code, set(range(len(code))) if within is None else within), key=min
-    ):
-        loop = [code[index] for index in sorted(cycle)]
-        if any(map(is_mfma, loop)) and any(map(is_load, loop)):
-            outside = (it for index, it in enumerate(code) if index not in cycle)
-            entries = {0}.union(*(it.successors for it in outside)) & cycle
-            loops += main_loops(code, cycle - (entries or {min(cycle)})) or [loop]
-    return loops
+    # The padding that aligns a loop may never run, and is then no way into it.
+    reached, pending = set(), [0]
+    while pending:
+        if (index := pending.pop()) not in reached:
+            reached.add(index)
+            pending += code[index].successors
+
+    def innermost(within: set[int]) -> Iterator[Loop]:
+        for cycle in sorted(_cycles(code, within), key=min):
+            loop = [code[index] for index in sorted(cycle)]
+            if any(map(is_mfma, loop)) and any(map(is_load, loop)):
+                entries = {0}.union(*(code[index].successors for index in reached - cycle))
+                yield from list(innermost(cycle - entries)) or [loop]
+
+    return list(innermost(reached))
 
 
 def _has_full_rate(name: str, architecture: str, operand_bits: int) -> bool:

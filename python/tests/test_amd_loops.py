@@ -87,6 +87,11 @@ def test_a_slow_kernel_fails_unless_it_is_a_fallback(checks, kernel, lines, chan
     assert as_fallback == ([fault] if cause == "spills to memory" else [])
 
 
+def test_padding_is_no_way_into_a_loop(kernel):
+    [found] = kernel(loop(NARROW, "s_branch 1", "s_nop 0", *FAST)).loops
+    assert len(found) == len(FAST)
+
+
 def test_a_loop_may_be_a_tenth_longer_than_the_baseline(checks, kernel):
     def padded(length):
         return kernel(loop(*["s_nop 0"] * (length - len(FAST)), *FAST[:-1]))
