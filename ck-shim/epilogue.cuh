@@ -1,12 +1,12 @@
 // The epilogue: scales the accumulators, adds the bias and the old output in f32, and rounds once.
 //
-// An MFMA leaves each lane with elements of one column. So the accumulators are staged through LDS,
-// one sub-tile at a time, and each thread then stores vectors of 8 elements of a row.
+// An MFMA leaves each lane with few neighbours in a row. So the accumulators are staged through
+// LDS, one sub-tile at a time, and each thread then stores vectors of 8 elements of a row.
 #pragma once
 
+#include "mfma.cuh"
 #include "operand.cuh"
 #include "scales.cuh"
-#include "warp.cuh"
 
 namespace groupmm {
 
@@ -20,8 +20,6 @@ __device__ inline int row_in_mfma_tile(int accumulator) {
   return 4 * (lane() / kMfmaSize) + 8 * (accumulator / 4) + accumulator % 4;
 }
 
-template <class T, int kCount>
-using Vector = T __attribute__((ext_vector_type(kCount)));
 using MfmaAccumulators = Vector<float, kMfmaAccumulators>;
 
 // How a CTA's four waves share a tile: their MFMA tiles are interleaved along both M and N.
@@ -36,13 +34,43 @@ struct WaveGrid {
 
   __device__ static int first_row() { return threadIdx.x / kWarpSize / kWavesN * kMfmaSize; }
   __device__ static int first_col() { return threadIdx.x / kWarpSize % kWavesN * kMfmaSize; }
+
+  // The rest is what `Epilogue` needs to know.
+  static constexpr int kThreads = groupmm::kThreads, kSubTileM = kRepeatStrideM, kSubTileN = 128;
+
+  // This thread's part of its wave's MFMA tiles, which are in row-major order.
+  using Accumulators = MfmaAccumulators[kMfmaTiles];
+
+  struct alignas(16) SubTile {
+    float values[kSubTileM][kSubTileN];
+
+    // Registers cannot be indexed at run time, so each sub-tile has its own branch.
+    __device__ __forceinline__ void write(const Accumulators& accumulators, int top, int left) {
+      const int row = first_row(), col = first_col() + lane() % kMfmaSize;
+#pragma unroll
+      for (int mfma = 0; mfma < kMfmaTiles; ++mfma) {
+        const int mfma_left = mfma % kRepeatsN * kRepeatStrideN;
+        if (top != mfma / kRepeatsN * kSubTileM) continue;
+        if (left != mfma_left / kSubTileN * kSubTileN) continue;
+#pragma unroll
+        for (int i = 0; i < kMfmaAccumulators; ++i) {
+          values[row + row_in_mfma_tile(i)][col + mfma_left % kSubTileN] = accumulators[mfma][i];
+        }
+      }
+    }
+
+    __device__ __forceinline__ Vector<float, 8> read(int row, int col) const {
+      using Eight = float __attribute__((ext_vector_type(8), aligned(16)));
+      return *reinterpret_cast<const Eight*>(&values[row][col]);
+    }
+  };
 };
 
 template <class Input, class Waves>
 class Epilogue {
-  static constexpr int kSubTileM = Waves::kRepeatStrideM, kSubTileN = 128;
+  static constexpr int kSubTileM = Waves::kSubTileM, kSubTileN = Waves::kSubTileN;
   static constexpr int kVectorCols = 8, kThreadsN = kSubTileN / kVectorCols;
-  static constexpr int kThreadsM = kThreads / kThreadsN;
+  static constexpr int kThreadsM = Waves::kThreads / kThreadsN;
 
   template <class T>
   using OutputVector = T __attribute__((ext_vector_type(kVectorCols), aligned(16)));
@@ -53,12 +81,8 @@ class Epilogue {
   };
 
  public:
-  struct alignas(16) SubTile {
-    float accumulators[kSubTileM][kSubTileN];
-  };
-
-  // This thread's part of its wave's MFMA tiles, which are in row-major order.
-  using Accumulators = MfmaAccumulators[Waves::kMfmaTiles];
+  using SubTile = typename Waves::SubTile;
+  using Accumulators = typename Waves::Accumulators;
 
   // The first column of this thread's vectors in each sub-tile.
   __device__ static int my_col() { return threadIdx.x % kThreadsN * kVectorCols; }
@@ -76,7 +100,7 @@ class Epilogue {
 #pragma nounroll
       for (int top = 0; top < tile.m; top += kSubTileM) {
         __syncthreads();
-        write_to_lds(accumulators, top, left, sub_tile);
+        sub_tile.write(accumulators, top, left);
         __syncthreads();
         scales.visit<Input>(output, tile, [&](auto d) {
           if (col < tile.n)
@@ -101,24 +125,6 @@ class Epilogue {
     return columns;
   }
 
-  // Registers cannot be indexed at run time, so each sub-tile has its own branch.
-  __device__ __forceinline__ static void write_to_lds(const Accumulators& accumulators, int top,
-                                                      int left, SubTile& sub_tile) {
-    const int row = Waves::first_row();
-    const int col = Waves::first_col() + lane() % kMfmaSize;
-#pragma unroll
-    for (int mfma = 0; mfma < Waves::kMfmaTiles; ++mfma) {
-      const int mfma_left = mfma % Waves::kRepeatsN * Waves::kRepeatStrideN;
-      if (top != mfma / Waves::kRepeatsN * kSubTileM) continue;
-      if (left != mfma_left / kSubTileN * kSubTileN) continue;
-#pragma unroll
-      for (int i = 0; i < kMfmaAccumulators; ++i) {
-        sub_tile.accumulators[row + row_in_mfma_tile(i)][col + mfma_left % kSubTileN] =
-            accumulators[mfma][i];
-      }
-    }
-  }
-
   // Stores this thread's vectors. `d` begins at their first column and the sub-tile's first row.
   template <class T>
   __device__ __forceinline__ static void store_from_lds(const Output& output, const Tile& tile,
@@ -131,8 +137,7 @@ class Epilogue {
     const auto [scale, bias] = columns;
 #pragma nounroll
     for (int row = threadIdx.x / kThreadsN; row < rows; row += kThreadsM) {
-      OutputVector<float> values = *reinterpret_cast<const OutputVector<float>*>(
-          &sub_tile.accumulators[row][col % kSubTileN]);
+      OutputVector<float> values = sub_tile.read(row, col % kSubTileN);
 #pragma unroll
       for (int i = 0; i < kVectorCols; ++i) values[i] = fmaf(scale[i], values[i], bias[i]);
       if (is_whole) {

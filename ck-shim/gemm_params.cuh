@@ -22,18 +22,29 @@ __device__ inline const Params& reread_params() {
   return *(const Params*)address;
 }
 
-inline void launch_gemm(const Job& job, void (*kernel)(GemmParams), unsigned ctas_per_cu) {
+// For `for_each_tile`.
+constexpr auto reread_scheduler = []() __device__ -> const TileScheduler& {
+  return reread_params().tiles;
+};
+
+// Queues any set-up launches. A group's rows are shared among its tiles in multiples of
+// `m_multiple`.
+inline GemmParams prepare_gemm(const Job& job, int m_multiple) {
   const gmm_gemm& gemm = job.gemm();
   const Raggedness ragged = raggedness(gemm.form);
-  const int tile_m = job.kernel.tile.m, tile_n = job.kernel.tile.n;
   Setup setup(job);
   GemmParams params{};
   params.a = setup.operand(gemm.a, ragged.a);
   params.b = setup.operand(gemm.b, ragged.b);
   params.output = setup.output();
   if (gemm.a.format.has_scales) params.scales = Scales::of(gemm);
-  params.tiles = setup.finish({tile_m, tile_n, tile_m});
-  enqueue(job, kernel, {job.resident_ctas(ctas_per_cu), kThreads}, params);
+  params.tiles = setup.finish({job.kernel.tile.m, job.kernel.tile.n, m_multiple});
+  return params;
+}
+
+inline void launch_gemm(const Job& job, void (*kernel)(GemmParams), unsigned ctas_per_cu) {
+  enqueue(job, kernel, {job.resident_ctas(ctas_per_cu), kThreads},
+          prepare_gemm(job, job.kernel.tile.m));
 }
 
 }  // namespace groupmm

@@ -131,9 +131,6 @@ __device__ Fragment llvm_buffer_load(Vector<uint32_t, 4> descriptor, int offset,
 __device__ uint32_t llvm_buffer_load_word(Vector<uint32_t, 4> descriptor, int offset,
                                           int scalar_offset,
                                           int policy) __asm("llvm.amdgcn.raw.buffer.load.i32");
-__device__ void llvm_buffer_load_lds(Vector<uint32_t, 4> descriptor, SharedBytes* to, int bytes,
-                                     int offset, int scalar_offset, int immediate_offset,
-                                     int policy) __asm("llvm.amdgcn.raw.buffer.load.lds");
 
 // Global memory that lanes reach by 32-bit offsets. Each word at or past its end reads as zero.
 class Buffer {
@@ -147,20 +144,40 @@ class Buffer {
   __device__ __forceinline__ explicit Buffer(const void* base, uint32_t bytes = kMostBytes)
       : descriptor_{uint32_t(uintptr_t(base)), uint32_t(uintptr_t(base) >> 32), bytes, kRaw} {}
 
-  __device__ __forceinline__ Fragment load(uint32_t offset) const {
-    return llvm_buffer_load(descriptor_, offset, 0, 0);
+  // `common` is uniform. It moves the address, but need not count in the check of the range.
+  __device__ __forceinline__ Fragment load(uint32_t offset, uint32_t common = 0) const {
+    return llvm_buffer_load(descriptor_, offset, common, 0);
   }
 
   __device__ __forceinline__ uint32_t load_word(uint32_t offset) const {
     return llvm_buffer_load_word(descriptor_, offset, 0, 0);
   }
 
-  // Only gfx950 has it. The lanes' fragments land side by side from `to` on, which is uniform.
-  // `kShift` is added to both addresses, and is under 4096. Loads that share `to` are cheaper.
-  template <int kShift = 0>
-  __device__ __forceinline__ void load_to_lds(uint32_t offset, SharedBytes* to) const {
-    llvm_buffer_load_lds(descriptor_, to, sizeof(Fragment), offset, 0, kShift, 0);
+  // Only gfx950 has it. Load i puts the lanes' fragments side by side, i KiB after `to`, which is
+  // uniform. It also adds i KiB to its offset.
+  //
+  // The caller waits for them with `vmcnt`. If the compiler knew of them, it would do so before
+  // each transposing read of LDS. Nor does it know their hazards, which the `s_nop` covers.
+  template <int kCount>
+  __device__ __forceinline__ void load_to_lds(const uint32_t (&offsets)[kCount], uint32_t common,
+                                              SharedBytes* to) const {
+    static_assert(kCount == 2 || kCount == 4);
+#ifdef __gfx950__
+    asm volatile(
+        "s_nop 4\n"
+        "buffer_load_dwordx4 %0, %4, %5 offen lds\n"
+        "buffer_load_dwordx4 %1, %4, %5 offen offset:1024 lds\n"
+        ".if %7 == 4\n"
+        "buffer_load_dwordx4 %2, %4, %5 offen offset:2048 lds\n"
+        "buffer_load_dwordx4 %3, %4, %5 offen offset:3072 lds\n"
+        ".endif" ::"v"(offsets[0]),
+        "v"(offsets[1]), "v"(offsets[kCount - 2]), "v"(offsets[kCount - 1]), "s"(descriptor_),
+        "s"(common), "{m0}"(to), "n"(kCount)
+        : "memory");
+#endif
   }
+
+  __device__ __forceinline__ void resize(uint32_t bytes) { descriptor_[2] = bytes; }
 
  private:
   static constexpr uint32_t kRaw = 0x20000;  // a data format of 32 bits, and no swizzle

@@ -1,66 +1,89 @@
-// The tile scheduler of the persistent kernels. A small kernel first builds a table of the groups
-// from the offsets. Tiles then go to CTAs round-robin, so no CTA ever waits for another.
+// The tile scheduler of the persistent kernels. Tiles go to CTAs in rounds, by a static order, so
+// no CTA ever waits for another. Each wave reads the offsets itself.
 #pragma once
 
 #include "groups.cuh"
 #include "job.h"
+#include "mfma.cuh"
 
 namespace groupmm {
 
-struct alignas(32) GroupEntry {
-  int64_t tiles_start, tiles_end;  // the range of this group's tile numbers
-  int start, m, n, k;
+// Each XCD has an L2 of its own, and the hardware deals CTAs to the XCDs in turn. So in each round,
+// the CTAs of one XCD get consecutive tiles, which share operands.
+struct TileOrder {
+  unsigned xcds;
+
+  static TileOrder of(const Job& job);
+
+  // Which of a round's `tiles` a CTA gets, if its number is below that.
+  __host__ __device__ constexpr unsigned place(unsigned cta, unsigned tiles) const {
+    const unsigned xcd = cta % xcds, longer = tiles % xcds;
+    return xcd * (tiles / xcds) + (xcd < longer ? xcd : longer) + cta / xcds;
+  }
+
+  // Calls `work` with this CTA's tile numbers, which grow. A short last round also has all XCDs.
+  template <class Work>
+  __device__ __forceinline__ void for_each(int64_t tiles, Work work) const {
+    struct {
+      int64_t first, tiles;
+      unsigned cta, ctas;
+      TileOrder order;
+    } loop{0, tiles, blockIdx.x, gridDim.x, *this};
+    while (uniform(int(loop.first + loop.cta < loop.tiles))) {
+      const unsigned in_round = clamp(loop.tiles - loop.first, 0, loop.ctas);
+      const int64_t number = loop.first + loop.order.place(loop.cta, in_round);
+      loop.first += loop.ctas;
+      // Scalar registers are the scarcer kind, and the divisions must not be hoisted into more.
+      asm volatile(""
+                   : "+v"(loop.first), "+v"(loop.tiles), "+v"(loop.cta), "+v"(loop.ctas),
+                     "+v"(loop.order.xcds));
+      work(uniform(number));
+    }
+  }
 };
 
 struct TileScheduler {
-  const GroupEntry* table;  // an entry for each group, and then one for the tail
-  int tail;
+  GroupSource groups;
   Tiling tiling;
+  TileOrder order;
 
-  static size_t workspace_bytes(const gmm_gemm& gemm) {
-    return (size_t(gemm.groups) + 1) * sizeof(GroupEntry);
+  static size_t workspace_bytes(const gmm_gemm&) { return 0; }
+
+  static TileScheduler open(const Job& job, const GroupSource& groups, Tiling tiling, void*) {
+    return {groups, tiling, TileOrder::of(job)};
   }
 
-  // Queues the kernel that builds the table.
-  static TileScheduler open(const Job& job, const GroupSource& groups, Tiling tiling,
-                            void* workspace);
-  static void preload();
+  static void preload() {}
 };
 
-// All threads of the CTA call `work` for each of its tiles. `tile_at` is like `Tiling::tile_at`.
-template <class TileAt, class Work>
-__device__ __forceinline__ void for_each_tile(const TileScheduler& scheduler, TileAt tile_at,
-                                              Work work) {
-  // Reading it as constant memory keeps a tile's description in scalar registers.
-  const auto table = (const __attribute__((address_space(4))) GroupEntry*)scheduler.table;
-  const int64_t tiles = table[scheduler.tail].tiles_end;
-  int index = 0;
-  for (int64_t tile = blockIdx.x; tile < tiles; tile += gridDim.x) {
-    // Tile numbers only grow, so the search begins at the previous tile's group.
-    for (int last = table[index].tiles_end > tile ? index : scheduler.tail; index < last;) {
-      const int middle = (index + last) / 2;
-      if (table[middle].tiles_end > tile) {
-        last = middle;
-      } else {
-        index = middle + 1;
-      }
-    }
-    const auto& entry = table[index];
-    // Entries leave gaps only if the caller changed the offsets while the table was being built.
-    if (tile < entry.tiles_start) continue;
-    const Group group{entry.start, 0, entry.m, entry.n, entry.k};
-    work(tile_at(index, group, tile - entry.tiles_start));
+// All threads of the CTA call `work` for each of its tiles. `scheduler` is called for each use, so
+// that registers need not hold its fields meanwhile.
+//
+// If the caller changes the offsets during the launch, waves may disagree on their tiles. Each of
+// those is still valid, and a barrier does not wait for a wave that has ended.
+template <class Scheduler, class Work>
+__device__ __forceinline__ void for_each_tile(Scheduler scheduler, Work work) {
+  GroupChunk chunk{}, last{};
+  last.open(scheduler().groups);
+#pragma nounroll
+  for (int pass = 0; pass < 2; ++pass) {
+    const TileScheduler& given = scheduler();
+    last.seek(given.groups, given.tiling, pass == 0 ? 0 : INT64_MAX);
+    if (pass == 0) chunk = last;
+  }
+  scheduler().order.for_each(of_last_lane(last.tiles_end), [&](int64_t number) {
+    const TileScheduler& given = scheduler();
+    const TileCoord place = uniform(chunk.seek(given.groups, given.tiling, number));
+    if (place.index < 0) return;
+    work(uniform(given.tiling.tile_at(place.index, place.group, place.tile)));
     // The next tile's first writes to LDS must not overtake this one's last reads.
     __syncthreads();
-  }
+  });
 }
 
 template <class Work>
 __device__ __forceinline__ void for_each_tile(const TileScheduler& scheduler, Work work) {
-  const auto tile_at = [&](int index, const Group& group, int64_t tile) {
-    return scheduler.tiling.tile_at(index, group, tile);
-  };
-  for_each_tile(scheduler, tile_at, work);
+  for_each_tile([&]() -> const TileScheduler& { return scheduler; }, work);
 }
 
 }  // namespace groupmm

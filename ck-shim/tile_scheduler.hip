@@ -1,49 +1,58 @@
 #include "tile_scheduler.cuh"
 
-#include <algorithm>
-
-#include "launch.cuh"
+#include <map>
+#include <mutex>
 
 namespace groupmm {
 namespace {
 
-struct TableParams {
-  GroupSource groups;
-  Tiling tiling;
-  GroupEntry* table;
-};
+// Those of the partition that the device is. A wrong count would cost only speed.
+unsigned count_xcds(int device) {
+  constexpr auto kNumberOfXccs = hipDeviceAttribute_t(10018);
+  int count = 0;
+  if (hipDeviceGetAttribute(&count, kNumberOfXccs, device) == hipSuccess && count > 0) return count;
+  (void)hipGetLastError();
+  // HIP 6 lacks that attribute. An XCD has 38 CUs on an MI300A, MI300X or MI325X, and 20 on an
+  // MI308X. An MI200's counts are multiples of neither.
+  const unsigned cus = describe_device(device).sms;
+  for (const unsigned each : {38, 20}) {
+    if (cus % each == 0) return cus / each;
+  }
+  return 1;
+}
 
-// One wave builds the table, or several if there are prefix sums for them to start from. A group
-// with no output gets no tiles, and one with K = 0 gets the tiles that write its zeros.
-__global__ void __launch_bounds__(kWarpSize) table_kernel(const TableParams params) {
-  const int tail = params.groups.groups;
-  const PrefixSum* const prefix_sums = params.groups.prefix_sums;
-  GroupChunk chunk;
-  chunk.open(params.groups);
-  for (int i = blockIdx.x; i < chunk_count(tail); i += gridDim.x) {
-    if (prefix_sums) chunk.open(params.groups, i, prefix_sums[i]);
-    const int64_t passed = of_last_lane(chunk.tiles_end);
-    chunk.advance(params.groups, params.tiling);
-    const int64_t earlier = of_earlier_lane(1, chunk.tiles_end);
-    const Group& group = chunk.group;
-    if (chunk.index <= tail) {
-      params.table[chunk.index] = {
-          lane() == 0 ? passed : earlier, chunk.tiles_end, group.start, group.m, group.n, group.k};
+constexpr bool places_each_tile_once(TileOrder order, unsigned tiles) {
+  unsigned next = 0;
+  for (unsigned xcd = 0; xcd < order.xcds; ++xcd) {
+    for (unsigned cta = xcd; cta < tiles; cta += order.xcds) {
+      if (order.place(cta, tiles) != next++) return false;
     }
   }
+  return next == tiles;
 }
+
+// It also shows that an XCD's tiles are consecutive.
+template <unsigned kXcds>
+constexpr bool kPlacesEachTileOnce = kPlacesEachTileOnce<kXcds - 1> && [] {
+  for (unsigned tiles = 0; tiles <= 3 * 304; tiles += tiles < 76 ? 1 : 19) {
+    if (!places_each_tile_once({kXcds}, tiles)) return false;
+  }
+  return true;
+}();
+template <>
+constexpr bool kPlacesEachTileOnce<0> = true;
+static_assert(kPlacesEachTileOnce<8>);
 
 }  // namespace
 
-TileScheduler TileScheduler::open(const Job& job, const GroupSource& groups, Tiling tiling,
-                                  void* workspace) {
-  const auto table = static_cast<GroupEntry*>(workspace);
-  const unsigned ctas =
-      groups.prefix_sums ? std::min<unsigned>(chunk_count(groups.groups), job.launch.sms) : 1;
-  enqueue(job, table_kernel, {ctas, kWarpSize}, TableParams{groups, tiling, table});
-  return {table, groups.groups, tiling};
+TileOrder TileOrder::of(const Job& job) {
+  static std::mutex mutex;
+  // Never destroyed: other threads may still launch while the process exits.
+  static auto& known = *new std::map<int, unsigned>;
+  const std::lock_guard lock(mutex);
+  unsigned& xcds = known[job.queue.device];
+  if (xcds == 0) xcds = count_xcds(job.queue.device);
+  return {xcds};
 }
-
-void TileScheduler::preload() { groupmm::preload(table_kernel); }
 
 }  // namespace groupmm

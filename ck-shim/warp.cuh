@@ -11,7 +11,12 @@ __device__ inline int lane() { return threadIdx.x % kWarpSize; }
 
 template <class T>
 __device__ T of_lane(int source, T value) {
-  return __shfl(value, source, kWarpSize);
+  struct Words {
+    int words[sizeof(T) / sizeof(int)];
+  } all = __builtin_bit_cast(Words, value);
+#pragma unroll
+  for (int& word : all.words) word = __builtin_amdgcn_ds_bpermute(source * sizeof(int), word);
+  return __builtin_bit_cast(T, all);
 }
 
 // A bit for each lane.
@@ -27,7 +32,11 @@ __device__ inline int first_lane_with(bool holds) { return __builtin_ffsll(lanes
 // The first `distance` lanes keep their own value.
 template <class T>
 __device__ T of_earlier_lane(int distance, T value) {
-  return __shfl_up(value, distance, kWarpSize);
+  // This keeps the compiler from holding each distance's source in a register for a whole kernel.
+  unsigned thread = threadIdx.x;
+  asm volatile("" : "+v"(thread));
+  const int own = thread % kWarpSize;
+  return of_lane(own < distance ? own : own - distance, value);
 }
 
 }  // namespace groupmm

@@ -1,4 +1,4 @@
-// The tuned kernels: ck_tile's persistent GroupedGemmKernel, with its partitioner, tensor views and
+// The tuned kernels: ck_tile's persistent GroupedGemmKernel, with its tensor views and
 // pipeline, under our own tile loop and epilogue.
 //
 // It serves FP8 too. For tensor and row scales, ck_tile's QuantGroupedGemmKernel runs the same
@@ -23,13 +23,6 @@ struct OutputTraits {
   static constexpr ck::index_t GetVectorSizeD(auto) { return 1; }
 };
 
-// Tells the compiler that a value is wave-uniform. Otherwise each buffer load becomes a loop over
-// the lanes' descriptors.
-template <class T>
-__device__ T uniform(T value) {
-  return ck::amd_wave_read_first_lane(value);
-}
-
 template <class Config>
 class PersistentGemm
     : ck::GroupedGemmKernel<typename PipelineTypes<Config>::Partitioner,
@@ -48,7 +41,9 @@ class PersistentGemm
       typename Store::SubTile sub_tile;
     } shared;
     static_assert(sizeof shared == Config::kSharedBytes && PersistentGemm::kBlockSize == kThreads);
-    for_each_tile(reread_params().tiles, tile_at, [&](const Tile& tile) {
+    for_each_tile(reread_scheduler, [&](const Tile& tile) {
+      // A path that skips the epilogue would need wait states after the MFMAs, which LLVM misses.
+      __builtin_assume(tile.m > 0 && tile.n > 0);
       const auto result = multiply(reread_params(), tile, shared.smem_tiles);
       typename Store::Accumulators accumulators;
       static_assert(sizeof accumulators == sizeof result.get_thread_buffer());
@@ -56,24 +51,10 @@ class PersistentGemm
       const GemmParams& params = reread_params();
       if constexpr (kIsFp8<Input>) scale_rows(params.scales, tile, accumulators);
       Store::store(params.output, params.scales, tile, accumulators, shared.sub_tile);
-#ifdef __gfx950__
-      // An FP8 MFMA needs 20 wait states, and LLVM misses the shortest path to the next tile.
-      if constexpr (kIsFp8<Input>) asm volatile("s_nop 7");
-#endif
     });
   }
 
  private:
-  // A group's output fits in memory, so 32 bits are enough to number its tiles.
-  __device__ static Tile tile_at(int index, const Group& group, int tile) {
-    const auto [m_tile, n_tile] = Partitioner{group.m, group.n}.GetOutputTileIndex(tile);
-    const int row = m_tile * Config::kBlockM, col = n_tile * Config::kBlockN;
-    return {index, group.start,
-            0,     group.k,
-            row,   min(Config::kBlockM, group.m - row),
-            col,   min(Config::kBlockN, group.n - col)};
-  }
-
   __device__ __forceinline__ static void scale_rows(const Scales& scales, const Tile& tile,
                                                     typename Store::Accumulators& accumulators) {
     if (tile.k == 0) return;

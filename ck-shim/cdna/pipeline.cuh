@@ -60,6 +60,7 @@ struct PipelineTypes {
       std::conditional_t<Config::kBIsKMajor, ColumnMajor, RowMajor>, RowMajor>;
   using Problem = ck::UniversalGemmPipelineProblem<Input, Input, float, Shape, Traits,
                                                    ck::GemmPipelineScheduler::Intrawave>;
+  // The pipeline needs one, though our tile scheduler orders the tiles.
   using Partitioner = ck::GemmSpatiallyLocalTilePartitioner<Shape, 8, 4>;
   using Pipeline = ck::GemmPipelineAgBgCrCompV3<Problem>;
 };

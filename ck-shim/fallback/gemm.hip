@@ -52,7 +52,7 @@ __global__ void __launch_bounds__(kThreads, 1) gemm_kernel(GemmParams) {
   using Iterator = TileIterator<Input, kTileSize, kBlockK, kThreads>;
   __shared__ Shared<OperandTile<Math>, Epilogue<Input, Waves>> shared;
 
-  for_each_tile(reread_params().tiles, [&](const Tile& tile) {
+  for_each_tile(reread_scheduler, [&](const Tile& tile) {
     MfmaAccumulators accumulators[Waves::kMfmaTiles] = {};
     if (tile.k > 0) {
       const GemmParams& params = reread_params();

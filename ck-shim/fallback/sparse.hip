@@ -1,14 +1,8 @@
 // The fallback block-sparse GEMM, which takes any strides and alignment.
+#include "../sparse_params.cuh"
 #include "mainloop.cuh"
-#include "sparse/gather_iterator.cuh"
 
 namespace groupmm::fallback {
-
-struct SparseParams {
-  sparse::Tiles tiles;
-  sparse::Operands operands;
-  Output output;
-};
 
 template <class Input>
 __global__ void __launch_bounds__(kThreads, 1) sparse_kernel(SparseParams) {
@@ -16,12 +10,8 @@ __global__ void __launch_bounds__(kThreads, 1) sparse_kernel(SparseParams) {
   using Store = Epilogue<Input, Waves>;
   __shared__ Shared<SmemTile<Input, sparse::kGatherK>, Store> shared;
 
-  const int64_t per_batch = reread_params<SparseParams>().tiles.per_batch();
-  const int64_t count = per_batch * reread_params<SparseParams>().tiles.sparsity.batches;
-  for (int64_t index = blockIdx.x; index < count; index += gridDim.x) {
+  for_each_sparse_tile([&](const Tile tile) {
     const SparseParams& params = reread_params<SparseParams>();
-    const Tile tile = params.tiles.tile_at(index, per_batch);
-    if (tile.n == 0) continue;
     MfmaAccumulators accumulators[Waves::kMfmaTiles] = {};
     if (tile.k > 0) {
       Iterator a = Iterator::of_a(params.tiles, params.operands.a, tile);
@@ -34,15 +24,12 @@ __global__ void __launch_bounds__(kThreads, 1) sparse_kernel(SparseParams) {
     const SparseParams& again = reread_params<SparseParams>();
     const Tile mine = again.tiles.for_output(tile, Store::my_col());
     Store::store(again.output, Scales{}, mine, accumulators, shared.sub_tile);
-    __syncthreads();
-  }
+  });
 }
 
 template <class Input>
 void launch_sparse(const Job& job) {
-  const SparseParams params{sparse::Tiles::of(job), sparse::Operands::of(job.gemm()),
-                            sparse::output_of(job.gemm())};
-  enqueue(job, sparse_kernel<Input>, {job.resident_ctas(1), kThreads}, params);
+  enqueue(job, sparse_kernel<Input>, {job.resident_ctas(1), kThreads}, SparseParams::of(job));
 }
 
 template <class Input>

@@ -86,6 +86,7 @@ def test_quantising_is_a_division_and_one_rounding(device, scaling, dtype):
 
 def test_explain_says_where_it_upcasts(device):
     a, b, scale_a, scale_b, offs = gemm(device, "block", torch.float8_e4m3fnuz)
+    b = b.contiguous()  # no matrix cores take FP8 weights by rows
     choice = explain(a, b, offs, scale_a=scale_a, scale_b=scale_b, scaling="block")
     assert "upcasts e4m3fnuz to" in choice.reason
 

@@ -232,6 +232,12 @@ impl Kernel {
         self.takes(Features::GATHER) && self.is_tuned && !self.is_for_decode()
     }
 
+    /// Whether it can gather so many rows from a matrix of so many bytes. AMD's kernels multiply
+    /// indices in 24 bits, and their offsets must stay clear of 2 GiB.
+    pub(crate) fn reaches(&self, rows: usize, bytes: usize) -> bool {
+        self.backend != BackendKind::Ck || rows < 1 << 24 && bytes <= (1 << 31) - (1 << 20)
+    }
+
     pub(crate) fn is_for_decode(&self) -> bool {
         matches!(self.schedule, Schedule::Decode { .. } | Schedule::StreamK | Schedule::RoundRobin)
     }

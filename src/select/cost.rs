@@ -5,6 +5,7 @@
 use super::split_k::{self, Splits};
 use super::support::weights_layout;
 use crate::ir::{ActivationArgs, DeviceInfo, Form, Function, Gemm, Kernel, Layout, Schedule};
+use crate::ir::{BackendKind, Features, Operation};
 use crate::ir::{DType, N_LOOP_K_BLOCKS, N_LOOP_MOST_TILES, Shape, Sparsity};
 
 /// What memory gives each SM, before any waste. Other cards than the H100 follow their data
@@ -124,8 +125,19 @@ pub(super) fn cycles(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> f64 {
         }
         (None, Schedule::StreamK) => stream_k_cycles(kernel, gemm, device),
         (None, Schedule::RoundRobin) => round_robin_cycles(kernel, gemm, device),
-        (None, Schedule::Persistent { .. }) => best_splits(kernel, gemm, device).1,
+        (None, Schedule::Persistent { .. }) => {
+            handicap(kernel, gemm) * best_splits(kernel, gemm, device).1
+        }
     }
+}
+
+/// AMD's kernel for extra K also takes plain GEMMs. ck_tile's are to keep those that they take,
+/// since others have timed them on hardware. This exceeds the most that a tile's shape can gain
+/// over them, and is well below what a fallback kernel loses.
+fn handicap(kernel: &Kernel, gemm: &Gemm) -> f64 {
+    let is_plain = kernel.operation == Operation::Gemm && gemm.extra.is_none();
+    let has_rival = kernel.backend == BackendKind::Ck && kernel.takes(Features::EXTRA_K);
+    if is_plain && has_rival { 2.5 } else { 1.0 }
 }
 
 /// How a persistent kernel had best split K, if at all, and its cycles then.

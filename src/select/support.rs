@@ -27,6 +27,7 @@ pub(crate) enum Refusal {
     RaggedContiguous(&'static str),
     Multiple { side: &'static str, needs: usize },
     LeadingDimension { side: &'static str, has: usize, most: usize },
+    SparseBlock(usize),
     BatchInvariance,
     TooMany { what: &'static str, most: usize },
     FailedSelfTest,
@@ -86,6 +87,7 @@ impl fmt::Display for Refusal {
             Self::LeadingDimension { side, has, most } => {
                 write!(f, "the {side} has a stride of {has} bytes, and the most is {most}")
             }
+            Self::SparseBlock(least) => write!(f, "it takes blocks of {least} or more"),
             Self::BatchInvariance => write!(f, "the order of its sums depends on the other rows"),
             Self::TooMany { what, most } => write!(f, "it takes at most {most} {what}"),
             Self::FailedSelfTest => write!(f, "it failed its self-test on this device"),
@@ -162,6 +164,9 @@ pub(super) fn check(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> Result
     needs(kernel.operation == gemm.operation(), Refusal::Operation)?;
     needs(!kernel.always_gathers() || gemm.gathers(), Refusal::Operation)?;
     gemm.outputs().try_for_each(|output| check_output(kernel, output, device))?;
+    // A k-block must lie within one sparse block.
+    let is_whole = gemm.sparsity.as_ref().is_none_or(|it| it.grid.block >= kernel.tile.k);
+    needs(is_whole, Refusal::SparseBlock(kernel.tile.k))?;
     // These round their accumulators to the tokens' type, and know only 16 bits.
     let rounds = matches!(kernel.operation, Operation::ActivatedGemm | Operation::SlotGemm);
     needs(!rounds || gemm.epilogue.token_dtype != Some(DType::F32), Refusal::Output(DType::F32))?;
@@ -235,7 +240,8 @@ fn check_output(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> Result<(),
     gemm.extra.as_deref().map_or(Ok(()), |extra| check_extra(kernel, gemm, extra))
 }
 
-/// It goes through the same stages as the GEMM's own K, so it needs the same layouts.
+/// It goes through the same stages as the GEMM's own K, so it needs the same layouts. It has no row
+/// index, so both of its operands follow the rule for `b`.
 fn check_extra(kernel: &Kernel, gemm: &Gemm, extra: &ExtraK) -> Result<(), Refusal> {
     let is_possible = gemm.geometry.shape.k > 0 && gemm.a.dtype() == extra.a.dtype();
     needs(is_possible, Refusal::Lacks(Features::EXTRA_K))?;
@@ -247,6 +253,8 @@ fn check_extra(kernel: &Kernel, gemm: &Gemm, extra: &ExtraK) -> Result<(), Refus
     .into_iter()
     .try_for_each(|(name, operand, layout)| {
         let side = Side { name, operand, cut_layout: None };
-        side.is_aligned(kernel.alignment_bytes).and(side.has_layout(Some(layout)))
+        side.is_aligned(kernel.alignment_bytes)?;
+        side.has_layout(Some(layout))?;
+        side.has_dimensions(&kernel.rules[1])
     })
 }

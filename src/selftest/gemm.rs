@@ -190,7 +190,9 @@ pub(super) fn other_scales(
 }
 
 fn trial(kernel: &Kernel, (case, layout): (Case, Layout), variant: Variant) -> Trial {
-    let (mut trial, k) = (Trial::default(), k_for(kernel));
+    // A weight gradient has k rows, and a kernel may have a loop of its own for whole tiles.
+    let least = if case == Case::WeightGradient { kernel.tile.m } else { 0 };
+    let (mut trial, k) = (Trial::default(), k_for(kernel).max(least));
     let mut features = variant.features & kernel.features;
     features.set(Features::GATHER, features.contains(Features::GATHER) || kernel.always_gathers());
     match case {

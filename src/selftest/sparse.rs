@@ -5,8 +5,7 @@ use crate::error::Result;
 use crate::ir::{Aux, AuxKind, DType, Epilogue, Features, Form, Gemm, Geometry, Grid, Indexing};
 use crate::ir::{Kernel, Layout, Offsets, Shape, Sparsity, Work};
 
-const BLOCK: usize = 32;
-const GRID: Grid = Grid { heads: 1, rows: 3, cols: 6, block: BLOCK, blocks: COLUMNS.len() };
+const GRID: Grid = Grid { heads: 1, rows: 3, cols: 6, block: 32, blocks: COLUMNS.len() };
 /// A block row of more than one tile, and an empty one.
 const STARTS: [usize; GRID.rows + 1] = [0, 5, 5, 7];
 const COLUMNS: [usize; 7] = [5, 0, 1, 3, 4, 2, 5];
@@ -21,14 +20,17 @@ pub(super) fn trials(kernel: &Kernel) -> impl Iterator<Item = Result<Trial>> {
 
 fn trial(kernel: &Kernel, is_output_sparse: bool, has_options: bool) -> Result<Trial> {
     let (mut trial, input) = (Trial::default(), kernel.input);
+    // A kernel that needs large blocks has a loop for each size.
+    let block = GRID.block.max(kernel.tile.k << usize::from(has_options));
+    let grid = Grid { block, ..GRID };
     // The CPU fills the tables, so that no other kernel takes part.
     let indices = [trial.table(STARTS), trial.table(COLUMNS)];
-    let table = trial.blank([GRID.table_len(), 1], DType::I32).matrix;
+    let table = trial.blank([grid.table_len(), 1], DType::I32).matrix;
     let kind =
-        AuxKind::Index(trial.reserve(|scratch| Indexing::new(scratch, GRID, table, indices)));
+        AuxKind::Index(trial.reserve(|scratch| Indexing::new(scratch, grid, table, indices)));
     trial.memory = trial.on_the_cpu(&[Work::Aux(Aux { dtype: input, kind, max_sms: None })])?;
 
-    let (m, across, blocks) = (GRID.rows * BLOCK, GRID.cols * BLOCK, [GRID.blocks, BLOCK, BLOCK]);
+    let (m, across, blocks) = (grid.rows * block, grid.cols * block, [grid.blocks, block, block]);
     let (shape, a, b_layout, d) = match is_output_sparse {
         true => (Shape { m, n: across, k: FREE }, [1, m, FREE], Layout::ColumnMajor, blocks),
         false => (Shape { m, n: FREE, k: across }, blocks, Layout::RowMajor, [1, m, FREE]),
@@ -46,10 +48,10 @@ fn trial(kernel: &Kernel, is_output_sparse: bool, has_options: bool) -> Result<T
 
     let alpha = if features.contains(Features::ALPHA) { -0.5 } else { 1.0 };
     let epilogue = Epilogue { alpha, accumulate, ..Epilogue::default() };
-    let geometry = Geometry::new(Form::Batched, (GRID.heads, Offsets::None), shape);
-    let rows = GRID.block_rows()[0];
+    let geometry = Geometry::new(Form::Batched, (grid.heads, Offsets::None), shape);
+    let rows = grid.block_rows()[0];
     let sparsity =
-        Sparsity { grid: GRID, table, rows, is_output_sparse, batches: 1, batch_strides: [0; 3] };
+        Sparsity { grid, table, rows, is_output_sparse, batches: 1, batch_strides: [0; 3] };
     let gemm = Gemm::new(geometry, operands, epilogue, few_sms(kernel));
     trial.steps.push(Work::Gemm(gemm.with_sparsity(sparsity)));
     Ok(trial)

@@ -53,9 +53,9 @@ fn report(folder: &Folder, arguments: &[&str], variables: &[(&str, &str)]) -> Va
 }
 
 #[rstest]
-#[case::gfx90a("gfx90a", 39)]
-#[case::gfx942("gfx942", 41)]
-#[case::gfx950("gfx950", 41)]
+#[case::gfx90a("gfx90a", 49)]
+#[case::gfx942("gfx942", 55)]
+#[case::gfx950("gfx950", 53)]
 #[ignore = "it needs the AMD kernels"]
 fn the_conformance_suite_passes_and_reaches_every_kernel(
     #[case] architecture: &str,
@@ -90,6 +90,36 @@ fn a_stress_run_passes_on_a_wider_device() {
     let tally = report_of(&stress[..]);
     assert!(["from_graphs", "with_bad_offsets"].iter().all(|kind| tally[kind].as_u64() > Some(0)));
     assert_eq!(report_of(&["check", "--quick", "long_weight"])["failed"], 0);
+}
+
+/// Those cases accumulate too, so a tile that is computed twice fails as one that is left out does.
+/// Under HIP 6, the 76 compute units are taken for two XCDs.
+#[rstest]
+#[case("5", "1", "70000000")]
+#[case("7", "3", "70000000")]
+#[case("4", "8", "70000000")]
+#[case("24", "6", "70000000")]
+#[case("76", "1", "60400000")]
+#[ignore = "it needs the AMD kernels"]
+fn each_tile_is_computed_once_whatever_the_xcds(
+    #[case] compute_units: &str,
+    #[case] xcds: &str,
+    #[case] version: &str,
+) {
+    for (kernel, cases) in [
+        ("gfx942_bf16_rr_32x128x64_padded", ["many_groups", "random_problems"]),
+        ("gfx942_bf16_sparse_256", ["sparse_epilogues", "sparse_long_and_wide"]),
+    ] {
+        let variables = [
+            ON_AMD,
+            ("GROUPMM_KERNEL", kernel),
+            ("GROUPMM_EMULATOR_CUS", compute_units),
+            ("GROUPMM_EMULATOR_XCDS", xcds),
+            ("GROUPMM_EMULATOR_VERSION", version),
+        ];
+        let arguments = [["check", "--quick"], cases].concat();
+        assert!(report(&emulating("gfx942"), &arguments, &variables)["passed"].as_u64() >= Some(2));
+    }
 }
 
 /// Without `--quick`, each kernel has a thread, and they all load and test theirs at once.

@@ -30,6 +30,10 @@ use crate::{Activation, DType, Kernel, Plan, Stream};
 
 /// Adapts `layer` to `kernel`, if that kernel has code of its own for layers.
 fn adapt(context: &Context, kernel: &Kernel, mut layer: Layer) -> Verdict<Layer> {
+    // Most cases have only OCP's format.
+    if kernel.input == DType::E4m3Fnuz {
+        layer.fp8 = layer.fp8.and(Some(kernel.input));
+    }
     let has_its_weights = layer.fp8 == kernel.is_quantized().then_some(kernel.input);
     let serves = match kernel.operation {
         // FP8 tokens leave no choice of type.
@@ -56,6 +60,11 @@ fn adapt(context: &Context, kernel: &Kernel, mut layer: Layer) -> Verdict<Layer>
         layer.hidden = kernel.rules[0].fit(kernel.rules[1].fit(layer.hidden));
         layer.inner = kernel.rules[0].fit(kernel.rules[1].fit(layer.inner));
         layer = layer.packed(packings);
+    }
+    // An epilogue that quantises needs whole blocks.
+    if kernel.outputs.contains(&kernel.input) && kernel.is_quantized() && !kernel.is_for_decode() {
+        layer.hidden = kernel.rules[0].fit(layer.hidden);
+        (layer.inner, layer.weights) = (kernel.rules[2].fit(layer.inner), [BY_COLUMNS; 2]);
     }
     if kernel.is_for_decode() {
         (layer.gradients, layer.weights) = (None, [BY_COLUMNS; 2]);

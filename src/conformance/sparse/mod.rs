@@ -24,6 +24,7 @@ fn fixture(context: &Context, stream: &mut Stream, mut task: Task) -> Verdict<Fi
             return Err(Shortfall::Unsupported);
         }
         (task.input, task.options.allow_tf32) = (kernel.input, kernel.uses_tf32);
+        (task.block, task.free) = (task.block.max(kernel.tile.k), kernel.rules[0].fit(task.free));
         task.options.kernel = Some(kernel.name.clone());
     }
     let fixture = Fixture::new(stream, task)?;

@@ -265,8 +265,12 @@ impl<'p> Planner<'p> {
 
     /// `tokens` with each row's token as its row index, if a GEMM could gather them.
     pub fn indexed(&self, tokens: ir::Operand) -> Option<ir::Operand> {
-        let gathers =
-            |kernel: &Kernel| kernel.takes(Features::GATHER) && kernel.input == tokens.dtype();
+        let row_bytes = tokens.dtype().bytes_of(matrix_of(&tokens).row_stride);
+        let gathers = |kernel: &Kernel| {
+            kernel.takes(Features::GATHER)
+                && kernel.input == tokens.dtype()
+                && kernel.reaches(self.routing.slots(), self.routing.tokens * row_bytes)
+        };
         let row_index = Some(self.routing.token_of_row);
         self.has_kernel(gathers).then_some(ir::Operand { row_index, ..tokens })
     }

@@ -59,6 +59,25 @@ fn tiles_follow_the_shape_and_the_card(
     assert!(names.iter().zip(expected).all(|(name, end)| name.ends_with(end)), "{names:?}");
 }
 
+#[rstest]
+#[ignore = "it needs every AMD kernel, which ci/test.sh --full builds"]
+fn ck_tile_keeps_the_plain_gemms_that_the_pipelined_kernel_takes_too(
+    #[values(MI210, MI300X, MI355X)] card: Card,
+    #[values(1, 8, 256)] groups: usize,
+) {
+    let (device, name) = (described(card), format!("gfx{:x}_bf16_256x256x", card.0));
+    let pipelined = kernels().iter().find(|kernel| kernel.name.starts_with(&name)).unwrap();
+    let widths = [8, 136, 256, 2880, 4104];
+    for rows in [1, 33, 64, 129, 200, 513, 4096] {
+        for (k, n) in widths.into_iter().flat_map(|k| widths.map(|n| (k, n))) {
+            for gemm in Layer::plain(&vec![rows; groups], k, n).passes() {
+                assert!(estimate(pipelined, &gemm, &device).is_ok(), "{gemm}");
+                assert_ne!(chosen(&gemm, &device), pipelined.name, "{gemm}");
+            }
+        }
+    }
+}
+
 #[test]
 #[ignore = "it needs every AMD kernel, which ci/test.sh --full builds"]
 fn a_tile_must_fit_the_lds() {
@@ -70,19 +89,21 @@ fn a_tile_must_fit_the_lds() {
 }
 
 #[rstest]
-#[case(MI210, None)]
-#[case(MI300X, Some(DType::E4m3Fnuz))]
-#[case(MI355X, Some(DType::E4m3))]
+#[case(MI210, &[])]
+#[case(MI300X, &[DType::E4m3Fnuz, DType::E4m3])]
+#[case(MI355X, &[DType::E4m3])]
 #[ignore = "it needs every AMD kernel, which ci/test.sh --full builds"]
-fn fp8_is_upcast_unless_the_matrix_cores_have_its_format_and_its_scales(
+fn fp8_is_upcast_unless_the_matrix_cores_can_take_its_format(
     #[case] device: Card,
-    #[case] native: Option<DType>,
+    #[case] formats: &[DType],
     #[values(DType::E4m3, DType::E4m3Fnuz)] input: DType,
     #[values(Scaling::Tensor, Scaling::Row, Scaling::Block)] scaling: Scaling,
 ) {
-    let family = match native == Some(input) && scaling != Scaling::Block {
-        true => format!("gfx{:x}_{input}_rc_", device.0),
-        false => format!("fallback_{input}_as_bf16_128x128x32"),
+    // The first is the one that they read.
+    let family = match formats.iter().position(|&format| format == input) {
+        Some(0) if scaling != Scaling::Block => format!("gfx{:x}_{input}_rc_", device.0),
+        Some(_) => format!("gfx{:x}_{input}_128x256x", device.0),
+        None => format!("fallback_{input}_as_bf16_128x128x32"),
     };
     for_each_training_layer(|layer| {
         let gemm = in_fp8(Layer { input, ..layer }, scaling);

@@ -1,0 +1,11 @@
+// The pipelined kernels for bf16, in a file of their own because they are slow to compile.
+// build: slow
+#include "gemm.cuh"
+
+namespace groupmm::pipelined {
+
+const Registration registration({.order = 20,
+                                 .interpreted = {0x90a, 0x942, 0x950},
+                                 .kernels = kernels<bf16>});
+
+}  // namespace groupmm::pipelined
