@@ -244,7 +244,8 @@ typedef enum groupmm_pass { GROUPMM_FORWARD = 1, GROUPMM_BACKWARD = 2 } groupmm_
 /* A low-rank adapter of one of a layer's GEMMs, or left as zeros. For weights of [E, K, N], that
  * GEMM gains (scale * rows * a) * b, whose first product is rounded to the type of `x`. */
 typedef struct groupmm_lora {
-  /* [E, K, r] and [E, r, N], in the type of `x` or F32. With 1 for E, all experts share one. */
+  /* [E, K, r] and [E, r, N], in the type of `x` or F32. With 1 for E, all experts share one. Or
+   * else both are as PEFT stores them: [E * r, K] and [N, r * E]. */
   groupmm_tensor a, b;
   groupmm_tensor da,
       db;      /* the backward pass writes those that are set, or with `accumulate` adds */

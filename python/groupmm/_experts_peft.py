@@ -24,9 +24,18 @@ _OFFERS = "groupmm_adapters"
 
 
 class Adapter(NamedTuple):
-    a: Tensor  # [E, K, r]
-    b: Tensor  # [E, r, N]
+    a: Tensor  # [E, K, r], or PEFT's own [E * r, K]
+    b: Tensor  # [E, r, N], or [N, r * E]
     scale: float
+    experts: int
+
+    def stacked(self) -> "Adapter":
+        """`moe` needs no such views, which are costly for the host to differentiate."""
+        if self.a.dim() == 3:
+            return self
+        a = torch.unflatten(self.a, 0, (self.experts, -1))
+        b = torch.unflatten(self.b, 1, (-1, self.experts))
+        return Adapter(a.mT, b.permute(2, 1, 0), self.scale, self.experts)
 
 
 class _Offer:
@@ -38,17 +47,14 @@ def joined(adapters: list[Adapter]) -> Adapter:
     """Several adapters are one of all their ranks."""
     if len(adapters) == 1:
         return adapters[0]
+    adapters = [it.stacked() for it in adapters]
     scaled = torch.cat([it.a * it.scale for it in adapters], 2)
-    return Adapter(scaled, torch.cat([it.b for it in adapters], 1), 1.0)
+    return Adapter(scaled, torch.cat([it.b for it in adapters], 1), 1.0, len(scaled))
 
 
 def _adapter_of(wrapper: Any, names: list[str]) -> Adapter:
-    found, experts = [], wrapper.num_experts
-    for name in names:
-        a, b = wrapper.lora_A[name].weight, wrapper.lora_B[name].weight
-        a, b = a.view(experts, -1, a.shape[1]), b.view(b.shape[0], -1, experts)
-        found.append(Adapter(a.mT, b.permute(2, 1, 0), wrapper.scaling[name]))
-    return joined(found)
+    a, b, scales, experts = wrapper.lora_A, wrapper.lora_B, wrapper.scaling, wrapper.num_experts
+    return joined([Adapter(a[x].weight, b[x].weight, scales[x], experts) for x in names])
 
 
 def _refusal(reason: str) -> UnsupportedOptionError:
@@ -178,7 +184,7 @@ def _means_the_same(is_transposed: bool) -> bool:
             r=2, target_modules=[], target_parameters=["0.stack"], init_lora_weights=False
         )
         [wrapper] = peft.inject_adapter_in_model(config, model).children()
-        a, b, scale = _adapter_of(wrapper, ["default"])
+        a, b, scale, _ = _adapter_of(wrapper, ["default"]).stacked()
         with torch.autocast("cpu", enabled=False):
             return torch.allclose(wrapper(torch.zeros(1)), scale * a @ b, atol=1e-3)
 

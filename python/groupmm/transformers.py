@@ -230,7 +230,7 @@ class _Projection(NamedTuple):
         result = grouped_mm(rows, self.weight, offs, self.bias, **options)
         if self.adapter is None:
             return result
-        a, b, scale = self.adapter
+        a, b, scale, _ = self.adapter.stacked()
         of_shrink: dict[str, Any] = options | {"out_dtype": rows.dtype, "alpha": scale}
         shrunk = grouped_mm(rows, a.to(rows.dtype), offs, **of_shrink)
         return result + grouped_mm(shrunk, b.to(rows.dtype), offs, **options)
@@ -239,8 +239,12 @@ class _Projection(NamedTuple):
 def _projection(module: Any, name: str) -> _Projection:
     bias = getattr(module, f"{name}_bias") if module.has_bias else None
     (stack, offsets), adapter = weights_of(module, name), take_adapter(module, name)
+    # PEFT's matrices would pass for those of fewer experts, with a higher rank.
+    if adapter is not None and adapter.experts != stack.shape[0]:
+        rule = "{} has an adapter for {} experts, but this rank holds {}"
+        raise UnsupportedOptionError(rule, name, adapter.experts, stack.shape[0])
     if offsets is not None:
-        adapter = joined([Adapter(*offsets, 1.0), *([adapter] if adapter else [])])
+        adapter = joined([Adapter(*offsets, 1.0, len(stack)), *([adapter] if adapter else [])])
     return _Projection(stack, bias, adapter)
 
 

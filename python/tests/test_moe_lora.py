@@ -124,6 +124,26 @@ def test_autocast_leaves_f32_factors_as_they_are(device):
     assert_close(found, results(merged, given, torch.Tensor.double), torch.bfloat16)
 
 
+def as_peft_stores_them(given):
+    a = {name: given[name].mT.flatten(0, 1) for name in given.keys() & FACTORS[::2]}
+    b = {name: given[name].permute(2, 1, 0).flatten(1) for name in given.keys() & FACTORS[1::2]}
+    return given | a | b
+
+
+@pytest.mark.parametrize("way", ["eager", "compiled", "f16 with an f32 result"])
+def test_factors_may_be_as_peft_stores_them(device, way):
+    dtype = torch.float16 if "f16" in way else torch.bfloat16
+    given = layer(device, dtype) | factors(device, torch.float32)
+    extra = {"out_dtype": torch.float32} if "f16" in way else {}
+    call = adapted
+    if way == "compiled":
+        call = torch.compile(adapted, fullgraph=True, backend="aot_eager")
+    expected = as_peft_stores_them(results(merged, given, torch.Tensor.double))
+    assert_close(results(call, as_peft_stores_them(given) | extra), expected, dtype)
+    with pytest.raises(ValueError, match=rf"or \[{E} \* r, {H}\] and .* as PEFT stores them"):
+        adapted(**given | {"a_in": given["a_in"][0]})
+
+
 def test_it_compiles_with_the_same_bits(device):
     given = layer(device) | factors(device, torch.float32)
     found = results(torch.compile(adapted, fullgraph=True, backend="aot_eager"), given)

@@ -128,6 +128,14 @@ def test_it_compiles():
     assert torch.equal(found, wrapper(*given))
 
 
+def test_an_adapter_for_more_experts_than_a_rank_holds_is_refused():
+    wrapper = adapted().base_model.model.model.layers[0].mlp.experts
+    for weight in wrapper.get_base_layer().parameters():
+        weight.data = weight.data[:4]
+    with pytest.raises(NotImplementedError, match="for 8 experts, but this rank holds 4"):
+        wrapper(torch.randn(5, 32), torch.randint(4, (5, 2)), torch.rand(5, 2))
+
+
 def test_its_files_load_in_stock_peft(tmp_path):
     base = tiny_model("GptOss", "cpu", torch.float32)
     stock = copy.deepcopy(base)

@@ -182,9 +182,12 @@ impl Maker<'_> {
         }
         let (rank, dtype) =
             (self.0.choices.one_of(&[2, 8, 0, 65]), self.0.choices.one_of(&[dtype, DType::F32]));
-        let [(a, da), (b, db)] = [[k, rank], [rank, n]].map(|[rows, cols]| {
+        let is_flat = self.0.choices.below(3) == 2;
+        let sides = [([k, rank], [e * rank, k]), ([rank, n], [n, rank * e])];
+        let [(a, da), (b, db)] = sides.map(|([rows, cols], flat)| {
             let experts = self.0.choices.one_of(&[e, e, 1]);
-            let shape = Vec::from_iter(bank.into_iter().chain([experts, rows, cols]));
+            let stacked = bank.into_iter().chain([experts, rows, cols]);
+            let shape = if is_flat { flat.into() } else { Vec::from_iter(stacked) };
             let gradient = match pass {
                 GROUPMM_BACKWARD => self.maybe(|maker| maker.output(dtype, &shape)),
                 _ => groupmm_tensor::default(),
@@ -276,7 +279,9 @@ impl Maker<'_> {
         if let Some(adapters) = bank {
             call.lora_ids = self.ids(&tokens, adapters);
         }
-        let rank = call.lora_in.a.shape[2 + usize::from(bank.is_some())].clamp(0, 65) as usize;
+        let groupmm_tensor { rank, shape, .. } = call.lora_in.a;
+        let rank =
+            if rank == 2 { shape[0] / e.max(1) as i64 } else { shape[2] }.clamp(0, 65) as usize;
         let saved = [rows, w + rank.next_multiple_of(64)];
         match form {
             0 => call.expert_ids = self.ids(&slots, e + 1),

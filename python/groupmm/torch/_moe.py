@@ -99,6 +99,7 @@ def moe(
     `lora_in` and `lora_out` are low-rank adapters, each a pair of A [E, K, r] and B [E, r, N]. That
     GEMM then gains `lora_scale * rows @ A @ B`, and no weight is merged. The scale is 1 by default,
     and may be a pair. A factor has the type of `x` or is f32, and is shared if it has 1 for E.
+    A pair may also be as PEFT stores it: A of [E * r, K] and B of [N, r * E].
     For inference, `lora_ids` of [T] gives each token its adapter, or none if it is negative. Each
     factor is then a bank of S adapters: [S, E, K, r] or [S, E, r, N].
 

@@ -15,7 +15,7 @@ from torch import Tensor
 
 from .. import _native
 from ._call import Gemm, Options, mapped, tensors_of
-from ._moe_lora import FACTORS
+from ._moe_lora import FACTORS, stacked
 from ._op import Gradients
 from ._rounding import largest_of_rows, normalizer
 from ._routing import Routing
@@ -146,6 +146,8 @@ def backward(call: Layer, gradients: Gradients) -> None:
     if isinstance(of_bias_out := places.pop("bias_out", None), Tensor):
         of_bias_out.copy_(_of_bias_out(_plain(call)))
     if places and call.saved.dtype == torch.float16:
-        _f16_passes(call, places)
+        experts = len(call.w_in)
+        call = call._replace(**{x: stacked(x, getattr(call, x), experts) for x in FACTORS})
+        _f16_passes(call, {x: stacked(x, place, experts) for x, place in places.items()})
     elif places:
         _native.moe_backward(call._replace(dy=call.dy.to(call.saved.dtype)), places)

@@ -53,7 +53,17 @@ def refuse_bank_gradients(lora_ids: Tensor | None) -> None:
         )
 
 
-def saved_cols(lora_in_a: Tensor | None) -> int:
+def stacked(name: str, factor: Any, experts: int) -> Any:
+    """A view with a matrix for each expert, if it is one of `FACTORS` as PEFT stores them."""
+    if name not in FACTORS or factor is None or factor.dim() != 2:
+        return factor
+    rows, cols = factor.shape
+    if name.endswith("_a"):
+        return factor.view(experts, rows // max(experts, 1), cols).mT
+    return factor.view(rows, cols // max(experts, 1), experts).permute(2, 1, 0)
+
+
+def saved_cols(lora_in_a: Tensor | None, experts: int) -> int:
     """What the first GEMM's adapter adds to each saved row."""
-    rank = 0 if lora_in_a is None else lora_in_a.shape[-1]
+    rank: int = 0 if lora_in_a is None else stacked("lora_in_a", lora_in_a, experts).shape[-1]
     return (rank + _SAVED_MULTIPLE - 1) // _SAVED_MULTIPLE * _SAVED_MULTIPLE

@@ -78,7 +78,8 @@ _TENSORS = slice(Layer._fields.index("lora_in_scale"))
 def _results(call: Layer) -> tuple[Tensor, Tensor]:
     x, slots = call.x, call.x.shape[:-1] if call.expert_ids is None else call.expert_ids.shape
     shape = x.shape if call.combine else (*slots, x.shape[-1])
-    cols = stack_shape(call.w_in)[-1] + _moe_lora.saved_cols(call.lora_in_a) if call.saves else 0
+    experts, *_, cols = stack_shape(call.w_in)
+    cols += _moe_lora.saved_cols(call.lora_in_a, experts)
     saved_shape = (math.prod(slots), cols) if call.saves else (0,)
     usual = x.dtype if call.x_scale is None else torch.bfloat16
     return x.new_empty(shape, dtype=call.out_dtype or usual), x.new_empty(saved_shape)

@@ -27,7 +27,8 @@ const SAVED_MULTIPLE: usize = 64;
 ///
 /// For weights of `[E, K, N]`, `a` is `[E, K, r]` and `b` is `[E, r, N]`, with any strides. With 1
 /// in place of E, all experts share a factor. Each has the type of `x`, or is f32 and is rounded to
-/// that.
+/// that. Both may instead be as PEFT stores them: `a` of `[E * r, K]`, with the experts outermost, and
+/// `b` of `[N, r * E]`, with them innermost.
 ///
 /// ```
 /// use groupmm::{Activation, Device, Experts, Lora, Moe, Options, Stream, Tensor, TensorMut};
@@ -101,6 +102,17 @@ impl Factor {
     }
 }
 
+/// PEFT's A or B, or the gradient of one, as a matrix for each of the experts.
+fn unflattened(view: &View, side: usize, [experts, rank]: [usize; 2]) -> View {
+    let (joined, other) = (view.axes[side], view.axes[1 - side]);
+    let every = |len, step: usize| Axis { len, stride: step.saturating_mul(joined.stride) };
+    let axes = match side {
+        0 => [every(experts, rank), other, every(rank, 1)],
+        _ => [every(experts, 1), every(rank, experts), other],
+    };
+    View { axes: axes.into_iter().collect(), ..*view }
+}
+
 /// The adapter of one of the two GEMMs.
 #[derive(Debug, Clone, Copy)]
 pub(super) struct Adapter {
@@ -125,6 +137,8 @@ impl Adapter {
 pub(super) struct CheckedLora {
     /// For each of the two GEMMs.
     pub adapters: [Option<Adapter>; 2],
+    /// For each of them, whether its factors were given as PEFT stores them.
+    are_flat: [bool; 2],
     /// A column with each token's adapter.
     ids: Option<Typed>,
 }
@@ -150,12 +164,16 @@ impl<'a> Moe<'a> {
     pub fn with_lora(mut self, lora: &Lora<'a>) -> Result<Self> {
         let (mut checked, mut count) = (CheckedLora::default(), None);
         for (gemm, given) in lora.factors.iter().enumerate() {
-            let Some(([a, b], scale)) = given else { continue };
+            let Some((factors, scale)) = given else { continue };
             if DType::FP8.contains(&self.x.dtype) {
                 let rule = "adapters need tokens that have not been quantised";
                 return Err(Error::InvalidType(format!("`x` is {}, but {rule}", self.x.dtype)));
             }
             require!(scale.is_finite(), "`lora_scale` is {scale}, but must be finite");
+            checked.are_flat[gemm] = lora.ids.is_none() && factors[0].axes.len() == 2;
+            let stacked =
+                checked.are_flat[gemm].then(|| self.stacked(gemm, factors)).transpose()?;
+            let [a, b] = stacked.as_ref().unwrap_or(factors);
             // A bank's first length, and A's last, are whatever the first factor has.
             let length = |axis: Option<&Axis>| axis.map_or(0, |axis| axis.len);
             let adapters = lora.ids.as_ref().map(|_| *count.get_or_insert(length(a.axes.first())));
@@ -173,6 +191,22 @@ impl<'a> Moe<'a> {
             self.check_host_ids(ids, count.unwrap_or(0))?;
         }
         Ok(Self { lora: checked, ..self })
+    }
+
+    /// Factors as PEFT stores them, as a matrix for each expert.
+    fn stacked(&self, gemm: usize, [a, b]: &[View; 2]) -> Result<[View; 2]> {
+        let (projection, experts) = ([&self.first, &self.second][gemm], self.experts);
+        let (k, n, rank) = (projection.k, projection.n, a.axes[0].len / experts.max(1));
+        require!(
+            a.has_shape(&[experts * rank, k]) && b.has_shape(&[n, rank * experts]),
+            "`{}` and `{}` have shapes {:?} and {:?}, but must be [{experts}, {k}, r] and \
+             [{experts}, r, {n}], or [{experts} * r, {k}] and [{n}, r * {experts}] as PEFT stores them",
+            NAMES[gemm][0],
+            NAMES[gemm][1],
+            a.shape(),
+            b.shape()
+        );
+        Ok([unflattened(a, 0, [experts, rank]), unflattened(b, 1, [experts, rank])])
     }
 
     /// Refuses an id past the bank, on the CPU. That of a token with no expert may be anything.
@@ -244,10 +278,15 @@ impl<'a> Moe<'a> {
             let Some(Adapter { a, b, .. }) = self.lora.adapters[gemm] else {
                 refuse!("`{name}` is wanted, but the layer has no `{}`", NAMES[gemm][index]);
             };
-            let (shape, found) = (&[a.shape, b.shape][index][1..], view.shape());
+            let ([_, experts, k, rank], n) = (a.shape, b.shape[3]);
+            let (flat, is_flat) =
+                ([[experts * rank, k], [n, rank * experts]], self.lora.are_flat[gemm]);
+            let (stacked, found) = ([a.shape, b.shape][index], view.shape());
+            let shape = if is_flat { &flat[index][..] } else { &stacked[1..] };
             require!(view.has_shape(shape), "`{name}` has shape {found:?}, but must be {shape:?}");
             self.validator.take_among(name.into(), view, self.dtype.outputs())?;
-            taken[index] = Some(Factor::of(view));
+            let stacked = is_flat.then(|| unflattened(view, index, [experts, rank]));
+            taken[index] = Some(Factor::of(stacked.as_ref().unwrap_or(view)));
         }
         Ok(taken)
     }
