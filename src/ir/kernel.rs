@@ -166,6 +166,9 @@ pub(crate) enum Schedule {
     StreamK,
     /// The SMs take whole tiles in turn.
     RoundRobin,
+    /// Each SM has an equal range of the N-tiles of a quantised B. Its warps have one k-block each,
+    /// and keep that part of A in registers.
+    AStationary,
 }
 
 /// One kernel, as built for one architecture.
@@ -239,7 +242,7 @@ impl Kernel {
     }
 
     pub(crate) fn is_for_decode(&self) -> bool {
-        matches!(self.schedule, Schedule::Decode { .. } | Schedule::StreamK | Schedule::RoundRobin)
+        !matches!(self.schedule, Schedule::Persistent { .. })
     }
 
     /// Whether it takes the kinds of call that `other` does, if only in some layouts.

@@ -125,6 +125,7 @@ pub(super) fn cycles(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> f64 {
         }
         (None, Schedule::StreamK) => stream_k_cycles(kernel, gemm, device),
         (None, Schedule::RoundRobin) => round_robin_cycles(kernel, gemm, device),
+        (None, Schedule::AStationary) => a_stationary_cycles(kernel, gemm, device),
         (None, Schedule::Persistent { .. }) => {
             handicap(kernel, gemm) * best_splits(kernel, gemm, device).1
         }
@@ -343,18 +344,25 @@ fn decode_cycles(
     start + DRAIN * main_loop + overlapped([busy, waiting, traffic(gemm, device) * (1.0 + waste)])
 }
 
+/// How often the weights of groups with a mean of `m` rows are read. The hottest groups have several
+/// times that mean, which adds up to `most_added`.
+fn short_m_tiles(kernel: &Kernel, m: f64, most_added: f64) -> f64 {
+    match m / kernel.tile.m as f64 {
+        full @ ..1.0 => 1.0 + full * full * most_added,
+        full => full + most_added,
+    }
+}
+
 /// The longest of three limits: memory, what the busy SMs can load, and their MMAs.
 fn stream_k_cycles(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> f64 {
     use stream_k::*;
     let (group, groups) = typical_group(gemm);
     let sms = device.sms_within(gemm.hints.max_sms) as f64;
     let [m, n, k, groups] = [group.m, group.n, group.k, groups].map(|count| count as f64);
-    let [tile_m, tile_n] = [kernel.tile.m, kernel.tile.n].map(|length| length as f64);
-    // Each M-tile reads its weights, and the hottest groups have several times the mean of rows.
-    let m_tiles = match m / tile_m {
-        _ if gemm.slots.is_some_and(|rows| rows.slots.tokens <= kernel.tile.m) => 1.0,
-        full @ ..1.0 => 1.0 + full * full * 0.8,
-        full => full + 0.8,
+    let tile_n = kernel.tile.n as f64;
+    let m_tiles = match gemm.slots {
+        Some(rows) if rows.slots.tokens <= kernel.tile.m => 1.0,
+        _ => short_m_tiles(kernel, m, 0.8),
     };
     // To sum the slots, each SM has its own columns of every expert.
     let (n_tiles, busy) = if gemm.slots.is_some() && gemm.epilogue.activation.is_none() {
@@ -382,4 +390,15 @@ fn round_robin_cycles(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> f64 
     let rows = group.m as f64 / m_tiles + ROW_OVERHEAD;
     let tile_macs = rows * kernel.tile.n as f64 * (group.k as f64 + K_OVERHEAD);
     START + overlapped([turns * tile_macs / kernel.macs_per_cycle as f64, traffic(gemm, device)])
+}
+
+/// The longer of two limits: memory, and dequantising.
+fn a_stationary_cycles(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> f64 {
+    let ((group, groups), tile) = (typical_group(gemm), kernel.tile);
+    let m_tiles = short_m_tiles(kernel, group.m as f64, 0.5);
+    let cols = groups as f64 * m_tiles * group.n as f64;
+    let memory = stream_k::TRAFFIC * memory_cycles(cols * group.k as f64 / 2.0, device);
+    let macs = cols * (tile.m * group.k.next_multiple_of(tile.k)) as f64;
+    let sms = device.sms_within(gemm.hints.max_sms);
+    stream_k::START_ON_OFFSETS + memory.max(macs / (sms * kernel.macs_per_cycle) as f64)
 }

@@ -3,7 +3,7 @@
 use std::fmt;
 
 use crate::ir::{Adapters, DType, DeviceInfo, Features, Form, Gemm, Kernel, Layout, Operand};
-use crate::ir::{BLOCK, ExtraK, STREAM_K_MOST_GROUPS, STREAM_K_MOST_SLOTS};
+use crate::ir::{BLOCK, ExtraK, Placement, STREAM_K_MOST_GROUPS, STREAM_K_MOST_SLOTS};
 use crate::ir::{
     Format, OperandRule, Operation, RankDim, ScaleFormat, Schedule, Shape, Stack, Table,
 };
@@ -16,6 +16,7 @@ pub(crate) enum Refusal {
     Input(DType),
     Scales(Option<ScaleFormat>),
     StridedScales,
+    PaddedWeights,
     Output(DType),
     Lacks(Features),
     Tf32,
@@ -61,6 +62,7 @@ impl fmt::Display for Refusal {
             Self::StridedScales => {
                 write!(f, "the weights' scales or zero points are not contiguous along K")
             }
+            Self::PaddedWeights => write!(f, "the weights' columns do not lie end to end"),
             Self::Output(dtype) => write!(f, "it does not write {dtype}"),
             Self::Lacks(features) => {
                 let names = Vec::from_iter(features.iter_names().map(|(name, _)| name));
@@ -94,6 +96,9 @@ impl fmt::Display for Refusal {
         }
     }
 }
+
+/// As many as that kernel has consumer warps.
+const A_STATIONARY_MOST_K_BLOCKS: usize = 14;
 
 fn needs(holds: bool, refusal: Refusal) -> Result<(), Refusal> {
     if holds { Ok(()) } else { Err(refusal) }
@@ -173,7 +178,12 @@ pub(super) fn check(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> Result
     if matches!(kernel.schedule, Schedule::StreamK) {
         needs(!gemm.hints.batch_invariant, Refusal::BatchInvariance)?;
     }
-    if matches!(kernel.schedule, Schedule::StreamK | Schedule::RoundRobin) {
+    if matches!(kernel.schedule, Schedule::AStationary) {
+        let most = A_STATIONARY_MOST_K_BLOCKS * kernel.tile.k;
+        needs(gemm.geometry.shape.k <= most, Refusal::TooMany { what: "elements along K", most })?;
+        needs(has_dense_weights(gemm), Refusal::PaddedWeights)?;
+    }
+    if matches!(kernel.schedule, Schedule::StreamK | Schedule::RoundRobin | Schedule::AStationary) {
         check_tables(kernel, gemm, device)?;
         needs(!gemm.has_quantized_weights() || has_tables_along_k(gemm), Refusal::StridedScales)?;
     }
@@ -189,6 +199,18 @@ fn has_tables_along_k(Gemm { b, geometry, .. }: &Gemm) -> bool {
         format.block[0] >= geometry.shape.k
             || is_contiguous(b.scales) && (!format.has_zero_points || is_contiguous(b.zero_points))
     })
+}
+
+/// Whether each column's codes, scales and zero points begin where those of the last column end.
+fn has_dense_weights(Gemm { b, geometry, .. }: &Gemm) -> bool {
+    let (Placement::Stack(codes), Some(format)) = (&b.placement, b.format.scales) else {
+        return false;
+    };
+    let (k, blocks) = (geometry.shape.k, geometry.shape.k.div_ceil(format.block[0]));
+    let is_dense = |stack: &Stack, length| k == 0 || stack.first.col_stride == length;
+    is_dense(codes, k)
+        && is_dense(&b.scales, blocks)
+        && (!format.has_zero_points || is_dense(&b.zero_points, blocks))
 }
 
 /// Its tables lie in shared memory, and it counts k-blocks in 32 bits.

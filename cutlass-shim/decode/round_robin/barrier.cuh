@@ -7,17 +7,15 @@ namespace groupmm::decode::round_robin {
 
 class Barrier {
  public:
-  __device__ void init(int arrivals) {
-    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(arrivals) : "memory");
+  // Each lane of so many warps arrives for itself, which racecheck can follow.
+  __device__ void init(int warps) {
+    asm volatile("mbarrier.init.shared.b64 [%0], %1;" ::"r"(address()), "r"(warps * kWarpSize)
+                 : "memory");
   }
 
-  // One arrival, once all of the warp's lanes are here.
-  __device__ __forceinline__ void arrive_as_warp() {
-    __syncwarp();
-    if (lane() == 0) {
-      asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address())
-                   : "memory");
-    }
+  __device__ __forceinline__ void arrive() {
+    asm volatile("{ .reg .b64 state; mbarrier.arrive.shared.b64 state, [%0]; }" ::"r"(address())
+                 : "memory");
   }
 
   __device__ __forceinline__ void wait(int phase) const {

@@ -16,25 +16,26 @@ class TallEpilogue {
   using Sums = Accumulators<Config>;
 
  public:
-  // It begins to load the tile's bias and global scales. The mainloop leaves a register for only
-  // one, so lane `4 * g + t` takes a bias or a global scale for one column of pair `g`.
-  __device__ __forceinline__ TallEpilogue(const Params& params, const WarpTile& tile)
-      : params_(params) {
+  // Begins to load the tile's bias and global scales. A mainloop leaves a register for only one, so
+  // lane `4 * g + t` takes a bias or a global scale for one column of pair `g`.
+  __device__ __forceinline__ static uint32_t read_terms(const Params& params,
+                                                        const WarpTile& tile) {
     const unsigned own = thread_index();
     const int group = tile.m_tile.group, pair = tile.first_pair + own / 4 % 8;
     const int col = params.columns.of(pair, own % 2);
-    const auto read = [&](auto type, const auto& stack) {
+    const auto read = [&](auto type, const auto& stack) -> uint32_t {
       return static_cast<const decltype(type)*>(
           stack.first.data)[group * stack.group_stride + col * stack.first.col_stride];
     };
     const Output& output = params.output;
-    if (pair >= params.columns.pairs) return;
-    if (own % 4 >= 2) {
-      if (has_global_scales()) bits_ = read(uint32_t(), params.quantized.global_scales);
-    } else if (output.biased_groups > 0) {
-      bits_ = output.bias_is_f32 ? read(uint32_t(), output.bias) : read(uint16_t(), output.bias);
-    }
+    if (pair >= params.columns.pairs) return 0;
+    if (own % 4 >= 2)
+      return has_global_scales(params) ? read(uint32_t(), params.quantized.global_scales) : 0;
+    if (output.biased_groups == 0) return 0;
+    return output.bias_is_f32 ? read(uint32_t(), output.bias) : read(uint16_t(), output.bias);
   }
+
+  __device__ TallEpilogue(const Params& params, uint32_t terms) : params_(params), bits_(terms) {}
 
   __device__ __forceinline__ void store(const WarpTile& tile, Sums& acc) const {
     const unsigned own = thread_index();
@@ -61,10 +62,13 @@ class TallEpilogue {
   }
 
  private:
-  __device__ bool has_global_scales() const { return params_.quantized.codes == Codes::kNvfp4; }
+  __device__ static bool has_global_scales(const Params& params) {
+    return params.quantized.codes == Codes::kNvfp4;
+  }
 
   __device__ float alpha() const {
-    const float global = has_global_scales() ? nvfp4_factor<Input>(__uint_as_float(bits_)) : 1;
+    const float global =
+        has_global_scales(params_) ? nvfp4_factor<Input>(__uint_as_float(bits_)) : 1;
     return effective_alpha(params_.output.alpha * global, params_.k);
   }
 
@@ -93,7 +97,7 @@ class TallEpilogue {
   template <class Result>
   __device__ __forceinline__ void activate(Place place, Sums& acc, Result result) const {
     using Vector = experts::Vector<Input>;
-    constexpr int kCount = Config::kMmasM / 2, kRows = kCount / 2 * kMmaRows;
+    constexpr int kCount = std::max(Config::kMmasM / 2, 2), kRows = kCount / 2 * kMmaRows;
     const bool is_gated = params_.formula.gating != GMM_UNGATED;
     gmm_formula formula = params_.formula;
     formula.gating = GMM_HALVES;
@@ -123,7 +127,7 @@ class TallEpilogue {
   }
 
   const Params& params_;
-  uint32_t bits_ = 0;
+  const uint32_t bits_;
 };
 
 }  // namespace groupmm::decode::round_robin

@@ -38,29 +38,22 @@ void launch(const Job& job) {
 
 // `macs_per_cycle` counts a tile's dequantising as further rows: see src/select/cost.rs.
 template <class Input, class Mma>
-Kernel instance(gmm_operation operation, unsigned macs_per_cycle) {
+void add_instances(unsigned macs_per_cycle, std::vector<Kernel>& all) {
   using Own = Config<Input, Mma>;
-  const bool activates = operation == GMM_ACTIVATED_GEMM;
   const gmm_shape tile{Own::kBlockM, Own::kMostWarps * kMmaCols, kStepK};
-  Kernel kernel = stream_k::describe<Own>(activates ? "quantized_activated" : "quantized", tile,
-                                          operation, Mma::kArchitecture);
-  kernel.schedule = GMM_ROUND_ROBIN;
-  kernel.macs_per_cycle = macs_per_cycle;
-  kernel.features |= GMM_TAKES_GATHER | (activates ? 0 : GMM_TAKES_ALPHA);
-  if (activates) kernel.outputs = kDtypeSet<Input>;
-  kernel.launch = launch<Own>;
-  kernel.preload = [] { groupmm::preload(gemm_kernel<Own>); };
-  return kernel;
+  for (Kernel kernel : describe_quantized<Own>(tile, macs_per_cycle, Mma::kArchitecture)) {
+    kernel.schedule = GMM_ROUND_ROBIN;
+    kernel.launch = launch<Own>;
+    kernel.preload = [] { groupmm::preload(gemm_kernel<Own>); };
+    all.push_back(kernel);
+  }
 }
 
-// The same code serves with an activation and without.
 template <class Mma, unsigned kMacsPerCycle>
 std::vector<Kernel> kernels(unsigned /*architecture*/) {
   std::vector<Kernel> all;
-  for (const gmm_operation operation : {GMM_GEMM, GMM_ACTIVATED_GEMM}) {
-    all.push_back(instance<bf16, Mma>(operation, kMacsPerCycle));
-    all.push_back(instance<f16, Mma>(operation, kMacsPerCycle));
-  }
+  add_instances<bf16, Mma>(kMacsPerCycle, all);
+  add_instances<f16, Mma>(kMacsPerCycle, all);
   return all;
 }
 

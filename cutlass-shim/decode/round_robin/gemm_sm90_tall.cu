@@ -6,5 +6,5 @@
 namespace groupmm::decode::round_robin {
 const Registration sm90_tall_kernels({.order = 86,
                                       .run_on_hardware = {90},
-                                      .kernels = kernels<WarpgroupMma<3>, 3500>});
+                                      .kernels = kernels<WarpgroupMma<3>, 3250>});
 }  // namespace groupmm::decode::round_robin

@@ -6,5 +6,5 @@
 namespace groupmm::decode::round_robin {
 const Registration sm90_wide_kernels({.order = 85,
                                       .run_on_hardware = {90},
-                                      .kernels = kernels<WarpgroupMma<4>, 4200>});
+                                      .kernels = kernels<WarpgroupMma<4>, 4350>});
 }  // namespace groupmm::decode::round_robin

@@ -76,7 +76,7 @@ __device__ __forceinline__ void consume(const Params& params, const OffsetSchedu
     // The warps of a wgmma skip a tile only together.
     const int first_pair = tile.first_pair - warp % Config::Mma::kWarpsTogether * Config::kPairs;
     const int rows = sm80::uniform(first_pair < params.columns.pairs ? tile.m_tile.rows : 0);
-    const TallEpilogue<Config> epilogue(params, tile);
+    const TallEpilogue<Config> epilogue(params, TallEpilogue<Config>::read_terms(params, tile));
     Accumulators<Config> acc{};
     with_codes(params.quantized, [&](auto codes) {
       const int stage_k = specialized(params.quantized, codes).stage_k;

@@ -73,7 +73,7 @@ class SharedA {
         cutlass::arch::cp_async_wait<0>();
         permute(stage() + first_row * kRowBytes, rows);
         Config::Mma::publish();
-        barriers_.full[index_].arrive_as_warp();
+        barriers_.full[index_].arrive();
       }
     }
   }
@@ -83,7 +83,7 @@ class SharedA {
   __device__ __forceinline__ void consume(Use use) {
     barriers_.full[index_].wait(phase_);
     use(stage());
-    barriers_.empty[index_].arrive_as_warp();
+    barriers_.empty[index_].arrive();
     advance(1);
   }
 

@@ -23,39 +23,42 @@ __device__ __forceinline__ uint32_t pair_up(const uint4& vector, int i) {
                      i % 2 ? 0x7632 : 0x5410);
 }
 
-template <class T, Codes kCodes>
+// An E8M0 scale from this one on is large. Only those need a second multiplication.
+constexpr int kLargeScale = 128;
+
+// Where the codes decide the size of a block, this is the index of the one at `k`.
+template <Codes kCodes>
+__device__ __forceinline__ unsigned first_scale(unsigned k) {
+  return kCodes == Codes::kMxfp4 ? k / kLaneK : kCodes == Codes::kNvfp4 ? k / (kLaneK / 2) : 0;
+}
+
+template <class T, Codes kCodes, bool kHasLargeScales = false>
 class Dequantizer {
+ public:
   static constexpr int kVectors = kCodes == Codes::kFp8 ? 2 : 1;  // of a lane's column, in a step
 
- public:
-  // All of the warp's copies to the stage have arrived. It lies at a multiple of `kRowBytes`.
-  __device__ __forceinline__ Dequantizer(const Params& params, unsigned own, uint32_t stage,
-                                         int first_k)
-      : params_(params) {
-    const unsigned col = own / 4 % 8;
-    codes_ = stage + place_of_codes(col, own % 4 * kVectors);
-    k_ = first_k + own % 4 * kLaneK;
-#pragma unroll
-    for (int i = 0; i < 2; ++i) {
-      origins_[i] =
-          in_shared<BlockOrigins>(stage + kOrigins + (col + 8 * i) * sizeof(BlockOrigins));
-      if (kCodes == Codes::kMxfp4) origins_[i].scale += k_ / kLaneK;
-      if (kCodes == Codes::kNvfp4) origins_[i].scale += k_ / (kLaneK / 2);
-    }
-  }
+  // For a lane's two columns, whose values in the first step begin at `k`. The origins include the
+  // `first_scale`.
+  __device__ __forceinline__ Dequantizer(const Params& params, const BlockOrigins (&origins)[2],
+                                         unsigned k)
+      : params_(params), k_(k), origins_{origins[0], origins[1]} {}
 
-  // `step` counts within the stage.
-  __device__ __forceinline__ void dequantize(int step, StepOfB& b) const {
-    const uint32_t codes = codes_ ^ step * 4 * kVectors * kVectorBytes;
+  // `codes` gives one of this lane's vectors in the step, by its column and its index.
+  template <class Read>
+  __device__ __forceinline__ void dequantize(int step, Read codes, StepOfB& b) const {
     if constexpr (kCodes == Codes::kFp8) {
       from_fp8(codes, step, b);
     } else {
-      const uint4 words[] = {in_shared<uint4>(codes), in_shared<uint4>(codes + 8 * kRowBytes)};
+      const uint4 words[] = {codes(0, 0), codes(1, 0)};
       if constexpr (kCodes == Codes::kMxfp4) from_mxfp4(words, step, b);
       if constexpr (kCodes == Codes::kNvfp4) from_nvfp4(words, step, b);
       if constexpr (kCodes == Codes::kInt4 || kCodes == Codes::kInt4InF32)
         from_int4(words, step, b);
     }
+  }
+
+  __device__ __forceinline__ uint32_t exponent(int col, int step) const {
+    return scale_bits<uint8_t>(col, 4 * step);
   }
 
  private:
@@ -92,40 +95,36 @@ class Dequantizer {
     }
   }
 
-  __device__ __forceinline__ static void multiply(StepOfB& b, int col, uint32_t factor) {
-#pragma unroll
-    for (int i = 0; i < kStepPairs; ++i) b[i][col] = multiply_pair<T>(b[i][col], factor);
-  }
-
   // The power of two that has this exponent in f32, twice.
   __device__ __forceinline__ static uint32_t power_of_two(uint32_t exponent) {
     const float value = __uint_as_float(exponent << 23);
     return kIsBf16<T> ? exponent * twice(1 << 7) : downcast_pair<T>(value, value);
   }
 
-  // One multiplication makes up the shortfall and applies a scale of up to 2. Larger ones are rare.
+  // One multiplication makes up the shortfall and applies a scale of up to 2. The rest of a large
+  // one takes another in bf16, and two in f16, after which all but zero has overflowed.
   __device__ __forceinline__ void from_mxfp4(const uint4 (&words)[2], int step, StepOfB& b) const {
-    constexpr int kOne = 127, kTwo = 128, kNan = 255, kMostAtOnce = kIsBf16<T> ? 127 : 15;
-    int exponents[2];
-    uint32_t factors[2];
+    constexpr int kOne = 127, kNan = 255, kMostAtOnce = kIsBf16<T> ? 127 : 15;
+    constexpr int kFactors = !kHasLargeScales ? 1 : kIsBf16<T> ? 2 : 3;
+    uint32_t factors[2][kFactors];
 #pragma unroll
     for (int col = 0; col < 2; ++col) {
-      exponents[col] = scale_bits<uint8_t>(col, 4 * step);
-      factors[col] = power_of_two(min(exponents[col], kTwo) + kE2m1Shortfall<T>);
+      const int all = exponent(col, step);
+      int applied = kHasLargeScales ? min(all, kLargeScale) : all;
+      factors[col][0] = power_of_two(applied + kE2m1Shortfall<T>);
+#pragma unroll
+      for (int i = 1; i < kFactors; ++i) {
+        const int more = min(all - applied, kMostAtOnce);
+        factors[col][i] = all == kNan ? ~0u : power_of_two(kOne + more);
+        applied += more;
+      }
     }
     for_each_word(words, b, [&](uint32_t word, int col, int, uint32_t (&pairs)[4]) {
       spread_e2m1<T>(word, pairs);
-      for (uint32_t& pair : pairs) pair = multiply_pair<T>(pair, factors[col]);
-    });
-#pragma unroll 1
-    while (__builtin_expect(__any_sync(kAllLanes, max(exponents[0], exponents[1]) > kTwo), 0)) {
-#pragma unroll
-      for (int col = 0; col < 2; ++col) {
-        const int more = max(0, min(exponents[col] - kTwo, kMostAtOnce));
-        multiply(b, col, exponents[col] == kNan ? ~0u : power_of_two(kOne + more));
-        exponents[col] -= more;
+      for (const uint32_t factor : factors[col]) {
+        for (uint32_t& pair : pairs) pair = multiply_pair<T>(pair, factor);
       }
-    }
+    });
   }
 
   __device__ __forceinline__ void from_nvfp4(const uint4 (&words)[2], int step, StepOfB& b) const {
@@ -168,13 +167,14 @@ class Dequantizer {
     });
   }
 
-  __device__ __forceinline__ void from_fp8(uint32_t codes, int step, StepOfB& b) const {
+  template <class Read>
+  __device__ __forceinline__ void from_fp8(Read codes, int step, StepOfB& b) const {
     const unsigned block = params_.quantized.block_of(k_ + step * kStepK);
     const float factors[] = {scale(0, block), scale(1, block)};
 #pragma unroll
     for (int i = 0; i < 2 * kVectors; ++i) {
       const int half = i / 2, col = i % 2;
-      const uint4 words = in_shared<uint4>((codes ^ half * kVectorBytes) + col * 8 * kRowBytes);
+      const uint4 words = codes(col, half);
       const uint2 pairs[] = {as_f16<0>(words.x, words.y), as_f16<2>(words.x, words.y),
                              as_f16<0>(words.z, words.w), as_f16<2>(words.z, words.w)};
 #pragma unroll
@@ -186,9 +186,15 @@ class Dequantizer {
   }
 
   const Params& params_;
-  uint32_t codes_, k_;
-  BlockOrigins origins_[2];
+  const uint32_t k_;
+  const BlockOrigins origins_[2];
 };
+
+// Whether any of a stage's E8M0 scales is large, or any of the bytes around them.
+__device__ __forceinline__ bool has_large_scales(unsigned own, uint32_t tables) {
+  const uint4 all = in_shared<uint4>(tables + kOriginsBytes + own % kWarpSize * kVectorBytes);
+  return __any_sync(kAllLanes, (all.x | all.y | all.z | all.w) & kLargeScale * 0x01010101u);
+}
 
 // The whole warp calls it, once each lane's own copies to the stage have arrived. It calls
 // `multiply` with each step of B that lies within K, and the step's index. `own` is the lane's.
@@ -197,14 +203,30 @@ __device__ __forceinline__ void dequantize_stage(const Params& params, CodesTag<
                                                  unsigned own, uint32_t stage, int k_block,
                                                  Multiply multiply) {
   const int stage_k = specialized(params.quantized, codes).stage_k, first_k = k_block * stage_k;
-  __syncwarp();
-  const Dequantizer<T, kCodes> dequantizer(params, own, stage, first_k);
   const int k = min(stage_k, params.k - first_k);
+  const auto run = [&](const auto& dequantizer) {
+    constexpr int kVectors = Dequantizer<T, kCodes>::kVectors;
+    const uint32_t first = stage + place_of_codes(own / 4 % 8, own % 4 * kVectors);
 #pragma unroll 1
-  for (int step = 0; step * kStepK < k; ++step) {
-    StepOfB b;
-    dequantizer.dequantize(step, b);
-    multiply(b, step);
+    for (int step = 0; step * kStepK < k; ++step) {
+      const auto read = [&](int col, int vector) {
+        const uint32_t place = first ^ (4 * kVectors * step + vector) * kVectorBytes;
+        return in_shared<uint4>(place + col * 8 * kRowBytes);
+      };
+      StepOfB b;
+      dequantizer.dequantize(step, read, b);
+      multiply(b, step);
+    }
+  };
+  __syncwarp();
+  const BlockOrigins* const all = &in_shared<BlockOrigins>(stage + kTables);
+  const unsigned own_k = first_k + own % 4 * kLaneK;
+  BlockOrigins origins[] = {all[own / 4 % 8], all[own / 4 % 8 + 8]};
+  for (BlockOrigins& origin : origins) origin.scale += first_scale<kCodes>(own_k);
+  if (kCodes == Codes::kMxfp4 && __builtin_expect(has_large_scales(own, stage + kTables), 0)) {
+    run(Dequantizer<T, kCodes, true>(params, origins, own_k));
+  } else {
+    run(Dequantizer<T, kCodes>(params, origins, own_k));
   }
   __syncwarp();
 }

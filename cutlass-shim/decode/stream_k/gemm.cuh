@@ -64,7 +64,7 @@ inline void take_quantized_b(const gmm_gemm& gemm, Params& params) {
   if (format.has_zero_points) own.zero_points = table(b.zero_points, sizeof(int32_t));
   own.global_scales = b.global_scales;
   own.table_bytes =
-      kTables - kOrigins + kMmaCols * (own.scales.stage_bytes + own.zero_points.stage_bytes);
+      kOriginsBytes + kMmaCols * (own.scales.stage_bytes + own.zero_points.stage_bytes);
 
   params.b.first.col_stride = b.first.col_stride * bits / 8;
   params.b.group_stride = b.group_stride * bits / 8;
@@ -209,7 +209,7 @@ Kernel describe(const std::string& method, gmm_shape tile, gmm_operation operati
                 const std::string& architecture = "sm80") {
   using Input = typename Config::Input;
   // FP8 is upcast first, which halves the rate, and dequantising halves it again.
-  constexpr unsigned kMacsPerCycle = Config::kDequantizes ? 260 : kIsFp8<Input> ? 500 : 1000;
+  constexpr unsigned kMacsPerCycle = Config::kDequantizes ? 210 : kIsFp8<Input> ? 500 : 1000;
   Kernel kernel = describe_gemm<Input>(
       architecture + "_" + name_of<Input>() + "_" + method + "_" + name_of(tile), tile,
       kMacsPerCycle);
@@ -236,6 +236,19 @@ Kernel describe(const std::string& method, gmm_shape tile, gmm_operation operati
     kernel.b.contiguous_multiple = kLaneK;
   }
   return kernel;
+}
+
+// For ragged rows with a quantised B. The same code serves without an activation and with one.
+template <class Config>
+std::vector<Kernel> describe_quantized(gmm_shape tile, unsigned macs_per_cycle,
+                                       const std::string& architecture) {
+  Kernel plain = describe<Config>("quantized", tile, GMM_GEMM, architecture);
+  Kernel fused = describe<Config>("quantized_activated", tile, GMM_ACTIVATED_GEMM, architecture);
+  plain.macs_per_cycle = fused.macs_per_cycle = macs_per_cycle;
+  plain.features |= GMM_TAKES_GATHER | GMM_TAKES_ALPHA;
+  fused.features |= GMM_TAKES_GATHER;
+  fused.outputs = kDtypeSet<typename Config::Input>;
+  return {plain, fused};
 }
 
 template <class Input>

@@ -17,9 +17,9 @@ class OffsetScheduler {
     const int32_t* row_index;
   };
 
-  // The rows and the M-tiles before a group.
+  // What lies before a group: the rows, the M-tiles, and the MMAs that those rows take.
   struct Before {
-    int rows, m_tiles;
+    int rows, m_tiles, mmas;
   };
 
   __host__ __device__ static int storage_bytes(const Arguments& arguments) {
@@ -36,21 +36,29 @@ class OffsetScheduler {
     const GroupSource& source = arguments.groups;
     const auto plus = [](auto a, auto b) { return a + b; };
     const auto later = [](int a, int b) { return max(a, b); };
-    if (threadIdx.x == 0) before_[0] = {source.offsets.has_start ? source.starts[0] : 0, 0};
-    int64_t claimed_before = 0;
-    Before passed{};
+    if (threadIdx.x == 0) before_[0] = {source.offsets.has_start ? source.starts[0] : 0, 0, 0};
+    int64_t claimed_before = 0, counts_before = 0;
+    int rows_before = 0;
 #pragma unroll 1
     for (int group = threadIdx.x; group - int(threadIdx.x) < source.groups; group += blockDim.x) {
       const bool given = group < source.groups;
+      const int warps =
+          ceil_div<int>(min(source.groups - group + threadIdx.x, blockDim.x), kWarpSize);
       int64_t claimed = given ? bounded_offset(integer_at(source.offsets, group)) : 0;
-      if (source.offsets.are_sizes) claimed = scan(claimed, claimed_before, plus);
-      const int end = scan<int>(clamp(claimed, 0, source.shape.m), passed.rows, later);
+      if (source.offsets.are_sizes) claimed = scan(claimed, claimed_before, warps, plus);
+      const int end = scan<int>(clamp(claimed, 0, source.shape.m), rows_before, warps, later);
       if (given && end != claimed) *source.saw_bad_offsets = 1;
       if (given) before_[group + 1].rows = end;
       __syncthreads();
-      const int own = given ? ceil_div(end - before_[group].rows, params.tile_rows) : 0;
-      const int m_tiles = scan(own, passed.m_tiles, plus);
-      if (given) before_[group + 1].m_tiles = m_tiles;
+      const unsigned rows = given ? end - before_[group].rows : 0;
+      // One scan adds up both counts.
+      const int64_t mmas = ceil_div<unsigned>(rows, kMmaRows);
+      const int64_t own = mmas << 32 | ceil_div(int(rows), params.tile_rows);
+      const int64_t counts = scan(own, counts_before, warps, plus);
+      if (given) {
+        before_[group + 1].m_tiles = counts;
+        before_[group + 1].mmas = counts >> 32;
+      }
     }
     __syncthreads();
   }
@@ -58,15 +66,23 @@ class OffsetScheduler {
   __device__ int m_tiles() const { return before_[arguments_.groups.groups].m_tiles; }
   __device__ int rows() const { return before_[arguments_.groups.groups].rows; }
 
-  // A whole warp calls it. Two votes find the group: one among the chunks of 32, and one in that.
-  __device__ MTile m_tile(int index) const {
+  __device__ const Before& before(int group) const { return before_[group]; }
+
+  // The first group for whose end `holds` is true, or else a negative number. A whole warp calls
+  // it. Two votes find the group: one among the chunks of 32, and one in that.
+  template <class Holds>
+  __device__ int first_group_with(Holds holds) const {
     const int own = thread_index() % kWarpSize;
     static_assert(kMostGroups <= kWarpSize * kWarpSize);
-    const auto ends_later = [&](int group) {
-      return before_[min(group + 1, arguments_.groups.groups)].m_tiles > index;
+    const auto at_end = [&](unsigned group) {
+      return holds(before_[min(group + 1, arguments_.groups.groups)]);
     };
-    const int first = first_lane_with(ends_later((own + 1) * kWarpSize - 1)) * kWarpSize;
-    const int group = first + first_lane_with(ends_later(first + own));
+    const int first = first_lane_with(at_end((own + 1) * kWarpSize - 1)) * kWarpSize;
+    return first + first_lane_with(at_end(first + own));
+  }
+
+  __device__ MTile m_tile(int index) const {
+    const int group = first_group_with([&](const Before& end) { return end.m_tiles > index; });
     const int row = before_[group].rows + (index - before_[group].m_tiles) * tile_rows_;
     return {group, row, min(tile_rows_, before_[group + 1].rows - row)};
   }
@@ -80,15 +96,16 @@ class OffsetScheduler {
  private:
   using WarpTotals = int64_t[kWarpSize];
 
-  // Combines `carried` with the terms up to this thread's, and then with all of them.
+  // Combines `carried` with the terms up to this thread's, and then with all of them. Only so many
+  // `warps` have any.
   template <class T, class Combine>
-  __device__ T scan(T term, T& carried, Combine combine) const {
+  __device__ T scan(T term, T& carried, int warps, Combine combine) const {
     const int warp = threadIdx.x / kWarpSize;
     T own = scan_warp(term, combine);
     if (lane() == kWarpSize - 1) warp_totals_[warp] = own;
     __syncthreads();
 #pragma unroll 4
-    for (int other = 0; other < blockDim.x / kWarpSize; ++other) {
+    for (int other = 0; other < warps; ++other) {
       if (other == warp) own = combine(own, carried);
       carried = combine(carried, T(warp_totals_[other]));
     }

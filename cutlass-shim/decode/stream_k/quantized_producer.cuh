@@ -4,18 +4,13 @@
 // once for a tile.
 #pragma once
 
-#include "stage.cuh"
+#include "quantized_tables.cuh"
 #include "tiles.cuh"
 
 namespace groupmm::decode::stream_k {
 
-// Each of a stage's columns has one, after the codes. The addresses are those that the first block
-// of all K would have in shared memory, so a block's index needs no other offset.
-struct alignas(16) BlockOrigins {
-  uint32_t scale, zero_point, zero_point_shift;
-};
-
-constexpr int kOrigins = kMmaCols * kRowBytes, kTables = kOrigins + kMmaCols * sizeof(BlockOrigins);
+// A stage has its tables after the codes.
+constexpr int kTables = kMmaCols * kRowBytes;
 
 // Two quads read neighbouring columns at once: four vectors in a row of 4-bit codes, or every other
 // one of 8-bit codes.
@@ -27,44 +22,6 @@ __device__ inline uint32_t place_of_codes(unsigned col, unsigned vector) {
 __device__ inline uint32_t place_in_row_of_a(unsigned row, unsigned vector) {
   return (vector ^ vector / 8 % 2 ^ row % 2 * 2) * kVectorBytes;
 }
-
-// A column's scales, or its zero points. They have any alignment, so a stage gets the aligned
-// vectors around a k-block's. A vector cannot cross into another page. Two lanes share the copies.
-class TableRow {
- public:
-  __device__ __forceinline__ void enter(const BlockTable& table, int group, int row,
-                                        unsigned half) {
-    const char* const first = table.data + group * table.group_bytes + row * table.ld_bytes;
-    lead_ = uintptr_t(first) % kVectorBytes;
-    own_ = first - lead_ + half * kVectorBytes;
-  }
-
-  // Copies from `block` on, with zeros past the last, and returns the row's origin.
-  __device__ __forceinline__ uint32_t copy(const BlockTable& table, int block, uint32_t to,
-                                           unsigned half, bool is_there) const {
-    const uint32_t skipped = (lead_ + block * table.item_bytes) & ~(kVectorBytes - 1u);
-    const int own = half * kVectorBytes,
-              left = is_there ? lead_ + table.row_bytes - skipped - own : 0;
-    const auto copy_vector = [&](int byte) {
-      asm volatile(
-          "{ .reg .pred is_there; setp.lt.s32 is_there, %3, %4;\n"
-          "  @is_there cp.async.cg.shared.global [%0], [%1], 16, %2; }" ::"r"(to + own + byte),
-          "l"(own_ + (skipped + byte)), "r"(max(0, min(kVectorBytes, left - byte))),
-          "r"(own + byte), "r"(table.stage_bytes)
-          : "memory");
-    };
-    copy_vector(0);
-#pragma unroll 1
-    for (int byte = 2 * kVectorBytes; byte < table.stage_bytes; byte += 2 * kVectorBytes) {
-      copy_vector(byte);
-    }
-    return to + lead_ - skipped;
-  }
-
- private:
-  const char* own_ = nullptr;
-  uint32_t lead_ = 0;
-};
 
 struct alignas(16) WarpTile {
   MTile m_tile;
@@ -101,7 +58,7 @@ class QuantizedProducer {
     if (in_tile_ > 0) {
       const uint32_t to = __cvta_generic_to_shared(stage) & INT32_MAX;
       load_codes(to, own_);
-      load_tables(format, to, own_);
+      tables_.copy(format, format.block_of(k_block_ * format.stage_k), to + kTables, own_);
       if constexpr (Config::kStagesA) load_a(format.stage_k, to, own_);
       --in_tile_;
       ++k_block_;
@@ -129,12 +86,7 @@ class QuantizedProducer {
              (k_block_ * kRowBytes + own % kRowVectors * kVectorBytes);
     pairs_left_ = at.end_pair - pair;
 
-    const int col = params_.columns.of(min(at.first_pair + own / 2 % 8, at.end_pair - 1), own / 16);
-    scales_.enter(format.scales, group, params_.scale_block_of(col), own % 2);
-    if (format.zero_points.stage_bytes > 0) {
-      zero_points_.enter(format.zero_points, group, col / 8, own % 2);
-      nibble_ = col % 8;
-    }
+    tables_.enter(params_, format, group, at.first_pair, at.end_pair, own);
     if constexpr (Config::kStagesA) {
       rows_ = at.m_tile.rows;
       own_row_ = scheduler_.row_of_a(at.m_tile.first_row + min(own, rows_ - 1));
@@ -166,24 +118,6 @@ class QuantizedProducer {
     codes_ += kRowBytes;
   }
 
-  __device__ __forceinline__ void load_tables(const QuantizedB& format, uint32_t stage,
-                                              unsigned own) const {
-    const int block = format.block_of(k_block_ * format.stage_k), col = own / 2;
-    const BlockTable &scales = format.scales, &zero_points = format.zero_points;
-    const bool is_there = int(col % 8 - own / kRowVectors) < pairs_left_;
-    const uint32_t tables = stage + kTables;
-    // Without zero points, a word of the codes is read in their place, and is not used.
-    BlockOrigins origins{
-        scales_.copy(scales, block, tables + col * scales.stage_bytes, own % 2, is_there), stage};
-    if (zero_points.stage_bytes > 0) {
-      const uint32_t to = tables + kMmaCols * scales.stage_bytes + col * zero_points.stage_bytes;
-      origins.zero_point = zero_points_.copy(zero_points, block, to, own % 2, is_there);
-      origins.zero_point_shift = nibble_ * 4;
-    }
-    if (own % 2 == 0)
-      in_shared<BlockOrigins>(stage + kOrigins + col * sizeof(BlockOrigins)) = origins;
-  }
-
   // A k-block of one row is one or two vectors for each lane.
   __device__ __forceinline__ void load_a(int stage_k, uint32_t stage, unsigned own) const {
     constexpr int kVectorK = kVectorBytes / sizeof(uint16_t), kWarpK = kWarpSize * kVectorK;
@@ -206,8 +140,7 @@ class QuantizedProducer {
   unsigned own_ = lane();
   int tile_, k_block_, left_, in_tile_ = 0;
   const char* codes_ = nullptr;
-  TableRow scales_, zero_points_;
-  uint32_t nibble_ = 0;
+  Tables tables_;
   int pairs_left_ = 0, rows_ = 0, own_row_ = 0;
 };
 

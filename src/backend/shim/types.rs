@@ -123,6 +123,7 @@ pub(super) unsafe fn read_kernel(
     let formats = pairs.map(|pair| Ok([read_format(pair.a)?, read_format(pair.b)?]));
     let (name, formats) = (string(row.name), formats.collect::<Result<Vec<_>, String>>()?);
     let outputs = (0..u32::BITS).filter(|code| row.outputs >> code & 1 != 0).map(read_dtype);
+    let has_packed_weights = formats.iter().any(|[_, b]| b.element.is_packed());
     let decode =
         |has_n_loop| Schedule::Decode { ctas_per_sm: row.ctas_per_sm as usize, has_n_loop };
     Ok(Kernel {
@@ -151,6 +152,8 @@ pub(super) unsafe fn read_kernel(
                 row_overhead: row.row_overhead as usize,
             },
             abi::GMM_CTA_PER_TILE => decode(false),
+            // With packed weights, a CTA keeps its A while it goes through the N-tiles.
+            abi::GMM_N_LOOP if has_packed_weights => Schedule::AStationary,
             abi::GMM_N_LOOP => decode(true),
             abi::GMM_STREAM_K => Schedule::StreamK,
             abi::GMM_ROUND_ROBIN => Schedule::RoundRobin,

@@ -19,7 +19,9 @@ use self::fixture::Fixture;
 pub use self::forms::*;
 use self::layer::{ACTIVATIONS, Form, GPT_OSS, Gradient, Layer};
 pub use self::lora::{moe_lora_banks, moe_lora_forms, moe_lora_ranks};
-pub use self::packed::{moe_fp8_gradients, moe_packed, moe_packed_decode, moe_packed_forms};
+pub use self::packed::{
+    moe_fp8_gradients, moe_packed, moe_packed_decode, moe_packed_forms, moe_packed_halves,
+};
 pub use self::routing::*;
 pub use self::scales::{Blocks, moe_fp8_scales, moe_fp8_tokens, moe_fp8_whole_blocks};
 use super::spec::{Arrangement, BY_COLUMNS, BY_ROWS, Order, Padding};

@@ -4,10 +4,10 @@ use fastrand::Rng;
 
 use super::layer::{Form, Gradient, Layer};
 use super::{Blocks, GATINGS, each, varied, verify};
-use crate::DType;
 use crate::conformance::packed::{Packing, formats};
 use crate::conformance::spec::{BY_COLUMNS, BY_ROWS, pick};
 use crate::conformance::{Context, Verdict};
+use crate::{Activation, DType};
 
 /// A GPU's own choice of kernels gets 16-bit tokens.
 fn in_each_format(context: &Context, layer: &Layer) -> impl Iterator<Item = Layer> + use<> {
@@ -47,6 +47,17 @@ pub fn moe_packed_decode(context: &Context) -> Verdict {
     ];
     let layers = layers.into_iter().take(context.scaled(4, 1));
     each(context, layers.flat_map(|layer| in_each_format(context, &layer)), verify)
+}
+
+/// Gates and ups that lie apart, so that the ups begin within a word of zero points and within a
+/// vector of scales.
+pub fn moe_packed_halves(context: &Context) -> Verdict {
+    let widths = context.scaled([288, 108], [96, 12]);
+    let layer = Layer { gradients: None, ..Layer::new(&[3, 0, 11], 2, widths) }.on_sms(2);
+    let layers = formats(context).into_iter().map(|format| {
+        Layer { activation: Activation::SwiGlu, ..layer.clone() }.packed([Some(format), None])
+    });
+    each(context, layers, verify)
 }
 
 /// Every form, with room to widen only some experts at a time. One GEMM's weights may be plain.

@@ -66,6 +66,23 @@ pub fn packed_shapes(context: &Context) -> Verdict {
     context.check(in_each_format(context, specs.chain([real])))
 }
 
+/// Long K, for kernels that slice it among their warps. On two SMs, each goes many times round its
+/// ring of stages, and through several groups. Rows of codes that lie apart are not for them.
+pub fn packed_long_k(context: &Context) -> Verdict {
+    let shapes = [(104, 3584), (56, 3616), (40, 7168), (328, 768), (8, 7200)];
+    let sizes = context.scaled(&[3, 0, 19][..], &[3, 9]);
+    let on_two_sms = |packing, &(n, k)| {
+        let mut spec = gemm(packing, sizes, n, k);
+        (spec.bias, spec.options.max_sms) = (Some(false), Some(2));
+        spec
+    };
+    let apart = Packing { codes: Arrangement(Order::RowMajor, Padding::Aligned), ..Packing::MXFP4 };
+    let shapes = context.scaled(&shapes[..], &[(40, 544)]).iter();
+    let specs = shapes.map(|shape| on_two_sms(Packing::MXFP4, shape));
+    let padded = context.is_full.then(|| on_two_sms(apart, &(24, 320)));
+    context.check(in_each_format(context, specs.chain(padded)))
+}
+
 /// The input gradient's GEMM, the other forms, and tensors that no vector load can read.
 pub fn packed_forms(context: &Context) -> Verdict {
     let (plain, sizes) = (Packing::MXFP4, [context.scaled(70, 5), 0, 3]);
