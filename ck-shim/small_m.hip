@@ -9,11 +9,11 @@ std::vector<Kernel> kernels(unsigned architecture) {
   const std::string tuned = architecture_name(architecture) + "_";
   return {
       // Input, tile M and N, MMA k-steps, waves, CTAs per CU; then MACs per cycle.
-      instance<Config<bf16, 32, 32, 2, 4, 3>>(tuned, 700, /*is_tuned=*/true),
-      instance<Config<f16, 32, 32, 2, 4, 3>>(tuned, 700, /*is_tuned=*/true),
-      instance<Config<bf16, 32, 32, 2, 4, 3>>("fallback_", 700, /*is_tuned=*/false),
-      instance<Config<f16, 32, 32, 2, 4, 3>>("fallback_", 700, /*is_tuned=*/false),
-      instance<Config<f32, 32, 32, 2, 4, 3>>("fallback_", 400, /*is_tuned=*/false),
+      instance<Config<bf16, 32, 32, 2, 4, 2>>(tuned, 700, /*is_tuned=*/true),
+      instance<Config<f16, 32, 32, 2, 4, 2>>(tuned, 700, /*is_tuned=*/true),
+      instance<Config<bf16, 32, 32, 2, 4, 2>>("fallback_", 700, /*is_tuned=*/false),
+      instance<Config<f16, 32, 32, 2, 4, 2>>("fallback_", 700, /*is_tuned=*/false),
+      instance<Config<f32, 32, 32, 2, 4, 2>>("fallback_", 400, /*is_tuned=*/false),
   };
 }
 

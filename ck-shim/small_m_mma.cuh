@@ -1,17 +1,13 @@
 // AMD's part of the small-M kernel: an MMA of 16 columns by 16 rows, over 64 bytes of K.
 #pragma once
 
-#include "numbers.cuh"
-#include "warp.cuh"
+#include "mfma.cuh"
 #include "words.cuh"
 
 namespace groupmm::small_m {
 
 // The second argument of `__launch_bounds__`, which on HIP counts waves per SIMD. A CU has four.
 constexpr int occupancy_bound(int waves, int ctas_per_cu) { return waves * ctas_per_cu / 4; }
-
-template <class T, int kCount>
-using Vector = T __attribute__((ext_vector_type(kCount)));
 
 // These hide a value from the optimiser. It would otherwise hoist all that depends on the value out
 // of a loop, and hold that in registers.
@@ -54,21 +50,15 @@ struct Mma {
   __device__ __forceinline__ void add(const Vec128<Input> (&cols)[kColumns],
                                       const Vec128<Input>& row,
                                       float (&accumulators)[kAccumulators]) const {
-    constexpr int kWords = sizeof(Input) == 4 ? 1 : 2;
-    Vector<float, kAccumulators> d{accumulators[0], accumulators[1], accumulators[2],
-                                   accumulators[3]};
+    mfma::Sums d{accumulators[0], accumulators[1], accumulators[2], accumulators[3]};
+    if constexpr (std::is_same_v<Input, f32>) {
 #pragma unroll
-    for (int i = 0; i < 4; i += kWords) {
-      const uint32_t *a = cols[0].words + i, *b = row.words + i;
-      if constexpr (std::is_same_v<Input, f32>) {
-        d = __builtin_amdgcn_mfma_f32_16x16x4f32(__uint_as_float(*a), __uint_as_float(*b), d, 0, 0,
-                                                 0);
-      } else if constexpr (std::is_same_v<Input, f16>) {
-        d = __builtin_amdgcn_mfma_f32_16x16x16f16(four<f16>(a), four<f16>(b), d, 0, 0, 0);
-      } else {
-        static_assert(std::is_same_v<Input, bf16>);
-        d = __builtin_amdgcn_mfma_f32_16x16x16bf16_1k(four<short>(a), four<short>(b), d, 0, 0, 0);
+      for (int i = 0; i < 4; ++i) {
+        d = __builtin_amdgcn_mfma_f32_16x16x4f32(__uint_as_float(cols[0].words[i]),
+                                                 __uint_as_float(row.words[i]), d, 0, 0, 0);
       }
+    } else {
+      d = mfma::add<Input>(fragment_of(cols[0]), fragment_of(row), d);
     }
 #ifdef __gfx90a__
     // The result needs 11 wait states, and LLVM misses the path around the caller's loop.
@@ -80,8 +70,8 @@ struct Mma {
 
  private:
   template <class T>
-  __device__ static Vector<T, 4> four(const uint32_t* words) {
-    return __builtin_bit_cast(Vector<T, 4>, (Vector<uint32_t, 2>{words[0], words[1]}));
+  __device__ static Fragment fragment_of(const Vec128<T>& vector) {
+    return {vector.words[0], vector.words[1], vector.words[2], vector.words[3]};
   }
 };
 

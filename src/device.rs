@@ -87,6 +87,14 @@ impl Device {
         found(BackendKind::Cpu).as_ref().expect("there is always a CPU")[0]
     }
 
+    /// One that can only be planned for. Its kernels count as having passed their self-tests.
+    #[cfg(all(test, feature = "cli"))]
+    pub(crate) fn imagined(kind: BackendKind, shim: &'static Shim, info: DeviceInfo) -> Self {
+        let device = register(kind, Ok((shim, vec![info]))).expect("the probe has a device")[0];
+        device.0.verdicts.iter().for_each(|verdict| _ = verdict.set(true));
+        device
+    }
+
     /// The device with this number in the backend's runtime: `Cutlass` and 1 are `cuda:1`.
     pub fn new(backend: BackendKind, ordinal: usize) -> Result<Self> {
         let runtime = backend.runtime();

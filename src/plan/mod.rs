@@ -86,6 +86,18 @@ impl Plan<'_> {
         self.steps[0].work.as_gemm().is_some_and(|gemm| gemm.is_noop)
     }
 
+    /// One for each step, and those of split-K. It leaves out those that follow from the call alone,
+    /// which every GPU has alike: for host tables, for many groups and for a long sort.
+    #[cfg(all(test, feature = "cli"))]
+    pub(crate) fn launches(&self) -> usize {
+        let of = |step: &Step| match step.work.as_gemm().and_then(|gemm| gemm.split_k) {
+            None => 1,
+            Some(crate::ir::SplitK::All { .. }) => 3,
+            Some(crate::ir::SplitK::Hot { .. }) => 4,
+        };
+        self.steps.iter().map(of).sum()
+    }
+
     /// Its first GEMM, if it has one.
     fn main_step(&self) -> &Step {
         self.steps.iter().find(|step| step.work.as_gemm().is_some()).unwrap_or(&self.steps[0])

@@ -3,6 +3,8 @@
 #[cfg(feature = "cli")]
 mod amd;
 #[cfg(feature = "cli")]
+mod amd_parity;
+#[cfg(feature = "cli")]
 mod layer;
 #[cfg(feature = "cli")]
 mod nvidia;

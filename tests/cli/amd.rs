@@ -53,9 +53,9 @@ fn report(folder: &Folder, arguments: &[&str], variables: &[(&str, &str)]) -> Va
 }
 
 #[rstest]
-#[case::gfx90a("gfx90a", 49)]
-#[case::gfx942("gfx942", 55)]
-#[case::gfx950("gfx950", 53)]
+#[case::gfx90a("gfx90a", 65)]
+#[case::gfx942("gfx942", 75)]
+#[case::gfx950("gfx950", 71)]
 #[ignore = "it needs the AMD kernels"]
 fn the_conformance_suite_passes_and_reaches_every_kernel(
     #[case] architecture: &str,

@@ -63,10 +63,12 @@ fn adapt(context: &Context, kernel: &Kernel, mut layer: Layer) -> Verdict<Layer>
         layer.inner = kernel.rules[0].fit(kernel.rules[1].fit(layer.inner));
         layer = layer.packed(packings);
     }
-    // An epilogue that quantises needs whole blocks.
+    // An epilogue that quantises needs whole blocks and 16-bit tokens, and saves nothing.
     if kernel.outputs.contains(&kernel.input) && kernel.is_quantized() && !kernel.is_for_decode() {
         layer.hidden = kernel.rules[0].fit(layer.hidden);
         (layer.inner, layer.weights) = (kernel.rules[2].fit(layer.inner), [BY_COLUMNS; 2]);
+        layer.input = if layer.input == DType::F32 { DType::Bf16 } else { layer.input };
+        layer.gradients = None;
     }
     if kernel.is_for_decode() {
         (layer.gradients, layer.weights) = (None, [BY_COLUMNS; 2]);

@@ -10,8 +10,8 @@ use crate::select::{Refusal, choose, estimate};
 use crate::{DType, Scaling};
 
 const MI210: Card = (0x90a, 104, 64);
-const MI300X: Card = (0x942, 304, 64);
-const MI355X: Card = (0x950, 256, 160);
+pub const MI300X: Card = (0x942, 304, 64);
+pub const MI355X: Card = (0x950, 256, 160);
 
 fn kernels() -> &'static [Kernel] {
     ck::SHIM.as_ref().unwrap().kernels()
@@ -114,7 +114,7 @@ fn fp8_is_upcast_unless_the_matrix_cores_can_take_its_format(
 
 #[rstest]
 #[case::long_groups(&[4096; 8], 4096, "gfx942_e4m3fnuz_rc_256x128x128")]
-#[case::small_m(&[28; 64], 4096, "gfx942_e4m3fnuz_rc_128x128x128_padded")]
+#[case::small_m(&[28; 64], 4096, "gfx942_e4m3fnuz_short_32x128x128")]
 #[case::partial_k_block(&[4096; 8], 4112, "gfx942_e4m3fnuz_rc_128x128x128_padded")]
 #[case::partial_vector(&[4096; 8], 4104, "fallback_e4m3fnuz_as_bf16_128x128x32")]
 #[ignore = "it needs every AMD kernel, which ci/test.sh --full builds"]

@@ -68,17 +68,27 @@ impl<'a> Layer<'a> {
     }
 }
 
-/// Calls `visit` with each layer of the benchmark's suite `train`.
-pub fn for_each_training_layer(mut visit: impl FnMut(Layer<'_>)) {
+/// Calls `visit` with the suite and the layer of each of the benchmark's workloads.
+pub fn for_each_workload(mut visit: impl FnMut(&str, Layer<'_>)) {
     let workloads: Vec<serde_json::Value> =
         serde_json::from_str(include_str!("../../../bench/workloads.json")).unwrap();
-    let train: Vec<_> = workloads.iter().filter(|workload| workload["suite"] == "train").collect();
-    assert_eq!(train.len(), 7);
-    for workload in train {
+    for workload in workloads {
         let sizes: Vec<i64> = serde_json::from_value(workload["sizes"].clone()).unwrap();
         let [k, n] = ["k", "n"].map(|key| workload[key].as_u64().unwrap() as usize);
-        visit(Layer::plain(&sizes, k, n));
+        visit(workload["suite"].as_str().unwrap(), Layer::plain(&sizes, k, n));
     }
+}
+
+/// Calls `visit` with each layer of the suite `train`.
+pub fn for_each_training_layer(mut visit: impl FnMut(Layer<'_>)) {
+    let mut count = 0;
+    for_each_workload(|suite, layer| {
+        if suite == "train" {
+            count += 1;
+            visit(layer);
+        }
+    });
+    assert_eq!(count, 7);
 }
 
 /// The layer's forward pass in FP8.

@@ -12,7 +12,7 @@ use crate::{DType, Options, Scaling, Support};
 const A100: Card = (80, 108, 163);
 const A10: Card = (86, 72, 99);
 const L40S: Card = (89, 142, 99);
-const H100: Card = (90, 132, 227);
+pub const H100: Card = (90, 132, 227);
 const H20: Card = (90, 78, 227);
 const B200: Card = (100, 148, 227);
 /// Jetson Thor, as CUDA 12 numbers it.
