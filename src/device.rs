@@ -1,15 +1,17 @@
 //! Devices, found once and kept for the life of the process.
 
 use std::fmt;
+use std::path::PathBuf;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{LazyLock, Mutex, OnceLock, PoisonError};
 
 use crate::backend::shim::Shim;
 use crate::backend::{Backend, Probe, Queue, Unavailable, ck, cpu, cutlass};
 use crate::error::{Error, Result};
-use crate::ir::{BackendKind, DeviceInfo, Kernel, Operation, Support, supported};
+use crate::ir::{BackendKind, DeviceInfo, Kernel, Operation, Profile, Support, supported};
+use crate::profile;
 use crate::selftest::SelfTest;
-use crate::settings;
+use crate::settings::{self, ProfileSetting};
 
 /// A GPU, or the CPU. Finding and describing one creates no GPU context.
 #[derive(Clone, Copy)]
@@ -20,6 +22,8 @@ struct Entry {
     backend: &'static dyn Backend,
     ordinal: usize,
     info: DeviceInfo,
+    /// The same with any profile. It is set once, so that the same call keeps giving the same bits.
+    settled: OnceLock<DeviceInfo>,
     /// For each of the backend's kernels, whether it passed its self-test.
     verdicts: Vec<OnceLock<bool>>,
     /// For each of them, whether it has been launched.
@@ -34,8 +38,8 @@ pub(crate) fn register(kind: BackendKind, probe: Probe) -> Found {
     let device = |(ordinal, info)| {
         let verdicts = backend.kernels().iter().map(|_| OnceLock::new()).collect();
         let has_run = backend.kernels().iter().map(|_| AtomicBool::new(false)).collect();
-        let entry =
-            Entry { kind, backend, ordinal, info, verdicts, has_run, self_test: Mutex::default() };
+        let (settled, self_test) = Default::default();
+        let entry = Entry { kind, backend, ordinal, info, settled, verdicts, has_run, self_test };
         Device(Box::leak(Box::new(entry)))
     };
     Ok(infos.into_iter().enumerate().map(device).collect())
@@ -92,6 +96,7 @@ impl Device {
     pub(crate) fn imagined(kind: BackendKind, shim: &'static Shim, info: DeviceInfo) -> Self {
         let device = register(kind, Ok((shim, vec![info]))).expect("the probe has a device")[0];
         device.0.verdicts.iter().for_each(|verdict| _ = verdict.set(true));
+        device.settle_profile(|| ProfileSetting::None).expect("it reads no file");
         device
     }
 
@@ -189,13 +194,42 @@ impl Device {
         )))
     }
 
-    /// Does now what a first call would: loads the kernels, and runs the self-test of
+    /// The file of the profile by which its kernels are chosen, or `None` if that is by the built-in
+    /// parameters. It fails if `GROUPMM_PROFILE` names one that cannot be used.
+    ///
+    /// The first call on the device, or [`init`](Self::init), settles this for the life of the process.
+    pub fn profile(self) -> Result<Option<PathBuf>> {
+        Ok(match self.0.settled.get() {
+            Some(info) => info.profile.as_ref().map(|it| it.path.clone()),
+            None => self.find_profile(&settings::profile())?.map(|it| it.path),
+        })
+    }
+
+    fn find_profile(self, setting: &ProfileSetting) -> Result<Option<Profile>> {
+        // The CPU has one kernel for each kind of work.
+        if self.is_cpu() {
+            return Ok(None);
+        }
+        profile::find(&self.0.info, self.backend().kernels(), setting)
+    }
+
+    /// Reads its profile, unless that is settled. A failure settles nothing.
+    pub(crate) fn settle_profile(self, setting: impl FnOnce() -> ProfileSetting) -> Result<()> {
+        if self.0.settled.get().is_none() {
+            let profile = self.find_profile(&setting())?;
+            self.0.settled.get_or_init(|| DeviceInfo { profile, ..self.0.info.clone() });
+        }
+        Ok(())
+    }
+
+    /// Does now what a first call would: loads the kernels and any profile, and runs the self-test of
     /// each that has not run on such hardware. It is never required.
     ///
     /// It fails with [`Error::Unavailable`] if that leaves some kind of call, such as GEMMs in
     /// f16, without a kernel. Calls of other kinds still work.
     pub fn init(self) -> Result<()> {
         self.usable()?;
+        self.settle_profile(settings::profile)?;
         self.backend().init(self.default_queue())?;
         let (mut passed, mut failed) = (Vec::new(), Vec::new());
         for (index, kernel) in self.fitting_kernels() {
@@ -258,7 +292,7 @@ impl Device {
     }
 
     pub(crate) fn info(self) -> &'static DeviceInfo {
-        &self.0.info
+        self.0.settled.get().unwrap_or(&self.0.info)
     }
 
     pub(crate) fn default_queue(self) -> Queue {

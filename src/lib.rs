@@ -39,6 +39,7 @@ mod ir;
 mod ops;
 mod options;
 mod plan;
+mod profile;
 pub mod raw;
 mod select;
 mod selftest;

@@ -1,5 +1,6 @@
-//! The run-time environment variables. Those that steer a call are read at every call.
+//! The run-time environment variables. Those that steer a call are read at every call, but for the profile.
 
+use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use tracing::subscriber::NoSubscriber;
@@ -33,6 +34,24 @@ pub(crate) fn backend() -> Result<Option<BackendKind>> {
 
 pub(crate) fn kernel() -> Option<String> {
     variable("GROUPMM_KERNEL")
+}
+
+/// `GROUPMM_PROFILE`.
+pub(crate) enum ProfileSetting {
+    /// The device's profile in the user's folder, if it has one there.
+    Usual,
+    None,
+    /// A file, or a folder that has a file for the device.
+    Named(PathBuf),
+}
+
+pub(crate) fn profile() -> ProfileSetting {
+    // A path need not be Unicode.
+    match std::env::var_os("GROUPMM_PROFILE").filter(|value| !value.is_empty()) {
+        None => ProfileSetting::Usual,
+        Some(value) if value.eq_ignore_ascii_case("none") => ProfileSetting::None,
+        Some(path) => ProfileSetting::Named(path.into()),
+    }
 }
 
 /// `GROUPMM_PROGRAMMATIC_EDGES`.

@@ -3,9 +3,10 @@
 use std::fs;
 
 /// From the bottom. What is not here may import anything, and no layer may import it.
-const LAYERS: [&[&str]; 9] = [
+const LAYERS: [&[&str]; 10] = [
     &["error", "ir"],
     &["host", "options", "settings"],
+    &["profile"],
     &["backend", "select"],
     &["selftest"],
     &["device"],

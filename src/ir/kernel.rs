@@ -3,7 +3,7 @@
 use std::fmt;
 use std::ops::RangeInclusive;
 
-use super::{DType, Format, Layout, Operation, Shape};
+use super::{DType, Format, KernelParameters, Layout, Operation, Profile, Shape};
 
 /// A family of devices, and the kernels for them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
@@ -51,6 +51,8 @@ pub(crate) struct DeviceInfo {
     /// The most shared memory, or LDS, that one CTA can have.
     pub shared_bytes: usize,
     pub memory_bytes: Option<u64>,
+    /// A backend reports none. The device adds it before its first call.
+    pub profile: Option<Profile>,
 }
 
 impl DeviceInfo {
@@ -208,6 +210,10 @@ pub struct Kernel {
     /// Of one SM. It only ranks kernels.
     pub(crate) macs_per_cycle: usize,
     pub(crate) schedule: Schedule,
+    /// What the built-in profile has in place of what it declares.
+    pub(crate) fitted: Option<KernelParameters>,
+    /// A GPU kernel's place in its backend's list, and so in a profile.
+    pub(crate) index: usize,
 }
 
 impl Kernel {

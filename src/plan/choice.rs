@@ -66,6 +66,7 @@ impl Chooser {
             )));
         }
         device.usable()?;
+        device.settle_profile(settings::profile)?;
         let named = options.kernel.clone().map(|name| (name, "the `kernel` option"));
         Ok(Self { device, named: named.or_else(|| Some((settings::kernel()?, "GROUPMM_KERNEL"))) })
     }

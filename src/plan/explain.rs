@@ -96,6 +96,13 @@ impl Step {
             }
             None => String::new(),
         };
+        if let Some(profile) = &device.info().profile {
+            let path = profile.path.display();
+            reason += &match select::profile(&gemm.hints, device.info()) {
+                Some(_) => format!("; the estimates follow the profile {path}"),
+                None => format!("; with `batch_invariant` the profile {path} does not count"),
+            };
+        }
         let (problem, is_fallback) =
             (format!("{gemm}, on {device}"), obstacle.is_some() && !self.is_forced);
         Explanation { problem, kernel, reason, is_fallback, passed_over }

@@ -1,93 +1,45 @@
 //! A rough count of the cycles that a kernel takes. It only ranks kernels.
 //!
-//! The constants are fitted to times on an H100, as docs/performance.md describes.
+//! Its parameters are those of the device's profile, or else the built-in ones. See docs/tuning.md.
 
 use super::split_k::{self, Splits};
 use super::support::weights_layout;
 use crate::ir::{ActivationArgs, DeviceInfo, Form, Function, Gemm, Kernel, Layout, Schedule};
-use crate::ir::{BackendKind, Features, Operation};
+use crate::ir::{BackendKind, Features, Hints, KernelParameters, Operation, Parameters, Profile};
 use crate::ir::{DType, N_LOOP_K_BLOCKS, N_LOOP_MOST_TILES, Shape, Sparsity};
+use crate::profile::BUILT_IN;
 
-/// What memory gives each SM, before any waste. Other cards than the H100 follow their data
-/// sheets, and only its size tells an H200's memory from an H100's.
-fn bytes_per_cycle(device: &DeviceInfo) -> f64 {
-    match device.architecture_id {
-        90 if device.memory_bytes > Some(128 << 30) => 24.0,
-        100..110 => 34.0,
-        0x90a => 9.0,
-        0x942 => 8.0,
-        0x950 => 13.0,
-        _ => 17.0,
-    }
-}
-
-/// One SM can load at so many times its share of the memory's speed.
-const LONE_SM: f64 = 1.3;
-
-mod persistent {
-    /// A tile's epilogue costs as much as this much more K would.
-    pub const K_OVERHEAD: f64 = 160.0;
-    /// What comes before the first tile and after the last.
-    pub const START: f64 = 10000.0;
-    /// These put its arithmetic and its traffic on the decode kernels' scale.
-    pub const ARITHMETIC: f64 = 0.59;
-    pub const TRAFFIC: f64 = 1.23;
-    /// The same for a fused kernel that gathers, whose tokens mostly come from L2.
-    pub const GATHERING_TRAFFIC: f64 = 1.07;
-    /// What an SM spends on an activation, and on its derivative, beside its MMAs. GELU and the soft caps
-    /// take twice the instructions.
-    pub const ACTIVATION: f64 = 1.2;
-    pub const DERIVATIVE: f64 = 1.8;
-    /// A kernel that quantises its activations stops its MMAs meanwhile, and gives them more warps.
-    pub const QUANTIZED_ACTIVATION: f64 = 0.25;
-    /// A bias gradient waits for memory once in 128 rows.
-    pub const SUMMED_ROW: f64 = 8.0;
-}
-
-/// What an auxiliary kernel adds to a chain of launches, beside its traffic.
-pub(crate) const AUX_START: f64 = 4000.0;
-
-mod decode {
-    /// Until a CTA's first MMA, and what a cluster adds to that.
-    pub const START: f64 = 3300.0;
-    pub const CLUSTER: f64 = 3000.0;
-    /// What a CTA costs the others on its SM, beside its k-blocks.
-    pub const CTA: f64 = 750.0;
-    /// A sliced-K CTA reduces this many accumulators in a cycle.
-    pub const REDUCED_PER_CYCLE: f64 = 13.5;
-    /// A lone CTA's k-blocks take this much longer, since nothing hides its waits.
-    pub const ALONE: f64 = 2.2;
-    /// A GEMV kernel has no pipeline, so each later k-block and each later wave waits for memory.
-    pub const GEMV_K_BLOCK: f64 = 2000.0;
-    pub const GEMV_WAVE: f64 = 4600.0;
-    /// The part of a CTA's time for which the chip runs down at the end.
-    pub const DRAIN: f64 = 0.09;
-    /// Each contiguous read of weights costs memory as many more bytes.
-    pub const READ_OVERHEAD_BYTES: f64 = 27.0;
-}
-
-mod stream_k {
-    /// Until its loads are under way, and after the last. With ids it starts by prefetching.
-    pub const START_ON_SLOTS: f64 = 4500.0;
-    pub const START_ON_OFFSETS: f64 = 7000.0;
-    /// This puts its traffic on the other decode kernels' scale.
-    pub const TRAFFIC: f64 = 1.05;
-    /// Its MMAs take rows in multiples of this.
-    pub const ROWS: f64 = 8.0;
-}
-
-mod round_robin {
-    pub const START: f64 = 7000.0;
-    /// Dequantising a tile costs as much as so many more rows would.
-    pub const ROW_OVERHEAD: f64 = 118.0;
-    /// Finding and storing a tile costs as much as this much more K would.
-    pub const K_OVERHEAD: f64 = 256.0;
-    /// What a short last turn adds on average, in turns.
-    pub const LAST_TURN: f64 = 0.4;
-}
+/// A bias gradient waits for memory once in 128 rows. It has one kernel, so this is not fitted.
+const SUMMED_ROW: f64 = 8.0;
+/// A stream-K kernel's MMAs take rows in multiples of this.
+const MMA_ROWS: f64 = 8.0;
 
 /// What `batch_invariant` assumes of each group, so that the row count cannot change the kernel.
 const INVARIANT_ROWS: usize = 256;
+
+/// The profile that a call follows. With `batch_invariant` it follows none, so that a row has the same
+/// bits on every such device, whether or not that has been tuned.
+pub(crate) fn profile<'a>(hints: &Hints, device: &'a DeviceInfo) -> Option<&'a Profile> {
+    device.profile.as_ref().filter(|_| !hints.batch_invariant)
+}
+
+pub(super) fn shared<'a>(hints: &Hints, device: &'a DeviceInfo) -> &'a Parameters {
+    profile(hints, device).map_or_else(|| &BUILT_IN.parameters, |it| &it.parameters)
+}
+
+fn bytes_per_cycle(hints: &Hints, device: &DeviceInfo) -> f64 {
+    let built_in = || BUILT_IN.bytes_per_cycle(device);
+    profile(hints, device).map_or_else(built_in, |it| it.parameters.bytes_per_cycle)
+}
+
+/// Unless the kernel has not been timed.
+fn fitted(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> Option<KernelParameters> {
+    profile(&gemm.hints, device).and_then(|it| it.kernels[kernel.index]).or(kernel.fitted)
+}
+
+fn own(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> KernelParameters {
+    fitted(kernel, gemm, device).unwrap_or_else(|| KernelParameters::declared(kernel))
+}
 
 /// A typical group, and how many of them have work.
 pub(super) fn typical_group(gemm: &Gemm) -> (Shape, usize) {
@@ -116,10 +68,7 @@ pub(super) fn typical_group(gemm: &Gemm) -> (Shape, usize) {
 
 pub(super) fn cycles(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> f64 {
     match (&gemm.sparsity, kernel.schedule) {
-        (Some(sparsity), _) => {
-            let sms = device.sms_within(gemm.hints.max_sms);
-            sparse_cycles(kernel, gemm.geometry.shape, sparsity, sms)
-        }
+        (Some(sparsity), _) => sparse_cycles(kernel, gemm, sparsity, device),
         (None, Schedule::Decode { ctas_per_sm, has_n_loop }) => {
             decode_cycles(kernel, (ctas_per_sm, has_n_loop), gemm, device)
         }
@@ -127,18 +76,18 @@ pub(super) fn cycles(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> f64 {
         (None, Schedule::RoundRobin) => round_robin_cycles(kernel, gemm, device),
         (None, Schedule::AStationary) => a_stationary_cycles(kernel, gemm, device),
         (None, Schedule::Persistent { .. }) => {
-            handicap(kernel, gemm) * best_splits(kernel, gemm, device).1
+            handicap(kernel, gemm, device) * best_splits(kernel, gemm, device).1
         }
     }
 }
 
 /// AMD's kernel for extra K also takes plain GEMMs. ck_tile's are to keep those that they take,
-/// since others have timed them on hardware. This exceeds the most that a tile's shape can gain
-/// over them, and is well below what a fallback kernel loses.
-fn handicap(kernel: &Kernel, gemm: &Gemm) -> f64 {
+/// since others have timed them on hardware, until a profile has the times of both. This exceeds the
+/// most that a tile's shape can gain over them, and is well below what a fallback kernel loses.
+fn handicap(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> f64 {
     let is_plain = kernel.operation == Operation::Gemm && gemm.extra.is_none();
     let has_rival = kernel.backend == BackendKind::Ck && kernel.takes(Features::EXTRA_K);
-    if is_plain && has_rival { 2.5 } else { 1.0 }
+    if is_plain && has_rival && fitted(kernel, gemm, device).is_none() { 2.5 } else { 1.0 }
 }
 
 /// How a persistent kernel had best split K, if at all, and its cycles then.
@@ -154,14 +103,27 @@ pub(super) fn best_splits(
 
 /// Whether to be ready for a hot group, in a GEMM that takes so many `cycles` on even ones. The
 /// launches for that must add little, and one tile of all K must take much longer.
-pub(super) fn hot_splits_pay(kernel: &Kernel, gemm: &Gemm, cycles: f64) -> bool {
+pub(super) fn hot_splits_pay(
+    kernel: &Kernel,
+    gemm: &Gemm,
+    device: &DeviceInfo,
+    cycles: f64,
+) -> bool {
+    let shared = shared(&gemm.hints, device);
     let whole = Splits { k: gemm.geometry.shape.k, count: 1 };
-    let hottest = persistent::ARITHMETIC * tile_cycles(kernel, gemm, usize::MAX, Some(whole));
-    3.0 * AUX_START < 0.05 * cycles && hottest > 1.5 * cycles
+    let hottest =
+        shared.persistent_arithmetic * tile_cycles(kernel, gemm, device, usize::MAX, Some(whole));
+    3.0 * shared.aux_start < 0.05 * cycles && hottest > 1.5 * cycles
 }
 
-pub(super) fn memory_cycles(bytes: f64, device: &DeviceInfo) -> f64 {
-    bytes / (bytes_per_cycle(device) * device.sms as f64)
+pub(super) fn memory_cycles(bytes: f64, hints: &Hints, device: &DeviceInfo) -> f64 {
+    bytes / (bytes_per_cycle(hints, device) * device.sms as f64)
+}
+
+/// Of an auxiliary kernel that reads and writes so many bytes in all.
+pub(crate) fn aux_cycles(bytes: f64, hints: &Hints, device: &DeviceInfo) -> f64 {
+    let shared = shared(hints, device);
+    shared.aux_start + shared.aux_traffic * memory_cycles(bytes, hints, device)
 }
 
 /// Each operand moves once. The output counts as if it had the type of `a`.
@@ -172,7 +134,7 @@ fn traffic(gemm: &Gemm, device: &DeviceInfo) -> f64 {
         let [a, b] = [&output.a, &output.b].map(|operand| operand.dtype().bits() as f64 / 8.0);
         groups as f64 * (a * m * (k + n) + b * k * n)
     };
-    memory_cycles(gemm.outputs().map(bytes).sum(), device)
+    memory_cycles(gemm.outputs().map(bytes).sum(), &gemm.hints, device)
 }
 
 fn persistent_cycles(
@@ -181,17 +143,23 @@ fn persistent_cycles(
     device: &DeviceInfo,
     splits: Option<Splits>,
 ) -> f64 {
-    use persistent::*;
+    let (shared, own) = (shared(&gemm.hints, device), own(kernel, gemm, device));
     let (sms, Shape { m, n, .. }) = (device.sms_within(gemm.hints.max_sms), gemm.geometry.shape);
-    let arithmetic: f64 = gemm.outputs().map(|it| tile_cycles(kernel, it, sms, splits)).sum();
+    let arithmetic: f64 =
+        gemm.outputs().map(|it| tile_cycles(kernel, it, device, sms, splits)).sum();
     // Two more launches, and each split's result goes to memory and back.
     let reducing = splits.map_or(0.0, |Splits { count, .. }| {
-        2.0 * AUX_START + memory_cycles((2 * count * m * n * size_of::<f32>()) as f64, device)
+        let bytes = 2 * count * m * n * size_of::<f32>();
+        2.0 * shared.aux_start + memory_cycles(bytes as f64, &gemm.hints, device)
     });
     let quantizes = gemm.d.format.scales.is_some();
     let activating = gemm.epilogue.activation.map_or(0.0, |activation| {
-        let forward = if quantizes { QUANTIZED_ACTIVATION } else { ACTIVATION };
-        let each = activation.backward.map_or(forward, |_| DERIVATIVE);
+        let forward = if quantizes {
+            shared.persistent_quantized_activation
+        } else {
+            shared.persistent_activation
+        };
+        let each = activation.backward.map_or(forward, |_| shared.persistent_derivative);
         let is_slow =
             matches!(activation.formula.function, Function::Gelu | Function::SoftCappedSilu { .. });
         let times = if is_slow { 2.0 } else { 1.0 };
@@ -201,17 +169,18 @@ fn persistent_cycles(
         let waves = tiles(kernel, gemm).1 / (sms / kernel.sms_per_tile) as f64;
         // A short last wave cannot keep memory busy.
         let idle = if waves.fract() > 0.0 {
-            (1.0 / LONE_SM - waves.fract()).max(0.0) / waves
+            (1.0 / shared.lone_sm - waves.fract()).max(0.0) / waves
         } else {
             0.0
         };
-        GATHERING_TRAFFIC * (1.0 + idle)
+        shared.persistent_gathering_traffic * (1.0 + idle)
     } else {
-        TRAFFIC
+        shared.persistent_traffic
     };
     let (between, beside) = if quantizes { (activating, 0.0) } else { (0.0, activating) };
-    let multiplying = ARITHMETIC * arithmetic + between;
-    START + reducing + overlapped([multiplying, loading * traffic(gemm, device), beside])
+    let multiplying = shared.persistent_arithmetic * arithmetic + between;
+    let moving = own.traffic * loading * traffic(gemm, device);
+    own.start * shared.persistent_start + reducing + overlapped([multiplying, moving, beside])
 }
 
 /// How many activations a typical GEMM has.
@@ -230,7 +199,7 @@ pub(crate) fn activate_cycles(
     let directions = if activation.backward.is_some() { 2 } else { 1 };
     let bytes = directions * (from.bytes_of(activation.formula.gating.parts()) + to.bytes());
     let bytes = bytes as f64 * activations(gemm, activation);
-    AUX_START + persistent::TRAFFIC * memory_cycles(bytes, device)
+    aux_cycles(bytes, &gemm.hints, device)
 }
 
 /// Of an auxiliary kernel that does a GEMM's gathering for it. The rows then cross memory once more.
@@ -238,14 +207,14 @@ pub(crate) fn gather_cycles(gemm: &Gemm, device: &DeviceInfo) -> f64 {
     let (group, groups) = typical_group(gemm);
     let across = if gemm.b.row_index.is_some() { group.n } else { group.m };
     let bytes = gemm.a.dtype().bytes_of(groups * across * group.k) as f64;
-    AUX_START + persistent::TRAFFIC * memory_cycles(bytes, device)
+    aux_cycles(bytes, &gemm.hints, device)
 }
 
 /// What reading the output adds to a GEMM that accumulates. That is the same for each of its kernels.
 pub(crate) fn rereading_cycles(gemm: &Gemm, device: &DeviceInfo) -> f64 {
     let (group, groups) = typical_group(gemm);
     let bytes = gemm.d.dtype().bytes_of(groups * group.m * group.n) as f64;
-    persistent::TRAFFIC * memory_cycles(bytes, device)
+    shared(&gemm.hints, device).persistent_traffic * memory_cycles(bytes, &gemm.hints, device)
 }
 
 /// The longest of limits that run side by side, and a little more if another comes near it.
@@ -263,9 +232,15 @@ fn tiles(kernel: &Kernel, gemm: &Gemm) -> (f64, f64) {
     (m_tiles, groups as f64 * m_tiles * group.n.div_ceil(kernel.tile.n) as f64)
 }
 
-fn tile_cycles(kernel: &Kernel, gemm: &Gemm, sms: usize, splits: Option<Splits>) -> f64 {
-    use persistent::{K_OVERHEAD, SUMMED_ROW};
-    let Schedule::Persistent { trims_rows, row_overhead } = kernel.schedule else {
+fn tile_cycles(
+    kernel: &Kernel,
+    gemm: &Gemm,
+    device: &DeviceInfo,
+    sms: usize,
+    splits: Option<Splits>,
+) -> f64 {
+    let (shared, own) = (shared(&gemm.hints, device), own(kernel, gemm, device));
+    let Schedule::Persistent { trims_rows, .. } = kernel.schedule else {
         unreachable!("a decode kernel has a cost model of its own, and no split-K")
     };
     let ((group, groups), (m_tiles, tiles)) = (typical_group(gemm), tiles(kernel, gemm));
@@ -274,17 +249,19 @@ fn tile_cycles(kernel: &Kernel, gemm: &Gemm, sms: usize, splits: Option<Splits>)
         None => (group.k, tiles),
     };
     let waves = (tiles / (sms / kernel.sms_per_tile) as f64).ceil();
+    let depth = k as f64 + own.tile_overhead * shared.persistent_k_overhead;
     if gemm.geometry.a_is_ones {
-        return waves * SUMMED_ROW * (k as f64 + K_OVERHEAD);
+        return waves * SUMMED_ROW * depth;
     }
     let m = if trims_rows { group.m as f64 / m_tiles } else { kernel.tile.m as f64 };
-    let tile_macs = (m + row_overhead as f64) * kernel.tile.n as f64 * (k as f64 + K_OVERHEAD);
-    waves * tile_macs / (kernel.macs_per_cycle * kernel.sms_per_tile) as f64
+    let tile_macs = (m + own.row_overhead) * kernel.tile.n as f64 * depth;
+    waves * tile_macs / (own.macs_per_cycle * kernel.sms_per_tile as f64)
 }
 
 /// It takes every block row to be of average length.
-fn sparse_cycles(kernel: &Kernel, shape: Shape, sparsity: &Sparsity, sms: usize) -> f64 {
-    use persistent::{ARITHMETIC, K_OVERHEAD, START};
+fn sparse_cycles(kernel: &Kernel, gemm: &Gemm, sparsity: &Sparsity, device: &DeviceInfo) -> f64 {
+    let (shared, own) = (shared(&gemm.hints, device), own(kernel, gemm, device));
+    let (shape, sms) = (gemm.geometry.shape, device.sms_within(gemm.hints.max_sms));
     let (grid, tile_n) = (sparsity.grid, kernel.tile.n as f64);
     let block_rows = (grid.heads * sparsity.rows.per_head).max(1) as f64;
     let length = (grid.blocks * grid.block) as f64 / block_rows;
@@ -292,14 +269,14 @@ fn sparse_cycles(kernel: &Kernel, shape: Shape, sparsity: &Sparsity, sms: usize)
         if sparsity.is_output_sparse { (length, shape.k as f64) } else { (shape.n as f64, length) };
     let tiles = sparsity.batches as f64 * block_rows * (n / tile_n).ceil();
     // Loading a row costs about half of what a column does in all.
-    let tile_macs =
-        (tile_n.min(n) + grid.block as f64 / 2.0) * kernel.tile.m as f64 * (k + K_OVERHEAD);
+    let cols = tile_n.min(n) + grid.block as f64 / 2.0;
+    let tile_macs = cols * kernel.tile.m as f64 * (k + shared.persistent_k_overhead);
     // A tuned kernel cuts the tiles of a short last wave into parts.
     let waves = match tiles / sms as f64 {
         waves if kernel.is_tuned && waves.fract() <= 0.5 => waves + 0.2,
         waves => waves.ceil(),
     };
-    START + ARITHMETIC * waves * tile_macs / kernel.macs_per_cycle as f64
+    shared.persistent_start + shared.persistent_arithmetic * waves * tile_macs / own.macs_per_cycle
 }
 
 /// Three things limit it: the busiest SM, CTAs that wait for a place, and memory. All outputs are
@@ -310,7 +287,7 @@ fn decode_cycles(
     gemm: &Gemm,
     device: &DeviceInfo,
 ) -> f64 {
-    use decode::*;
+    let (shared, own) = (shared(&gemm.hints, device), own(kernel, gemm, device));
     let (tile, splits) = (kernel.tile, kernel.sms_per_tile);
     let sms = device.sms_within(gemm.hints.max_sms) as f64;
     let ctas = splits as f64 * gemm.outputs().map(|output| tiles(kernel, output).1).sum::<f64>();
@@ -323,12 +300,13 @@ fn decode_cycles(
     let most =
         if has_n_loop { N_LOOP_K_BLOCKS.div_ceil(k_blocks).min(N_LOOP_MOST_TILES) } else { 1 };
     let n_tiles = (ctas / (sms * resident)).floor().clamp(1.0, most as f64);
-    let main_loop = (k_blocks * tile.m * tile.n * tile.k) as f64 / kernel.macs_per_cycle as f64;
-    let start = START + if splits > 1 { CLUSTER } else { 0.0 };
+    let main_loop = (k_blocks * tile.m * tile.n * tile.k) as f64 / own.macs_per_cycle;
+    let start =
+        own.start * (shared.decode_start + if splits > 1 { shared.decode_cluster } else { 0.0 });
     let (reducing, stalling, restarting) = match kernel.shared_bytes {
-        0 => (0.0, (k_blocks - 1) as f64 * GEMV_K_BLOCK, GEMV_WAVE),
+        0 => (0.0, (k_blocks - 1) as f64 * shared.decode_gemv_k_block, shared.decode_gemv_wave),
         _ if has_n_loop => (0.0, 0.0, start / n_tiles),
-        _ => ((tile.m * tile.n) as f64 / REDUCED_PER_CYCLE, 0.0, start),
+        _ => ((tile.m * tile.n) as f64 / shared.decode_reduced_per_cycle, 0.0, start),
     };
 
     // What a k-block reads of the weights' contiguous dimension, unless that is all of it.
@@ -337,11 +315,14 @@ fn decode_cycles(
         Layout::RowMajor | Layout::Strided => (tile.n, gemm.geometry.shape.n),
     };
     let read_bytes = gemm.b.dtype().bytes_of(read) as f64;
-    let waste = if read < contiguous { READ_OVERHEAD_BYTES / read_bytes } else { 0.0 };
+    let waste =
+        if read < contiguous { shared.decode_read_overhead_bytes / read_bytes } else { 0.0 };
 
-    let busy = per_sm * (main_loop + reducing + CTA / n_tiles);
-    let waiting = (waves - 1.0) * restarting + waves * (ALONE * main_loop + reducing + stalling);
-    start + DRAIN * main_loop + overlapped([busy, waiting, traffic(gemm, device) * (1.0 + waste)])
+    let busy = per_sm * (main_loop + reducing + own.tile_overhead * shared.decode_cta / n_tiles);
+    let alone = shared.decode_alone * main_loop + reducing + stalling;
+    let waiting = (waves - 1.0) * restarting + waves * alone;
+    let moving = own.traffic * traffic(gemm, device) * (1.0 + waste);
+    start + shared.decode_drain * main_loop + overlapped([busy, waiting, moving])
 }
 
 /// How often the weights of groups with a mean of `m` rows are read. The hottest groups have several
@@ -355,14 +336,14 @@ fn short_m_tiles(kernel: &Kernel, m: f64, most_added: f64) -> f64 {
 
 /// The longest of three limits: memory, what the busy SMs can load, and their MMAs.
 fn stream_k_cycles(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> f64 {
-    use stream_k::*;
+    let (shared, own) = (shared(&gemm.hints, device), own(kernel, gemm, device));
     let (group, groups) = typical_group(gemm);
     let sms = device.sms_within(gemm.hints.max_sms) as f64;
     let [m, n, k, groups] = [group.m, group.n, group.k, groups].map(|count| count as f64);
     let tile_n = kernel.tile.n as f64;
     let m_tiles = match gemm.slots {
         Some(rows) if rows.slots.tokens <= kernel.tile.m => 1.0,
-        _ => short_m_tiles(kernel, m, 0.8),
+        _ => short_m_tiles(kernel, m, shared.stream_k_added_m_tiles),
     };
     // To sum the slots, each SM has its own columns of every expert.
     let (n_tiles, busy) = if gemm.slots.is_some() && gemm.epilogue.activation.is_none() {
@@ -375,30 +356,39 @@ fn stream_k_cycles(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> f64 {
     };
     let [a, b] = [(&gemm.a, n_tiles * m), (&gemm.b, m_tiles * n)]
         .map(|(operand, lines)| groups * lines * k * operand.dtype().bits() as f64 / 8.0);
-    let memory = TRAFFIC * memory_cycles(b, device);
-    let loads = (a + b) / (busy * LONE_SM * bytes_per_cycle(device));
-    let macs = groups * (m + m_tiles * ROWS / 2.0).max(ROWS) * n_tiles * tile_n * k;
-    let start = if gemm.slots.is_some() { START_ON_SLOTS } else { START_ON_OFFSETS };
-    start + memory.max(loads).max(macs / (busy * kernel.macs_per_cycle as f64))
+    let memory = own.traffic * shared.stream_k_traffic * memory_cycles(b, &gemm.hints, device);
+    let loads = (a + b) / (busy * shared.lone_sm * bytes_per_cycle(&gemm.hints, device));
+    let macs = groups * (m + m_tiles * MMA_ROWS / 2.0).max(MMA_ROWS) * n_tiles * tile_n * k;
+    let start = if gemm.slots.is_some() {
+        shared.stream_k_start_on_slots
+    } else {
+        shared.stream_k_start_on_offsets
+    };
+    own.start * start + memory.max(loads).max(macs / (busy * own.macs_per_cycle))
 }
 
 /// Dequantising and the MMAs take turns on an SM, beside memory.
 fn round_robin_cycles(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> f64 {
-    use round_robin::*;
+    let (shared, own) = (shared(&gemm.hints, device), own(kernel, gemm, device));
     let ((group, _), (m_tiles, tiles)) = (typical_group(gemm), tiles(kernel, gemm));
-    let turns = (tiles / device.sms_within(gemm.hints.max_sms) as f64 + LAST_TURN).max(1.0);
-    let rows = group.m as f64 / m_tiles + ROW_OVERHEAD;
-    let tile_macs = rows * kernel.tile.n as f64 * (group.k as f64 + K_OVERHEAD);
-    START + overlapped([turns * tile_macs / kernel.macs_per_cycle as f64, traffic(gemm, device)])
+    let sms = device.sms_within(gemm.hints.max_sms) as f64;
+    let turns = (tiles / sms + shared.round_robin_last_turn).max(1.0);
+    let rows = group.m as f64 / m_tiles + own.row_overhead;
+    let depth = group.k as f64 + own.tile_overhead * shared.round_robin_k_overhead;
+    let tile_macs = rows * kernel.tile.n as f64 * depth;
+    let limits = [turns * tile_macs / own.macs_per_cycle, own.traffic * traffic(gemm, device)];
+    own.start * shared.round_robin_start + overlapped(limits)
 }
 
 /// The longer of two limits: memory, and dequantising.
 fn a_stationary_cycles(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> f64 {
+    let (shared, own) = (shared(&gemm.hints, device), own(kernel, gemm, device));
     let ((group, groups), tile) = (typical_group(gemm), kernel.tile);
-    let m_tiles = short_m_tiles(kernel, group.m as f64, 0.5);
+    let m_tiles = short_m_tiles(kernel, group.m as f64, shared.a_stationary_added_m_tiles);
     let cols = groups as f64 * m_tiles * group.n as f64;
-    let memory = stream_k::TRAFFIC * memory_cycles(cols * group.k as f64 / 2.0, device);
+    let reading = memory_cycles(cols * group.k as f64 / 2.0, &gemm.hints, device);
+    let memory = own.traffic * shared.stream_k_traffic * reading;
     let macs = cols * (tile.m * group.k.next_multiple_of(tile.k)) as f64;
-    let sms = device.sms_within(gemm.hints.max_sms);
-    stream_k::START_ON_OFFSETS + memory.max(macs / (sms * kernel.macs_per_cycle) as f64)
+    let sms = device.sms_within(gemm.hints.max_sms) as f64;
+    own.start * shared.stream_k_start_on_offsets + memory.max(macs / (sms * own.macs_per_cycle))
 }

@@ -1,12 +1,14 @@
 //! Choosing a kernel: filter, cost, minimum. It is a pure function of the GEMM and the device's
-//! description, and never reads offsets, so the choice does not depend on their values.
+//! description, with any profile. It never reads offsets, so the choice does not depend on their values.
 
 mod cost;
 mod split_k;
 mod support;
 mod widening;
 
-pub(crate) use self::cost::{AUX_START, activate_cycles, gather_cycles, rereading_cycles};
+pub(crate) use self::cost::{
+    activate_cycles, aux_cycles, gather_cycles, profile, rereading_cycles,
+};
 pub(crate) use self::support::Refusal;
 pub(crate) use self::widening::{groups_to_widen, widen_cycles};
 use crate::ir::{DeviceInfo, Gemm, Kernel, Shape, SplitK};
@@ -26,7 +28,7 @@ pub(crate) fn split_k(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> Opti
     match cost::best_splits(kernel, gemm, device) {
         (Some(splits), _) => Some(SplitK::All { k: splits.k }),
         (None, cycles) => hot
-            .filter(|_| cost::hot_splits_pay(kernel, gemm, cycles))
+            .filter(|_| cost::hot_splits_pay(kernel, gemm, device, cycles))
             .map(|count| SplitK::Hot { count }),
     }
 }

@@ -1,17 +1,12 @@
 //! How many groups' quantised weights are widened at a time, and what that costs.
 
-use super::cost::{AUX_START, memory_cycles, typical_group};
+use super::cost::{memory_cycles, shared, typical_group};
 use crate::ir::{DeviceInfo, Gemm};
 
 /// Each range of groups costs a GEMM's start and its short last wave, so ranges are long enough for
 /// tens of waves. One that stayed in L2 would be about one wave, and lose more than L2 saves.
 const BYTES_PER_SM: usize = 4 << 20;
 const MOST_BYTES: usize = 512 << 20;
-
-/// It puts widening's traffic on the GEMM kernels' scale.
-const TRAFFIC: f64 = 1.2;
-/// What a further range adds to the GEMM.
-const RESTART: f64 = 20000.0;
 
 /// The length of the fewest equal ranges that fit the usual bound, and any `room`. It is at least 1.
 pub(crate) fn groups_to_widen(gemm: &Gemm, device: &DeviceInfo, room: Option<usize>) -> usize {
@@ -27,5 +22,7 @@ pub(crate) fn widen_cycles(gemm: &Gemm, device: &DeviceInfo) -> f64 {
     let bits = gemm.a.dtype().bits() + gemm.b.dtype().bits();
     let bytes = live as f64 * group.k as f64 * group.n as f64 * bits as f64 / 8.0;
     let ranges = gemm.geometry.groups.max(1).div_ceil(groups_to_widen(gemm, device, None)) as f64;
-    ranges * AUX_START + (ranges - 1.0) * RESTART + TRAFFIC * memory_cycles(bytes, device)
+    let shared = shared(&gemm.hints, device);
+    let starting = ranges * shared.aux_start + (ranges - 1.0) * shared.widening_restart;
+    starting + shared.widening_traffic * memory_cycles(bytes, &gemm.hints, device)
 }

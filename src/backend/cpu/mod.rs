@@ -67,6 +67,8 @@ fn kernel(operation: Operation, formats: Vec<[Format; 2]>) -> Kernel {
         tile: tiles::TILE,
         macs_per_cycle: 16,
         schedule: Schedule::Persistent { trims_rows: true, row_overhead: 0 },
+        fitted: None,
+        index: 0,
     }
 }
 

@@ -107,7 +107,9 @@ impl Shim {
         let table = loader::load(cache, name, image)?;
         // SAFETY: the table points at that many static descriptors.
         let read = |index| unsafe { types::read_kernel(kind, &*table.kernels.add(index)) };
-        let kernels = (0..table.kernel_count as usize).map(read).collect::<Result<_, _>>()?;
+        let mut kernels =
+            (0..table.kernel_count as usize).map(read).collect::<Result<Vec<_>, _>>()?;
+        crate::profile::BUILT_IN.complete(&mut kernels);
         Ok(Self { kind, table, kernels, owner: OnceLock::new() })
     }
 
@@ -168,6 +170,7 @@ impl Shim {
                 sms: info.sms as usize,
                 shared_bytes: info.shared_bytes as usize,
                 memory_bytes: Some(info.memory_bytes),
+                profile: None,
             })
         };
         (0..count).map(describe).collect()

@@ -160,5 +160,7 @@ pub(super) unsafe fn read_kernel(
             code => return Err(format!("{name} has the unknown schedule {code}")),
         },
         name,
+        fitted: None,
+        index: 0,
     })
 }

@@ -5,7 +5,7 @@ use super::{Moe, Projection};
 use crate::Result;
 use crate::ir::{self, ActivationArgs, Epilogue, Gemm, Geometry, Offsets, Operation, Routing};
 use crate::ir::{STREAM_K_MOST_SLOTS, SlotRows, Slots, Source, Typed, unweighted};
-use crate::select::AUX_START;
+use crate::select;
 
 impl Planner<'_> {
     /// Plans the chunk in that way, and returns whether that is possible and faster than sorting.
@@ -42,6 +42,10 @@ impl Planner<'_> {
         Ok(cycles.is_finite() && cycles < self.cycles_with_a_sort()?)
     }
 
+    fn launch_cycles(&self) -> f64 {
+        select::aux_cycles(0.0, &self.hints, self.device())
+    }
+
     fn multiply_and_count(&mut self, gemm: Gemm) -> Result<f64> {
         let cycles = self.cycles(&gemm)?;
         self.multiply(gemm);
@@ -66,14 +70,14 @@ impl Planner<'_> {
         let to = self.scratch(projection.k, format.element);
         let quantized = self.quantized(to, projection.k, format);
         self.quantize(Source::Rows(a.matrix, rows), projection.k, &quantized);
-        Ok(AUX_START + self.multiply_and_count(describe(self, quantized))?)
+        Ok(self.launch_cycles() + self.multiply_and_count(describe(self, quantized))?)
     }
 
     /// Two plain GEMMs, and the sort, the gather, the activation and the combine. With so few rows
     /// those four cost only their launches.
     fn cycles_with_a_sort(&self) -> Result<f64> {
         let &Moe { ref first, ref second, dtype, .. } = self.layer;
-        let mut cycles = 4.0 * AUX_START;
+        let mut cycles = 4.0 * self.launch_cycles();
         for (projection, result) in [(first, dtype), (second, unweighted(dtype))] {
             let mut a = ir::Operand::from(Self::any_rows(projection.k, dtype));
             a.format = projection.quantized_rows.unwrap_or(a.format);
