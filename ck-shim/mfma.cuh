@@ -40,6 +40,13 @@ constexpr bool kIsCdna4 = false;
 // The FP8 that the matrix cores read. gfx90a's read none.
 using NativeFp8 = std::conditional_t<kIsCdna4, e4m3, e4m3_fnuz>;
 
+// gfx942's matrix cores read OCP's E4M3 as the FNUZ codes of half its values.
+template <class Input>
+constexpr bool kIsHalved = std::is_same_v<Input, e4m3> && !kIsCdna4;
+
+// `lgkmcnt(0)`, with the other counts at their most.
+__device__ __forceinline__ void wait_for_lds() { __builtin_amdgcn_s_waitcnt(0xc07f); }
+
 // How many fragments of each operand a lane needs for the full rate.
 template <class Input>
 constexpr int kFragments = kIsFp8<Input> && kIsCdna4 ? 2 : 1;

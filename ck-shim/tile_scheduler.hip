@@ -6,19 +6,25 @@
 namespace groupmm {
 namespace {
 
+// An XCD has 38 CUs on an MI300A, MI300X or MI325X, and 20 on an MI308X. An MI200's counts are
+// multiples of neither.
+constexpr unsigned xcds_of(unsigned cus) {
+  for (const unsigned each : {38, 20}) {
+    if (cus % each == 0) return cus / each;
+  }
+  return 1;
+}
+static_assert(xcds_of(304) == 8 && xcds_of(228) == 6 && xcds_of(38) == 1 && xcds_of(80) == 4);
+static_assert(xcds_of(104) == 1 && xcds_of(110) == 1);
+
 // Those of the partition that the device is. A wrong count would cost only speed.
 unsigned count_xcds(int device) {
   constexpr auto kNumberOfXccs = hipDeviceAttribute_t(10018);
   int count = 0;
   if (hipDeviceGetAttribute(&count, kNumberOfXccs, device) == hipSuccess && count > 0) return count;
+  // HIP 6 lacks that attribute.
   (void)hipGetLastError();
-  // HIP 6 lacks that attribute. An XCD has 38 CUs on an MI300A, MI300X or MI325X, and 20 on an
-  // MI308X. An MI200's counts are multiples of neither.
-  const unsigned cus = describe_device(device).sms;
-  for (const unsigned each : {38, 20}) {
-    if (cus % each == 0) return cus / each;
-  }
-  return 1;
+  return xcds_of(describe_device(device).sms);
 }
 
 constexpr bool places_each_tile_once(TileOrder order, unsigned tiles) {

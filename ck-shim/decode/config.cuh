@@ -39,8 +39,7 @@ struct Thread {
 // LLVM drops the wait for LDS in `__syncthreads` if the pending write comes around a loop's back
 // edge. It keeps an explicit one.
 __device__ __forceinline__ void barrier() {
-  constexpr int kOnlyLgkmcntIsZero = 0xc07f;
-  __builtin_amdgcn_s_waitcnt(kOnlyLgkmcntIsZero);
+  mfma::wait_for_lds();
   __syncthreads();
 }
 

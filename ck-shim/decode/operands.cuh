@@ -77,13 +77,9 @@ __device__ __forceinline__ void load_line(Thread thread, const typename Config::
   }
 }
 
-// gfx942's matrix cores read OCP's E4M3 as the FNUZ codes of half its values.
-template <class Input>
-constexpr bool kIsHalved = kIsFp8<Input> && !std::is_same_v<Input, mfma::NativeFp8>;
-
 template <class Input>
 __device__ __forceinline__ Fragment for_matrix_cores(Fragment loaded) {
-  return kIsHalved<Input> ? mfma::halved_as_fnuz(loaded) : loaded;
+  return mfma::kIsHalved<Input> ? mfma::halved_as_fnuz(loaded) : loaded;
 }
 
 // The scales of a row of FP8. With other types it does nothing.
@@ -191,7 +187,7 @@ __device__ __forceinline__ void multiply(const Fragment (&row)[Config::kFragment
   using Input = typename Config::Input;
   if constexpr (kIsFp8<Input>) {
     const Sums unscaled = mfma::add<mfma::NativeFp8>(row, col.fragments, Sums{});
-    sums += row_scales * col.scale * (kIsHalved<Input> ? 4 * unscaled : unscaled);
+    sums += row_scales * col.scale * (mfma::kIsHalved<Input> ? 4 * unscaled : unscaled);
   } else {
     sums = mfma::add<Input>(row, col.fragments, sums);
   }

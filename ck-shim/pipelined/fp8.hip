@@ -6,13 +6,13 @@
 namespace groupmm::pipelined::fp8 {
 
 // The scaling needs registers, so a tile has half the rows of a 16-bit one.
-constexpr int kBands = 2, kTileM = kBands * kBandRows, kRepeats = kBands * kRepeatsM;
-using Accumulators = Waves<kBands>::Accumulators;
+constexpr int kSubTiles = 2, kTileM = kSubTiles * kSubTileM, kRepeats = kSubTiles * kRepeatsM;
+using Accumulators = Waves<kSubTiles>::Accumulators;
 
 // A wave's columns share their scales, and its lanes hold those for this much of K.
-constexpr int kSegmentK = kWarpSize * GMM_BLOCK;
+constexpr int kChunkK = kWarpSize * GMM_BLOCK;
 
-// The scales of a lane's rows in each k-block of one segment of K. Each lane loads that of one of
+// The scales of a lane's rows in each k-block of one chunk of K. Each lane loads that of one of
 // its wave's rows, and gets the others by shuffles.
 template <class Input>
 class BlockScaling {
@@ -31,7 +31,8 @@ class BlockScaling {
 
   __device__ __forceinline__ void load(uint32_t first_k, bool exists) {
     // An infinite scale would make NaNs of a k-block of zeros.
-    const float own = loaded_exists_ ? loaded_ * loaded_of_b_ * (kIsHalved<Input> ? 4 : 1) : 0;
+    const float own =
+        loaded_exists_ ? loaded_ * loaded_of_b_ * (mfma::kIsHalved<Input> ? 4 : 1) : 0;
 #pragma unroll
     for (int i = 0; i < kRepeats; ++i) next_[i] = of_lane(line_ + i * mfma::kSide, own);
     const uint32_t block = min(first_k / GMM_BLOCK, last_block_);
@@ -64,10 +65,10 @@ class BlockScaling {
 template <class Input>
 __device__ __forceinline__ void multiply(const Tile& tile, Accumulators& accumulators) {
 #pragma nounroll
-  for (int first_k = 0; first_k < tile.k; first_k += kSegmentK) {
+  for (int first_k = 0; first_k < tile.k; first_k += kChunkK) {
     const Thread thread;
     const Params& given = params();
-    const int k = min(tile.k - first_k, kSegmentK);
+    const int k = min(tile.k - first_k, kChunkK);
     const Product<Loader<Input, kTileM, true>, Loader<Input, kTileN, true>> product{
         {thread, given.a.of<const Input>(tile).from(0, first_k), consecutive(tile.row, tile.m)},
         {thread, given.b.of<const Input>(tile).from(first_k, 0).transposed(), given.columns(tile)},

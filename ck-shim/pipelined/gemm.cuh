@@ -5,8 +5,8 @@
 
 namespace groupmm::pipelined {
 
-constexpr int kBands = 4, kTileM = kBands * kBandRows;
-using Accumulators = Waves<kBands>::Accumulators;
+constexpr int kSubTiles = 4, kTileM = kSubTiles * kSubTileM;
+using Accumulators = Waves<kSubTiles>::Accumulators;
 
 // The tile's own K, and then any extra K.
 template <class Input, bool kAIsKMajor, bool kBIsKMajor>

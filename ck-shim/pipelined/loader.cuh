@@ -13,10 +13,6 @@ constexpr uint32_t kMostLeadingDimensionBytes = 1 << 22;
 // Stands for a line that the tile lacks.
 constexpr int kNoLine = -1;
 
-// gfx942's matrix cores get OCP's FP8 as half its values.
-template <class Input>
-constexpr bool kIsHalved = std::is_same_v<Input, e4m3> && !std::is_same_v<Input, mfma::NativeFp8>;
-
 template <class Input_, int kLines, bool kIsKMajor>
 class Loader {
  public:
@@ -89,7 +85,7 @@ class Loader {
   __device__ __forceinline__ static void store(const Thread& thread, SharedBytes* lds,
                                                Loaded loaded) {
     if constexpr (!mfma::kIsCdna4) {
-      if constexpr (kIsHalved<Input>) {
+      if constexpr (mfma::kIsHalved<Input>) {
 #pragma unroll
         for (Fragment& vector : loaded.vectors) vector = mfma::halved_as_fnuz(vector);
       }

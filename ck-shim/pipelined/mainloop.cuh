@@ -1,6 +1,6 @@
 // The main loop: two stages in LDS, and one barrier for each k-block.
 //
-// A k-block is multiplied in phases, each of one band and one MFMA's K. A phase first reads the
+// A k-block is multiplied in phases, each of one sub-tile and one MFMA's K. A phase first reads the
 // next one's fragments. So the last phase of a k-block needs nothing more of its stage: the barrier
 // comes before it, and its MFMAs run while that stage is refilled and the other is first read.
 //
@@ -29,13 +29,13 @@ struct Unscaled {
 };
 
 // `Scaling::load` is called for each k-block two ahead of its turn, and `advance` as each begins.
-template <int kMostBands, class Product, class Scaling>
+template <int kMostSubTiles, class Product, class Scaling>
 class Mainloop {
   using A = typename Product::A;
   using B = typename Product::B;
   using Input =
-      std::conditional_t<kIsHalved<typename A::Input>, mfma::NativeFp8, typename A::Input>;
-  using Accumulators = typename Waves<kMostBands>::Accumulators;
+      std::conditional_t<mfma::kIsHalved<typename A::Input>, mfma::NativeFp8, typename A::Input>;
+  using Accumulators = typename Waves<kMostSubTiles>::Accumulators;
   static constexpr int kBlockK = A::Tile::kBlockK, kFragments = mfma::kFragments<Input>;
   // An operand's stages lie side by side, so that 16-bit immediate offsets reach both.
   static constexpr int kStartOfB = 2 * A::Tile::kBytes;
@@ -74,8 +74,8 @@ class Mainloop {
     synchronize();
     read(0, 0, 0, fragments_);
     // Only one of these loops runs. As branches of one choice, they would copy the accumulators.
-    unrolled<kMostBands>([&](auto index) {
-      const uint32_t end = rows <= (index + 1) * kBandRows ? last_k_ + kLead + kBlockK : 0;
+    unrolled<kMostSubTiles>([&](auto index) {
+      const uint32_t end = rows <= (index + 1) * kSubTileM ? last_k_ + kLead + kBlockK : 0;
 #pragma nounroll
       while (next_k_ < end) {
         multiply<index + 1>(0, accumulators);
@@ -123,44 +123,44 @@ class Mainloop {
     loaded_ = load_next(stage);
   }
 
-  // The bands of a k-step share the fragments of B.
-  __device__ __forceinline__ void read(int stage, int step, int band, Fragments& to) const {
+  // The sub-tiles of a k-step share the fragments of B.
+  __device__ __forceinline__ void read(int stage, int step, int sub_tile, Fragments& to) const {
 #pragma unroll
     for (int part = 0; part < kFragments; ++part) {
 #pragma unroll
-      for (int j = 0; j < kRepeatsN && band == 0; ++j) {
+      for (int j = 0; j < kRepeatsN && sub_tile == 0; ++j) {
         to.b[j][part] = b_.read(of_b(stage), j * mfma::kSide, step + part);
       }
 #pragma unroll
       for (int i = 0; i < kRepeatsM; ++i) {
         to.a[i][part] =
-            a_.read(of_a(stage), Thread::rows_before(band * kRepeatsM + i), step + part);
+            a_.read(of_a(stage), Thread::rows_before(sub_tile * kRepeatsM + i), step + part);
       }
     }
   }
 
   // One k-block.
-  template <int kBands>
+  template <int kSubTiles>
   __device__ __forceinline__ void multiply(int stage, Accumulators& accumulators) {
-    constexpr int kPhases = kSteps / kFragments * kBands;
+    constexpr int kPhases = kSteps / kFragments * kSubTiles;
     scaling_.advance();
     unrolled<kPhases>([&](auto phase) {
-      constexpr int kNext = (phase + 1) % kPhases, kBand = phase % kBands;
+      constexpr int kNext = (phase + 1) % kPhases, kSubTile = phase % kSubTiles;
       const Fragments now = fragments_;
       if constexpr (kNext == 0) {
         synchronize();
         read(1 - stage, 0, 0, fragments_);
       } else {
         // One wait for all of this phase's fragments, in place of one before each first use.
-        __builtin_amdgcn_s_waitcnt(kLdsOnly);
-        read(stage, kNext / kBands * kFragments, kNext % kBands, fragments_);
+        mfma::wait_for_lds();
+        read(stage, kNext / kSubTiles * kFragments, kNext % kSubTiles, fragments_);
         __builtin_amdgcn_sched_barrier(0);
       }
 #pragma unroll
       for (int i = 0; i < kRepeatsM; ++i) {
 #pragma unroll
         for (int j = 0; j < kRepeatsN; ++j) {
-          const int repeat = kBand * kRepeatsM + i;
+          const int repeat = kSubTile * kRepeatsM + i;
           scaling_.add(accumulators[repeat][j], repeat,
                        [&](mfma::Sums sums) { return mfma::add<Input>(now.b[j], now.a[i], sums); });
         }
@@ -169,8 +169,6 @@ class Mainloop {
       __builtin_amdgcn_sched_barrier(0);
     });
   }
-
-  static constexpr int kLdsOnly = 0xc07f;  // `lgkmcnt(0)`, with the other counts at their most
 
   const Thread& thread_;
   SharedBytes* lds_;

@@ -1,4 +1,4 @@
-// The pipelined block-sparse GEMM, for blocks of 64 and 128. A tile is one or two bands.
+// The pipelined block-sparse GEMM, for blocks of 64 and 128. A tile is one or two sub-tiles.
 // build: slow
 #include "../sparse_params.cuh"
 #include "params.cuh"
@@ -6,7 +6,7 @@
 namespace groupmm::pipelined::blocks {
 
 // The loaders transpose only 256 lines, so the stages have room for more rows than a block has.
-constexpr int kBands = 2, kLines = 256, kSmallestBlock = 64;
+constexpr int kSubTiles = 2, kLines = 256, kSmallestBlock = 64;
 
 __device__ inline const SparseParams& params() { return reread_params<SparseParams>(); }
 
@@ -66,7 +66,7 @@ class SparseProduct
 template <class Input, bool kAIsKMajor, bool kBIsKMajor>
 __global__ void __launch_bounds__(kThreads) sparse_kernel(SparseParams) {
   for_each_sparse_tile([](const Tile tile) {
-    Waves<kBands>::Accumulators accumulators;
+    Waves<kSubTiles>::Accumulators accumulators;
     clear(accumulators);
     if (tile.k > 0) {
       const Thread thread;
@@ -75,7 +75,7 @@ __global__ void __launch_bounds__(kThreads) sparse_kernel(SparseParams) {
     }
     // All of a thread's vectors have the same columns, so they lie in one sparse block.
     const SparseParams& given = params();
-    const Tile mine = given.tiles.for_output(tile, Epilogue<Input, Waves<kBands>>::my_col());
+    const Tile mine = given.tiles.for_output(tile, Epilogue<Input, Waves<kSubTiles>>::my_col());
     store<Input>(given.output, {}, mine, accumulators, lds<kLines>());
   });
 }

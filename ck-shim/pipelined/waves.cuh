@@ -1,15 +1,15 @@
 // How a CTA's eight waves share a tile, and where its accumulators are.
 //
-// A tile has 256 columns, and up to four bands of 64 rows. Two waves share each band's rows and
-// four its columns, so a tile with fewer bands gives every wave less to do.
+// A tile has 256 columns, and up to four sub-tiles of 64 rows. Two waves share each sub-tile's rows
+// and four its columns, so a tile with fewer sub-tiles gives every wave less to do.
 #pragma once
 
 #include "../mfma.cuh"
 
 namespace groupmm::pipelined {
 
-constexpr int kWaves = 8, kTileN = 256, kBandRows = 64;
-// A wave's MFMA tiles along M in one band, and along N.
+constexpr int kWaves = 8, kTileN = 256, kSubTileM = 64;
+// A wave's MFMA tiles along M in one sub-tile, and along N.
 constexpr int kRepeatsM = 2, kRepeatsN = 4;
 
 // The compiler would otherwise keep all that follows from it in registers, from tile to tile.
@@ -24,13 +24,13 @@ struct Thread {
   unsigned index = thread_index(), lane = index % kWarpSize, wave = index / kWarpSize;
   // Its line and its quarter of K in an MFMA.
   unsigned line = lane % mfma::kSide, quarter = lane / mfma::kSide;
-  // Of its wave, in a band.
+  // Of its wave, in a sub-tile.
   unsigned first_row = wave / 4 * kRepeatsM * mfma::kSide;
   unsigned first_col = wave % 4 * kRepeatsN * mfma::kSide;
 
   // Of an MFMA tile of its wave, from that wave's first.
   __device__ static constexpr int rows_before(int repeat) {
-    return repeat / kRepeatsM * kBandRows + repeat % kRepeatsM * mfma::kSide;
+    return repeat / kRepeatsM * kSubTileM + repeat % kRepeatsM * mfma::kSide;
   }
 
   // Its accumulators in an MFMA tile are four neighbours in one row.
@@ -99,12 +99,12 @@ struct StagedRows {
 };
 
 // What `Epilogue` needs to know.
-template <int kBands>
+template <int kSubTiles>
 struct Waves {
   static constexpr int kThreads = kWaves * kWarpSize;
   static constexpr int kSubTileM = StagedRows<mfma::Sums>::kRows, kSubTileN = kTileN;
 
-  using Accumulators = mfma::Sums[kBands * kRepeatsM][kRepeatsN];
+  using Accumulators = mfma::Sums[kSubTiles * kRepeatsM][kRepeatsN];
 
   struct SubTile : StagedRows<mfma::Sums> {
     __device__ __forceinline__ void write(const Accumulators& accumulators, int top, int) const {

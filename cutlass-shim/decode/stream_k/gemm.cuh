@@ -5,6 +5,7 @@
 
 #include "../config.cuh"
 #include "kernel.cuh"
+#include "quantized_formats.cuh"
 
 namespace groupmm::decode::stream_k {
 
@@ -230,7 +231,8 @@ Kernel describe(const std::string& method, gmm_shape tile, gmm_operation operati
   kernel.b = {GMM_COLUMN_MAJOR, kVectorBytes / sizeof(Input), UINT32_MAX};
   kernel.d = kVectorRows;
   if constexpr (Config::kDequantizes) {
-    kernel.inputs = quantized_formats<Input>();
+    static_assert(kListedBlockK == kLaneK);
+    kernel.inputs = quantized_formats<Input>({GMM_E4M3});
     kernel.features &= ~GMM_TAKES_OPERAND_LISTS;
     kernel.features |= GMM_TAKES_ANY_BLOCK_COLS | GMM_TAKES_ANY_BLOCK_ROWS;
     kernel.b.contiguous_multiple = kLaneK;

@@ -74,23 +74,4 @@ __device__ __forceinline__ QuantizedB specialized(QuantizedB format, CodesTag<kC
 
 __device__ inline const QuantizedB& specialized(const QuantizedB& format) { return format; }
 
-// For `Kernel::inputs`.
-template <class Input>
-std::vector<gmm_format_pair> quantized_formats() {
-  std::vector<gmm_format_pair> pairs;
-  const auto add = [&](gmm_dtype element, gmm_dtype scale, uint32_t block_k) -> gmm_format& {
-    return pairs
-        .emplace_back(gmm_format_pair{{kDtypeOf<Input>}, {element, true, scale, block_k, 1}})
-        .b;
-  };
-  add(GMM_E2M1, GMM_E8M0, kLaneK);
-  add(GMM_E2M1, GMM_E4M3, kLaneK / 2).has_global_scales = true;
-  for (const gmm_dtype scale : {GMM_BF16, GMM_F16, GMM_F32}) {
-    add(GMM_U4, scale, kLaneK);
-    add(GMM_U4, scale, kLaneK).has_zero_points = true;
-  }
-  for (const gmm_dtype scale : {GMM_F32, GMM_BF16, GMM_F16, GMM_E8M0}) add(GMM_E4M3, scale, kLaneK);
-  return pairs;
-}
-
 }  // namespace groupmm::decode::stream_k
