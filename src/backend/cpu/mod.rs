@@ -19,7 +19,7 @@ use super::{Backend, Launch, Probe, Queue, Strided};
 use crate::error::{Error, Result};
 use crate::host::out_of_memory;
 use crate::ir::{BackendKind, DType, DeviceInfo, Features, Format, Kernel, Operation, Schedule};
-use crate::ir::{Scaling, Support, Work};
+use crate::ir::{Scaling, Shape, Support, Work};
 
 struct Cpu {
     kernels: Vec<Kernel>,
@@ -64,7 +64,11 @@ fn kernel(operation: Operation, formats: Vec<[Format; 2]>) -> Kernel {
         rules: Default::default(),
         shared_bytes: 0,
         sms_per_tile: 1,
-        tile: tiles::TILE,
+        // A sparse kernel's k-block must lie within the smallest block.
+        tile: match operation {
+            Operation::SparseGemm => Shape { k: 16, ..tiles::TILE },
+            _ => tiles::TILE,
+        },
         macs_per_cycle: 16,
         schedule: Schedule::Persistent { trims_rows: true, row_overhead: 0 },
         fitted: None,
