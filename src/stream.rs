@@ -144,6 +144,26 @@ impl Stream {
         unsafe { self.copy_and_wait(to, from.as_ptr().expose_provenance(), size_of_val(from)) }
     }
 
+    /// Queues the filling of `len` bytes from `at` with copies of `pattern`, which is no longer.
+    #[cfg(feature = "cli")]
+    pub(crate) fn repeat(
+        &self,
+        to: &mut Buffer<u8>,
+        at: usize,
+        len: usize,
+        pattern: &[u8],
+    ) -> Result<()> {
+        self.write(to, at, pattern)?;
+        let (start, mut filled) = (self.locate(to, at, len)?, pattern.len());
+        while (1..len).contains(&filled) {
+            let more = filled.min(len - filled);
+            // SAFETY: these are two disjoint parts of the buffer, which waits when it is dropped.
+            unsafe { self.device.backend().copy(self.queue, start + filled, start, more) }?;
+            filled += more;
+        }
+        Ok(())
+    }
+
     pub(crate) fn read<T: Element>(
         &self,
         from: &Buffer<T>,

@@ -45,13 +45,17 @@ __version__ = _native.VERSION
 
 
 class DeviceInfo(TypedDict):
-    """One device. `unusable` is None, or says why this build cannot serve it."""
+    """One device. `unusable` is None, or says why this build cannot serve it.
+
+    `profile` is None, or the file from `groupmm tune` by which its kernels are chosen.
+    """
 
     device: str
     name: str
     architecture: str
     sms: int
     memory_bytes: int | None
+    profile: str | None
     unusable: str | None
 
 

@@ -7,19 +7,16 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use serde_json::json;
 
+use super::timing::{FLUSH_MIB, Timer, median};
 use super::workloads::{self, Workload};
 use super::{Outcome, progress, table};
-use crate::backend::shim::Event;
 use crate::conformance::Shortfall;
 use crate::conformance::periodic::{LargeProblem, Layer, Pass};
-use crate::{Buffer, DType, Device, Options, Product, Stream, Tensor, TensorMut};
+use crate::{Buffer, DType, Device, Options, Stream};
 
 const GPU_WARM_UPS: usize = 3;
 const GPU_ROUNDS: usize = 40;
 const CPU_BUDGET: Duration = Duration::from_millis(300);
-
-/// 512 MiB of f32, which is twice the last-level cache of an MI300X.
-const FLUSH_SHAPE: [usize; 3] = [512, 1024, 256];
 
 #[derive(clap::Args)]
 pub(super) struct Arguments {
@@ -34,48 +31,14 @@ pub(super) struct Arguments {
     dtype: Option<DType>,
 }
 
-/// Evicts a GPU's caches by reading, which leaves no dirty cache lines to write back.
-struct Flush {
-    rows: Buffer<f32>,
-    sums: Buffer<f32>,
-    stream: Stream,
-}
-
-impl Flush {
-    fn new(device: Device) -> Result<Self> {
-        let (stream, [groups, rows, cols]) = (Stream::new(device)?, FLUSH_SHAPE);
-        Ok(Self {
-            rows: stream.zeros(groups * rows * cols)?,
-            sums: stream.zeros(groups * cols)?,
-            stream,
-        })
-    }
-
-    fn queue(&mut self) -> crate::Result<()> {
-        let sums = TensorMut::new(&mut self.sums, &[FLUSH_SHAPE[0], FLUSH_SHAPE[2]])?;
-        let product = Product::column_sums(Tensor::new(&self.rows, &FLUSH_SHAPE)?, None)?;
-        product.plan(sums, &Options::default())?.run(&mut self.stream)
-    }
-}
-
-/// Replays a graph of the call, so that the host's time does not count, each time on a cold cache.
-fn time_on_gpu(problem: &mut LargeProblem, flush: &mut Flush) -> Result<Vec<f64>> {
-    let mut plan = problem.plan(&Options::default())?;
+fn time_on_gpu(problem: &mut LargeProblem, timer: &mut Timer) -> Result<f64> {
+    let plan = problem.plan(&Options::default())?;
     let workspace = Buffer::<u8>::allocate(plan.device(), plan.workspace_bytes())?;
-    // SAFETY: the workspace and the tensors outlive the graph, and wait for it when dropped.
-    let queue_call = || unsafe { plan.launch(flush.stream.queue(), workspace.address()) };
-    let (graph, mut spans) = (flush.stream.capture(queue_call)?, Vec::new());
-    for _ in 0..GPU_WARM_UPS + GPU_ROUNDS {
-        flush.queue()?;
-        let start = Event::record(flush.stream.device().shim()?, flush.stream.queue())?;
-        // SAFETY: as above.
-        unsafe { graph.replay(flush.stream.queue()) }?;
-        spans.push((start, Event::record(flush.stream.device().shim()?, flush.stream.queue())?));
-    }
-    spans[GPU_WARM_UPS..].iter().map(|(start, end)| Ok(start.microseconds_until(end)?)).collect()
+    // SAFETY: it is a buffer of the size that the plan asks for.
+    Ok(unsafe { timer.medians(&mut [plan], workspace.address(), [GPU_WARM_UPS, GPU_ROUNDS]) }?[0])
 }
 
-fn time_on_cpu(problem: &mut LargeProblem, stream: &mut Stream) -> Result<Vec<f64>> {
+fn time_on_cpu(problem: &mut LargeProblem, stream: &mut Stream) -> Result<f64> {
     let (mut plan, began, mut times) =
         (problem.plan(&Options::default())?, Instant::now(), Vec::new());
     while times.is_empty() || began.elapsed() < CPU_BUDGET {
@@ -83,7 +46,7 @@ fn time_on_cpu(problem: &mut LargeProblem, stream: &mut Stream) -> Result<Vec<f6
         plan.run(stream)?;
         times.push(start.elapsed().as_secs_f64() * 1e6);
     }
-    Ok(times)
+    Ok(median(times))
 }
 
 /// The kernel's name, and the median time in microseconds.
@@ -91,7 +54,7 @@ fn measure(
     layer: Layer,
     pass: Pass,
     stream: &mut Stream,
-    flush: Option<&mut Flush>,
+    timer: Option<&mut Timer>,
 ) -> Result<(&'static str, f64)> {
     let mut problem = layer.prepare(stream, pass)?;
     let mut plan = problem.plan(&Options::default())?;
@@ -100,12 +63,11 @@ fn measure(
     if let Err(Shortfall::Failed(what)) = problem.verify(stream) {
         bail!("{kernel} failed its check: {what}");
     }
-    let mut times = match flush {
-        Some(flush) => time_on_gpu(&mut problem, flush)?,
+    let us = match timer {
+        Some(timer) => time_on_gpu(&mut problem, timer)?,
         None => time_on_cpu(&mut problem, stream)?,
     };
-    times.sort_by(f64::total_cmp);
-    Ok((kernel, times[times.len() / 2]))
+    Ok((kernel, us))
 }
 
 pub(super) fn bench(arguments: &Arguments) -> Result<Outcome> {
@@ -115,7 +77,7 @@ pub(super) fn bench(arguments: &Arguments) -> Result<Outcome> {
         workloads::read(path, arguments.suite.as_deref(), arguments.dtype).context(source)?;
     let (usual, device) = (arguments.dtype.unwrap_or(DType::Bf16), Device::preferred()?);
     let mut stream = Stream::new(device)?;
-    let mut flush = (!device.is_cpu()).then(|| Flush::new(device)).transpose()?;
+    let mut timer = (!device.is_cpu()).then(|| Timer::new(device, FLUSH_MIB)).transpose()?;
 
     let bar = progress(workloads.iter().map(|workload| workload.passes().len()).sum());
     let (mut rows, mut results) = (Vec::new(), Vec::new());
@@ -125,7 +87,7 @@ pub(super) fn bench(arguments: &Arguments) -> Result<Outcome> {
             let label = name.escape_debug().to_string();
             bar.set_message(format!("{label} {op}"));
             let layer = Layer { sizes, k: *k, n: *n, dtype, is_real: true };
-            let (kernel, us) = measure(layer, pass, &mut stream, flush.as_mut())
+            let (kernel, us) = measure(layer, pass, &mut stream, timer.as_mut())
                 .with_context(|| format!("{label} {op}"))?;
             // An empty group's weights are not read, but its gradient is written.
             let touched =

@@ -5,16 +5,24 @@ use serde_json::{Value, json};
 use super::{Outcome, table};
 use crate::{BackendStatus, DType, Device, Kernel};
 
+/// It fails if calls on the device would.
+fn profile_of(device: &Device) -> crate::Result<Option<String>> {
+    device.usable()?;
+    Ok(device.profile()?.map(|path| path.display().to_string()))
+}
+
 /// One entry for each backend. Python's `groupmm.devices()` returns the same.
 pub fn devices_json() -> Value {
     let device = |device: &Device| {
+        let profile = profile_of(device);
         json!({
             "device": device.to_string(),
             "name": device.name(),
             "architecture": device.architecture(),
             "sms": device.sms(),
             "memory_bytes": device.memory_bytes(),
-            "unusable": device.usable().err().map(|error| error.to_string()),
+            "profile": profile.as_ref().ok(),
+            "unusable": profile.as_ref().err().map(|error| error.to_string()),
         })
     };
     let backend = |status: BackendStatus| {
@@ -36,9 +44,12 @@ fn describe(device: &Device) -> String {
         }
         None => format!("{} threads", device.sms()),
     };
-    let problem = device.usable().err().map(|error| format!("\n    unusable: {error}"));
+    let more = match profile_of(device) {
+        Ok(path) => path.map(|path| format!("\n    profile: {path}")),
+        Err(error) => Some(format!("\n    unusable: {error}")),
+    };
     let (name, architecture) = (device.name(), device.architecture());
-    format!("\n  {device}: {name}, {architecture}, {size}{}", problem.unwrap_or_default())
+    format!("\n  {device}: {name}, {architecture}, {size}{}", more.unwrap_or_default())
 }
 
 pub(super) fn devices() -> Outcome {

@@ -2,9 +2,12 @@
 
 mod bench;
 mod check;
+mod files;
 mod listings;
 mod run;
 mod stress;
+mod timing;
+mod tune;
 mod workloads;
 
 use std::ffi::OsString;
@@ -19,8 +22,8 @@ use crate::host::TryGrow;
 
 /// Grouped GEMM: many matrix products of different sizes in one launch.
 ///
-/// GROUPMM_BACKEND picks the device, GROUPMM_KERNEL forces a kernel, and GROUPMM_LOG=debug shows
-/// each choice.
+/// GROUPMM_BACKEND picks the device, GROUPMM_KERNEL forces a kernel, GROUPMM_PROFILE names a profile
+/// or `none`, and GROUPMM_LOG=debug shows each choice.
 #[derive(Parser)]
 #[command(name = "groupmm", bin_name = "groupmm", version)]
 struct Arguments {
@@ -43,6 +46,8 @@ enum Command {
     Check(check::Arguments),
     /// Check and then time grouped GEMMs
     Bench(bench::Arguments),
+    /// Time the kernels on the GPU at hand, and write a profile by which they are then chosen
+    Tune(tune::Arguments),
 }
 
 /// What a command prints, in both formats.
@@ -96,6 +101,7 @@ fn execute(arguments: Arguments) -> anyhow::Result<bool> {
         Command::Run(arguments) => run::run(&arguments)?,
         Command::Check(arguments) => check::check(&arguments)?,
         Command::Bench(arguments) => bench::bench(&arguments)?,
+        Command::Tune(arguments) => tune::tune(&arguments)?,
     };
     let report = if arguments.json { format!("{:#}", outcome.json) } else { outcome.text };
     match writeln!(io::stdout(), "{report}") {

@@ -125,25 +125,6 @@ fn multiply(
     Ok((out, &plan.kernel().name))
 }
 
-/// Writes beside the target and renames, so that a reader sees the old file or the whole new one.
-fn replace(path: &Path, out: TensorView) -> Result<()> {
-    let path = fs::canonicalize(path).or_else(|_| std::path::absolute(path))?;
-    let old = fs::metadata(&path).ok();
-    ensure!(old.as_ref().is_none_or(fs::Metadata::is_file), "it is not a regular file");
-    let folder = path.parent().context("it names no file")?;
-    // `File::create_new` gives the permissions of any new file, where a temporary one is private.
-    let file = tempfile::Builder::new().make_in(folder, |path| fs::File::create_new(path))?;
-    let permissions = old.map_or_else(|| file.as_file().metadata(), Ok)?.permissions();
-    let file = file.into_temp_path();
-    // This puts a private file in its place.
-    safetensors::serialize_to_file([("out", out)], None, &file)?;
-    let written = fs::File::open(&file)?;
-    written.set_permissions(permissions)?;
-    written.sync_all()?;
-    file.persist(path).map_err(|failure| failure.error)?;
-    Ok(())
-}
-
 pub(super) fn run(Arguments { input, output }: &Arguments) -> Result<Outcome> {
     let is_input =
         fs::canonicalize(output).is_ok_and(|path| fs::canonicalize(input).ok() == Some(path));
@@ -158,7 +139,8 @@ pub(super) fn run(Arguments { input, output }: &Arguments) -> Result<Outcome> {
     let data = stream.lend_or_download(&out.buffer)?;
     let (stored, _) =
         TYPES.into_iter().find(|(_, ours)| *ours == dtype).expect("it is the input's");
-    replace(output, TensorView::new(stored, shape.clone(), &data)?)
+    let tensors = [("out", TensorView::new(stored, shape.clone(), &data)?)];
+    super::files::replace(output, |file| Ok(safetensors::serialize_to_file(tensors, None, file)?))
         .with_context(|| format!("cannot write {}", output.display()))?;
 
     let text = format!(

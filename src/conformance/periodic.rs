@@ -38,15 +38,7 @@ impl Periodic {
         let pattern =
             bytes.chunks_exact(dtype.bytes()).map(|element| dtype.decode(element)).collect();
         let mut buffer = Buffer::allocate(stream.device(), len.saturating_mul(dtype.bytes()))?;
-        stream.write(&mut buffer, 0, &bytes)?;
-        let (backend, start, mut filled) =
-            (stream.device().backend(), buffer.address(), bytes.len());
-        while filled < buffer.len() {
-            let more = filled.min(buffer.len() - filled);
-            // SAFETY: these are two disjoint parts of the buffer, which waits when it is dropped.
-            unsafe { backend.copy(stream.queue(), start + filled, start, more) }?;
-            filled += more;
-        }
+        stream.repeat(&mut buffer, 0, len * dtype.bytes(), &bytes)?;
         Ok(Self { pattern, buffer, cols })
     }
 

@@ -104,6 +104,31 @@ fn assign<T: Named>(mut named: T, values: &Values, unmatched: &mut Vec<String>) 
 }
 
 impl File {
+    #[cfg(feature = "cli")]
+    pub fn new(profile: &Profile, device: &DeviceInfo, kernels: &[Kernel]) -> Self {
+        fn values<T: Named>(mut named: T) -> Values {
+            // No time is measured more finely than this.
+            let rounded = |value: &f64| format!("{value:.3e}").parse().expect("it is a number");
+            let values = named.values_mut().iter().map(rounded);
+            T::NAMES.iter().map(|name| name.to_string()).zip(values).collect()
+        }
+        let mut entries = Vec::<Entry>::new();
+        let described = descriptions(kernels, |it| it.runs_on(device.architecture_id));
+        for ((kernel, own), description) in kernels.iter().zip(&profile.kernels).zip(described) {
+            let Some(description) = description else { continue };
+            let parameters = own.map(values).unwrap_or_default();
+            let entry = Entry { name: kernel.name.clone(), description, parameters };
+            // Of a kernel and its twin in f16, one was timed at most.
+            match entries.iter_mut().find(|it| it.description == entry.description) {
+                Some(twin) if twin.parameters.is_empty() && own.is_some() => *twin = entry,
+                Some(_) => {}
+                None => entries.push(entry),
+            }
+        }
+        let (device, parameters) = (device.into(), values(profile.parameters));
+        Self { header: header(), device, parameters, kernels: entries }
+    }
+
     pub fn parse(bytes: &[u8]) -> Result<Self, String> {
         let file: Self = header().parse(bytes)?;
         let of_kernels = file.kernels.iter().flat_map(|entry| &entry.parameters);

@@ -12,6 +12,8 @@ use bytemuck::Zeroable;
 
 pub(crate) use self::descriptions::descriptions;
 pub(crate) use self::file::File;
+#[cfg(feature = "cli")]
+pub(crate) use self::file::{DeviceKind, Header, RANGE};
 use crate::error::{Error, Result};
 use crate::ir::{DeviceInfo, Kernel, Parameters, Profile};
 use crate::settings::{self, ProfileSetting};

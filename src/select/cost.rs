@@ -66,7 +66,8 @@ pub(super) fn typical_group(gemm: &Gemm) -> (Shape, usize) {
     }
 }
 
-pub(super) fn cycles(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> f64 {
+/// The kernel serves the GEMM.
+pub(crate) fn cycles(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> f64 {
     match (&gemm.sparsity, kernel.schedule) {
         (Some(sparsity), _) => sparse_cycles(kernel, gemm, sparsity, device),
         (None, Schedule::Decode { ctas_per_sm, has_n_loop }) => {

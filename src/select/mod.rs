@@ -6,6 +6,8 @@ mod split_k;
 mod support;
 mod widening;
 
+#[cfg(feature = "cli")]
+pub(crate) use self::cost::cycles;
 pub(crate) use self::cost::{
     activate_cycles, aux_cycles, gather_cycles, profile, rereading_cycles,
 };
@@ -73,4 +75,4 @@ fn choose(
 }
 
 #[cfg(test)]
-mod tests;
+pub(crate) mod tests;

@@ -5,7 +5,7 @@ mod amd;
 #[cfg(feature = "cli")]
 mod amd_parity;
 #[cfg(feature = "cli")]
-mod layer;
+pub(crate) mod layer;
 #[cfg(feature = "cli")]
 mod nvidia;
 

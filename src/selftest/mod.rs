@@ -12,7 +12,7 @@ mod trial;
 
 use std::collections::hash_map::{Entry, HashMap};
 
-use self::trial::Trial;
+pub(crate) use self::trial::Trial;
 use crate::backend::shim::Shim;
 use crate::backend::{Backend, Launch, Queue};
 use crate::error::{Error, Result};

@@ -14,7 +14,7 @@ use crate::ir::{ScaleFormat, Scratch, Stack, Typed, U4, WHOLE, Work};
 pub(super) const SMS: usize = 2;
 
 /// Elements that the work writes.
-pub(super) struct Output {
+pub(crate) struct Output {
     pub bytes: Range<usize>,
     pub dtype: DType,
     /// Relative. Only `exp` and `erf` may differ between devices, and then one rounding may go the
@@ -23,10 +23,14 @@ pub(super) struct Output {
 }
 
 #[derive(Default)]
-pub(super) struct Trial {
-    scratch: Scratch,
+pub(crate) struct Trial {
+    pub scratch: Scratch,
     /// As it starts. What is not an input has every bit set.
     pub memory: Vec<u8>,
+    /// If set, the trial is too large for the host and has no `memory`. Each input then repeats a
+    /// pattern of so many elements, and `patterns` says which bytes each fills.
+    period: Option<usize>,
+    pub patterns: Vec<(Range<usize>, Vec<u8>)>,
     pub steps: Vec<Work>,
     /// What the CPU runs instead, if anything.
     pub reference: Vec<Work>,
@@ -43,9 +47,25 @@ pub(super) fn few_sms(kernel: &Kernel) -> Hints {
 }
 
 impl Trial {
+    /// One that is only timed. `period` is even.
+    #[cfg(feature = "cli")]
+    pub fn repeating(period: usize) -> Self {
+        Self { period: Some(period), ..Self::default() }
+    }
+
+    /// From -2 to 2. Those of a timed trial are no integers, since the bits affect a GPU's power and so
+    /// its clock.
+    pub fn elements(&self, seed: usize) -> impl Iterator<Item = f32> + use<> {
+        let is_timed = self.period.is_some();
+        let real = move |i: usize| 2.0 * (((i * i + seed) % 65521) as f32).sin();
+        values(seed).enumerate().map(move |(i, exact)| if is_timed { real(i) } else { exact })
+    }
+
     pub fn reserve<T>(&mut self, take: impl FnOnce(&mut Scratch) -> T) -> T {
         let taken = take(&mut self.scratch);
-        self.memory.resize(self.scratch.bytes, 0xff);
+        if self.period.is_none() {
+            self.memory.resize(self.scratch.bytes, 0xff);
+        }
         taken
     }
 
@@ -60,9 +80,22 @@ impl Trial {
         dtype: DType,
         values: impl Iterator<Item = f32>,
     ) -> Typed {
-        let input = self.blank(shape, dtype);
-        let bytes = dtype.encode(&Vec::from_iter(values.take(shape[0] * shape[1])));
-        self.memory[input.matrix.address..][..bytes.len()].copy_from_slice(&bytes);
+        self.filled(shape, dtype, values.take(self.period.unwrap_or(usize::MAX)))
+    }
+
+    fn filled(
+        &mut self,
+        shape: [usize; 2],
+        dtype: DType,
+        values: impl Iterator<Item = f32>,
+    ) -> Typed {
+        let (input, len) = (self.blank(shape, dtype), shape[0] * shape[1]);
+        let (start, bytes) =
+            (input.matrix.address, dtype.encode(&Vec::from_iter(values.take(len))));
+        match self.period {
+            Some(_) => self.patterns.push((start..start + dtype.bytes_of(len), bytes)),
+            None => self.memory[start..][..bytes.len()].copy_from_slice(&bytes),
+        }
         input
     }
 
@@ -106,7 +139,7 @@ impl Trial {
             group_stride: cols * matrix.row_stride,
         };
         let zero = if element == DType::U4 { U4::USUAL_ZERO } else { 0.0 };
-        let codes = self.input([count * n, k], element, values(3).map(|value| value + zero));
+        let codes = self.input([count * n, k], element, self.elements(3).map(|value| value + zero));
         let mut weights = Operand::new(element, Placement::Stack(by_columns(codes, n)));
         let [down, across] = format.blocks((k, n));
         if format.has_zero_points {
@@ -139,14 +172,14 @@ impl Trial {
     ) -> Operand {
         match b.scales.filter(|_| a.scales.is_none()) {
             Some(scales) => self.quantized_weights((b.element, scales), shape, unit),
-            None => self.operand(b, (shape, layout), values(3).map(|value| value * unit)),
+            None => self.operand(b, (shape, layout), self.elements(3).map(|value| value * unit)),
         }
     }
 
     /// A column of i32.
     pub fn table(&mut self, values: impl IntoIterator<Item = usize>) -> Typed {
         let values = Vec::from_iter(values.into_iter().map(|value| value as f32));
-        self.input([values.len(), 1], DType::I32, values.into_iter())
+        self.filled([values.len(), 1], DType::I32, values.into_iter())
     }
 
     /// Has so many of a matrix's rows compared, with their padding.

@@ -20,7 +20,7 @@ const TWO_RUNTIMES: &str = concat!(env!("CARGO_MANIFEST_DIR"), "/tests/fakes/two
 /// For `prepared_by`. It makes an empty library of PyTorch's, which is linked to the interpreter.
 const LINK_PYTORCH: &str = "cc -shared -xc /dev/null -xnone \
                             -Wl,--no-as-needed,-rpath,$(dirname $hip) $hip -o libc10_hip.so";
-const ON_AMD: (&str, &str) = ("GROUPMM_BACKEND", "ck");
+pub const ON_AMD: (&str, &str) = ("GROUPMM_BACKEND", "ck");
 
 /// A runtime that has no call but the one for its version.
 fn fake_runtime(folder: &Folder, name: &str, version: &str) {
@@ -31,7 +31,7 @@ fn fake_runtime(folder: &Folder, name: &str, version: &str) {
 }
 
 /// With an input for `RUN`.
-fn emulating(devices: &str) -> Folder {
+pub fn emulating(devices: &str) -> Folder {
     let folder = folder().under(&[WITH_EMULATOR, devices]);
     folder.write("in", file(&[A, B, OFFS]));
     folder

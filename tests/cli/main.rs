@@ -3,6 +3,7 @@
 
 mod amd;
 mod support;
+mod tune;
 
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};

@@ -12,6 +12,7 @@ use tempfile::{NamedTempFile, TempDir};
 
 use crate::backend::cutlass;
 use crate::backend::shim::Shim;
+use crate::settings::ProfileSetting;
 use crate::{
     BackendKind, Device, Error, Groups, Options, Product, Stream, Tensor, TensorMut, device,
 };
@@ -153,6 +154,28 @@ fn kernels_that_fail_their_test_are_passed_over(#[values(false, true)] inits: bo
     let forced = Options { kernel: Some("wrong".into()), ..Options::default() };
     let Err(Error::Unsupported(reason)) = multiply(device, &forced) else { panic!() };
     assert!(reason.contains("self-test"), "{reason}");
+}
+
+#[rstest]
+#[case::none(ProfileSetting::None, false, "right")]
+#[case::named(ProfileSetting::Named("tests/profile-v1.json".into()), false, "fourth")]
+#[case::batch_invariant(ProfileSetting::Named("tests/profile-v1.json".into()), true, "right")]
+fn a_device_keeps_the_first_profile_that_it_can_read(
+    #[case] setting: ProfileSetting,
+    #[case] batch_invariant: bool,
+    #[case] kernel: &str,
+) {
+    let device = probe(&["FOURTH=.is_tuned=1"], &["VERSION=13000"]).unwrap()[0];
+    let (missing, is_named) =
+        (|| ProfileSetting::Named("missing".into()), matches!(setting, ProfileSetting::Named(_)));
+    assert!(device.settle_profile(missing).is_err());
+    assert_eq!(
+        [device.settle_profile(|| setting), device.settle_profile(missing)],
+        [Ok(()), Ok(())]
+    );
+    assert_eq!(device.profile().unwrap().is_some(), is_named);
+    let options = Options { batch_invariant, ..Options::default() };
+    assert_eq!(multiply(device, &options), Ok((kernel, vec![3.0, 8.0])));
 }
 
 #[test]
