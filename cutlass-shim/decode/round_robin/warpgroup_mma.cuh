@@ -17,7 +17,8 @@ struct WarpgroupMma {
   static constexpr int kWarpsTogether = 4, kMostWarps = kWarpgroups * kWarpsTogether;
   static constexpr int kBlockM = kIsTall ? 128 : 64, kStagesOfA = kIsTall ? 3 : 4,
                        kTeamWarps = kIsTall ? 2 : 1;
-  static constexpr int kProducerRegisters = 56, kConsumerRegisters = kIsTall ? 152 : 104;
+  static constexpr int kProducerRegisters = kIsTall ? 56 : 64,
+                       kConsumerRegisters = kIsTall ? 152 : 104;
   static_assert(kProducerRegisters + kWarpgroups * kConsumerRegisters <=
                 (kWarpgroups + 1) * GROUPMM_REGISTERS);
 
