@@ -73,7 +73,7 @@ with_pytorch() {
   python -m venv --clear "target/$1"
   # shellcheck source=/dev/null
   source "target/$1/bin/activate"
-  grep -E '^(megatron-core|numpy|pytest|transformers)==' ci/requirements.txt |
+  grep -E '^(jax|megatron-core|numpy|pytest|transformers)==' ci/requirements.txt |
     pip_install "$2" dist/*.whl --requirement /dev/stdin
   python -c 'import torch; print(torch.__version__)'
   python_tests

@@ -1,6 +1,6 @@
 """Grouped GEMM: many matrix products of different sizes in one launch.
 
-The GEMMs are in `groupmm.torch`. Importing this package creates no GPU context.
+The GEMMs are in `groupmm.torch` and `groupmm.jax`. Importing this package creates no GPU context.
 """
 
 from __future__ import annotations
@@ -118,7 +118,7 @@ def _load_hip_runtime_of_pytorch() -> None:
 
 
 def __getattr__(name: str) -> ModuleType:
-    if name in ("compat", "distributed", "torch", "transformers"):
+    if name in ("compat", "distributed", "jax", "torch", "transformers"):
         return importlib.import_module(f".{name}", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
 

@@ -6,7 +6,7 @@ use std::collections::HashMap;
 use groupmm::DType;
 use pyo3::prelude::*;
 
-use crate::tensors::{Name, Object};
+use crate::tensors::Object;
 
 /// The addresses that stand in for storages without memory, so that overlaps show as on a device.
 struct Addresses {
@@ -62,7 +62,7 @@ pub fn address(tensor: &Object<'_>, dtype: DType) -> PyResult<Option<usize>> {
 
 /// The core reads a table as it checks it. This is the address of one value that is valid in every
 /// place of it, or `None` for what is no table.
-pub fn table_entry(Name(name, _): Name, dtype: DType) -> Option<usize> {
+pub fn table_entry(name: &str, dtype: DType) -> Option<usize> {
     static NO_ADAPTER: i64 = -1;
     static ZERO: i64 = 0;
     let is_table = name == "scales" || matches!(dtype, DType::I32 | DType::I64);

@@ -19,29 +19,31 @@ use crate::gemm::{Explanation, SCALINGS, Table, describe};
 use crate::tensors::{Held, Object, Torch, map_each};
 use crate::weights::Weights;
 
+/// The parameters are `gate_alpha`, `gate_limit`, `gate_softcap` and `up_softcap`.
+pub fn with_parameters(name: &'static str, parameters: [Option<f32>; 4]) -> Activation {
+    use Activation as A;
+    let setters = [A::gate_alpha, A::gate_limit, A::gate_softcap, A::up_softcap];
+    let given = setters.into_iter().zip(parameters).filter_map(|(set, value)| Some((set, value?)));
+    given.fold(Activation::named(name), |activation, (set, value)| set(activation, value))
+}
+
 fn activation(call: &Object<'_>) -> PyResult<Activation> {
     static NAMES: LazyLock<Vec<(&str, &str)>> =
         LazyLock::new(|| Activation::names().map(|name| (name, name)).collect());
     let (name, alpha) = (field!(call, "activation").pick(&NAMES)?, field!(call, "gate_alpha"));
-    let mut activation = Activation::named(name);
     // `moe` refuses such an alpha, so it is an exported program's. Those recorded gpt-oss's defaults
     // for any activation, and their limit must not clamp.
     if alpha.given().is_some() && !name.starts_with("gpt_oss") {
-        return Ok(activation);
+        return Ok(Activation::named(name));
     }
-    type Setter = fn(Activation, f32) -> Activation;
-    let parameters: [(_, Setter); 4] = [
-        (alpha, Activation::gate_alpha),
-        (field!(call, "gate_limit"), Activation::gate_limit),
-        (field!(call, "gate_softcap"), Activation::gate_softcap),
-        (field!(call, "up_softcap"), Activation::up_softcap),
+    let number = |field: Field<'_>| field.given().map(Field::number).transpose();
+    let parameters = [
+        number(alpha)?,
+        number(field!(call, "gate_limit"))?,
+        number(field!(call, "gate_softcap"))?,
+        number(field!(call, "up_softcap"))?,
     ];
-    for (field, set) in &parameters {
-        if let Some(field) = field.given() {
-            activation = set(activation, field.number()?);
-        }
-    }
-    Ok(activation)
+    Ok(with_parameters(name, parameters))
 }
 
 /// The addresses of the call's own workspace, if it has one. Python has checked that tensor.

@@ -11,6 +11,7 @@ mod segments;
 mod sparse;
 mod tensors;
 mod weights;
+mod xla;
 
 use std::ffi::OsString;
 
@@ -50,6 +51,8 @@ mod _native {
     use super::sparse::{index_blocks, layout_len, sparse_multiply};
     #[pymodule_export]
     use super::weights::{check_weights, dequantize};
+    #[pymodule_export]
+    use super::xla::{xla_check, xla_handlers};
     use super::*;
 
     #[pymodule_export]

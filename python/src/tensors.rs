@@ -18,6 +18,7 @@ use crate::dry_run;
 use crate::errors::{bad_value, raise, raise_quoting};
 
 pub type Object<'py> = Bound<'py, PyAny>;
+pub type Lengths = SmallVec<[usize; 4]>;
 
 const DTYPES: [(&str, DType); 8] = [
     ("bfloat16", DType::Bf16),
@@ -78,11 +79,11 @@ pub struct Held<'py> {
     ordinal: usize,
     pub address: usize,
     pub dtype: DType,
-    shape: SmallVec<[usize; 4]>,
-    strides: SmallVec<[usize; 4]>,
+    shape: Lengths,
+    strides: Lengths,
 }
 
-fn dense_strides(shape: &[usize]) -> SmallVec<[usize; 4]> {
+pub fn dense_strides(shape: &[usize]) -> Lengths {
     let mut strides = SmallVec::from_elem(1, shape.len());
     for axis in (1..shape.len()).rev() {
         strides[axis - 1] = shape[axis].saturating_mul(strides[axis]);
@@ -90,7 +91,7 @@ fn dense_strides(shape: &[usize]) -> SmallVec<[usize; 4]> {
     strides
 }
 
-fn lengths(tuple: &Object<'_>) -> PyResult<SmallVec<[usize; 4]>> {
+fn lengths(tuple: &Object<'_>) -> PyResult<Lengths> {
     tuple.cast::<PyTuple>()?.iter_borrowed().map(|length| length.extract()).collect()
 }
 
@@ -255,7 +256,7 @@ impl Torch {
         let dtype = self.dtype_of(name, object, is_stored)?;
         let Some(address) = dry_run::address(object, dtype)? else { return Ok(None) };
         let shape = lengths(&object.getattr("shape")?)?;
-        let (address, strides) = match dry_run::table_entry(name, dtype).filter(|_| !is_stored) {
+        let (address, strides) = match dry_run::table_entry(name.0, dtype).filter(|_| !is_stored) {
             Some(entry) => (entry, SmallVec::from_elem(0, shape.len())),
             None => (address, lengths(&object.call_method0("stride")?)?),
         };

@@ -119,7 +119,7 @@ def assert_signature_is_given(name, function):
         assert re.search(rf"\b{parameter}\b", written), f"{name} lacks {parameter}"
 
 
-@pytest.mark.parametrize("suffix", ["", ".torch", ".transformers", ".distributed"])
+@pytest.mark.parametrize("suffix", ["", ".torch", ".jax", ".transformers", ".distributed"])
 def test_the_reference_has_every_public_name_and_parameter(suffix):
     module = importlib.import_module(f"groupmm{suffix}")
     for name in module.__all__:
