@@ -55,6 +55,7 @@ def _of_mfma(mfma: Instruction, architecture: str) -> Iterator[Hazard]:
     is_slow = is_f32 or architecture == "gfx90a" or match[2] == "f8f6f4"
     passes = (8 if match[1] == "32x32" else 4) * (2 if is_slow else 1)
     delay = 3 if architecture == "gfx90a" else 2 if is_f32 else 3 + (architecture == "gfx950")
+    partial_delay = 0 if is_f32 or architecture == "gfx90a" else 1 + (architecture == "gfx950")
 
     def other_use(it: Instruction) -> Registers:
         return it.operands[1] | it.operands[2] if _is_mfma(it) else it.reads | it.writes
@@ -63,7 +64,7 @@ def _of_mfma(mfma: Instruction, architecture: str) -> Iterator[Hazard]:
         return it.operands[3] if _is_mfma(it) and it.operands[3] != mfma.writes else None
 
     yield Hazard("an MFMA's result", passes + delay, mfma.writes, other_use)
-    yield Hazard("part of an MFMA's result", passes, mfma.writes, partial_accumulation)
+    yield Hazard("part of an MFMA's result", passes + partial_delay, mfma.writes, partial_accumulation)
     yield Hazard("an MFMA's C operand", passes - 1, mfma.operands[3], _valu_writes)
 
 

@@ -73,7 +73,7 @@ with_pytorch() {
   python -m venv --clear "target/$1"
   # shellcheck source=/dev/null
   source "target/$1/bin/activate"
-  grep -E '^(jax|megatron-core|numpy|pytest|transformers)==' ci/requirements.txt |
+  grep -E '^(flatbuffers|jax|megatron-core|numpy|pytest|transformers)==' ci/requirements.txt |
     pip_install "$2" dist/*.whl --requirement /dev/stdin
   python -c 'import torch; print(torch.__version__)'
   python_tests
@@ -152,9 +152,10 @@ job_hip-6-gfx942() {
 }
 
 # Usage: with_clang VERSION ARGUMENTS..., where the arguments are those of bench/disassembly.py. The
-# build takes the compiler for an installed ROCm's.
+# build takes the compiler for an installed ROCm's, whose bundles may be compressed by default.
 with_clang() {
   fetch_for_tests hip-compilers
+  export OFFLOAD_BUNDLER_COMPRESS=1
   ROCM_PATH=$test_toolchains/hip-compilers/clang-$1 GROUPMM_CUDA_ARCHS=none \
     cargo build --locked --target-dir "target/clang-$1"
   python bench/disassembly.py "target/clang-$1/debug/groupmm" "${@:2}"

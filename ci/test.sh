@@ -32,6 +32,8 @@ done
 # Cargo rebuilds when one of these changes, so every job has the same values.
 use_architectures_of "${chosen[@]}"
 export GROUPMM_STRICT_BUILD=1 GROUPMM_SYSROOT_CXX=$manylinux_cxx
+# A profile of this machine would change the choices that tests expect.
+export GROUPMM_PROFILE=none
 python3 -m venv .venv
 # shellcheck source=/dev/null
 source .venv/bin/activate

@@ -91,6 +91,14 @@ def test_a_wait_that_is_too_short_is_found(faults, architecture, before, enough,
     assert len(faults([*before, too_little, *after], architecture)) == 1
 
 
+@pytest.mark.parametrize(("architecture", "needed"), [("gfx90a", 8), ("gfx942", 5), ("gfx950", 6)])
+def test_accumulating_part_of_a_result(faults, architecture, needed):
+    second = "v_mfma_f32_16x16x16_f16 v[12:15], v[0:1], v[2:3], v[6:9]"
+    assert faults([MFMA, f"s_nop {needed - 1}", second], architecture) == []
+    [fault] = faults([MFMA, f"s_nop {needed - 2}", second], architecture)
+    assert "part of an MFMA's result" in fault
+
+
 def test_only_the_last_mfma_to_write_a_register_counts(faults):
     def mfma(d, c):
         return f"v_mfma_f32_16x16x4f32 v[{d}:{d + 3}], v0, v1, v[{c}:{c + 3}]"

@@ -156,8 +156,8 @@ struct Buffer {
 }
 
 struct BufferAddresses {
-    /// This includes the scalar offset, which takes no part in the range check.
     base: u64,
+    scalar_offset: u32,
     records: u32,
     offsets: Lanes<u32>,
 }
@@ -190,7 +190,8 @@ impl Addressing for Buffer {
             None => Lanes::splat(self.offset),
         };
         Ok(BufferAddresses {
-            base: base + u64::from(self.scalar_offset.uniform(wave)),
+            base,
+            scalar_offset: self.scalar_offset.uniform(wave),
             records,
             offsets,
         })
@@ -227,7 +228,12 @@ impl BufferAddresses {
         if !in_range.is_multiple_of(bytes.min(4)) {
             return Err(Fault::StraddlesBuffer { offset, records });
         }
-        Ok((self.base + u64::from(offset), in_range))
+        // AMD's documents leave the scalar offset out of the check, and its emulator counts it.
+        let whole = u64::from(offset) + u64::from(self.scalar_offset);
+        if in_range > 0 && whole + in_range as u64 > u64::from(records) {
+            return Err(Fault::Other("only its scalar offset takes an access out of its buffer"));
+        }
+        Ok((self.base + whole, in_range))
     }
 }
 

@@ -46,12 +46,15 @@ fn a_report_says_where() {
 /// "AMD Instinct MI200 Instruction Set Architecture", 9.1.5.1: a raw buffer's access is out of
 /// range if `InstOffset + vgpr_offset >= NumRecords`, and each dword is checked on its own.
 #[test]
-fn buffers_check_each_dword_and_leave_out_the_scalar_offset() {
-    let load = "buffer_load_dwordx4 v[4:7], v1, s[4:7], 64 offen offset:4
+fn buffers_check_each_dword() {
+    let load = "buffer_load_dwordx4 v[4:7], v1, s[4:7], 0 offen offset:4
                 v_add_u32 v4, 1, v4; global_store_dwordx4 v1, v[4:7], s[4:5]";
     assert_eq!(run(1, &(descriptor(12) + load)).unwrap()[..5], [8, 7, 0, 0, 7]);
-    let store = "v_mov_b64 v[2:3], 0; buffer_store_dwordx2 v[2:3], v1, s[4:7], 4 offen";
-    assert_eq!(run(64, &(descriptor(4) + store)).unwrap()[..3], [7, 0, 7]);
+    let moved = "v_mov_b32 v2, 0; buffer_store_dword v2, v1, s[4:7], 4 offen";
+    assert_eq!(run(1, &(descriptor(8) + moved)).unwrap()[..3], [7, 0, 7]);
+    assert_fails(run(1, &(descriptor(4) + moved)), "scalar offset");
+    let store = "v_mov_b64 v[2:3], 0; buffer_store_dwordx2 v[2:3], v1, s[4:7], 0 offen";
+    assert_eq!(run(64, &(descriptor(4) + store)).unwrap()[..3], [0, 7, 7]);
     assert_fails(run(1, &(descriptor(6) + store)), "straddles num_records");
     assert_fails(run(64, &(descriptor(1000) + store)), "overruns");
 }

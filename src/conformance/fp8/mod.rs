@@ -170,7 +170,8 @@ pub fn fp8_every_code(context: &Context) -> Verdict {
 
 /// Without cancellation, a sum that is not promoted to f32 often enough loses its later terms.
 pub fn fp8_long_sums(context: &Context) -> Verdict {
-    let spec = gemm(&[context.scaled(70, 3)], 24, context.scaled(16_384, 2048));
+    // AMD's kernel for block scales takes K in chunks of 8,192.
+    let spec = gemm(&[context.scaled(70, 3)], context.scaled(24, 8), context.scaled(16_384, 8448));
     let spec = Spec { is_real: true, f32_output: true, ..spec };
     each(context, scaled([spec]), |mut fixture, stream| {
         for array in operands(&mut fixture) {

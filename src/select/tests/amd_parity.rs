@@ -4,7 +4,7 @@
 use std::cell::Cell;
 
 use rstest::rstest;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 use super::amd::{MI300X, MI355X};
 use super::layer::{Card, Layer, described, for_each_workload};
@@ -17,6 +17,7 @@ use crate::{Activation, DType, Device, Experts, GroupWeights, Lora, Moe, MoeGrad
 use crate::{Options, Plan, QuantizedWeights, Result, Tensor, TensorMut};
 
 const MOST_EXTRA_LAUNCHES: usize = 2;
+const RANK: usize = 16;
 
 /// A layer of bench/moe.json, for one count of tokens.
 #[derive(Clone, Copy)]
@@ -24,6 +25,15 @@ struct Case<'a> {
     entry: &'a Value,
     tokens: usize,
     fp8: DType,
+    adapters: Adapters,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Adapters {
+    None,
+    /// In f32, and as PEFT stores them.
+    Trained,
+    Bank,
 }
 
 /// Gives out tensors on addresses that are never read.
@@ -100,25 +110,55 @@ impl Case<'_> {
         }
         let slots = [self.tokens, self.number("top_k")];
         let x = new.input(DType::Bf16, &[self.tokens, first[2]]);
-        Moe::new(x, &experts, new.input(DType::I32, &slots), new.input(DType::F32, &slots))
+        Moe::new(x, &experts, new.input(DType::I32, &slots), new.input(DType::F32, &slots))?
+            .with_lora(&self.lora(new))
     }
 
-    /// Those of inference, and of a training step for that suite.
+    fn trained_factors(self) -> [[[usize; 2]; 2]; 2] {
+        self.shapes().map(|[e, n, k]| [[e * RANK, k], [n, RANK * e]])
+    }
+
+    fn lora(self, new: &Tensors) -> Lora<'static> {
+        let (lora, [[a_in, b_in], [a_out, b_out]]) = match self.adapters {
+            Adapters::None => return Lora::default(),
+            Adapters::Trained => {
+                let factor = |shape: [usize; 2]| new.input(DType::F32, &shape);
+                (Lora::default(), self.trained_factors().map(|pair| pair.map(factor)))
+            }
+            Adapters::Bank => {
+                let factor = |shape: [usize; 4]| new.input(DType::Bf16, &shape).transposed();
+                let pair = |[e, n, k]: [usize; 3]| [[4, e, RANK, k], [4, e, n, RANK]].map(factor);
+                (
+                    Lora::default().ids(new.input(DType::I32, &[self.tokens])),
+                    self.shapes().map(pair),
+                )
+            }
+        };
+        lora.factors_in(a_in, b_in, 2.0).factors_out(a_out, b_out, 2.0)
+    }
+
+    /// Those of inference, and of a training step for that suite or for its adapters.
     fn plans(self, device: Device) -> Result<Vec<(&'static str, Vec<Plan<'static>>)>> {
         let (new, options) = (&Tensors { device, count: Cell::new(0) }, &Options::default());
         let layer = self.layer(new)?;
         let (of_y, of_saved) = (layer.result_shape(), layer.saved_shape());
         let forward = |saved| layer.clone().forward(new.output(DType::Bf16, &of_y), saved, options);
         let mut plans = vec![("inference", vec![forward(None)?])];
-        if self.suite() == "training" {
-            let [w_in, w_out] = self
-                .shapes()
-                .map(|it| Some(Operand::One(new.output(DType::Bf16, &it).transposed())));
+        let trains_weights = self.suite() == "training" && self.adapters == Adapters::None;
+        if trains_weights || self.adapters == Adapters::Trained {
+            let [w_in, w_out] = self.shapes().map(|it| {
+                trains_weights.then(|| Operand::One(new.output(DType::Bf16, &it).transposed()))
+            });
+            let factor =
+                |shape: [usize; 2]| (!trains_weights).then(|| new.output(DType::F32, &shape));
+            let [lora_in, lora_out] = self.trained_factors().map(|pair| pair.map(factor));
             let gradients = MoeGradients {
                 x: Some(new.output(DType::Bf16, &of_y)),
                 expert_weights: Some(new.output(DType::F32, &[self.tokens, self.number("top_k")])),
                 w_in,
                 w_out,
+                lora_in,
+                lora_out,
                 ..MoeGradients::default()
             };
             let [dy, saved] = [&of_y[..], &of_saved].map(|it| new.input(DType::Bf16, it));
@@ -141,7 +181,10 @@ fn for_each_case(mut visit: impl FnMut(Case<'_>)) {
         serde_json::from_str(include_str!("../../../bench/moe.json")).unwrap();
     for entry in &entries {
         for tokens in entry["tokens"].as_array().unwrap() {
-            visit(Case { entry, tokens: tokens.as_u64().unwrap() as usize, fp8: DType::E4m3 });
+            let tokens = tokens.as_u64().unwrap() as usize;
+            for adapters in [Adapters::None, Adapters::Trained, Adapters::Bank] {
+                visit(Case { entry, tokens, fp8: DType::E4m3, adapters });
+            }
         }
     }
 }
@@ -178,8 +221,9 @@ fn each_layer_has_tuned_kernels_and_few_more_launches_than_on_hopper(
     for_each_case(|case| {
         let ours = Case { fp8, ..case }.plans(device).unwrap();
         for ((pass, ours), (_, theirs)) in ours.into_iter().zip(case.plans(hopper).unwrap()) {
+            let Case { entry, tokens, adapters, .. } = case;
             let name =
-                format!("{} {}, {pass} of {}", case.suite(), case.entry["name"], case.tokens);
+                format!("{} {}, {pass} of {tokens}, {adapters:?}", case.suite(), entry["name"]);
             faults.extend(fallbacks(&ours).iter().map(|fault| format!("{name}: {fault}")));
             let [ours, theirs] = [ours, theirs].map(|plans| launches(&plans));
             if ours > theirs + MOST_EXTRA_LAUNCHES {
@@ -202,29 +246,19 @@ fn each_workload_has_tuned_kernels(#[values(MI300X, MI355X)] card: Card) {
     });
 }
 
+/// AMD's GEMMs gather with offsets of 32 bits, so beyond those a launch of its own must do it.
 #[rstest]
-#[ignore = "it needs every AMD kernel, which ci/test.sh --full builds"]
-fn each_layer_s_adapters_have_tuned_kernels(
-    #[values(MI300X, MI355X)] card: Card,
-    #[values(None, Some(4))] bank: Option<usize>,
-) {
-    const RANK: usize = 16;
-    let new = &Tensors { device: amd(card), count: Cell::new(0) };
-    for_each_case(|case| {
-        // As PEFT stores them.
-        let [first, second] = case.shapes().map(|[e, n, k]| {
-            [[e, RANK, k], [e, n, RANK]].map(|shape| {
-                new.input(DType::Bf16, &Vec::from_iter(bank.into_iter().chain(shape))).transposed()
-            })
-        });
-        let ([a_in, b_in], [a_out, b_out]) = (first, second);
-        let mut lora = Lora::default().factors_in(a_in, b_in, 2.0).factors_out(a_out, b_out, 2.0);
-        if bank.is_some() {
-            lora = lora.ids(new.input(DType::I32, &[case.tokens]));
-        }
-        let layer = case.layer(new).unwrap().with_lora(&lora).unwrap();
-        let y = new.output(DType::Bf16, &layer.result_shape());
-        let faults = fallbacks(&[layer.forward(y, None, &Options::default()).unwrap()]);
-        assert!(faults.is_empty(), "{faults:#?}");
+#[case::one_gib(1 << 17, false)]
+#[case::two_gib(1 << 18, true)]
+#[allow(non_snake_case)]
+#[ignore = "it needs gfx942's kernels"]
+fn too_many_tokens_are_gathered_apart_on_MI300X(#[case] tokens: usize, #[case] is_apart: bool) {
+    let entry = &json!({
+        "suite": "training", "hidden": 4096, "intermediate": 256, "experts": 64, "top_k": 2,
     });
+    let case = Case { entry, tokens, fp8: DType::E4m3, adapters: Adapters::None };
+    let (_, training) = case.plans(amd(MI300X)).unwrap().pop().unwrap();
+    let steps = Vec::from_iter(training.iter().flat_map(Plan::explain_steps));
+    let gathers = steps.iter().any(|step| step.kernel.always_gathers());
+    assert_eq!(gathers, !is_apart, "{steps:#?}");
 }
