@@ -3,6 +3,7 @@
 import argparse
 import json
 import random
+from collections import Counter
 from typing import Any
 
 # K and N of experts in public models.
@@ -26,8 +27,8 @@ MOST_WEIGHTS = 1 << 30
 
 def routed(rng: random.Random, rows: int, groups: int, evenness: float) -> list[int]:
     shares = [rng.gammavariate(evenness, 1) for _ in range(groups)]
-    owners = rng.choices(range(groups), shares, k=rows)
-    return [owners.count(group) for group in range(groups)]
+    owners = Counter(rng.choices(range(groups), shares, k=rows))
+    return [owners[group] for group in range(groups)]
 
 
 def draw(rng: random.Random, kind: str) -> dict[str, Any]:

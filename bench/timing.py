@@ -7,7 +7,7 @@ import statistics
 import time
 import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 from unittest import mock
 
@@ -29,10 +29,11 @@ class Candidate:
 
     run: Callable[[], Any]
     expected: Callable[[], Tensor] | None
+    tolerance: float = TOLERANCE
 
     def under(self, **variables: str) -> "Candidate":
         """The same call, with these environment variables set while it is made."""
-        return Candidate(mock.patch.dict(os.environ, variables)(self.run), self.expected)
+        return replace(self, run=mock.patch.dict(os.environ, variables)(self.run))
 
 
 def check_close(name: str, found: Tensor, expected: Tensor, tolerance: float = TOLERANCE) -> None:
@@ -48,7 +49,7 @@ def check(name: str, candidate: Candidate) -> None:
         return
     if isinstance(found, list):
         found = torch.cat([part.flatten() for part in found])
-    check_close(name, found, candidate.expected())
+    check_close(name, found, candidate.expected(), candidate.tolerance)
 
 
 def capture(candidate: Candidate) -> torch.cuda.CUDAGraph:
