@@ -39,6 +39,7 @@ struct Source {
 };
 
 enum SourceIndex { kCodes, kScales, kZeroPoints, kSources };
+constexpr int kPlaces = 2 * kSources;
 
 // How long an M-tile takes, as a multiple of a tile whose rows fit one MMA.
 struct Costs {
@@ -79,7 +80,7 @@ struct alignas(kLineBytes) Header {
   // The CTA then needs a barrier. Each lane arrives for itself, which racecheck can follow.
   __device__ void init(int consumers, int mmas) {
     const uint32_t readers = mmas * kWarpSize;
-    full.init(1 + readers);
+    full.init(kPlaces + readers);
     summed.init(consumers * kWarpSize);
     // The first tile has no sums before it.
     asm volatile(

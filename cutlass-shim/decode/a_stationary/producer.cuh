@@ -26,7 +26,7 @@ __device__ __forceinline__ void produce(const Arguments& arguments, const Share&
   const Columns& columns = params.columns;
   const int which = lane() % 2, index = min(lane() / 2, kSources - 1), pairs = 8 * arguments.mmas;
   const Source& source = arguments.sources[index];
-  const bool are_apart = columns.step == 1, has_place = lane() < 2 * kSources;
+  const bool are_apart = columns.step == 1, has_place = lane() < kPlaces;
   const uint32_t line_bytes = source.line_bytes, place = source.places[which];
   const bool copies = has_place && line_bytes > 0 && (which == 0 || are_apart);
   const int log_cols = source.log_cols;
@@ -43,13 +43,12 @@ __device__ __forceinline__ void produce(const Arguments& arguments, const Share&
       const uint32_t lead = uintptr_t(from) % kVectorBytes;
       const uint32_t end = lead + ((last_col >> log_cols) + 1 - line) * line_bytes;
       const uint32_t bytes = copies ? round_up<uint32_t>(end, kVectorBytes) : 0;
-      const uint32_t all = __reduce_add_sync(kAllLanes, bytes), to = stage.address() + place;
+      const uint32_t to = stage.address() + place;
 
       Header& header = stage.header();
       if (is_refill) header.summed.wait(stage.phase() ^ 1);
       if (has_place && index > kCodes) header.first_lines[index - 1][which] = to + lead;
-      __syncwarp();
-      if (lane() == 0) header.full.arrive_and_expect_tx(all);
+      if (has_place) header.full.arrive_and_expect_tx(bytes);
       if (copies) copy_in_bulk(to, from - lead, bytes, cute::cast_smem_ptr_to_uint(&header.full));
       stage.advance();
       is_refill |= stage.phase();
