@@ -64,7 +64,9 @@ def _of_mfma(mfma: Instruction, architecture: str) -> Iterator[Hazard]:
         return it.operands[3] if _is_mfma(it) and it.operands[3] != mfma.writes else None
 
     yield Hazard("an MFMA's result", passes + delay, mfma.writes, other_use)
-    yield Hazard("part of an MFMA's result", passes + partial_delay, mfma.writes, partial_accumulation)
+    yield Hazard(
+        "part of an MFMA's result", passes + partial_delay, mfma.writes, partial_accumulation
+    )
     yield Hazard("an MFMA's C operand", passes - 1, mfma.operands[3], _valu_writes)
 
 

@@ -208,7 +208,7 @@ def test_bad_arguments_are_refused_as_they_are_traced(changes, error, message):
 def test_sizes_past_the_rows_fail_on_the_cpu(sizes):
     with jax.default_device(jax.devices("cpu")[0]):
         operands = integers(32, 8), integers(2, 8, 8), sizes
-        with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match="`group_sizes.0.` is"):
+        with pytest.raises((ValueError, jax.errors.JaxRuntimeError), match=r"`group_sizes\[0\]`"):
             jax.jit(ragged_dot)(*operands).block_until_ready()
 
 

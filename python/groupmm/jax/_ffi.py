@@ -79,7 +79,7 @@ def as_indices(name: str, array: Array) -> Array:
 
 def allows_tf32(precision: jax.lax.PrecisionLike) -> bool:
     """As in JAX's own products on a GPU, only the highest precision keeps f32 operands whole."""
-    given = jax.config.jax_default_matmul_precision if precision is None else precision
+    given = jax.config.values["jax_default_matmul_precision"] if precision is None else precision
     try:
         levels = [jax.lax.Precision(it) for it in (given if type(given) is tuple else [given])]
     except ValueError:
