@@ -82,12 +82,21 @@ class Mainloop {
         multiply<index + 1>(1, accumulators);
       }
     });
+    // The last MFMA's result needs up to 12 wait states, and LLVM misses some paths out of a loop.
+    asm volatile("s_nop 7\ns_nop 3");
     synchronize();
   }
 
  private:
   // How much of K the loads are ahead when the first k-block begins, beyond that k-block.
   static constexpr int kLead = (mfma::kIsCdna4 ? 1 : 2) * kBlockK;
+  // Whether a k-block's last phase first reads the next one's fragments. gfx90a lacks the
+  // registers.
+#ifdef __gfx90a__
+  static constexpr bool kReadsAhead = kMostSubTiles < 4;
+#else
+  static constexpr bool kReadsAhead = true;
+#endif
 
   __device__ SharedBytes* of_a(int stage) const { return lds_ + stage * A::Tile::kBytes; }
   // It lacks `kStartOfB`, which would not fit an immediate offset.
@@ -149,7 +158,7 @@ class Mainloop {
       const Fragments now = fragments_;
       if constexpr (kNext == 0) {
         synchronize();
-        read(1 - stage, 0, 0, fragments_);
+        if constexpr (kReadsAhead) read(1 - stage, 0, 0, fragments_);
       } else {
         // One wait for all of this phase's fragments, in place of one before each first use.
         mfma::wait_for_lds();
@@ -167,6 +176,7 @@ class Mainloop {
         if (kNext == 0 && i == 0) refill(stage);
       }
       __builtin_amdgcn_sched_barrier(0);
+      if constexpr (kNext == 0 && !kReadsAhead) read(1 - stage, 0, 0, fragments_);
     });
   }
 
