@@ -100,3 +100,10 @@ def slow_loads(loop: Loop) -> Iterator[str]:
     )
     if loops_over_lanes and frozenset().union(*descriptors) & frozenset().union(*of_one_lane):
         yield f"{where} has a buffer load whose descriptor is not known to be uniform"
+
+
+def loads_through_registers(loop: Loop) -> Iterator[str]:
+    """For a loop whose operands should go straight into LDS."""
+    writes_lds = any(it.name.startswith("ds_write") for it in loop)
+    if writes_lds or not any(it.loads_into_lds for it in loop):
+        yield f"the main loop at {loop[0].address:#x} does not load straight into LDS"

@@ -22,7 +22,15 @@ from pathlib import Path
 
 from amd_code import HIP, TOOLCHAIN, Instruction, code_objects, instructions, listings, llvm
 from amd_hazards import missing_wait_states
-from amd_loops import Loop, is_load, is_mfma, main_loops, slow_loads, slow_mfmas
+from amd_loops import (
+    Loop,
+    is_load,
+    is_mfma,
+    loads_through_registers,
+    main_loops,
+    slow_loads,
+    slow_mfmas,
+)
 from amd_waits import missing_waits
 
 REPOSITORY = Path(__file__).resolve().parents[1]
@@ -38,6 +46,8 @@ INPUT = re.compile(r"(?P<sixteen>DF16[b_])|DB8_|4E4m3")
 REGISTERS_PER_SIMD, THREADS_PER_CU_WAVE = 512, 4 * 64
 # How much longer than the baseline's a kernel's main loops may be.
 TOLERANCE = 1.1
+# Instructions for each MFMA in gfx950's 16-bit loop for 256 rows, with both operands K-major.
+K_MAJOR_GEMM, MOST_PER_MFMA = re.compile(r"9pipelined11gemm_kernelIDF16[b_]Lb1ELb1E"), 2
 
 
 @dataclass(frozen=True)
@@ -122,6 +132,11 @@ def faults_of(kernel: Kernel) -> Iterator[str]:
     # The small-M kernel is a fallback too, with a further loop for any strides.
     if "7small_m" not in kernel.symbol or all(of_loops):
         yield from (fault for faults in of_loops for fault in faults)
+    if kernel.architecture == "gfx950" and "9pipelined" in kernel.symbol:
+        yield from (fault for loop in kernel.loops for fault in loads_through_registers(loop))
+        fewest = min(len(loop) / sum(map(is_mfma, loop)) for loop in kernel.loops or [kernel.code])
+        if K_MAJOR_GEMM.search(kernel.symbol) and fewest > MOST_PER_MFMA:
+            yield f"its main loop has {fewest:.2f} instructions for each MFMA"
     if kernel.count("vgpr_spill_count"):
         yield "it spills vector registers"
     config = CONFIG.search(kernel.symbol)

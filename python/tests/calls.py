@@ -83,8 +83,9 @@ def fp8_layer(x, w_in, w_out, weights):
 def in_nvfp4(beside):
     """Three matrices of 16 x 16."""
     packed = (torch.arange(384, device=beside.device) * 37 % 251).to(torch.uint8).view(3, 16, 8)
-    ones = beside.new_ones(3, 16, 1, dtype=torch.float32)
-    return QuantizedWeights.nvfp4(packed, ones.to(torch.float8_e4m3fn), ones[:, 0, 0] / 8)
+    # These bytes are 1 in E4M3. Triton cannot compile a constant of that type.
+    ones = beside.new_full((3, 16, 1), 0x38, dtype=torch.uint8)
+    return QuantizedWeights.nvfp4(packed, ones, beside.new_full((3,), 1 / 8, dtype=torch.float32))
 
 
 def adding(function):

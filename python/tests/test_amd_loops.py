@@ -99,3 +99,23 @@ def test_a_loop_may_be_a_tenth_longer_than_the_baseline(checks, kernel):
     assert not [*checks.slower_than(padded(22), padded(20))]
     [fault] = checks.slower_than(padded(23), padded(20))
     assert "23.00 instructions for each MFMA, against 20.00" in fault
+
+
+@pytest.mark.parametrize(
+    ("body", "cause"),
+    [
+        ([WIDE], "straight into LDS"),
+        ([f"{WIDE} lds", "ds_write_b32 v0, v1"], "straight into LDS"),
+        ([f"{WIDE} lds", *["s_nop 0"] * 3], "2.25 instructions"),
+    ],
+)
+def test_the_pipelined_loop_of_gfx950(checks, kernel, body, cause):
+    def faults(*lines):
+        name = "_ZN7groupmm9pipelined11gemm_kernelIDF16bLb1ELb1EEEvv"
+        return [
+            *checks.faults_of(kernel(loop(*lines, *[mfma("16x16x32_bf16")] * 4), "gfx950", name))
+        ]
+
+    assert faults(f"{WIDE} lds") == []
+    [fault] = faults(*body)
+    assert cause in fault
