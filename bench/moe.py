@@ -74,8 +74,11 @@ def kept_mib(forward: Forward) -> float:
 def measure(case: Case, arguments: argparse.Namespace) -> Row:
     candidates, failures = checked_candidates(case, arguments)
     if case.shape.suite in moe_cases.FORMATS:
-        candidates[READ] = Candidate(torch.zeros(case.live_bytes() // 4, device=DEVICE).sum, None)
-    if arguments.eager:
+        words = torch.ones(case.live_bytes() // 4, device=case.x.device)
+        candidates[READ] = Candidate(words.sum, None)
+    if arguments.cpu:
+        times = timing.cpu_microseconds(candidates, arguments.rounds, arguments.cpu)
+    elif arguments.eager:
         steps = {name: candidate.run for name, candidate in candidates.items()}
         times = timing.eager_microseconds(steps, arguments.rounds)
     else:
@@ -84,7 +87,7 @@ def measure(case: Case, arguments: argparse.Namespace) -> Row:
     row |= {"backward": case.backward, "us": times, "failures": failures}
     if READ in times:
         row["live_bytes"] = case.live_bytes()
-    if case.backward:
+    if case.backward and not arguments.cpu:
         layers = {OURS: ours, **moe_peers.PEERS}
         row["kept_mib"] = {name: kept_mib(layers[name](case)) for name in times if name in layers}
     if arguments.kernels:
@@ -95,7 +98,7 @@ def measure(case: Case, arguments: argparse.Namespace) -> Row:
 def measure_all(shape: Shape, arguments: argparse.Namespace) -> Iterator[Row]:
     torch.manual_seed(0)
     torch.cuda.empty_cache()
-    experts = Experts(shape, DEVICE)
+    experts = Experts(shape, "cpu" if arguments.cpu else DEVICE)
     time.sleep(SETTLING_SECONDS)
     for tokens in arguments.tokens or shape.tokens:
         for backward in (False, True) if shape.suite == "training" else (False,):
@@ -113,11 +116,11 @@ def speedup(row: Row) -> float | None:
 
 
 def describe(row: Row) -> Iterator[str]:
-    line = f"  {label(row):34}" + "  ".join(f"{name} {us:.1f}" for name, us in row["us"].items())
+    line = f"  {label(row):35} " + "  ".join(f"{name} {us:.1f}" for name, us in row["us"].items())
     if ratio := speedup(row):
         line += f"  {ratio:.3f}x"
     if READ in row["us"] and (us := row["us"].get(OURS)):
-        line += f"  {row['live_bytes'] / us / 1e6:.2f} TB/s, {row['us'][READ] / us:.0%} of {READ}"
+        line += f"  {row['live_bytes'] / us / 1e6:.3g} TB/s, {row['us'][READ] / us:.0%} of {READ}"
     if kept := row.get("kept_mib"):
         line += "  keeps " + " / ".join(f"{mib:.0f}" for mib in kept.values()) + " MiB"
     yield line
@@ -175,9 +178,18 @@ def parse(argv: list[str] | None) -> argparse.Namespace:
         help="time groupmm with these environment variables too; may be repeated",
     )
     add("--eager", action="store_true", help="time eager calls in place of graphs")
+    add(
+        "--cpu",
+        choices=timing.CPU_CLOCKS,
+        help="compute on the CPU, and take the least time by this clock; `process` suits one "
+        "thread on a busy machine",
+    )
     add("--kernels", action="store_true", help="print each kernel's time within a layer's graph")
     add("--json", type=Path, help="write every time to this file too")
-    return parser.parse_args(argv)
+    arguments = parser.parse_args(argv)
+    if arguments.cpu and arguments.kernels:
+        parser.error("--kernels lists a GPU's kernels, so it cannot go with --cpu")
+    return arguments
 
 
 def main(argv: list[str] | None = None) -> None:
@@ -189,7 +201,10 @@ def main(argv: list[str] | None = None) -> None:
     ]
     if not shapes:
         raise SystemExit(f"no layer of {arguments.suites} has `{arguments.only}` in its name")
-    device, clock = torch.cuda.get_device_name(), "eager" if arguments.eager else "graph"
+    if arguments.cpu:
+        device, clock = f"{torch.get_num_threads()} CPU threads", arguments.cpu
+    else:
+        device, clock = torch.cuda.get_device_name(), "eager" if arguments.eager else "graph"
     print(f"{device}, PyTorch {torch.__version__}; {clock} times in microseconds")
     rows: list[Row] = []
     report = {"device": device, "torch": torch.__version__, "clock": clock, "rows": rows}

@@ -18,6 +18,7 @@ WARM_UP_ROUNDS = 3
 EAGER_STEPS = 5
 PROFILED_ROUNDS = 7
 FLUSH_BYTES = 256 << 20  # more than any GPU's last cache
+CPU_CLOCKS = {"wall": time.perf_counter, "process": time.process_time}
 
 # The relative error in the Frobenius norm that one rounding to 16 bits stays well under.
 TOLERANCE = 1e-2
@@ -125,6 +126,19 @@ def eager_microseconds(steps: dict[str, Callable[[], Any]], rounds: int) -> dict
 
     runs = {name: Candidate(functools.partial(run, step), None) for name, step in steps.items()}
     return {name: us / EAGER_STEPS for name, us in wall_microseconds(runs, rounds).items()}
+
+
+def cpu_microseconds(candidates: dict[str, Candidate], rounds: int, clock: str) -> dict[str, float]:
+    """The least time of each on a cold cache, since the machine's other work only adds to it."""
+    now, flush = CPU_CLOCKS[clock], torch.ones(FLUSH_BYTES // 4)
+    least = dict.fromkeys(candidates, float("inf"))
+    for _ in range(rounds):
+        for name in random.sample(list(candidates), len(candidates)):
+            flush.sum()
+            start = now()
+            candidates[name].run()
+            least[name] = min(least[name], (now() - start) * 1e6)
+    return least
 
 
 def wall_microseconds(

@@ -125,16 +125,22 @@ fn the_raw_door_refuses_what_it_can_see() -> Result<()> {
     Ok(())
 }
 
-#[test]
-fn cpu_results_do_not_depend_on_the_number_of_threads() {
-    let values = Vec::from_iter((0..700 * 700).map(|i| (i as f32).sin()));
+#[rstest]
+#[case::f32(f32::from)]
+#[case::bf16(bf16::from_f32)]
+fn cpu_results_do_not_depend_on_the_number_of_threads<T: groupmm::Element>(
+    #[case] convert: fn(f32) -> T,
+    #[values(false, true)] is_transposed: bool,
+) {
+    let values = Vec::from_iter((0..700 * 700).map(|i| convert((i as f32).sin())));
     let product = |threads| {
         let (mut out, pool) =
             (vec![0.0f32; values.len()], rayon::ThreadPoolBuilder::new().num_threads(threads));
         let run = || {
             let (a, d) =
                 (Tensor::new(&values, &[1, 700, 700])?, TensorMut::new(&mut out, &[1, 700, 700])?);
-            Product::batched(a.clone(), a)?
+            let b = Tensor::new(&values, &[1, 700, 700])?;
+            Product::batched(a, if is_transposed { b.transposed() } else { b })?
                 .plan(d, &Options::default())?
                 .run(&mut Stream::new(Device::cpu())?)
         };

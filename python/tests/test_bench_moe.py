@@ -77,6 +77,14 @@ def test_pytorch_s_layers_pass_the_check(bench, tmp_path, suite, activation):
         assert set(peers) < row["us"].keys()
 
 
+@pytest.mark.parametrize("clock", ["wall", "process"])
+def test_the_cpu_needs_no_gpu_s_clock(bench, tmp_path, monkeypatch, clock):
+    monkeypatch.undo()
+    options = "--cpu", clock, "--rounds", "1", "--tokens", "5", "--peers", "torch-loop"
+    rows = run(bench, tmp_path, "training", "swiglu", *options)
+    assert [list(row["us"]) for row in rows] == [["groupmm", "torch-loop"]] * 2
+
+
 def test_a_wrong_gradient_is_not_timed(bench, tmp_path, monkeypatch):
     def wrong(case):
         return lambda: bench.ours(case)() + (case.x - case.x.detach())

@@ -15,6 +15,7 @@ const FNUZ: Encoding = Encoding { is_fnuz: true, exponent_bias: 8, largest: 240.
 
 impl Encoding {
     /// Its subnormals are the multiples of this below 8 of them.
+    #[inline]
     fn quantum(self) -> f32 {
         1.0 / (1 << (self.exponent_bias + 2)) as f32
     }
@@ -30,6 +31,7 @@ impl Encoding {
         code | u8::from(has_sign) << 7
     }
 
+    #[inline]
     fn decode(self, bits: u8) -> f32 {
         let code = u32::from(bits & 0x7f);
         let quanta = if code < 8 { code } else { (8 + code % 8) << (code / 8 - 1) };
@@ -58,6 +60,7 @@ macro_rules! element {
             }
 
             /// It is exact.
+            #[inline]
             pub fn to_f32(self) -> f32 {
                 $encoding.decode(self.0)
             }

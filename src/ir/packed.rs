@@ -18,9 +18,12 @@ impl E2m1 {
         Self((1..8).filter(is_passed).count() as u8 | u8::from(value.is_sign_negative()) << 3)
     }
 
+    /// Unlike a look-up, this vectorises. From 1 on, a code is the top of an f32 with another bias.
+    #[inline]
     pub fn to_f32(self) -> f32 {
-        let size = Self::MAGNITUDES[usize::from(self.0 & 7)];
-        if self.0 & 8 == 0 { size } else { -size }
+        let (code, half) = (u32::from(self.0), 0.5f32.to_bits());
+        let size = if code & 7 < 2 { (code & 1) * half } else { ((code & 7) << 22) + half };
+        f32::from_bits(size | (code & 8) << 28)
     }
 }
 

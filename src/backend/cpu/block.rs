@@ -3,9 +3,10 @@
 use std::ops::Range;
 use std::slice;
 
-use half::f16;
 use half::slice::HalfFloatSliceExt;
+use half::{bf16, f16};
 
+use super::vectorized;
 use crate::ir::{DType, Extent, Matrix, Number, Typed, with_element};
 
 /// Elements that are readable for `'a`, and written only through its `unsafe` methods.
@@ -76,8 +77,53 @@ impl<'a> Block<'a> {
         }
     }
 
+    /// Its first address, and the bytes in a row and between rows, if its rows are evenly spaced slices.
+    pub fn spacing(&self) -> Option<[usize; 3]> {
+        let [len, stride] = [self.cols, self.row_stride].map(|count| self.dtype.bytes_of(count));
+        (self.has_contiguous_rows() && self.row_index.is_none()).then_some([
+            self.address,
+            len,
+            stride,
+        ])
+    }
+
     pub fn is_by_columns(&self) -> bool {
         self.row_index.is_none() && (self.row_stride < self.col_stride || self.col_index.is_some())
+    }
+
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// Whether each row's elements follow each other in memory.
+    pub fn has_contiguous_rows(&self) -> bool {
+        self.col_stride == 1 && self.col_index.is_none()
+    }
+
+    /// A contiguous row of 16-bit elements.
+    #[inline(always)]
+    pub fn bits(&self, row: usize) -> &'a [u16] {
+        assert!(row < self.rows && self.cols > 0 && self.col_stride == 1);
+        assert!(matches!(self.dtype, DType::Bf16 | DType::F16));
+        // SAFETY: the row is within the block, and with a unit stride it is a slice.
+        unsafe { slice::from_raw_parts(self.row(row), self.cols) }
+    }
+
+    /// Any row of 16-bit elements. One that is not contiguous is copied to `spare`.
+    #[inline(always)]
+    pub fn bits_through<'s>(&'s self, row: usize, spare: &'s mut Vec<u16>) -> &'s [u16] {
+        if self.has_contiguous_rows() {
+            return self.bits(row);
+        }
+        assert!(row < self.rows && matches!(self.dtype, DType::Bf16 | DType::F16));
+        let first = Self { col_index: None, ..*self }.row::<u16>(row);
+        spare.clear();
+        spare.extend((0..self.cols).map(|col| {
+            let col = self.col_index.map_or(col, |index| index[col] as usize);
+            // SAFETY: the element is within the row.
+            unsafe { first.wrapping_add(col * self.col_stride).read() }
+        }));
+        spare
     }
 
     pub fn transposed(self) -> Self {
@@ -135,6 +181,36 @@ impl<'a> Block<'a> {
     /// The row is writable, and nothing else uses it meanwhile.
     pub unsafe fn store_row(self, row: usize, values: &[f32], accumulate: bool) {
         assert!(row < self.rows && values.len() == self.cols);
+        // SAFETY: the caller's promise, and with a unit stride the row is a slice.
+        unsafe {
+            match (self.dtype, self.col_stride, accumulate) {
+                (DType::F16, 1, false) => {
+                    slice::from_raw_parts_mut(self.row::<f16>(row), self.cols)
+                        .convert_from_f32_slice(values)
+                }
+                (DType::Bf16, 1, _) => {
+                    let to = slice::from_raw_parts_mut(self.row::<bf16>(row), self.cols);
+                    vectorized(
+                        #[inline(always)]
+                        move || {
+                            for (to, &value) in to.iter_mut().zip(values) {
+                                *to = bf16::downcast(if accumulate {
+                                    value + to.upcast()
+                                } else {
+                                    value
+                                });
+                            }
+                        },
+                    )
+                }
+                _ => self.store_any_row(row, values, accumulate),
+            }
+        }
+    }
+
+    /// # Safety
+    /// As for [`store_row`](Self::store_row), which has checked the extents.
+    unsafe fn store_any_row(self, row: usize, values: &[f32], accumulate: bool) {
         with_element!(self.dtype, |T| {
             let first = self.row::<T>(row);
             let store = |col_stride: usize| {

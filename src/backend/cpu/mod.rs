@@ -6,6 +6,7 @@ mod block;
 pub(crate) mod conversions;
 pub(crate) mod elements;
 mod indexing;
+mod microkernels;
 mod sparse;
 mod tiles;
 
@@ -101,6 +102,13 @@ fn bytes_at(address: usize) -> *mut u8 {
 
 fn layout(bytes: usize) -> Result<Layout> {
     Layout::from_size_align(bytes, align_of::<i64>()).map_err(|_| out_of_memory(bytes))
+}
+
+/// Runs `work` as compiled for the CPU's widest vectors, which changes no bit. That reaches only what is
+/// inlined into it.
+#[inline(always)]
+fn vectorized<T>(work: impl FnOnce() -> T) -> T {
+    pulp::Arch::new().dispatch(work)
 }
 
 /// Runs `work` in the caller's pool if it is one of rayon's threads, and otherwise in our own.

@@ -8,6 +8,7 @@ use rayon::prelude::*;
 
 use super::block::Block;
 use super::elements::Elements;
+use super::{microkernels, vectorized};
 use crate::ir::{Adapters, DType, Extent, Form, Gemm, Matrix, Offsets, Operand, Placement};
 use crate::ir::{Geometry, Segment, Shape, Table};
 
@@ -45,6 +46,7 @@ struct Buffers {
     accumulators: Vec<f32>,
     transposed: Vec<f32>,
     bias: Vec<f32>,
+    packed: microkernels::Buffers,
 }
 
 thread_local! {
@@ -231,7 +233,7 @@ impl<'a> Work<'a> {
         b.is_by_columns() && (self.is_invariant || (2..=FEW_ROWS.min(b.rows / 4)).contains(&rows))
     }
 
-    /// Leaves a tile's result at the start of `buffers.accumulators`. `first_col` is the tile's.
+    /// Multiplies in f32, through `gemm`. It leaves a tile's result at the start of `buffers.accumulators`. `first_col` is the tile's.
     fn main_loop(&self, tile: &Group, first_col: usize, buffers: &mut Buffers) {
         let (Group { b, start: [first_row, first_k], .. }, rows) = (*tile, tile.d.rows);
         let padded_rows = if self.is_invariant { INVARIANT_ROWS } else { rows };
@@ -293,7 +295,14 @@ impl<'a> Work<'a> {
             return unsafe { d.multiply(a, b, false) };
         }
 
-        self.main_loop(&tile, cols.start, buffers);
+        let Buffers { accumulators, packed, .. } = buffers;
+        let stride = a
+            .filter(|_| k > 0)
+            .and_then(|a| microkernels::multiply(a, b, accumulators, packed))
+            .unwrap_or_else(|| {
+                self.main_loop(&tile, cols.start, buffers);
+                d.cols
+            });
         buffers.bias.clear();
         buffers.bias.resize(d.cols, 0.0);
         if let Some(bias) = epilogue.bias.as_ref().filter(|_| index < self.gemm.geometry.groups) {
@@ -303,9 +312,14 @@ impl<'a> Work<'a> {
         }
         // An empty sum stays +0 whatever alpha is.
         let alpha = if k > 0 { alpha } else { 0.0 };
-        for (row, values) in buffers.accumulators.chunks_exact_mut(d.cols).take(d.rows).enumerate()
+        for (row, values) in buffers.accumulators.chunks_exact_mut(stride).take(d.rows).enumerate()
         {
-            values.iter_mut().zip(&buffers.bias).for_each(|(x, bias)| *x = alpha * *x + bias);
+            let values = &mut values[..d.cols];
+            let terms = values.iter_mut().zip(&buffers.bias);
+            vectorized(
+                #[inline(always)]
+                move || terms.for_each(|(x, bias)| *x = alpha * *x + bias),
+            );
             // SAFETY: it is the output, no two of whose elements overlap, and tiles are disjoint.
             unsafe { d.store_row(row, values, epilogue.accumulate) };
         }

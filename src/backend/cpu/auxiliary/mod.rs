@@ -55,12 +55,12 @@ impl Tables {
 }
 
 impl ActivationArgs {
-    /// The columns of `hidden` that have an activation's gate and its up.
-    fn places(&self, col: usize) -> (usize, Option<usize>) {
+    /// The gates and the ups in a matrix that is laid out as `hidden`.
+    fn split(&self, hidden: Elements) -> (Elements, Option<Elements>) {
         match self.formula.gating {
-            Gating::Ungated => (col, None),
-            Gating::Halves => (col, Some(self.width + col)),
-            Gating::Interleaved => (2 * col, Some(2 * col + 1)),
+            Gating::Ungated => (hidden, None),
+            Gating::Halves => (hidden, Some(hidden.columns(self.width, 1))),
+            Gating::Interleaved => (hidden.columns(0, 2), Some(hidden.columns(1, 2))),
         }
     }
 }
@@ -95,14 +95,14 @@ impl Work {
         weights.map_or(1.0, |weights| self.typed(weights).get(token, place))
     }
 
-    fn activated(&self, activation: &ActivationArgs, row: usize, col: usize) -> Activated {
+    /// Of at most a block of columns.
+    fn activated(&self, activation: &ActivationArgs, row: usize, cols: Range<usize>) -> Activated {
         let hidden = self.plain(activation.hidden.expect("only a GEMM does without it"));
-        let (gate, up) = activation.places(col);
-        activate(
-            &activation.formula,
-            hidden.get(row, gate),
-            up.map_or(0.0, |up| hidden.get(row, up)),
-        )
+        let ((of_gates, of_ups), [mut gates, mut ups]) =
+            (activation.split(hidden), [[0.0; BLOCK]; 2]);
+        of_gates.get_run([row, cols.start], &mut gates[..cols.len()]);
+        of_ups.inspect(|of_ups| of_ups.get_run([row, cols.start], &mut ups[..cols.len()]));
+        activate(&activation.formula, &gates[..cols.len()], &ups[..cols.len()])
     }
 
     fn activate_row(
@@ -113,26 +113,28 @@ impl Work {
         row: usize,
     ) {
         let activations = self.plain(to);
-        let (cols, activated) = (activation.width, |col| self.activated(activation, row, col));
-        let Some((backward, gradients)) = activation.backward.zip(gradient) else {
-            return (0..cols).for_each(|col| activations.set(row, col, activated(col).value));
-        };
-        let weight = self.of(Matrix::scratch(backward.weight_of_row, 1), DType::F32).get(row, 0);
-        let hidden_gradient = self.plain(backward.hidden_gradient);
-        for (block, cols) in blocks(cols).enumerate() {
-            let mut partial = 0.0;
-            for col in cols {
-                let (Activated { value, by_gate, by_up }, (gate, up)) =
-                    (activated(col), activation.places(col));
-                let gradient = self.typed(gradients).get(row, col);
-                partial += gradient * value;
-                if !to.is_null() {
-                    activations.set(row, col, weight * value);
+        for (block, cols) in blocks(activation.width).enumerate() {
+            let (first, len) = ([row, cols.start], cols.len());
+            let Activated { mut value, mut by_gate, mut by_up } =
+                self.activated(activation, row, cols);
+            if let Some((backward, of_activations)) = activation.backward.zip(gradient) {
+                let weights = self.of(Matrix::scratch(backward.weight_of_row, 1), DType::F32);
+                let (weight, mut gradients) = (weights.get(row, 0), [0.0; BLOCK]);
+                self.typed(of_activations).get_run(first, &mut gradients[..len]);
+                let partial = (0..len).fold(0.0, |sum, i| sum + gradients[i] * value[i]);
+                self.of(backward.partials, DType::F32).set(row, block, partial);
+                for (i, gradient) in gradients.into_iter().enumerate() {
+                    value[i] *= weight;
+                    by_gate[i] *= weight * gradient;
+                    by_up[i] *= weight * gradient;
                 }
-                hidden_gradient.set(row, gate, weight * gradient * by_gate);
-                up.inspect(|&up| hidden_gradient.set(row, up, weight * gradient * by_up));
+                let (of_gates, of_ups) = activation.split(self.plain(backward.hidden_gradient));
+                of_gates.set_run(first, &by_gate[..len]);
+                of_ups.inspect(|of_ups| of_ups.set_run(first, &by_up[..len]));
             }
-            self.of(backward.partials, DType::F32).set(row, block, partial);
+            if !to.is_null() {
+                activations.set_run(first, &value[..len]);
+            }
         }
     }
 
@@ -157,8 +159,8 @@ impl Work {
                 of_row(self.typed(from.elements), self.tables(&routing).token(row))
             }
             Source::Activations(_, activation) => {
-                let values = cols.map(|col| self.activated(&activation, row, col).value);
-                values.map(|value| self.dtype.round(value)).collect()
+                let values = self.activated(&activation, row, cols.clone()).value;
+                values[..cols.len()].iter().map(|&value| self.dtype.round(value)).collect()
             }
         }
     }

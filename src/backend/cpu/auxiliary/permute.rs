@@ -26,12 +26,18 @@ impl Work {
     pub(super) fn gather(&self, &Permute { permutation: order, cols, tokens, rows }: &Permute) {
         let (from, to, live) = (self.typed(tokens), self.typed(rows), self.live_rows(&order));
         each(cols.div_ceil(BLOCK), |block| {
+            let (first, mut values) = (block * BLOCK, [0.0; BLOCK]);
+            let values = &mut values[..BLOCK.min(cols - first)];
             for slot in 0..order.slots() {
                 let Some((row, weight)) = self.row(&order, slot, order.slots()) else { continue };
                 let token = slot / slots_per_token(&order);
-                for col in block * BLOCK..cols.min((block + 1) * BLOCK) {
-                    to.set(row, col, if row < live { weight * from.get(token, col) } else { 0.0 });
+                if row < live {
+                    from.get_run([token, first], values);
+                    values.iter_mut().for_each(|value| *value *= weight);
+                } else {
+                    values.fill(0.0);
                 }
+                to.set_run([row, first], values);
             }
         });
     }
@@ -46,12 +52,12 @@ impl Work {
                 return;
             }
             for cols in blocks(cols) {
-                let mut sums = [0.0; BLOCK];
+                let [mut sums, mut terms] = [[0.0; BLOCK]; 2];
                 for (row, weight) in rows.clone() {
-                    let terms = cols.clone().zip(&mut sums);
-                    terms.for_each(|(col, sum)| *sum += weight * from.get(row, col));
+                    from.get_run([row, cols.start], &mut terms[..cols.len()]);
+                    sums.iter_mut().zip(&terms).for_each(|(sum, term)| *sum += weight * term);
                 }
-                cols.zip(sums).for_each(|(col, sum)| to.set(token, col, sum));
+                to.set_run([token, cols.start], &sums[..cols.len()]);
             }
         });
     }
