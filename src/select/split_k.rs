@@ -2,12 +2,15 @@
 //! each group's K, run the splits as groups of their own, and add up their results. One of many groups
 //! has the same trouble if a group is hot, which only the device knows.
 
-use crate::ir::{DeviceInfo, Features, Form, Gemm, Kernel, Offsets, SPLIT_K_MULTIPLE};
+use crate::ir::{BackendKind, DeviceInfo, Features, Form, Gemm, Kernel, Offsets, SPLIT_K_MULTIPLE};
 
 /// A shorter split would spend more time on its f32 result than on its MMAs.
 const SHORTEST: usize = 512;
 /// This bounds the workspace, at so many f32 tiles for each persistent CTA.
 const MOST_WAVES: usize = 4;
+/// The elements of one group's output. No launch has been timed on AMD, so it takes the three for hot
+/// groups only where they are known to pay on an H100, though it has more CUs to leave idle.
+const MOST_HOT_OUTPUT_ON_AMD: usize = 2 << 20;
 
 /// One way to split a GEMM.
 #[derive(Debug, Clone, Copy)]
@@ -35,6 +38,10 @@ pub(super) fn for_hot_groups(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) 
     // Only a layer's own sort leaves offsets in scratch. Other callers are spared the launches.
     let is_of_layer = matches!(gemm.geometry.offsets, Offsets::Scratch(_));
     if !is_of_layer || !can_split(kernel, gemm) || gemm.epilogue.bias.is_some() {
+        return None;
+    }
+    let shape = gemm.geometry.shape;
+    if kernel.backend == BackendKind::Ck && shape.m * shape.n > MOST_HOT_OUTPUT_ON_AMD {
         return None;
     }
     Some(groups_in(2, kernel, gemm, device)?.min(gemm.geometry.groups / 2)).filter(|&it| it > 1)

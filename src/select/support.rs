@@ -178,14 +178,14 @@ pub(super) fn check(kernel: &Kernel, gemm: &Gemm, device: &DeviceInfo) -> Result
     if matches!(kernel.schedule, Schedule::StreamK) {
         needs(!gemm.hints.batch_invariant, Refusal::BatchInvariance)?;
     }
+    if matches!(kernel.schedule, Schedule::StreamK | Schedule::RoundRobin | Schedule::AStationary) {
+        check_tables(kernel, gemm, device)?;
+        needs(!gemm.has_quantized_weights() || has_tables_along_k(gemm), Refusal::StridedScales)?;
+    }
     if matches!(kernel.schedule, Schedule::AStationary) {
         let most = A_STATIONARY_MOST_K_BLOCKS * kernel.tile.k;
         needs(gemm.geometry.shape.k <= most, Refusal::TooMany { what: "elements along K", most })?;
         needs(has_dense_weights(gemm), Refusal::PaddedWeights)?;
-    }
-    if matches!(kernel.schedule, Schedule::StreamK | Schedule::RoundRobin | Schedule::AStationary) {
-        check_tables(kernel, gemm, device)?;
-        needs(!gemm.has_quantized_weights() || has_tables_along_k(gemm), Refusal::StridedScales)?;
     }
     // A decode kernel serves all outputs in one launch, of the code for one layout.
     let layout = kernel.is_for_decode().then(|| weights_layout(gemm));

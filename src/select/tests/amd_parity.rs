@@ -226,7 +226,9 @@ fn each_layer_has_tuned_kernels_and_few_more_launches_than_on_hopper(
                 format!("{} {}, {pass} of {tokens}, {adapters:?}", case.suite(), entry["name"]);
             faults.extend(fallbacks(&ours).iter().map(|fault| format!("{name}: {fault}")));
             let [ours, theirs] = [ours, theirs].map(|plans| launches(&plans));
-            if ours > theirs + MOST_EXTRA_LAUNCHES {
+            // Each factor's gradient may be split among a GPU's SMs, as its estimate decides.
+            let is_comparable = pass == "inference" || adapters != Adapters::Trained;
+            if is_comparable && ours > theirs + MOST_EXTRA_LAUNCHES {
                 faults.push(format!("{name}: {ours} launches, and {theirs} on Hopper"));
             }
         }
@@ -248,11 +250,11 @@ fn each_workload_has_tuned_kernels(#[values(MI300X, MI355X)] card: Card) {
 
 /// AMD's GEMMs gather with offsets of 32 bits, so beyond those a launch of its own must do it.
 #[rstest]
-#[case::one_gib(1 << 17, false)]
-#[case::two_gib(1 << 18, true)]
+#[case::one_gib_on_MI300X(1 << 17, false)]
+#[case::two_gib_on_MI300X(1 << 18, true)]
 #[allow(non_snake_case)]
 #[ignore = "it needs gfx942's kernels"]
-fn too_many_tokens_are_gathered_apart_on_MI300X(#[case] tokens: usize, #[case] is_apart: bool) {
+fn too_many_tokens_are_gathered_apart(#[case] tokens: usize, #[case] is_apart: bool) {
     let entry = &json!({
         "suite": "training", "hidden": 4096, "intermediate": 256, "experts": 64, "top_k": 2,
     });

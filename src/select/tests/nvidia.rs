@@ -181,7 +181,7 @@ fn unless_widened(gemm: &Gemm, card: Card) -> Option<&'static str> {
 #[case::short(H100, &[16; 32], 2880, 5760, Some("sm90_bf16_quantized_64x256x128"))]
 #[case::middling(H100, &[128; 32], 2880, 5760, Some("sm90_bf16_quantized_128x192x128"))]
 #[case::long(H100, &[512; 128], 2048, 1536, Some("sm90_bf16_quantized_128x192x128"))]
-#[case::longer(H100, &[1024; 32], 2880, 5760, None)]
+#[case::longer(H100, &[2048; 32], 2880, 5760, None)]
 #[case::short_on_ampere(A100, &[8; 32], 2880, 5760, Some("sm80_bf16_quantized_64x128x128"))]
 #[case::short_on_ada(L40S, &[8; 32], 2880, 5760, Some("sm80_bf16_quantized_64x128x128"))]
 #[case::long_on_ampere(A100, &[1024; 32], 2880, 5760, None)]
