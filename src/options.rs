@@ -23,6 +23,8 @@ pub struct Options {
     pub rows_hint: Option<usize>,
     /// Forces a kernel by name, before `GROUPMM_KERNEL` does.
     pub kernel: Option<String>,
+    /// For the conformance suite: repacks all that can be, in parts of about so many bytes.
+    pub(crate) forced_repacking: Option<usize>,
 }
 
 impl Default for Options {
@@ -36,6 +38,7 @@ impl Default for Options {
             max_sms: None,
             rows_hint: None,
             kernel: None,
+            forced_repacking: None,
         }
     }
 }

@@ -224,7 +224,7 @@ def test_a_named_backend_must_serve_gpu_tensors(layer, monkeypatch):
 
 def test_a_fallback_can_be_seen_and_a_forced_kernel_can_refuse(layer, monkeypatch):
     x, w, offs = layer
-    tuned, odd = explain(x, w, offs), explain(x[:, 1:], w[:, 1:], offs)
+    tuned, odd = explain(x, w, offs), explain(x[:8, 57:], w[:1, 57:, :8], [8])
     if not tuned.kernel.startswith(("sm", "gfx")):
         pytest.skip("this GPU has no tuned kernel")
     assert (tuned.is_fallback, odd.is_fallback) == (False, True)
@@ -232,6 +232,15 @@ def test_a_fallback_can_be_seen_and_a_forced_kernel_can_refuse(layer, monkeypatc
     monkeypatch.setenv("GROUPMM_KERNEL", tuned.kernel)
     with pytest.raises(ValueError, match=f"GROUPMM_KERNEL forces {tuned.kernel}"):
         grouped_mm(x[:, 1:], w[:, 1:], offs)
+
+
+def test_a_large_misaligned_view_is_repacked(gpu):
+    x, w = integers(1024, 1028, device=gpu)[:, 4:], integers(2, 1024, 512, device=gpu)
+    offs = ends([300, 724], gpu)
+    choice = explain(x, w, offs)
+    assert choice.is_tuned
+    assert "it repacks the left operand" in choice.reason
+    assert_exact(grouped_mm(x, w, offs), grouped_mm(x.contiguous(), w, offs))
 
 
 def test_tf32_follows_the_option_and_then_pytorch(gpu, monkeypatch):

@@ -3,6 +3,7 @@
 #include "adapters.cuh"
 
 #include "auxiliary.cuh"
+#include "copy.cuh"
 
 namespace groupmm::experts {
 namespace {
@@ -95,10 +96,22 @@ Grid grid_for(const Job& job, int64_t threads) {
   return {ctas_for(job, ceil_div<int64_t>(threads, kTeamLanes), 1), kThreads};
 }
 
+// Nothing is rounded, so any type serves.
+void copy_bits(const Job& job, const gmm_convert& given) {
+  const gmm_dtype dtype = given.to_dtype;
+  const unsigned bytes = dtype == GMM_F32 ? 4 : dtype == GMM_BF16 || dtype == GMM_F16 ? 2 : 1;
+  gmm_strided_copy copy{given.to, given.from, bytes, 4};
+  std::copy_n(given.shape, 4, copy.shape);
+  std::copy_n(given.to_strides, 4, copy.to_strides);
+  std::copy_n(given.from_strides, 4, copy.from_strides);
+  copy_strided(copy, job);
+}
+
 }  // namespace
 
 template <class T>
 void Converter<T>::launch(const Job& job, const gmm_convert& given) {
+  if (given.from_dtype == given.to_dtype) return copy_bits(job, given);
   for (const gmm_dtype dtype : {given.from_dtype, given.to_dtype}) {
     expect_dtype(dtype, kDtypeSet<T, f32>, "a factor");
   }
@@ -113,20 +126,14 @@ void Converter<T>::launch(const Job& job, const gmm_convert& given) {
   std::sort(copy.axes, copy.axes + 4, [](const Axis& a, const Axis& b) {
     return std::min(a.from_stride, a.to_stride) < std::min(b.from_stride, b.to_stride);
   });
-  const auto kernel =
-      given.from_dtype == GMM_F32
-          ? given.to_dtype == GMM_F32 ? convert_kernel<f32, f32> : convert_kernel<f32, T>
-      : given.to_dtype == GMM_F32 ? convert_kernel<T, f32>
-                                  : convert_kernel<T, T>;
+  const auto kernel = given.from_dtype == GMM_F32 ? convert_kernel<f32, T> : convert_kernel<T, f32>;
   enqueue(job, kernel, grid_for(job, copy.runs), copy);
 }
 
 template <class T>
 void Converter<T>::preload() {
-  for (const auto kernel : {convert_kernel<f32, f32>, convert_kernel<f32, T>,
-                            convert_kernel<T, f32>, convert_kernel<T, T>}) {
-    groupmm::preload(kernel);
-  }
+  groupmm::preload(convert_kernel<f32, T>);
+  groupmm::preload(convert_kernel<T, f32>);
 }
 
 template struct Converter<bf16>;

@@ -71,6 +71,17 @@ __global__ void __launch_bounds__(kThreads)
   if (params.places_tokens) place_tokens(params.sorted);
 }
 
+// The ends are valid, and are those of more rows. The tokens are a range of those, from `capacity`
+// on.
+__global__ void __launch_bounds__(kThreads)
+    row_range_kernel(GROUPMM_GRID_CONSTANT gmm_route_sorted sorted) {
+  pdl_sync();
+  const int* const bounds = static_cast<const int*>(sorted.offsets.data) - 1;
+  for (int index = threadIdx.x; index <= sorted.routing.experts; index += kThreads) {
+    sorted.routing.bounds[index] = clamp(bounds[index] - sorted.capacity, 0, sorted.routing.tokens);
+  }
+}
+
 void upload_bounds(const Job& job, const gmm_route_sorted& sorted) {
   const size_t bytes = sorted.routing.experts * sizeof(int32_t);
   std::vector<char> bounds(round_up<size_t>(sizeof(int32_t) + bytes, kVectorBytes));
@@ -81,6 +92,7 @@ void upload_bounds(const Job& job, const gmm_route_sorted& sorted) {
 }  // namespace
 
 void route_sorted(const Job& job, const gmm_route_sorted& sorted) {
+  if (sorted.offsets.has_start) return enqueue(job, row_range_kernel, {1, kThreads}, sorted);
   expect_weights(sorted.weights);
   const auto run = [&](unsigned ctas, unsigned* flag, bool places) {
     enqueue(job, route_sorted_kernel, {ctas, kThreads}, Params{sorted, flag, places});
@@ -97,6 +109,9 @@ void route_sorted(const Job& job, const gmm_route_sorted& sorted) {
   run(std::clamp<unsigned>(ceil_div(tokens, kThreads), 1, job.resident_ctas(8)), nullptr, true);
 }
 
-void preload_route_sorted() { preload(route_sorted_kernel); }
+void preload_route_sorted() {
+  preload(route_sorted_kernel);
+  preload(row_range_kernel);
+}
 
 }  // namespace groupmm::experts

@@ -8,7 +8,7 @@ use super::array::{Array, Places, rows_of};
 use super::fp8::Scales;
 use super::oracle::{self, Operands, Part, Term};
 use super::packed::Packed;
-use super::spec::{Arrangement, Call, Spec};
+use super::spec::{Arrangement, Call, Padding, Spec};
 use super::subject::Subject;
 use super::workspace::Workspace;
 use super::{Shortfall, Verdict};
@@ -80,7 +80,12 @@ fn allocate(stream: &Stream, spec: &Spec) -> Result<[Operand<Array>; 4]> {
         Some(_) => stack(&[n]),
     };
     let make = |shapes: Operand<Vec<usize>>, dtype, arrangement: Arrangement| {
-        shapes.try_map(|shape| Array::new(stream, dtype, shape, arrangement))
+        let (is_list, mut groups) = (matches!(shapes, Operand::List(_)), 0..);
+        shapes.try_map(|shape| {
+            let is_odd = is_list && groups.next() == spec.odd_group;
+            let padding = if is_odd { Padding::Odd } else { arrangement.1 };
+            Array::new(stream, dtype, shape, Arrangement(arrangement.0, padding))
+        })
     };
     let bias_dtype = if spec.bias == Some(true) { DType::F32 } else { spec.default_output() };
     Ok([

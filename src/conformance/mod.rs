@@ -16,6 +16,7 @@ mod oracle;
 mod packed;
 pub(crate) mod periodic;
 mod quantize;
+mod repacking;
 mod segments;
 mod shapes;
 mod sparse;
@@ -88,13 +89,16 @@ pub struct Context {
     kernel: Option<&'static Kernel>,
     /// Whether sizes and repeats are as large as those that broke other libraries.
     is_full: bool,
+    /// As in [`Options`](crate::Options), for every problem.
+    forced_repacking: Option<usize>,
     checked: AtomicUsize,
 }
 
 impl Context {
     /// `quick` scales sizes and repeats down, as they always are on the CPU.
     pub fn new(device: Device, kernel: Option<&'static Kernel>, quick: bool) -> Self {
-        Self { device, kernel, is_full: !quick && !device.is_cpu(), checked: AtomicUsize::new(0) }
+        let is_full = !quick && !device.is_cpu();
+        Self { device, kernel, is_full, forced_repacking: None, checked: AtomicUsize::new(0) }
     }
 
     fn scaled<T>(&self, full: T, quick: T) -> T {
@@ -112,6 +116,7 @@ impl Context {
 
     /// Adapts `spec` to the kernel under test, if that kernel does this kind of work.
     fn adapt(&self, mut spec: Spec) -> Verdict<Spec> {
+        spec.options.forced_repacking = self.forced_repacking;
         let Some(kernel) = self.kernel else { return Ok(spec) };
         let operation =
             if spec.is_bias_gradient { Operation::BiasGradient } else { Operation::Gemm };
@@ -281,6 +286,16 @@ pub const CASES: &[Case] = cases! {
         sparse::sparse_large_layouts,
         sparse::sparse_random,
         sparse::sparse_identical_bits,
+        repacking::repacked_forms,
+        repacking::repacked_long_lines,
+        repacking::repacked_parts,
+        repacking::repacked_lists,
+        repacking::repacked_random,
+        repacking::repacked_batch_invariance,
+        repacking::repacked_fp8,
+        repacking::repacked_segments,
+        repacking::repacked_layers,
+        repacking::repacked_sparse,
         streams::new_thread,
         streams::unsynchronised_rounds,
         streams::identical_bits,
@@ -301,6 +316,7 @@ pub const CASES: &[Case] = cases! {
         fp8::fp8_bad_device_offsets,
         packed::packed_replay,
         packed::packed_bad_device_offsets,
+        repacking::repacked_replay,
         sparse::sparse_replay,
         sparse::sparse_bad_device_indices,
         sparse::sparse_over_4_gib,

@@ -115,3 +115,24 @@ pub fn offsets_changed_mid_launch(context: &Context) -> Verdict {
         other => Ok(other?),
     }
 }
+
+/// The problems that `spec` makes of some group sizes follow bad offsets as clamped, and set the flag.
+pub(super) fn follows_clamped_offsets(
+    context: &Context,
+    spec: impl Fn(&[usize]) -> Spec,
+) -> Verdict {
+    context.needs_gpu()?;
+    context.device.check()?;
+    let stream = Stream::new(context.device)?;
+    let examples = BAD_OFFSETS.into_iter().take(context.scaled(usize::MAX, 1));
+    each_accepted(examples, |((are_sizes, is_64_bit), given, sizes, tail)| {
+        let offsets = OffsetsFormat { on_device: true, are_sizes, is_64_bit };
+        let mut fixture = context.fixture(&stream, Spec { offsets, tail, ..spec(&sizes) })?;
+        fixture.write_offsets(&stream, &given)?;
+        fixture.launch(&stream)?;
+        fixture.verify(&stream)?;
+        let flagged = context.take_flag();
+        ensure!(flagged, "{given:?} did not set the flag");
+        Ok(())
+    })
+}

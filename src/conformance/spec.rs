@@ -105,6 +105,8 @@ pub struct Spec {
     pub(super) d: Arrangement,
     /// Whether per-group operands are lists instead of stacks.
     pub(super) as_lists: bool,
+    /// The group whose entry in each list has an odd address and odd strides.
+    pub(super) odd_group: Option<usize>,
     /// Where an operand may be N-D and this divides its rows, its outer dimensions are [fold, rows
     /// / fold].
     pub(super) fold: Option<usize>,
@@ -137,6 +139,7 @@ impl Spec {
             b: BY_ROWS,
             d: BY_ROWS,
             as_lists: false,
+            odd_group: None,
             fold: None,
             bias: None,
             offsets: OffsetsFormat { on_device: true, are_sizes: false, is_64_bit: false },
@@ -220,6 +223,7 @@ impl Spec {
                 max_sms: pick(rng, &[None, None, None, Some(1), Some(5)]),
                 rows_hint: pick(rng, &[None, None, Some(0), Some(1000)]),
                 kernel: None,
+                forced_repacking: None,
             },
             seed,
             ..rng.choice(calls).expect("there are calls")

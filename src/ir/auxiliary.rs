@@ -8,7 +8,7 @@
 use std::fmt;
 
 use super::{ActivationArgs, DType, Format, Indexing, Matrix, Offsets, Quantized, Scratch};
-use super::{AdapterIds, Convert};
+use super::{AdapterIds, Convert, RowRange};
 use super::{Typed, Widen};
 
 /// The sort gives each CTA a part of the slots. One CTA then sums a count for each part and expert,
@@ -236,6 +236,7 @@ pub(crate) struct RoutingGradient {
 pub(crate) enum AuxKind {
     Route(Route),
     RouteSorted(RouteSorted),
+    RowRange(RowRange),
     /// Each row, which may be f32, becomes its token times its weight.
     Gather(Permute),
     /// Backward, it reads a `gradient` of the [`unweighted`] type, which may be `activations`.
@@ -276,7 +277,14 @@ impl fmt::Display for Aux {
             AuxKind::Combine(given) => ("combining", given.cols),
             AuxKind::RoutingGradient(given) => ("the routing weights' gradient from", given.cols),
             AuxKind::Quantize(given) => ("quantising", given.cols),
-            AuxKind::Convert(given) => ("copying a factor's", given.shape[3]),
+            AuxKind::RowRange(RowRange { groups, rows, .. }) => {
+                return write!(f, "finding the ends of {groups} groups in rows {rows:?}");
+            }
+            AuxKind::Convert(Convert { shape: [banks, count, rows, cols], from, to }) => {
+                let work = if from.first.is_null() { "zeroing" } else { "copying" };
+                let count = banks * count;
+                return write!(f, "{work} {count} matrices of {rows} x {cols}, {}", to.dtype);
+            }
             AuxKind::AdapterIds(given) => {
                 return write!(f, "finding each row's factors among {} adapters", given.adapters);
             }

@@ -259,11 +259,14 @@ impl Gemm {
         self.a.row_index.is_some() || self.b.row_index.is_some()
     }
 
+    pub fn has_lists(&self) -> bool {
+        let mut operands = [&self.a, &self.b, &self.d].into_iter().chain(&self.epilogue.bias);
+        operands.any(|operand| matches!(operand.placement, Placement::List(_)))
+    }
+
     /// What a kernel must have declared to get it.
     pub fn features(&self) -> Features {
         let Self { a, b, d, epilogue, .. } = self;
-        let mut operands = [a, b, d].into_iter().chain(&epilogue.bias);
-        let has_list = operands.any(|operand| matches!(operand.placement, Placement::List(_)));
         let mut features = match self.geometry.form {
             Form::RaggedRows => Features::RAGGED_ROWS,
             Form::RaggedK => Features::RAGGED_K,
@@ -271,7 +274,7 @@ impl Gemm {
             Form::List => Features::LIST,
         };
         features.set(Features::SEGMENTS, self.adapters.is_some());
-        features.set(Features::OPERAND_LISTS, has_list);
+        features.set(Features::OPERAND_LISTS, self.has_lists());
         features.set(Features::ALPHA, epilogue.alpha != 1.0);
         features.set(Features::BIAS, epilogue.bias.is_some());
         features.set(Features::ACCUMULATE, epilogue.accumulate);

@@ -34,7 +34,7 @@ impl Gemm {
 }
 
 /// Matrices along two more dimensions: adapters, and then experts.
-#[derive(Debug, Clone, Copy)]
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct Bank {
     pub first: Matrix,
     pub dtype: DType,
@@ -54,12 +54,19 @@ impl Bank {
     }
 }
 
-/// Copies a bank. Each side is f32 or has the tokens' type, and one of them is row-major.
-#[derive(Debug, Clone, Copy)]
+/// Copies a bank. If the two sides' types differ, each is f32 or the tokens' type, and one side is
+/// row-major. Otherwise they may have any type and strides, and a null `from` stands for zeros.
+#[derive(Debug, Clone, Copy, PartialEq)]
 pub(crate) struct Convert {
     pub shape: [usize; 4],
     pub from: Bank,
     pub to: Bank,
+}
+
+impl Convert {
+    pub fn zeros(shape: [usize; 4], to: Bank) -> Self {
+        Self { shape, from: Bank { first: Matrix::default(), outer_strides: [0; 2], ..to }, to }
+    }
 }
 
 /// Finds each row's factors in a bank of adapters.

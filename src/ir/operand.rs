@@ -11,11 +11,16 @@ const FULL_ALIGNMENT: usize = 256;
 /// TMA takes neither a leading dimension nor a group stride from here on.
 const STRIDE_LIMIT_BYTES: usize = 1 << 34;
 
+/// What the tuned kernels load and store at a time, and so need addresses and strides to be multiples of.
+pub(super) const VECTOR_BYTES: usize = 16;
+/// A copy's long lines begin on multiples of this, so that a k-block is whole cache lines.
+pub(super) const LINE_ALIGNMENT_BYTES: usize = 128;
+
 /// The rows and columns of a matrix.
 pub(crate) type Extent = (usize, usize);
 
 /// Strides count elements.
-#[derive(Debug, Clone, Copy, Default)]
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub(crate) struct Matrix {
     /// For scratch, its offset in the workspace.
     pub address: usize,
@@ -50,6 +55,13 @@ impl Matrix {
 
     pub fn typed(self, dtype: DType) -> Typed {
         Typed { matrix: self, dtype }
+    }
+
+    /// As [`Operand::is_aligned_as`], for one matrix of that extent.
+    pub fn is_aligned_as(self, layout: Layout, extent: Extent, dtype: DType) -> bool {
+        let mut alone = Operand::new(dtype, self);
+        alone.classify(0, |_| extent);
+        alone.is_aligned_as(layout)
     }
 }
 
@@ -192,6 +204,44 @@ impl Operand {
 
     pub fn dtype(&self) -> DType {
         self.format.element
+    }
+
+    /// Whether it has that layout, with lines that begin on whole vectors. An empty one has any.
+    pub fn is_aligned_as(&self, layout: Layout) -> bool {
+        self.contiguous_multiple.is_none()
+            || self.layout == layout && self.alignment_bytes >= VECTOR_BYTES
+    }
+
+    pub fn matrix(&self, group: usize) -> Matrix {
+        match &self.placement {
+            Placement::Stack(stack) => stack.get(group, self.dtype()),
+            Placement::List(list) => list.get(group),
+            Placement::Pointers { .. } => unreachable!("only the device knows those addresses"),
+        }
+    }
+
+    /// Drops so many of each matrix's first rows and columns. Any scales are for single rows or for
+    /// all, and no column of them is dropped.
+    pub(super) fn skip(&mut self, rows: usize, cols: usize) {
+        if (rows, cols) == (0, 0) {
+            return;
+        }
+        let dtype = self.dtype();
+        let rest = |matrix: Matrix, dtype: DType| {
+            let skipped = dtype.bytes_of(rows * matrix.row_stride + cols * matrix.col_stride);
+            Matrix { address: matrix.address + skipped, ..matrix }
+        };
+        match &mut self.placement {
+            Placement::Stack(Stack { first, .. }) | Placement::Pointers { first, .. } => {
+                *first = rest(*first, dtype);
+            }
+            Placement::List(list) => {
+                self.placement = Vec::from_iter(list.iter().map(|it| rest(it, dtype))).into();
+            }
+        }
+        if let Some(format) = self.format.scales {
+            self.scales.first = rest(self.scales.first, format.dtype);
+        }
     }
 
     #[must_use]

@@ -47,7 +47,8 @@ impl DenseCopy {
 pub(crate) struct Scratch {
     pub copies: Vec<DenseCopy>,
     pub bytes: usize,
-    /// The caller's bound on the whole workspace. Widened weights get no more than what it leaves.
+    /// The caller's bound on the whole workspace. Widened weights and repacked operands get no
+    /// more than what it leaves.
     pub limit: Option<usize>,
 }
 

@@ -2,10 +2,10 @@
 //! auxiliary kernel widens the weights into scratch, and the GEMM then runs on those groups.
 
 use std::fmt;
-use std::ops::Range;
 
-use super::{Aux, AuxKind, Extent, Form, Gemm, Layout, Matrix, Offsets, Operand, Placement};
-use super::{RouteSorted, Routing, Scratch, Shape, Stack, Work};
+use super::{
+    AuxKind, Extent, Gemm, Layout, Matrix, Operand, Placement, Scratch, Shape, Stack, Work,
+};
 
 /// Widened lines begin on multiples of this many elements, so that a k-block is whole cache lines.
 const LINE_ALIGNMENT: usize = 64;
@@ -80,29 +80,6 @@ impl Gemm {
         Self { b, ..self.clone() }
     }
 
-    /// Its work on those groups alone. Ragged rows have their `bounds` as in [`Routing`].
-    fn of_groups(&self, groups: Range<usize>, bounds: Option<usize>) -> Self {
-        let mut part = self.clone();
-        if groups.len() == self.geometry.groups {
-            return part;
-        }
-        let operands = [&mut part.a, &mut part.b, &mut part.d].into_iter();
-        let extra = part.extra.as_mut().map(|extra| &mut extra.b);
-        for operand in operands.chain(&mut part.epilogue.bias).chain(extra) {
-            *operand = operand.of_groups(groups.clone());
-        }
-        part.geometry.groups = groups.len();
-        if let Some(bounds) = bounds {
-            let ends = bounds + (groups.start + 1) * size_of::<i32>();
-            part.geometry.offsets =
-                if groups.start == 0 { Offsets::Scratch(ends) } else { Offsets::Range(ends) };
-            part.epilogue.keep_tail |= groups.end < self.geometry.groups;
-            let even = self.geometry.shape.m.div_ceil(self.geometry.groups);
-            part.hints.rows_hint.get_or_insert(even);
-        }
-        part
-    }
-
     /// Gives `take` the steps that widen its weights and multiply by them, for so many groups at a time.
     pub fn with_widening<E>(
         &self,
@@ -113,22 +90,8 @@ impl Gemm {
         if self.reads_no_weights() {
             return take(Work::Gemm(self.widened(0)));
         }
-        let (Shape { m, n, k }, groups) = (self.geometry.shape, self.geometry.groups);
-        let (dtype, max_sms) = (self.a.dtype(), self.hints.max_sms);
-        let aux = |kind| Work::Aux(Aux { dtype, kind, max_sms });
-        let mut whole = self.clone();
-        let bounds = match self.geometry.offsets.clone() {
-            _ if self.geometry.form != Form::RaggedRows => None,
-            Offsets::Scratch(ends) => Some(ends - size_of::<i32>()),
-            // The caller's are read once, so that all steps agree on which groups have rows.
-            offsets => {
-                let routing = Routing::new(scratch, [m, 0, groups]);
-                let sorted = RouteSorted { routing, offsets, capacity: 0, weights: None };
-                take(aux(AuxKind::RouteSorted(sorted)))?;
-                whole.geometry.offsets = Offsets::Scratch(routing.ends());
-                Some(routing.bounds)
-            }
-        };
+        let (Shape { n, k, .. }, groups) = (self.geometry.shape, self.geometry.groups);
+        let (dtype, (whole, bounds)) = (self.a.dtype(), self.with_bounds(scratch, &mut take)?);
         let offset = scratch.reserve(groups_at_once * self.widened_bytes());
         for first in (0..groups).step_by(groups_at_once) {
             let part = whole.of_groups(first..groups.min(first + groups_at_once), bounds);
@@ -142,7 +105,7 @@ impl Gemm {
                 }
                 let bounds = bounds.map(|bounds| bounds + (first + group) * size_of::<i32>());
                 let widen = Widen::new(step, (k, n), from, to.skip(group, dtype));
-                take(aux(AuxKind::Widen(Widen { bounds, ..widen })))?;
+                take(self.aux(AuxKind::Widen(Widen { bounds, ..widen })))?;
             }
             take(Work::Gemm(part.widened(offset)))?;
         }

@@ -3,12 +3,13 @@
 use std::sync::Arc;
 
 use super::ranking::ranking;
+use super::repacking::Repacked;
 use super::{Step, Steps};
 use crate::backend::Queue;
 use crate::device::Device;
 use crate::error::{Error, Result, refuse};
 use crate::host::TryGrow;
-use crate::ir::{Aux, Gemm, Kernel, Operation, Scratch, Work};
+use crate::ir::{Aux, DType, Gemm, Kernel, Operation, Scratch, Work};
 use crate::options::Options;
 use crate::select::{self, Refusal};
 use crate::settings;
@@ -21,6 +22,9 @@ pub(crate) struct Chooser {
     pub device: Device,
     /// The name of a forced kernel, and what gave it.
     named: Option<(String, &'static str)>,
+    /// Whether operands may be repacked.
+    pub repacks: bool,
+    pub(super) forced_repacking: Option<usize>,
 }
 
 /// The cycles and the index of the cheapest among those that `fit`. Only a winner is self-tested.
@@ -68,10 +72,11 @@ impl Chooser {
         device.usable()?;
         device.settle_profile(settings::profile)?;
         let named = options.kernel.clone().map(|name| (name, "the `kernel` option"));
-        Ok(Self { device, named: named.or_else(|| Some((settings::kernel()?, "GROUPMM_KERNEL"))) })
+        let named = named.or_else(|| Some((settings::kernel()?, "GROUPMM_KERNEL")));
+        Ok(Self { device, named, repacks: true, forced_repacking: options.forced_repacking })
     }
 
-    fn named_kernel(&self) -> Result<Option<(usize, &'static Kernel, &'static str)>> {
+    pub(super) fn named_kernel(&self) -> Result<Option<(usize, &'static Kernel, &'static str)>> {
         let (device, Some((name, by))) = (self.device, &self.named) else { return Ok(None) };
         let Some((index, kernel)) = device.indexed_kernels().find(|(_, it)| it.name == *name)
         else {
@@ -100,6 +105,14 @@ impl Chooser {
     /// The cycles of the kernel that the GEMM would get, if any serves it. Where a layer may fuse its
     /// steps or not, a forced kernel of either kind rules out the other.
     pub fn estimate(&self, gemm: &Gemm) -> Result<Option<f64>> {
+        match self.repacking(gemm)? {
+            Some((cycles, _)) => Ok(Some(cycles)),
+            None => self.estimate_in_place(gemm),
+        }
+    }
+
+    /// The same, with no operand repacked.
+    pub(super) fn estimate_in_place(&self, gemm: &Gemm) -> Result<Option<f64>> {
         let direct = self.estimate_as_it_is(gemm)?;
         if !may_widen(gemm) {
             return Ok(direct);
@@ -138,73 +151,94 @@ impl Chooser {
         Ok(trusted_kernel(device, gemm, |cycles, _| cycles <= rival)?.is_none())
     }
 
-    fn aux_kernel(&self, aux: &Aux) -> Result<usize> {
-        let (device, wanted) = (self.device, (Operation::Aux, aux.dtype));
+    pub(super) fn trusted_aux(&self, dtype: DType) -> Result<Option<usize>> {
+        let (device, wanted) = (self.device, (Operation::Aux, dtype));
         match device.indexed_kernels().find(|(_, it)| (it.operation, it.input) == wanted) {
-            Some((index, _)) if device.may_use(index)? => Ok(index),
-            _ => Err(Error::Unavailable(format!(
-                "the kernel for {aux}, on {device} failed its self-test"
-            ))),
+            Some((index, _)) if device.may_use(index)? => Ok(Some(index)),
+            _ => Ok(None),
         }
     }
 
-    pub(super) fn step(&self, mut work: Work) -> Result<Step> {
-        let (device, mut quantized) = (self.device, None);
-        if let Work::Gemm(gemm) = &mut work
-            && self.widens(gemm)?
-        {
-            let widened = gemm.widened(0);
-            quantized = Some(Arc::new(std::mem::replace(gemm, widened)));
-        }
-        let (kernel, is_forced) = match &mut work {
-            Work::Aux(aux) => (self.aux_kernel(aux)?, false),
-            Work::Gemm(gemm) => {
-                let forced = if gemm.is_noop { None } else { self.forced_kernel(gemm)? };
-                let index = forced.map_or_else(|| best_kernel(device, gemm, |_| true), Ok)?;
-                gemm.split_k =
-                    select::split_k(&device.backend().kernels()[index], gemm, device.info());
-                (index, forced.is_some())
-            }
+    fn aux_step(&self, aux: Aux) -> Result<Step> {
+        let Some(kernel) = self.trusted_aux(aux.dtype)? else {
+            let message = format!("the kernel for {aux}, on {} failed its self-test", self.device);
+            return Err(Error::Unavailable(message));
         };
-        let step = Step { work, kernel, is_forced, quantized };
+        Ok(Step { work: Work::Aux(aux), kernel, is_forced: false, quantized: None, repacked: None })
+    }
+
+    fn gemm_step(&self, mut gemm: Gemm) -> Result<Step> {
+        let repacked = self.repacking(&gemm)?.map(|(_, repacking)| {
+            let copied = repacking.applied_to(&gemm);
+            let gemm = std::mem::replace(&mut gemm, copied);
+            Arc::new(Repacked { gemm, repacking, parts: 1, bytes: 0 })
+        });
+        let widened = self.widens(&gemm)?.then(|| gemm.widened(0));
+        let served = widened.as_ref().unwrap_or(&gemm);
+        let forced = if served.is_noop { None } else { self.forced_kernel(served)? };
+        let kernel = forced.map_or_else(|| best_kernel(self.device, served, |_| true), Ok)?;
+        Ok(Step { repacked, ..self.step_with(gemm, kernel, forced.is_some(), widened.is_some()) })
+    }
+
+    /// A GEMM's step with a kernel that has been chosen for it, or for a GEMM that it is a part of.
+    pub(super) fn step_with(
+        &self,
+        mut gemm: Gemm,
+        kernel: usize,
+        is_forced: bool,
+        widens: bool,
+    ) -> Step {
+        let quantized = widens.then(|| {
+            let widened = gemm.widened(0);
+            Arc::new(std::mem::replace(&mut gemm, widened))
+        });
+        let chosen = &self.device.backend().kernels()[kernel];
+        gemm.split_k = select::split_k(chosen, &gemm, self.device.info());
+        Step { work: Work::Gemm(gemm), kernel, is_forced, quantized, repacked: None }
+    }
+
+    pub(super) fn step(&self, work: Work) -> Result<Step> {
+        let step = match work {
+            Work::Aux(aux) => self.aux_step(aux)?,
+            Work::Gemm(gemm) => self.gemm_step(gemm)?,
+        };
+        // The others are logged once they have their parts.
+        if step.repacked.is_none() {
+            self.log(&step);
+        }
+        Ok(step)
+    }
+
+    pub(super) fn log(&self, step: &Step) {
         settings::log(|| {
             if tracing::enabled!(tracing::Level::INFO) {
-                match step.explain(device) {
+                match step.explain(self.device) {
                     choice if choice.is_fallback => tracing::info!("fallback: {choice}"),
                     choice => tracing::debug!("{choice}"),
                 }
             }
         });
-        Ok(step)
     }
 
-    /// Gives the steps that have widened weights their ranges of groups, and the widening before each.
-    /// They share the scratch that this adds, which stays within any `room` if one matrix does.
-    pub(super) fn add_widening(
+    /// Adds a step with widened weights to `all`, as ranges of groups with the widening before each. The
+    /// scratch that this adds stays within any `room` if one matrix does.
+    pub(super) fn add_widened(
         &self,
-        steps: Steps,
-        scratch: &mut Scratch,
-        room: Option<usize>,
-    ) -> Result<Steps> {
-        let (start, mut end, mut all) = (scratch.bytes, scratch.bytes, Steps::new());
-        for step in steps {
-            let Some(gemm) = &step.quantized else {
-                all.try_push(step)?;
-                continue;
-            };
-            scratch.bytes = start;
-            let at_once = select::groups_to_widen(gemm, self.device.info(), room);
-            gemm.with_widening(scratch, at_once, |work| {
-                // One kernel serves all ranges, so that their length changes no bit.
-                all.try_push(match work {
-                    Work::Gemm(_) => Step { work, quantized: step.quantized.clone(), ..step },
-                    Work::Aux(_) => self.step(work)?,
-                })
-            })?;
-            end = end.max(scratch.bytes);
-        }
-        scratch.bytes = end;
-        Ok(all)
+        (step, gemm): (&Step, &Gemm),
+        (scratch, room): (&mut Scratch, Option<usize>),
+        all: &mut Steps,
+    ) -> Result<()> {
+        let at_once = select::groups_to_widen(gemm, self.device.info(), room);
+        gemm.with_widening(scratch, at_once, |work| {
+            // One kernel serves all ranges, so that their length changes no bit.
+            all.try_push(match work {
+                Work::Gemm(_) => {
+                    let (quantized, repacked) = (step.quantized.clone(), step.repacked.clone());
+                    Step { work, quantized, repacked, ..*step }
+                }
+                Work::Aux(_) => self.step(work)?,
+            })
+        })
     }
 }
 

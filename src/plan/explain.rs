@@ -89,6 +89,9 @@ impl Step {
                 device.indexed_kernels().filter_map(|it| rival(device, it, quantized, cycles));
             passed_over.extend(direct.map(|(other, why, _)| (other, why)));
         }
+        if let Some(repacked) = &self.repacked {
+            reason += &format!("; {repacked}");
+        }
         reason += &match gemm.split_k {
             Some(SplitK::All { k }) => format!("; it uses split-K, with splits of at most {k}"),
             Some(SplitK::Hot { count }) => {

@@ -4,6 +4,7 @@
 mod choice;
 mod explain;
 mod ranking;
+mod repacking;
 
 use std::marker::PhantomData;
 use std::sync::Arc;
@@ -12,9 +13,11 @@ use smallvec::SmallVec;
 
 pub(crate) use self::choice::Chooser;
 pub use self::explain::Explanation;
+use self::repacking::Repacked;
 use crate::backend::{Launch, Queue};
 use crate::device::Device;
 use crate::error::Result;
+use crate::host::TryGrow;
 use crate::ir::{DenseCopy, Gemm, Kernel, Scratch, WORKSPACE_ALIGNMENT, Work};
 use crate::settings;
 use crate::stream::Stream;
@@ -28,8 +31,8 @@ pub struct Plan<'a> {
     steps: Steps,
     scratch: Scratch,
     workspace_bytes: usize,
-    /// The part of that which widening takes.
-    pub(crate) widening_bytes: usize,
+    /// The part of that which widening and repacking take.
+    pub(crate) copies_bytes: usize,
     tensors: PhantomData<TensorMut<'a>>,
 }
 
@@ -44,6 +47,8 @@ struct Step {
     is_forced: bool,
     /// If its weights have been widened, the GEMM that it is a part of.
     quantized: Option<Arc<Gemm>>,
+    /// Likewise, if its operands have been repacked.
+    repacked: Option<Arc<Repacked>>,
 }
 
 impl Step {
@@ -60,26 +65,58 @@ impl Plan<'_> {
     ) -> Result<Self> {
         let (device, steps, tensors) = (chooser.device, SmallVec::new(), PhantomData);
         let mut plan =
-            Self { device, steps, scratch, workspace_bytes: 0, widening_bytes: 0, tensors };
-        let mut own = 0;
+            Self { device, steps, scratch, workspace_bytes: 0, copies_bytes: 0, tensors };
         for work in works {
-            let step = chooser.step(work)?;
-            own = own.max(step.workspace_bytes(device, step.kernel)?);
-            plan.steps.push(step);
+            for work in chooser.split(work)? {
+                plan.steps.push(chooser.step(work)?);
+            }
+        }
+        let (mut own, bytes) = (plan.kernels_bytes()?, plan.scratch.bytes);
+        if plan.steps.iter().any(|step| step.repacked.is_some()) {
+            plan.expand(own, |step, scratch, all| match step.repacked.as_deref() {
+                Some(repacked) => chooser.add_repacked((&step, repacked), scratch, all),
+                None => all.try_push(step),
+            })?;
+            own = plan.kernels_bytes()?;
         }
         if plan.steps.iter().any(|step| step.quantized.is_some()) {
-            let Self { steps, scratch, widening_bytes, .. } = &mut plan;
-            let (bytes, rest) = (scratch.bytes, scratch.bytes + own + WORKSPACE_ALIGNMENT - 1);
-            let room = scratch.limit.map(|limit| {
-                limit.saturating_sub(rest) / WORKSPACE_ALIGNMENT * WORKSPACE_ALIGNMENT
-            });
-            *steps = chooser.add_widening(std::mem::take(steps), scratch, room)?;
-            *widening_bytes = scratch.bytes - bytes;
+            plan.expand(own, |step, scratch, all| match step.quantized.as_deref() {
+                Some(quantized) => chooser.add_widened((&step, quantized), scratch, all),
+                None => all.try_push(step),
+            })?;
         }
+        plan.copies_bytes = plan.scratch.bytes - bytes;
         if plan.scratch.bytes + own > 0 && !plan.is_noop() {
             plan.workspace_bytes = plan.scratch.bytes + own + WORKSPACE_ALIGNMENT - 1;
         }
         Ok(plan)
+    }
+
+    /// The most workspace that a step's kernel needs for itself.
+    fn kernels_bytes(&self) -> Result<usize> {
+        let mut each = self.steps.iter().map(|step| step.workspace_bytes(self.device, step.kernel));
+        each.try_fold(0, |most, bytes| Ok(most.max(bytes?)))
+    }
+
+    /// Replaces each step by those that `add` makes of it. They share the scratch that this adds, and `add`
+    /// learns how much of that any limit leaves beside the kernels' `own` bytes.
+    fn expand(
+        &mut self,
+        own: usize,
+        add: impl Fn(Step, (&mut Scratch, Option<usize>), &mut Steps) -> Result<()>,
+    ) -> Result<()> {
+        let (start, mut end) = (self.scratch.bytes, self.scratch.bytes);
+        let room = self.scratch.limit.map(|limit| {
+            let left = limit.saturating_sub(start + own + WORKSPACE_ALIGNMENT - 1);
+            left / WORKSPACE_ALIGNMENT * WORKSPACE_ALIGNMENT
+        });
+        for step in std::mem::take(&mut self.steps) {
+            self.scratch.bytes = start;
+            add(step, (&mut self.scratch, room), &mut self.steps)?;
+            end = end.max(self.scratch.bytes);
+        }
+        self.scratch.bytes = end;
+        Ok(())
     }
 
     fn is_noop(&self) -> bool {

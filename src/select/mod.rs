@@ -2,6 +2,7 @@
 //! description, with any profile. It never reads offsets, so the choice does not depend on their values.
 
 mod cost;
+pub(crate) mod repacking;
 mod split_k;
 mod support;
 mod widening;

@@ -8,9 +8,14 @@ use crate::ir::{DeviceInfo, Gemm};
 const BYTES_PER_SM: usize = 4 << 20;
 const MOST_BYTES: usize = 512 << 20;
 
+/// The usual bound on widened weights, and likewise on repacked operands.
+pub(super) fn usual_bytes(gemm: &Gemm, device: &DeviceInfo) -> usize {
+    (BYTES_PER_SM * device.sms_within(gemm.hints.max_sms)).min(MOST_BYTES)
+}
+
 /// The length of the fewest equal ranges that fit the usual bound, and any `room`. It is at least 1.
 pub(crate) fn groups_to_widen(gemm: &Gemm, device: &DeviceInfo, room: Option<usize>) -> usize {
-    let usual = (BYTES_PER_SM * device.sms_within(gemm.hints.max_sms)).min(MOST_BYTES);
+    let usual = usual_bytes(gemm, device);
     let most = room.unwrap_or(usual).min(usual) / gemm.widened_bytes().max(1);
     let groups = gemm.geometry.groups.max(1);
     groups.div_ceil(groups.div_ceil(most.max(1)))

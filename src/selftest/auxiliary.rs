@@ -2,7 +2,7 @@
 
 use super::trial::{SMS, Trial, values};
 use crate::ir::{ActivationArgs, Aux, AuxKind, BLOCK, Backward, DType, Formula, Function, Grid};
-use crate::ir::{AdapterIds, Bank, Convert};
+use crate::ir::{AdapterIds, Bank, Convert, RowRange};
 use crate::ir::{Format, Layout, Quantized, ScaleFormat, Stack, WHOLE, Widen, Work, unweighted};
 use crate::ir::{Indexing, MOST_MAXIMA, Matrix, Offsets, Permutation, Permute, Quantize, Route};
 use crate::ir::{RouteSorted, Routing, RoutingGradient, Slots, SortTables, Source, Typed};
@@ -41,6 +41,8 @@ pub(super) fn trial(dtype: DType) -> Trial {
     builder.gather_and_combine(Permutation { is_per_slot: true, ..public }, BLOCK + 8);
     let sorted = builder.route_sorted(slots.weights);
     builder.gather_and_combine(sorted, BLOCK + 8);
+
+    builder.repack();
 
     let hidden = Some(builder.input([SLOTS, 2 * COLS], dtype, 3).matrix);
     let with = |formula| ActivationArgs { formula, width: COLS, hidden, backward: None };
@@ -131,6 +133,22 @@ impl Builder {
         let to = Stack { first, group_stride: n * first.row_stride }.transposed();
         let bounds = Some(self.trial.table([0, 2, 2, 3]).matrix.address);
         self.push(AuxKind::Widen(Widen { bounds, ..Widen::new(groups, (k, n), from, to) }));
+    }
+
+    /// A copy from within a vector, one that transposes, zeros, and the ends in a range of rows.
+    fn repack(&mut self) {
+        let bank = |Typed { matrix: first, dtype }| Bank { first, dtype, outer_strides: [0; 2] };
+        let mut from = bank(self.input([TOKENS, COLS + 1], self.dtype, 5));
+        from.first.address += self.dtype.bytes();
+        let by_rows = bank(self.output([TOKENS, COLS], self.dtype, 0.0));
+        let by_columns = bank(self.output([COLS, TOKENS], self.dtype, 0.0)).transposed();
+        for to in [by_rows, by_columns] {
+            self.push(AuxKind::Convert(Convert { shape: [1, 1, TOKENS, COLS], from, to }));
+        }
+        self.push(AuxKind::Convert(Convert::zeros([1, 1, TOKENS, 3], by_rows)));
+        let from = self.trial.table([0, 2, 5, 9]).matrix.address;
+        let to = self.output([1, 4], DType::I32, 0.0).matrix.address;
+        self.push(AuxKind::RowRange(RowRange { groups: 3, rows: 3..7, from, to }));
     }
 
     /// A bank of f32 whose experts are interleaved, to rows and back, and each row's factors in one.

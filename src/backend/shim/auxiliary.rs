@@ -4,7 +4,7 @@ use super::abi::{self, gmm_work};
 use super::gemm::{Base, grid};
 use super::types::{dtype, format};
 use crate::ir::{AuxKind, DType, Indexing, Permutation, Permute, Route, Routing, Slots, Source};
-use crate::ir::{Bank, Convert, Table, Typed};
+use crate::ir::{Bank, Convert, Offsets, RowRange, Table, Typed};
 use crate::ir::{Format, Quantized};
 
 impl Base {
@@ -157,6 +157,21 @@ impl Base {
                     offsets: self.offsets(&given.offsets),
                     capacity: given.capacity as i32,
                     weights: self.optional(given.weights),
+                };
+                (abi::GMM_LAUNCH_ROUTE_SORTED, gmm_work { route_sorted })
+            }
+            AuxKind::RowRange(RowRange { groups, ref rows, from, to }) => {
+                let routing = Routing {
+                    tokens: rows.len(),
+                    experts: groups,
+                    bounds: to,
+                    ..Routing::default()
+                };
+                let route_sorted = abi::gmm_route_sorted {
+                    routing: self.routing(routing),
+                    offsets: self.offsets(&Offsets::Range(from + size_of::<i32>())),
+                    capacity: rows.start as i32,
+                    weights: self.optional(None),
                 };
                 (abi::GMM_LAUNCH_ROUTE_SORTED, gmm_work { route_sorted })
             }

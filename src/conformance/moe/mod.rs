@@ -78,7 +78,8 @@ fn adapt(context: &Context, kernel: &Kernel, mut layer: Layer) -> Verdict<Layer>
     if serves { Ok(layer) } else { Err(Shortfall::Unsupported) }
 }
 
-fn fixture(context: &Context, stream: &Stream, layer: Layer) -> Verdict<Fixture> {
+fn fixture(context: &Context, stream: &Stream, mut layer: Layer) -> Verdict<Fixture> {
+    layer.options.forced_repacking = context.forced_repacking;
     let layer = match context.kernel {
         Some(kernel) => adapt(context, kernel, layer)?,
         None => layer,

@@ -8,7 +8,7 @@ use fastrand::Rng;
 
 pub use self::codes::{packed_dequantize, packed_every_code};
 pub(super) use self::weights::{Packed, Packing};
-use super::offsets::BAD_OFFSETS;
+use super::offsets::follows_clamped_offsets;
 use super::spec::{Arrangement, BY_COLUMNS, BY_ROWS, Call, OffsetsFormat, Order, Padding, pick};
 use super::streams::replay_anew;
 use super::subject::Subject;
@@ -200,20 +200,8 @@ pub fn packed_replay(context: &Context) -> Verdict {
 
 /// Every range of groups sees the same clamped offsets.
 pub fn packed_bad_device_offsets(context: &Context) -> Verdict {
-    context.needs_gpu()?;
-    context.device.check()?;
-    let stream = Stream::new(context.device)?;
-    let examples = BAD_OFFSETS.into_iter().take(context.scaled(usize::MAX, 1));
-    each_accepted(examples, |((are_sizes, is_64_bit), given, sizes, tail)| {
-        let offsets = OffsetsFormat { on_device: true, are_sizes, is_64_bit };
-        let spec =
-            Spec { offsets, tail, widened_groups: Some(1), ..gemm(Packing::MXFP4, &sizes, 8, 64) };
-        let mut fixture = context.fixture(&stream, spec)?;
-        fixture.write_offsets(&stream, &given)?;
-        fixture.launch(&stream)?;
-        fixture.verify(&stream)?;
-        let flagged = context.take_flag();
-        ensure!(flagged, "{given:?} did not set the flag");
-        Ok(())
+    follows_clamped_offsets(context, |sizes| Spec {
+        widened_groups: Some(1),
+        ..gemm(Packing::MXFP4, sizes, 8, 64)
     })
 }

@@ -27,6 +27,7 @@ fn fixture(context: &Context, stream: &Stream, mut batch: Batch) -> Verdict<Fixt
         batch.f32_output &= kernel.outputs.contains(&DType::F32);
         batch.options.max_sms = kernel.fit_sms(batch.options.max_sms);
     }
+    batch.options.forced_repacking = context.forced_repacking;
     let fixture = Fixture::new(stream, batch)?;
     context.checked.fetch_add(1, Ordering::Relaxed);
     Ok(fixture)

@@ -27,6 +27,7 @@ fn fixture(context: &Context, stream: &mut Stream, mut task: Task) -> Verdict<Fi
         (task.block, task.free) = (task.block.max(kernel.tile.k), kernel.rules[0].fit(task.free));
         task.options.kernel = Some(kernel.name.clone());
     }
+    task.options.forced_repacking = context.forced_repacking;
     let fixture = Fixture::new(stream, task)?;
     context.checked.fetch_add(1, Ordering::Relaxed);
     Ok(fixture)

@@ -34,7 +34,9 @@ impl<'a> Moe<'a> {
         may_divide: bool,
         plan_chunk: impl Fn(&mut Planner) -> Result<()>,
     ) -> Result<Plan<'a>> {
-        let chooser = Chooser::new(self.validator.device(), options)?;
+        let mut chooser = Chooser::new(self.validator.device(), options)?;
+        // Whether the copies fit a limit depends on the tokens, and they change the kernels.
+        chooser.repacks = !options.batch_invariant;
         let limit = self.workspace_limit.unwrap_or(USUAL_LIMIT_BYTES);
         let (mut chunks, most) = (1, if may_divide { self.most_chunks(options) } else { 1 });
         loop {
@@ -44,22 +46,27 @@ impl<'a> Moe<'a> {
                 planner.begin(first..end);
                 plan_chunk(&mut planner)?;
             }
-            let (mut bytes, mut widening) = (planner.scratch_bytes(), 0);
+            let (mut bytes, mut copies) = (planner.scratch_bytes(), 0);
             if bytes <= limit || chunks == most {
                 let plan = planner.finish()?;
-                // Each chunk widens the weights again, so the usual bound leaves those out.
-                let exempt = if self.workspace_limit.is_none() { plan.widening_bytes } else { 0 };
-                (bytes, widening) = (plan.workspace_bytes() - exempt, plan.widening_bytes - exempt);
+                // Each chunk widens or repacks the weights again, so the usual bound leaves those out.
+                let exempt = if self.workspace_limit.is_none() { plan.copies_bytes } else { 0 };
+                (bytes, copies) = (plan.workspace_bytes() - exempt, plan.copies_bytes - exempt);
                 if bytes <= limit || (chunks == most && self.workspace_limit.is_none()) {
                     return Ok(plan);
                 }
+            }
+            // A slower kernel needs no copies, and is better than ever more chunks.
+            if (chunks == most || copies > limit / 2) && std::mem::take(&mut chooser.repacks) {
+                chunks = 1;
+                continue;
             }
             if chunks == most {
                 refuse!("the workspace is limited to {limit} bytes, but the layer needs {bytes}");
             }
             // Part of the workspace does not shrink with the chunks, so this is never too many.
-            let room = limit.saturating_sub(widening).max(1);
-            chunks = (chunks.saturating_mul(bytes - widening) / room).clamp(chunks + 1, most);
+            let room = limit.saturating_sub(copies).max(1);
+            chunks = (chunks.saturating_mul(bytes - copies) / room).clamp(chunks + 1, most);
         }
     }
 }

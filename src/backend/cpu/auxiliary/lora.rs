@@ -6,11 +6,13 @@ use crate::ir::{AdapterIds, Convert, DType, Matrix};
 impl Work {
     pub(super) fn convert(&self, &Convert { shape, from, to }: &Convert) {
         let [adapters, experts, rows, cols] = shape;
+        let is_zero = from.first.is_null();
         each(adapters * experts, |index| {
             let [from, to] =
                 [from, to].map(|bank| self.typed(bank.get(index / experts, index % experts)));
             for row in 0..rows {
-                (0..cols).for_each(|col| to.set(row, col, from.get(row, col)));
+                let value = |col| if is_zero { 0.0 } else { from.get(row, col) };
+                (0..cols).for_each(|col| to.set(row, col, value(col)));
             }
         });
     }

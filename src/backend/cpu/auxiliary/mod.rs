@@ -226,6 +226,7 @@ pub(super) unsafe fn run(aux: &Aux, workspace: usize) {
         // SAFETY: the caller's promise.
         AuxKind::Index(indexing) => unsafe { super::indexing::run(&indexing, workspace) },
         AuxKind::RouteSorted(ref given) => work.route_sorted(given),
+        AuxKind::RowRange(ref given) => work.row_range(given),
         AuxKind::Widen(ref given) => work.widen(given),
         AuxKind::Convert(given) => work.convert(&given),
         AuxKind::AdapterIds(given) => work.adapter_ids(&given),

@@ -1,7 +1,7 @@
 //! Fills a routing's tables: by a sort, or from the offsets of tokens that are sorted already.
 
 use super::{Tables, Work};
-use crate::ir::{DType, Matrix, Offsets, Route, RouteSorted, Slots};
+use crate::ir::{DType, Matrix, Offsets, Route, RouteSorted, RowRange, Slots};
 
 impl Tables {
     fn place(&self, slot: usize, row: usize, token: usize, weight: f32) {
@@ -55,6 +55,14 @@ impl Work {
                 integers(callers.row_of_slot).set_integer(token, place, row as i32);
                 callers.expert_of_row.inspect(|&to| integers(to).set_integer(row, 0, id as i32));
             }
+        }
+    }
+
+    pub(super) fn row_range(&self, RowRange { groups, rows, from, to }: &RowRange) {
+        let [from, to] = [from, to].map(|&at| self.of(Matrix::scratch(at, 1), DType::I32));
+        for index in 0..=*groups {
+            let end = (from.integer(index, 0) as usize).clamp(rows.start, rows.end);
+            to.set_integer(index, 0, (end - rows.start) as i32);
         }
     }
 
