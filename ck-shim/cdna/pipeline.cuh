@@ -16,7 +16,16 @@
   GROUPMM_ON_BITS(__builtin_amdgcn_mfma_f32_16x16x16bf16_1k)
 #define __builtin_amdgcn_mfma_f32_4x4x4bf16_1k \
   GROUPMM_ON_BITS(__builtin_amdgcn_mfma_f32_4x4x4bf16_1k)
+// For gfx90a, its int8 code, which we never run, gives this one an accumulator of integers.
+#define __builtin_amdgcn_mfma_f32_32x32x2f32                                              \
+  [](float a, float b, auto c, std::nullptr_t, std::nullptr_t, std::nullptr_t) {          \
+    using Sums = float __attribute__((ext_vector_type(16)));                              \
+    const Sums d =                                                                        \
+        __builtin_amdgcn_mfma_f32_32x32x2f32(a, b, __builtin_bit_cast(Sums, c), 0, 0, 0); \
+    return __builtin_bit_cast(decltype(c), d);                                            \
+  }
 #include <ck_tile/ops/gemm.hpp>
+#undef __builtin_amdgcn_mfma_f32_32x32x2f32
 #undef __builtin_amdgcn_mfma_f32_32x32x8bf16_1k
 #undef __builtin_amdgcn_mfma_f32_16x16x16bf16_1k
 #undef __builtin_amdgcn_mfma_f32_4x4x4bf16_1k
