@@ -30,6 +30,8 @@ def run_fresh(script):
 def test_work_goes_on_the_current_stream(layer):
     x, w, offs = layer
     late, stream = torch.zeros_like(x), torch.cuda.Stream()
+    # Loading the kernels takes the host longer than the sleep takes the GPU.
+    grouped_mm(late, w, offs).clone()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
         torch.cuda._sleep(200_000_000)

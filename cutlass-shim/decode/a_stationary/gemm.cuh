@@ -20,8 +20,11 @@ __global__ void __launch_bounds__(kWarps* kWarpSize, 1)
   extern __shared__ __align__(1024) char shared[];
   const Params& params = arguments.params;
   const uint32_t ring = __cvta_generic_to_shared(shared);
-  if (const uint32_t own = threadIdx.x * arguments.stage_bytes; own < arguments.ring_bytes) {
-    in_shared<Header>(ring + own).init(params.warps, arguments.mmas);
+  if (threadIdx.x == 0) {
+#pragma unroll 1
+    for (uint32_t stage = 0; stage < arguments.ring_bytes; stage += arguments.stage_bytes) {
+      in_shared<Header>(ring + stage).init(params.warps, arguments.mmas);
+    }
   }
   if (threadIdx.x < kZerosBytes / kVectorBytes)
     in_shared<uint4>(ring + arguments.ring_bytes + threadIdx.x * kVectorBytes) = {};
