@@ -4,9 +4,10 @@
 mod descriptions;
 mod file;
 
+use std::collections::BTreeSet;
 use std::fs;
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
+use std::sync::{LazyLock, Mutex};
 
 use bytemuck::Zeroable;
 
@@ -80,6 +81,14 @@ pub(crate) fn path_for(device: &DeviceInfo, setting: &ProfileSetting) -> Option<
     })
 }
 
+/// A machine's GPUs share a file, and listing them reads it too.
+fn warn_once(message: String) {
+    static GIVEN: Mutex<BTreeSet<String>> = Mutex::new(BTreeSet::new());
+    if GIVEN.lock().is_ok_and(|mut given| given.insert(message.clone())) {
+        settings::log(|| tracing::warn!("{message}"));
+    }
+}
+
 /// It warns of one from a build with other kernels, and uses what still applies.
 fn read(path: &Path, device: &DeviceInfo, kernels: &[Kernel]) -> Result<Profile, String> {
     let metadata = fs::metadata(path).map_err(|error| error.to_string())?;
@@ -93,13 +102,11 @@ fn read(path: &Path, device: &DeviceInfo, kernels: &[Kernel]) -> Result<Profile,
             0 => String::new(),
             count => format!(", and {count} more such differences"),
         };
-        settings::log(|| {
-            tracing::warn!(
-                "the profile {} is from a build with other kernels or parameters ({first}{more}). \
-                 What it lacks keeps its built-in values; run `groupmm tune` to renew it",
-                path.display()
-            )
-        });
+        warn_once(format!(
+            "the profile {} is from a build with other kernels or parameters ({first}{more}). What \
+             it lacks keeps its built-in values; run `groupmm tune` to renew it",
+            path.display()
+        ));
     }
     Ok(profile)
 }
@@ -120,9 +127,7 @@ pub(crate) fn find(
         }),
         ProfileSetting::Usual if path.exists() => {
             let warn = |cause: &String| {
-                settings::log(|| {
-                    tracing::warn!("the profile {shown} is not used: {cause}; {REMEDY}")
-                })
+                warn_once(format!("the profile {shown} is not used: {cause}; {REMEDY}"))
             };
             Ok(read(&path, device, kernels).inspect_err(warn).ok())
         }

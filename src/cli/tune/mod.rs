@@ -12,13 +12,12 @@ use std::path::{Path, PathBuf};
 use std::time::Instant;
 
 use anyhow::{Context, Result, anyhow, ensure};
-use serde_json::{Value, json};
+use serde_json::json;
 
-use self::loss::Loss;
+use self::loss::Losses;
 use self::measure::{Runner, Source, is_held_out};
-use self::problems::Family;
 use self::timings::{Sample, Target, Timings};
-use super::{Outcome, files, progress, table};
+use super::{Outcome, files, progress};
 use crate::Device;
 use crate::backend::{Backend, ck, cutlass};
 use crate::ir::{DeviceInfo, Profile};
@@ -107,32 +106,28 @@ fn write(path: &Path, text: String) -> Result<()> {
 
 /// Where the profile goes, if one is to be written. It finds a bad path before the minutes of timing.
 fn destination(arguments: &Arguments, device: &DeviceInfo) -> Result<Option<PathBuf>> {
+    let cannot_write = |path: &Path| format!("cannot write {}", path.display());
+    if let Some(path) = &arguments.save_timings {
+        files::ensure_replaceable(path).with_context(|| cannot_write(path))?;
+    }
+    if arguments.evaluate {
+        return Ok(None);
+    }
     let setting = arguments.output.clone().map_or_else(settings::profile, ProfileSetting::Named);
-    let mut path = None;
-    if !arguments.evaluate {
-        let found = profile::path_for(device, &setting);
-        let found =
-            path.insert(found.context("there is no home folder for the profile; give --output")?);
-        if let (Some(folder), false) = (found.parent(), matches!(setting, ProfileSetting::Named(_)))
-        {
-            fs::create_dir_all(folder)
-                .with_context(|| format!("cannot make {}", folder.display()))?;
-        }
+    let path = profile::path_for(device, &setting);
+    let path = path.context("there is no home folder for the profile; give --output")?;
+    if let Some(folder) = path.parent().filter(|_| !matches!(setting, ProfileSetting::Named(_))) {
+        fs::create_dir_all(folder).with_context(|| cannot_write(&path))?;
     }
-    for path in path.iter().chain(&arguments.save_timings) {
-        files::ensure_replaceable(path)
-            .with_context(|| format!("cannot write {}", path.display()))?;
-    }
-    if let Some((path, timings)) =
-        path.as_ref().zip(arguments.save_timings.as_ref().or(arguments.from_timings.as_ref()))
-    {
+    files::ensure_replaceable(&path).with_context(|| cannot_write(&path))?;
+    for timings in arguments.save_timings.iter().chain(&arguments.from_timings) {
         ensure!(
-            files::resolved(path)? != files::resolved(timings)?,
+            files::resolved(&path)? != files::resolved(timings)?,
             "{} is for the timings; writing the profile to it would lose them",
             path.display()
         );
     }
-    Ok(path)
+    Ok(Some(path))
 }
 
 /// The profile's text, and the profile as a later process will read it.
@@ -145,100 +140,65 @@ fn fitted(target: &Target, samples: &[&Sample], path: &Path) -> Result<(String, 
     Ok((text, reread.map_err(|cause| anyhow!("the fit failed: {cause}"))?.0))
 }
 
-/// For all held-out samples and then for each family: its name, its count, and the losses without the
-/// profile and with it.
-fn losses(
-    target: &Target,
-    profile: Option<Profile>,
-    held_out: &[&Sample],
-) -> Vec<(Value, usize, [Loss; 2])> {
-    let devices = [None, profile].map(|profile| DeviceInfo { profile, ..target.device.clone() });
-    let kernels = target.own_kernels();
-    let line = |family: Option<Family>| {
-        let own = Vec::from_iter(
-            held_out.iter().copied().filter(|it| family.is_none_or(|own| own == it.family)),
-        );
-        let losses = || devices.each_ref().map(|device| Loss::of(&own, &kernels, device));
-        (!own.is_empty())
-            .then(|| (family.map_or(json!("all"), |it| json!(it)), own.len(), losses()))
-    };
-    [None].into_iter().chain(Family::ALL.map(Some)).filter_map(line).collect()
+/// Reads the timings, or takes them. The path is that of [`destination`].
+fn timings(arguments: &Arguments) -> Result<(Target, Timings, Option<PathBuf>)> {
+    if let Some(file) = &arguments.from_timings {
+        let (target, timings) = read(file).with_context(|| file.display().to_string())?;
+        let path = destination(arguments, &target.device)?;
+        return Ok((target, timings, path));
+    }
+    let device = gpu(arguments)?;
+    let target = Target { device: device.info().clone(), kernels: device.backend().kernels() };
+    let (path, mut timings) = (destination(arguments, &target.device)?, Timings::new(&target));
+    let timed = time(device, &target, arguments, &mut timings);
+    // What came before a failure is worth keeping too.
+    if let Some(file) = arguments.save_timings.as_ref().filter(|_| timings.len() > 0) {
+        write(file, serde_json::to_string(&timings)?)?;
+    }
+    timed.map(|()| (target, timings, path))
 }
 
 pub(super) fn tune(arguments: &Arguments) -> Result<Outcome> {
     let start = Instant::now();
-    let (target, timings, path);
-    if let Some(file) = &arguments.from_timings {
-        (target, timings) = read(file).with_context(|| file.display().to_string())?;
-        path = destination(arguments, &target.device)?;
-    } else {
-        let device = gpu(arguments)?;
-        target = Target { device: device.info().clone(), kernels: device.backend().kernels() };
-        path = destination(arguments, &target.device)?;
-        let mut new = Timings::new(&target);
-        let timed = time(device, &target, arguments, &mut new);
-        // What came before a failure is worth keeping too.
-        if let Some(file) = arguments.save_timings.as_ref().filter(|_| new.len() > 0) {
-            write(file, serde_json::to_string(&new)?)?;
-        }
-        timings = timed.map(|()| new)?;
-    }
+    let (target, timings, path) = timings(arguments)?;
     let (samples, unusable) = timings.samples(&target);
     if unusable > 0 {
         eprintln!("warning: {unusable} times are left out, since this build has other kernels");
     }
     let (held_out, seen): (Vec<_>, Vec<_>) = samples.iter().partition(|it| it.is_held_out);
+    let count = samples.len();
     ensure!(
         !held_out.is_empty() && (arguments.evaluate || !seen.is_empty()),
-        "{} problems are too few, since some must be fitted and others held out; time more of them",
-        samples.len()
+        "{count} problems are too few to hold some out of a fit; time more of them"
     );
     let (text, profile) = match &path {
         Some(path) => fitted(&target, &seen, path).map(|(text, it)| (Some(text), Some(it)))?,
-        None if target.device.profile.is_some() => (None, target.device.profile.clone()),
         None => (None, profile::find(&target.device, target.kernels, &settings::profile())?),
     };
     let shown = profile.as_ref().map(|it| it.path.display().to_string());
-    let lines = losses(&target, profile, &held_out);
-    let [before, after] = &lines[0].2;
+    let losses = Losses::of(&target, profile, &held_out);
     // Nobody would notice that the profile which every program reads had made it slower.
-    let is_refused = text.is_some() && arguments.output.is_none() && after.mean > before.mean;
+    let is_refused = text.is_some() && arguments.output.is_none() && losses.is_profile_worse();
     let written = path.zip(text).filter(|_| !is_refused).map(|(path, text)| write(&path, text));
     let is_written = written.transpose()?.is_some();
 
     let verdict = match &shown {
-        _ if is_refused => {
-            "FAILED: the fit is no better than the built-in parameters, so nothing was \
-                            written. Was other work using the GPU?"
-                .into()
-        }
+        _ if is_refused => "FAILED: the fit chooses worse than the built-in parameters, so it was \
+                            not written. Was other work using the GPU?"
+            .into(),
         Some(path) if is_written => format!("wrote {path}"),
         Some(path) => format!("the profile is {path}"),
         None => "no profile is in use".into(),
     };
-    let row = |(family, count, [before, after]): &(Value, usize, [Loss; 2])| {
-        let [a, b, c] =
-            [before.mean, after.mean, after.over_a_tenth].map(|it| format!("{:.1}%", 100.0 * it));
-        [
-            family.as_str().unwrap_or_default().into(),
-            count.to_string(),
-            a,
-            b,
-            c,
-            after.untimed.to_string(),
-        ]
-    };
-    let header = ["family", "problems", "built-in", "profile", "over a tenth", "untimed"];
     let (kind, seconds) = (DeviceKind::from(&target.device), start.elapsed().as_secs_f64());
     let text = format!(
-        "{kind}: {} problems in {seconds:.0} s. Mean time lost to the fastest plan, on those held out:\n{}\n{verdict}",
-        samples.len(),
-        table(header, lines.iter().map(row)),
+        "{kind}: {count} problems in {seconds:.0} s\nThe mean time lost to the fastest plan, on \
+         those that were held out:\n{}\n{verdict}",
+        losses.table(),
     );
-    let entry = |(family, count, [before, after]): &(Value, usize, [Loss; 2])| json!({"family": family, "problems": count, "built_in": before, "profile": after});
     let json = json!({
-        "name": kind.name, "problems": samples.len(), "seconds": seconds, "profile": shown,
-        "written": is_written, "held_out": Vec::from_iter(lines.iter().map(entry)),
+        "name": kind.name, "problems": count, "seconds": seconds, "profile": shown,
+        "written": is_written, "held_out": losses,
     });
     Ok(Outcome { text, json, succeeded: !is_refused })
 }

@@ -80,7 +80,7 @@ struct Builder<'a> {
     formats: [Format; 2],
     /// Of the tokens.
     dtype: DType,
-    route: Route,
+    routing: Routing,
 }
 
 /// Lays the problem out in the trial, whose one step then sorts the slots by these ids. The trial's
@@ -97,7 +97,7 @@ pub(super) fn outlines(
     let weights = Some(trial.input([tokens, top_k], DType::F32, trial.elements(5)));
     let slots = Slots { weights, ..Slots::new([tokens, top_k, groups], ids) };
     let route = trial.reserve(|scratch| Route::new(scratch, slots, None));
-    let mut builder = Builder { trial, problem, formats, dtype, route };
+    let mut builder = Builder { trial, problem, formats, dtype, routing: route.routing };
     let sort = builder.aux(AuxKind::Route(route));
     builder.trial.steps.push(sort.clone());
 
@@ -146,7 +146,7 @@ impl Builder<'_> {
 
     /// The activation, its output, and the work that makes that from a plain GEMM's `result`.
     fn activation(&mut self, result: Typed) -> (ActivationArgs, Operand, Work) {
-        let (Routing { weight_of_row, .. }, routing) = (self.route.routing, self.route.routing);
+        let routing @ Routing { weight_of_row, .. } = self.routing;
         let (rows, of_a) = (self.problem.rows(), self.formats[0]);
         let (formula, n) = (Function::SILU.gated(), self.problem.n);
         if self.problem.task == Task::Derivative {
@@ -178,7 +178,7 @@ impl Builder<'_> {
     /// The GEMM with all that can be fused into it, and an outline for each part of that.
     fn on_sorted_rows(&mut self, address: usize) -> (Gemm, Vec<Outline>) {
         let &Problem { family, task, groups, tokens, k, n, by_columns, gathers, .. } = self.problem;
-        let (routing, rows, [of_a, of_b]) = (self.route.routing, self.problem.rows(), self.formats);
+        let (routing, rows, [of_a, of_b]) = (self.routing, self.problem.rows(), self.formats);
         // Each A and each D comes with any work that it needs beside the GEMM.
         let mut lefts = vec![(self.input(of_a, [if gathers { tokens } else { rows }, k]), None)];
         if gathers {

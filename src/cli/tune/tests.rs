@@ -4,6 +4,7 @@ use fastrand::Rng;
 use rstest::rstest;
 
 use super::fit::{blank, fit};
+use super::problems::Family;
 use super::timings::Candidate;
 use super::*;
 use crate::ir::{DType, Features, Hints, Kernel, Named, Operation, Schedule, Shape};
@@ -98,10 +99,12 @@ fn samples(target: &Target, truth: Profile, problems: usize) -> Vec<Sample> {
 fn assert_that_the_fit_finds_the_fastest(target: &Target, problems: usize) -> Vec<Sample> {
     let samples = samples(target, hidden(target), problems);
     let (held_out, seen): (Vec<_>, Vec<_>) = samples.iter().partition(|it| it.is_held_out);
-    let lines = losses(target, Some(fitted(target, &seen, Path::new("")).unwrap().1), &held_out);
-    let [before, after] = &lines[0].2;
-    println!("{:?}", lines[0]);
-    assert!(before.mean > 0.02 && after.mean < 0.01, "{lines:#?}");
+    let profile = fitted(target, &seen, Path::new("")).unwrap().1;
+    let losses = Losses::of(target, Some(profile), &held_out);
+    let (all, table) = (&losses.0[0], losses.table());
+    println!("{table}");
+    assert!(all.built_in.mean > 0.02 && all.profile.mean < 0.01, "{table}");
+    assert!(!losses.is_profile_worse());
     samples
 }
 
@@ -160,6 +163,15 @@ fn the_same_times_give_the_same_profile_and_what_they_do_not_show_stays_built_in
     let (fitted, built_in) = (first.parameters, blank(&target).parameters);
     assert!((fitted.round_robin_start / built_in.round_robin_start - 1.0).abs() < 1e-9);
     assert!((fitted.persistent_start / built_in.persistent_start - 1.0).abs() > 1e-3);
+}
+
+#[test]
+fn a_profile_that_the_times_contradict_is_found_to_be_worse() {
+    let target = small_table();
+    let samples = samples(&target, blank(&target), 70);
+    assert!(
+        Losses::of(&target, Some(hidden(&target)), &Vec::from_iter(&samples)).is_profile_worse()
+    );
 }
 
 #[test]
