@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::plans::{Outlines, Step, outlines};
 use super::problems::{self, Family, Problem, name_of};
-use crate::ir::{DeviceInfo, Kernel};
+use crate::ir::{BackendKind, DeviceInfo, Kernel};
 use crate::profile::{DeviceKind, Header, descriptions};
 use crate::selftest::Trial;
 
@@ -148,10 +148,15 @@ impl Timings {
         Ok(timings)
     }
 
-    /// The device that they are from, with the first of these backends that has kernels for it.
+    /// The device that they are from, with the kernels of its backend among these.
     pub fn target(&self, backends: impl IntoIterator<Item = &'static [Kernel]>) -> Result<Target> {
         let Device { ref kind, architecture_id, shared_bytes, memory_bytes } = self.device;
-        let serves = |all: &&[Kernel]| all.iter().any(|it| it.runs_on(architecture_id));
+        // The vendors' numbers overlap, since PTX runs on every later NVIDIA GPU.
+        let is_amd = kind.architecture.starts_with("gfx");
+        let backend = if is_amd { BackendKind::Ck } else { BackendKind::Cutlass };
+        let serves = |all: &&[Kernel]| {
+            all.iter().any(|it| it.backend == backend && it.runs_on(architecture_id))
+        };
         let kernels = backends.into_iter().find(serves);
         let kernels = kernels
             .ok_or_else(|| anyhow!("it is from {kind}, for which this build has no kernels"))?;
