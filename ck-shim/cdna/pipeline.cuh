@@ -24,7 +24,12 @@
         __builtin_amdgcn_mfma_f32_32x32x2f32(a, b, __builtin_bit_cast(Sums, c), 0, 0, 0); \
     return __builtin_bit_cast(decltype(c), d);                                            \
   }
+// For gfx950, it gives this one vectors of FP8 in place of words.
+#define GROUPMM_WORDS(x) __builtin_bit_cast(int __attribute__((ext_vector_type(8))), x)
+#define __builtin_amdgcn_mfma_scale_f32_32x32x64_f8f6f4(a, b, ...) \
+  __builtin_amdgcn_mfma_scale_f32_32x32x64_f8f6f4(GROUPMM_WORDS(a), GROUPMM_WORDS(b), __VA_ARGS__)
 #include <ck_tile/ops/gemm.hpp>
+#undef __builtin_amdgcn_mfma_scale_f32_32x32x64_f8f6f4
 #undef __builtin_amdgcn_mfma_f32_32x32x2f32
 #undef __builtin_amdgcn_mfma_f32_32x32x8bf16_1k
 #undef __builtin_amdgcn_mfma_f32_16x16x16bf16_1k
