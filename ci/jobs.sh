@@ -103,7 +103,7 @@ job_packages() {
 job_kernels() {
   has_kernels sm90 sm100 gfx942
   python bench/disassembly.py target/debug/groupmm
-  for card in _h100 _b200 _MI300X; do ignored_tests --lib $card; done
+  for card in _h100 _H100 _b200 _MI300X; do ignored_tests --lib $card; done
 }
 
 job_fuzz-compiled() {

@@ -26,7 +26,7 @@ def test_cuda_tensors_get_the_kernels_of_their_runtime(layer):
     x, w, offs = layer
     architecture = groupmm.devices()[1]["devices"][0]["architecture"]
     assert explain(x, w, offs).kernel.startswith(f"{architecture}_bf16_rr")
-    assert "K padded" in explain(x[:, :60], w[:, :60], offs).reason
+    assert "K padded" in explain(x.repeat(32, 1)[:, :60], w[:, :60], offs).reason
     odd = explain(x[:8, :4], w[:1, :4, :8], [8])
     assert odd.is_fallback
     assert odd.reason.endswith("the left operand's contiguous dimension is not a multiple of 8")

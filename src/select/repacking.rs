@@ -7,11 +7,12 @@ use super::widening::usual_bytes;
 use crate::ir::{
     Aux, AuxKind, Convert, DeviceInfo, Form, Gemm, Kernel, Layout, Operand, Operation, Parts,
 };
-use crate::ir::{Repacking, Scratch, Shape, Work};
+use crate::ir::{BackendKind, Repacking, Scratch, Shape, Work};
 
 /// Planning and queueing the copies costs the host about as long, so a smaller gain is none.
 pub(crate) const LEAST_GAIN: f64 = 15000.0;
-/// A fallback kernel's rate is not fitted, and on Hopper its tiles take this much longer.
+/// A fallback kernel's rate is not fitted, and on Hopper its tiles take this much longer. AMD's have not
+/// been timed.
 const UNTUNED: f64 = 1.8;
 /// A copy through shared memory takes this much longer.
 const TRANSPOSING: f64 = 1.15;
@@ -79,7 +80,8 @@ pub(crate) fn is_usual(gemm: &Gemm) -> bool {
 /// A kernel's estimate, on the scale of the tuned ones and of the copies.
 pub(crate) fn comparable(kernel: &Kernel, cycles: f64, gemm: &Gemm, device: &DeviceInfo) -> f64 {
     let start = shared(&gemm.hints, device).persistent_start;
-    if kernel.is_tuned { cycles } else { start + UNTUNED * (cycles - start) }
+    let is_understated = !kernel.is_tuned && kernel.backend == BackendKind::Cutlass;
+    if is_understated { start + UNTUNED * (cycles - start) } else { cycles }
 }
 
 /// What a kernel's estimate lacks for a D that it stores element by element.

@@ -8,6 +8,8 @@ mod amd_parity;
 pub(crate) mod layer;
 #[cfg(feature = "cli")]
 mod nvidia;
+#[cfg(feature = "cli")]
+mod repacking;
 
 use rstest::rstest;
 
