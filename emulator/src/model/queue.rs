@@ -3,6 +3,7 @@
 //! The layouts are those of hsa.h, hsa_ext_amd.h and amd_hsa_signal.h.
 
 use std::sync::Arc;
+use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, AtomicI64, AtomicU16, AtomicU64, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, UNIX_EPOCH};
@@ -194,5 +195,9 @@ fn dispatch(packet: &Packet) -> Result<(), Unusable> {
         threads: threads as usize,
         arguments: &[&packet.0, segment].concat(),
     };
+    // Kernels of different queues take turns. A program may race a copy against a kernel that reads its
+    // offsets. Waves that then disagree on a tile read unwritten LDS, which here would end the process.
+    static RUNNING: Mutex<()> = Mutex::new(());
+    let _turn = RUNNING.lock();
     dispatch.run().map_err(|report| blame(&report).into())
 }
