@@ -30,7 +30,7 @@ def run_fresh(script):
 def test_work_goes_on_the_current_stream(layer):
     x, w, offs = layer
     late, stream = torch.zeros_like(x), torch.cuda.Stream()
-    # Loading the kernels takes the host longer than the sleep takes the GPU.
+    # The first call loads the kernels, which waits for the device.
     grouped_mm(late, w, offs).clone()
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):
