@@ -119,10 +119,11 @@ Kernel instance(unsigned architecture) {
     kernel.d = {.layout = GMM_ROW_MAJOR, .contiguous_multiple = GMM_BLOCK};
   } else {
     kernel.outputs = kDtypeSet<bf16, f16, f32>;
-    kernel.features |= kLinearEpilogue | kAnyColumnScales;
+    kernel.features |= kLinearEpilogue;
     // ck_tile's kernels take these scales in the format that the matrix cores read.
     if (architecture == 0x942 && std::is_same_v<Input, e4m3>) {
       kernel.inputs = scaled_formats(GMM_E4M3, {Scaling::kBlock, Scaling::kTensor, Scaling::kRow});
+      kernel.features |= kAnyColumnScales;
     }
   }
   kernel.launch = [](const Job& job) { launch(job, gemm_kernel<Input, kIsActivated>); };

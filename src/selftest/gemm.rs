@@ -30,6 +30,8 @@ enum Case {
     WeightGradient,
     Split(SplitK),
     BiasGradient,
+    /// The tokens transposed, which all groups share, with a B of `[GROUPS, ROWS, N]`.
+    Batched,
 }
 
 /// The epilogue and the addressing of one launch.
@@ -59,15 +61,18 @@ fn cases(kernel: &Kernel) -> Vec<(Case, Layout)> {
             Case::Rows(_) | Case::Segments => (RowMajor, Features::RAGGED_ROWS),
             Case::WeightGradient | Case::BiasGradient => (ColumnMajor, Features::RAGGED_K),
             Case::Split(_) => (ColumnMajor, Features::SPLIT_K),
+            Case::Batched => (ColumnMajor, Features::BATCHED),
         };
         let mut rules = kernel.rules.iter().zip([a_layout, layout]);
         kernel.takes(needs) && rules.all(|(rule, layout)| rule.layout.is_none_or(|it| it == layout))
     };
+    // Offsets would cut the vectors of a column-major B.
+    let needs_whole_vectors = kernel.rules[1].contiguous_multiple.is_some();
     let layouts = [
         (Case::Rows(0), RowMajor),
         (if is_for_segments { Case::Segments } else { Case::Rows(0) }, ColumnMajor),
         (Case::WeightGradient, RowMajor),
-        (Case::WeightGradient, ColumnMajor),
+        (if needs_whole_vectors { Case::Batched } else { Case::WeightGradient }, ColumnMajor),
     ];
     let most = if kernel.is_tuned || is_for_segments || !has_ragged_k { layouts.len() } else { 1 };
     let weights = kernel.rules[1].layout.unwrap_or(ColumnMajor);
@@ -93,12 +98,12 @@ fn variants(kernel: &Kernel, cases: &[(Case, Layout)], index: usize) -> Vec<Vari
     if case == Case::WeightGradient && output == DType::F32 {
         variants.push(Variant { features: Features::ACCUMULATE, ..plain });
     }
-    if cases[..index].iter().all(|&(earlier, _)| earlier != case) {
+    if case != Case::Batched && cases[..index].iter().all(|&(earlier, _)| earlier != case) {
         let both = Features::ALPHA | Features::BIAS;
         let addressing = match case {
             Case::WeightGradient | Case::Split(_) => Features::ACCUMULATE,
             Case::Rows(_) => Features::GATHER | Features::SCATTER,
-            Case::Segments | Case::BiasGradient => Features::empty(),
+            Case::Segments | Case::BiasGradient | Case::Batched => Features::empty(),
         };
         let (bias, features) =
             (kernel.input.outputs()[0], both | addressing | Features::OPERAND_LISTS);
@@ -191,7 +196,8 @@ pub(super) fn other_scales(
 
 fn trial(kernel: &Kernel, (case, layout): (Case, Layout), variant: Variant) -> Trial {
     // A weight gradient has k rows, and a kernel may have a loop of its own for whole tiles.
-    let least = if case == Case::WeightGradient { kernel.tile.m } else { 0 };
+    let least =
+        if matches!(case, Case::WeightGradient | Case::Batched) { kernel.tile.m } else { 0 };
     let (mut trial, k) = (Trial::default(), k_for(kernel).max(least));
     let mut features = variant.features & kernel.features;
     features.set(Features::GATHER, features.contains(Features::GATHER) || kernel.always_gathers());
@@ -199,7 +205,7 @@ fn trial(kernel: &Kernel, (case, layout): (Case, Layout), variant: Variant) -> T
         Case::Segments => features -= Features::BIAS | Features::LIST,
         Case::Split(SplitK::All { .. }) => features -= Features::LIST,
         Case::Split(SplitK::Hot { .. }) => features -= Features::BIAS | Features::LIST,
-        Case::Rows(_) | Case::WeightGradient | Case::BiasGradient => {}
+        Case::Rows(_) | Case::WeightGradient | Case::BiasGradient | Case::Batched => {}
     }
     let pair = if let Case::Rows(pair) = case { pair } else { 0 };
     let of_a = kernel.formats[pair][0];
@@ -212,6 +218,9 @@ fn trial(kernel: &Kernel, (case, layout): (Case, Layout), variant: Variant) -> T
         }
         Case::WeightGradient | Case::Split(_) => {
             (Form::RaggedK, Shape { m: k, n: N, k: ROWS }, x.transposed(), other([1, ROWS, N]))
+        }
+        Case::Batched => {
+            (Form::Batched, Shape { m: k, n: N, k: ROWS }, x.transposed(), other([GROUPS, ROWS, N]))
         }
         Case::BiasGradient => (
             Form::RaggedK,
@@ -238,6 +247,7 @@ fn trial(kernel: &Kernel, (case, layout): (Case, Layout), variant: Variant) -> T
     }
 
     let ends = Offsets::Host(Arc::new(BOUNDS[1..].iter().map(|&end| end as i32).collect()));
+    let ends = if form == Form::Batched { Offsets::None } else { ends };
     let mut geometry = Geometry::new(form, (GROUPS, ends), shape);
     let mut ragged_strides = [None; 3];
     if features.contains(Features::LIST) {

@@ -21,8 +21,8 @@ fn gemms(kernel: &Kernel) -> impl Iterator<Item = Gemm> {
 #[test]
 fn every_kernel_of_the_build_gets_several_k_blocks() {
     for kernel in crate::kernels().into_iter().filter(|it| it.operation == Operation::Gemm) {
-        // Only one that does not rely on this test may have a k-block that a trial cannot hold.
-        let is_excused = kernel.tile.k > LONGEST_K && kernel.support == Support::RunOnHardware;
+        // Only one that does not rely on this test may have k-blocks that a trial cannot hold.
+        let is_excused = 2 * kernel.tile.k >= LONGEST_K && kernel.support == Support::RunOnHardware;
         let k = k_for(kernel);
         assert!(k <= LONGEST_K && (k > 2 * kernel.tile.k || is_excused), "{}: {k}", kernel.name);
     }
@@ -35,6 +35,7 @@ fn every_kernel_of_the_build_is_tried_with_what_it_declares_and_nothing_else() {
     // Architectures repeat them.
     kernels.sort_by_key(|kernel| &kernel.name);
     kernels.dedup_by_key(|kernel| &kernel.name);
+    let mut faults = Vec::new();
     for kernel in kernels {
         let (architecture_id, shared_bytes) = (*kernel.architecture_ids.start(), usize::MAX);
         let device = DeviceInfo { architecture_id, shared_bytes, sms: 64, ..<_>::default() };
@@ -51,12 +52,11 @@ fn every_kernel_of_the_build_is_tried_with_what_it_declares_and_nothing_else() {
         }
         // Its layouts may rule out some forms.
         let untried = features - Features::FORMS - Features::SPLIT_K;
-        assert!(
-            untried.is_empty() && formats.is_empty(),
-            "{}: {untried:?}, {formats:?}",
-            kernel.name
-        );
+        if !untried.is_empty() || !formats.is_empty() {
+            faults.push(format!("{}: {untried:?}, {formats:?}", kernel.name));
+        }
     }
+    assert!(faults.is_empty(), "{faults:#?}");
 }
 
 #[test]
