@@ -73,8 +73,9 @@ fn the_conformance_suite_passes_and_reaches_every_kernel(
     assert_eq!(kernels.len(), count);
     for kernel in kernels {
         let passes = passes(&kernel.name);
-        // The suite has fewer cases for FP8, for auxiliary kernels and for block-sparse GEMMs.
-        let has_fewer = ["e4m3", "aux_", "sparse"].iter().any(|kind| kernel.name.contains(kind));
+        // The suite has fewer cases for FP8, and for auxiliary, block-sparse and slot kernels.
+        let has_fewer =
+            ["e4m3", "aux_", "sparse", "slots"].iter().any(|kind| kernel.name.contains(kind));
         let fewest = if has_fewer { 12 } else { 16 };
         assert!(passes >= fewest, "{} ran only {passes} cases", kernel.name);
     }
