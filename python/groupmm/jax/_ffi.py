@@ -73,7 +73,7 @@ def as_indices(name: str, array: Array) -> Array:
     if not jnp.issubdtype(array.dtype, jnp.integer):
         raise ArgumentTypeError(f"`{name}` is {{}}, but must have integers", array.dtype)
     if array.dtype in (jnp.uint32, jnp.uint64):
-        array = jnp.minimum(array, jnp.iinfo(jnp.int32).max)
+        array = jnp.minimum(array, 2**31 - 1)
     return array if array.dtype == jnp.int64 else array.astype(jnp.int32)
 
 
