@@ -76,7 +76,13 @@ fn the_conformance_suite_passes_and_reaches_every_kernel(
         // The suite has fewer cases for FP8, and for auxiliary, block-sparse and slot kernels.
         let has_fewer =
             ["e4m3", "aux_", "sparse", "slots"].iter().any(|kind| kernel.name.contains(kind));
-        let fewest = if has_fewer { 12 } else { 16 };
+        // A slot GEMM in FP8 serves only the cases that have an FP8 layer.
+        let is_for_fp8_layers = ["e4m3", "slots"].iter().all(|kind| kernel.name.contains(kind));
+        let fewest = match (is_for_fp8_layers, has_fewer) {
+            (true, _) => 8,
+            (_, true) => 12,
+            _ => 16,
+        };
         assert!(passes >= fewest, "{} ran only {passes} cases", kernel.name);
     }
 }
