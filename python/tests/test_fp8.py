@@ -88,7 +88,9 @@ def test_explain_says_where_it_upcasts(device):
     a, b, scale_a, scale_b, offs = gemm(device, "block", torch.float8_e4m3fnuz)
     b = b.contiguous()  # no matrix cores take FP8 weights by rows
     choice = explain(a, b, offs, scale_a=scale_a, scale_b=scale_b, scaling="block")
-    assert "upcasts e4m3fnuz to" in choice.reason
+    is_native = choice.kernel.startswith("gfx942_e4m3fnuz")
+    assert ("upcasts e4m3fnuz to" in choice.reason) != is_native
+    assert not is_native or "repacks the right operand" in choice.reason
 
 
 @pytest.mark.parametrize("scaling", SHAPES)

@@ -20,6 +20,7 @@ REFERENCE = (Path(__file__).parents[2] / "docs/python.md").read_text()
 OF_OTHERS = {
     "_apply_gate",
     "_apply_post_expert_norm",
+    "_asdict",
     "_experts_implementation",
     "_experts_implementation_internal",
     "_fields",
