@@ -34,7 +34,7 @@ pub(crate) use gemm::{Epilogue, Form, Gemm, Geometry, Hints, Offsets, Operation,
 pub use kernel::{BackendKind, Kernel, Support};
 pub(crate) use kernel::{DeviceInfo, Features, OperandRule, Schedule};
 pub(crate) use lora::{AdapterIds, Bank, Convert, ExtraK};
-pub(crate) use operand::{Extent, Layout, Matrix, Operand, Placement, Stack, Typed};
+pub(crate) use operand::{Extent, Layout, Matrix, Operand, Placement, Stack, Typed, VECTOR_BYTES};
 pub(crate) use packed::{E2m1, U4};
 pub(crate) use parameters::{KernelParameters, Named, Parameters, Profile};
 pub(crate) use parts::{Parts, RowRange};

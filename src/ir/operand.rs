@@ -12,7 +12,7 @@ const FULL_ALIGNMENT: usize = 256;
 const STRIDE_LIMIT_BYTES: usize = 1 << 34;
 
 /// What the tuned kernels load and store at a time, and so need addresses and strides to be multiples of.
-pub(super) const VECTOR_BYTES: usize = 16;
+pub(crate) const VECTOR_BYTES: usize = 16;
 /// A copy's long lines begin on multiples of this, so that a k-block is whole cache lines.
 pub(super) const LINE_ALIGNMENT_BYTES: usize = 128;
 

@@ -3,13 +3,10 @@
 
 use super::{Adapter, Factor};
 use crate::ir::{self, AuxKind, Bank, Convert, ExtraK, Gemm, Layout, Matrix, Offsets, Placement};
-use crate::ir::{Stack, Typed};
+use crate::ir::{Stack, Typed, VECTOR_BYTES};
 use crate::ops::moe::Projection;
 use crate::ops::moe::planner::{Planner, Tokens, matrix_of};
 use crate::{DType, Result, select};
-
-/// What the tuned kernels need of an operand's address and strides.
-const ALIGNMENT_BYTES: usize = 16;
 
 /// A GEMM's rows, or the tokens that it has yet to gather them from.
 #[derive(Clone, Copy)]
@@ -61,7 +58,7 @@ impl Factor {
 
     fn is_laid_out(&self, layout: Layout) -> bool {
         let operand = self.operand();
-        operand.layout == layout && operand.alignment_bytes >= ALIGNMENT_BYTES
+        operand.layout == layout && operand.alignment_bytes >= VECTOR_BYTES
     }
 
     /// The transpose if the layout is by columns, which is then by rows.
@@ -74,7 +71,7 @@ impl Planner<'_> {
     /// Row-major scratch of that shape.
     fn factor_scratch(&mut self, shape: [usize; 4], dtype: DType) -> Factor {
         let [adapters, experts, rows, cols] = shape;
-        let row_stride = cols.next_multiple_of(ALIGNMENT_BYTES / dtype.bytes());
+        let row_stride = cols.next_multiple_of(VECTOR_BYTES / dtype.bytes());
         let first =
             self.reserve(|it| it.matrix(adapters * experts * rows, row_stride, dtype)).matrix;
         let outer_strides = [(adapters, experts * rows), (experts, rows)]
