@@ -1,8 +1,8 @@
 //! Cases about ragged rows as decode has them: a few rows to a group, and many groups with none.
 
+use super::offsets::verify_with_offsets;
 use super::shapes::across;
 use super::spec::{BY_COLUMNS, BY_ROWS, Call, OffsetsFormat};
-use super::subject::Subject;
 use super::{Context, Shortfall, Spec, Verdict, ensure};
 use crate::Stream;
 use crate::ir::Features;
@@ -70,12 +70,8 @@ pub fn one_bad_offset(context: &Context) -> Verdict {
         let tail = sizes.pop().expect("there are sizes");
         let mut ends = Vec::from_iter((1..=300).map(|groups| 2 * groups));
         ends[bad] -= 3;
-        let mut fixture =
-            context.fixture(&stream, Spec { n: 8, k: 8, tail, ..Spec::new(Call::Rows, &sizes) })?;
-        fixture.write_offsets(&stream, &ends)?;
-        fixture.launch(&stream)?;
-        fixture.verify(&stream)?;
-        let flagged = context.take_flag();
+        let spec = Spec { n: 8, k: 8, tail, ..Spec::new(Call::Rows, &sizes) };
+        let flagged = verify_with_offsets(context, &stream, spec, &ends)?;
         ensure!(flagged, "the end of group {bad} did not set the flag");
     }
     Ok(())

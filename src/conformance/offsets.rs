@@ -127,12 +127,23 @@ pub(super) fn follows_clamped_offsets(
     let examples = BAD_OFFSETS.into_iter().take(context.scaled(usize::MAX, 1));
     each_accepted(examples, |((are_sizes, is_64_bit), given, sizes, tail)| {
         let offsets = OffsetsFormat { on_device: true, are_sizes, is_64_bit };
-        let mut fixture = context.fixture(&stream, Spec { offsets, tail, ..spec(&sizes) })?;
-        fixture.write_offsets(&stream, &given)?;
-        fixture.launch(&stream)?;
-        fixture.verify(&stream)?;
-        let flagged = context.take_flag();
+        let spec = Spec { offsets, tail, ..spec(&sizes) };
+        let flagged = verify_with_offsets(context, &stream, spec, &given)?;
         ensure!(flagged, "{given:?} did not set the flag");
         Ok(())
     })
+}
+
+/// Checks that `offsets` give the result of `spec`'s own sizes, and says whether they set the flag.
+pub(super) fn verify_with_offsets(
+    context: &Context,
+    stream: &Stream,
+    spec: Spec,
+    offsets: &[i64],
+) -> Verdict<bool> {
+    let mut fixture = context.fixture(stream, spec)?;
+    fixture.write_offsets(stream, offsets)?;
+    fixture.launch(stream)?;
+    fixture.verify(stream)?;
+    Ok(context.take_flag())
 }
